@@ -1,4 +1,4 @@
-"""Files that earlier releases wrote open whole. Each folder in stored/ is one release's."""
+"""Files that earlier releases wrote open whole. Each folder in stored/ is named for its release."""
 
 import json
 import shutil
@@ -9,13 +9,43 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.deploy.site.folder import SiteFolder
+from fedsim.deploy.site.review import releases
+from fedsim.deploy.site.site import Site
 from fedsim.dp import synthetic
 from fedsim.dp.budget import Budget
+from fedsim.workflows.deployment import deploy
+
+STORED = Path(__file__).parent / "stored"
 
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda p: p.name)
+@pytest.fixture(params=["0.1.0"])
 def release(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "release")
+    return shutil.copytree(STORED / request.param, tmp_path / "release")
+
+
+@pytest.fixture(params=["0.1.0-folders"])
+def folders(request, tmp_path):
+    return shutil.copytree(STORED / request.param, tmp_path / "release")
+
+
+class StoredSites:
+    """The stored deployment's sites, in this process, and the courier to them."""
+
+    def __init__(self, folders):
+        self.root = folders / "deployment"
+        self.folders = [SiteFolder(self.root / name) for name in ("east", "north", "south")]
+        self.sites = list(map(Site, self.folders))
+
+    def deliver(self, envelopes, *, timeout, optional=()):
+        return {site: self.sites[site].handle(each) for site, each in envelopes.items()}
+
+    def run(self, out, **options):
+        scenario, out = self.root.parent / "study.toml", self.root / out
+        return deploy(self.root / "coordinator", scenario, out=out, courier=self, **options)
+
+    def spent(self):
+        return [folder.budget().spent.epsilon for folder in self.folders]
 
 
 def test_a_finished_run_keeps_its_result_and_its_predictions(release):
@@ -51,3 +81,44 @@ def test_a_vertical_model_still_scores_new_people(release):
     held = {"lender": rows[["id", "ward"]], "cards": rows[["id", "age"]]}
     predicted = fedsim.predict_vertical(release / "vertical", held)
     assert np.corrcoef(predicted["probability_yes"], rows["age"])[0, 1] > 0.5
+
+
+@pytest.mark.parametrize("name", ["undeclared", "killed"])
+def test_a_run_with_undeclared_columns_resumes_and_is_charged_once(folders, name):
+    result = fedsim.run(folders / name / "scenario.toml", out=folders / name, resume=True)
+    assert [record.status for record in result.rounds] == ["completed"] * 4
+    assert [site.rounds for site in result.privacy.sites] == [4] * 3
+    assert [stage.purpose for stage in result.privacy.stages] == ["preprocessing", "training"]
+    assert 2.97 < result.privacy.epsilon <= 3
+    assert len(Budget.open(folders / "budget.sqlite").entries()) == 1
+
+
+@pytest.mark.parametrize(("name", "finished"), [("sweep", 2), ("sweep-interrupted", 1)])
+def test_a_sweep_keeps_its_runs_and_their_cost(folders, name, finished):
+    vary = {"privacy.epsilon": [1.0, 3.0]}
+    found = fedsim.sweep(folders / "sweep.toml", vary=vary, seeds=1, out=folders / name)
+    assert found.reused == finished
+    assert [(each.runs, 3 < each.epsilon < 4) for each in found.composed] == [(2, True)]
+
+
+def test_a_deployed_run_keeps_its_result(folders):
+    run = folders / "deployment" / "finished"
+    stored = json.loads((run / "result.json").read_text())
+    reread = fedsim.load_result(run).model_dump(mode="json")
+    assert {key: reread[key] for key in stored} == stored
+    assert fedsim.load_model(run).predict_proba(folders / "east.csv").shape == (150, 2)
+
+
+def test_a_deployed_run_resumes_at_sites_that_have_paid_for_it(folders):
+    sites = StoredSites(folders)
+    result = sites.run("interrupted", resume=True, patience=0)
+    assert [record.participants for record in result.rounds] == [3] * 4
+    assert 2.97 < result.privacy.epsilon <= 3
+    assert sites.spent() == pytest.approx([6] * 3, abs=0.01)
+    assert [sum(run.values()) for run in releases(sites.folders[0]).values()] == [6, 6]
+
+
+def test_a_federation_takes_a_new_run_on_top_of_its_spending(folders):
+    sites = StoredSites(folders)
+    assert sites.run("new", patience=0).completed_rounds == 4
+    assert sites.spent() == pytest.approx([9] * 3, abs=0.03)
