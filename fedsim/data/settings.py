@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedsim.data.options import ReadingOptions
 from fedsim.dp.schema import Column, Value
 from fedsim.settings import Settings
 
@@ -70,7 +71,7 @@ class GenerateSettings(Settings):
     )
 
 
-class DataSettings(Settings):
+class DataSettings(ReadingOptions):
     """Where the rows come from, and what is publicly known about them."""
 
     files: tuple[Path, ...] = Field(
@@ -113,22 +114,6 @@ class DataSettings(Settings):
     )
     test_sites: tuple[str, ...] = Field(
         default=(), description="Sites held out whole, to test transfer."
-    )
-
-    names: tuple[str, ...] | None = Field(
-        default=None, min_length=1, description="Column names, for files with no header."
-    )
-    sheet: str | None = Field(
-        default=None, description="A workbook's sheet. By default the largest visible one."
-    )
-    encoding: str | None = Field(
-        default=None, description="A text file's encoding. By default it is detected."
-    )
-    decimal: Literal[".", ","] | None = Field(
-        default=None, description="The decimal mark, where numbers such as 1,234 leave it open."
-    )
-    day_first: bool | None = Field(
-        default=None, description="Whether 01/02/2024 is in February, where dates leave it open."
     )
 
     @model_validator(mode="after")

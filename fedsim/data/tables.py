@@ -40,11 +40,7 @@ def hints_for(data: DataSettings) -> Hints:
     roles = (data.target, data.site_column, data.person_column, data.group_column)
     used = {name for name in roles if name is not None}
     return Hints(
-        names=data.names,
-        sheet=data.sheet,
-        encoding=data.encoding,
-        decimal=data.decimal,
-        day_first=data.day_first,
+        **data.given(),
         columns=columns,
         expected=tuple(sorted(used)),
         only=(*data.features, *sorted(used)) if data.features else None,

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fedsim.data.loading import load_population, load_site
 from fedsim.data.reading import Hints, read_table, read_tables
-from fedsim.data.reading.conventions import Votes
 from fedsim.data.settings import DataSettings
+from fedsim.dp.cells.conventions import Votes
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 

@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fedsim.data.reading import spellings
-from fedsim.data.reading.cells import Sheet, Words
 from fedsim.data.reading.grid import batches_of, read_grid
 from fedsim.data.reading.heading import SAMPLE_RECORDS, Record, commonest, find_heading
 from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.spellings import Strings
+from fedsim.dp.cells import spellings
+from fedsim.dp.cells.spellings import Strings
+from fedsim.dp.cells.words import Sheet, Words
 from fedsim.errors import InputError
 
 DELIMITERS = "\t;|,"  # the rarer inside a cell, the earlier

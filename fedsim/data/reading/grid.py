@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedsim.data.reading import spellings
-from fedsim.data.reading.cells import Cells, Sheet, Words
 from fedsim.data.reading.heading import Heading, Record
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import match_column
-from fedsim.data.reading.spellings import Strings
+from fedsim.dp.cells import spellings
+from fedsim.dp.cells.spellings import Strings
+from fedsim.dp.cells.words import Cells, Sheet, Words
 
 # Yields the rows in batches, each an array of strings for every column position asked for.
 Batches = Callable[[Sequence[int]], Iterator[Sequence[Strings]]]

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsim.data.reading import spellings
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import UNNAMED, match_column, name_key, tidy_name
+from fedsim.dp.cells import spellings
 from fedsim.errors import InputError
 
 Record = Sequence[str]

@@ -10,13 +10,17 @@ from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column
 
 @dataclass(frozen=True, kw_only=True)
 class Hints:
-    """All optional. The first five are as in a scenario's [data]."""
+    """All optional. Those before `columns` are the `ReadingOptions`."""
 
     names: Sequence[str] | None = None
+    header: bool | None = None
     sheet: str | None = None
+    separator: str | None = None
     encoding: str | None = None
     decimal: str | None = None
     day_first: bool | None = None
+    skip_rows: int | None = None
+    skip_footer: int | None = None
     columns: Mapping[str, Column] = field(default_factory=dict)
     expected: Sequence[str] = ()  # names that mark the header row
     only: Sequence[str] | None = None

@@ -6,13 +6,13 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from fedsim.data.reading.cells import Sheet, cells_of, text_of
 from fedsim.data.reading.delimited import read_delimited
 from fedsim.data.reading.grid import batches_of, read_grid, wanted_columns
 from fedsim.data.reading.heading import SAMPLE_RECORDS, find_heading
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import tidy_name
-from fedsim.data.reading.spellings import decimal_mark
+from fedsim.dp.cells.spellings import decimal_mark
+from fedsim.dp.cells.words import Sheet, cells_of, text_of
 from fedsim.errors import InputError, suggest
 
 WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")

@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from fedsim.data.reading.cells import Sheet, Words
 from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.kinds import Part, convert_column, settle_kind
 from fedsim.data.reading.names import find_column, match_column
 from fedsim.data.reading.sources import read_sheet
-from fedsim.dp.schema import Column, Kind
+from fedsim.dp.cells import RawTable
+from fedsim.dp.cells.kinds import Part, whole_if_possible
+from fedsim.dp.cells.words import Cells, Sheet
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Kind, Schema
 from fedsim.errors import InputError
 
 Source = str | PathLike[str] | pd.DataFrame
@@ -33,6 +35,21 @@ class Reading:
     notes: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class RawReading:
+    """As `Reading`, before the columns have kinds."""
+
+    raw: RawTable
+    lengths: tuple[int, ...]
+    header: tuple[str, ...]
+    label: str
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """For the analyst only. Giving a column its kind may add to them."""
+        return tuple(self.raw.notes)
+
+
 def read_table(source: Source, **hints: Any) -> pd.DataFrame:
     """A table of numbers, dates and categories from a file or a DataFrame.
 
@@ -45,9 +62,20 @@ def read_table(source: Source, **hints: Any) -> pd.DataFrame:
 
 
 def read_tables(sources: Mapping[str, Source], hints: Hints) -> Reading:
+    """As `read_raw`, with the kinds that the exact cells have. Those kinds are not private."""
+    read = read_raw(sources, hints)
+    columns: dict[str, Any] = {}
+    for name, kind in read.raw.exact_kinds().items():
+        column = read.raw.column(name, kind)
+        columns[name] = whole_if_possible(column.to_numpy()) if kind == "number" else column
+    table = pd.DataFrame(columns, copy=False)
+    return Reading(table, read.lengths, read.header, read.label, read.notes)
+
+
+def read_raw(sources: Mapping[str, Source], hints: Hints) -> RawReading:
     """Stacks tables whose columns agree but for order and spelling.
 
-    Each file may have its own format. A column's kind is settled over all of them.
+    Each file may have its own format.
     """
     sheets: dict[str, Sheet] = {}
     for name, given in sources.items():
@@ -59,30 +87,28 @@ def read_tables(sources: Mapping[str, Source], hints: Hints) -> Reading:
     first_label, first = next(iter(sheets.items()))
     notes = [note for sheet in sheets.values() for note in sheet.notes]
     matches = {label: _align(first_label, first, label, sheet) for label, sheet in sheets.items()}
-    kinds = {
-        name: settle_kind(
-            name, [sheet.columns[matches[label][name]] for label, sheet in sheets.items()], hints
-        )
-        for name in first.columns
-    }
-    for label, sheet in sheets.items():
-        texts = [matches[label][name] for name, kind in kinds.items() if kind == "text"]
-        _restore_spellings(sheet, texts, label, hints)
-    columns = {}
-    for name, kind in kinds.items():
-        parts = [
-            Part(label, sheet.columns.pop(matches[label][name]), sheet.decimal)
+    parts = {
+        name: [
+            Part(
+                label,
+                sheet.columns[own := matches[label][name]],
+                sheet.decimal,
+                hints.decimal,
+                hints.day_first,
+                partial(_spelt, label, own, hints) if sheet.from_text else None,
+            )
             for label, sheet in sheets.items()
         ]
-        columns[name] = convert_column(name, parts, kind, hints, notes)
+        for name in first.columns
+    }
+    declared = {name: each for name in parts if (each := hints.declaration(name))}
+    lengths = tuple(sheet.rows for sheet in sheets.values())
+    schema = Schema(columns=declared | {EVERY_OTHER_NUMBER: hints.wildcard()})
+    raw = RawTable(parts, sum(lengths), schema, set(filter(hints.is_verbatim, parts)))
+    raw.notes += notes
     release_memory()
-    return Reading(
-        table=pd.DataFrame(columns, copy=False),
-        lengths=tuple(sheet.rows for sheet in sheets.values()),
-        header=tuple(dict.fromkeys([*first.header, *_skipped_elsewhere(first, sheets)])),
-        label=first_label,
-        notes=tuple(notes),
-    )
+    header = tuple(dict.fromkeys([*first.header, *_skipped_elsewhere(first, sheets)]))
+    return RawReading(raw, lengths, header, first_label)
 
 
 def kind_of(column: "pd.Series[Any]") -> Kind:
@@ -98,14 +124,10 @@ def release_memory() -> None:
         trim(0)
 
 
-def _restore_spellings(sheet: Sheet, texts: Sequence[str], path: str, hints: Hints) -> None:
+def _spelt(path: str, name: str, hints: Hints) -> Cells:
     """Reads a file again if a column of text was taken for numbers, so that 00.10 is not 0.1."""
-    lost = [name for name in texts if not isinstance(sheet.columns[name], Words)]
-    if lost and sheet.from_text:
-        columns = {**hints.columns, **dict.fromkeys(lost, Column(kind="text"))}
-        sheet.columns.clear()
-        again = read_sheet(Path(path), replace(hints, columns=columns), label=path)
-        sheet.columns, sheet.rows = again.columns, again.rows
+    columns = {**hints.columns, name: Column(kind="text")}
+    return read_sheet(Path(path), replace(hints, columns=columns), label=path).columns[name]
 
 
 def _align(first_label: str, first: Sheet, label: str, sheet: Sheet) -> dict[str, str]:

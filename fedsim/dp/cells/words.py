@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsim.data.reading import spellings
-from fedsim.data.reading.spellings import Strings
+from fedsim.dp.cells import spellings
+from fedsim.dp.cells.spellings import Strings
 from fedsim.dp.queries.axes import spelling_of
 
 

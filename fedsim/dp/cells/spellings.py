@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedsim.data.reading.conventions import Votes
+from fedsim.dp.cells.conventions import Votes
 
 Strings = Any  # a pyarrow array of strings
 

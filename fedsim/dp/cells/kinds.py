@@ -1,7 +1,7 @@
 """Settling whether a column holds numbers, dates or text, and converting it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedsim.data.reading import spellings
-from fedsim.data.reading.cells import Cells, Words
-from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.spellings import NO_QUANTITY
+from fedsim.dp.cells import spellings
+from fedsim.dp.cells.spellings import NO_QUANTITY
+from fedsim.dp.cells.words import Cells, Words
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import Column, Kind
 from fedsim.errors import InputError
@@ -30,31 +29,30 @@ class Part:
     label: str
     cells: Cells
     decimal: str | None
+    declared_decimal: str | None = None
+    day_first: bool | None = None
+    spelt: Callable[[], Cells] | None = None  # reads a file's numbers again, as text
 
 
 def convert_column(
-    name: str, parts: Sequence[Part], kind: Kind, hints: Hints, notes: list[str]
+    name: str,
+    parts: Sequence[Part],
+    kind: Kind,
+    declared: Column,
+    notes: list[str],
+    *,
+    verbatim: bool,
 ) -> "NDArray[Any] | pd.Categorical":
-    declared = hints.declaration(name)
     if kind == "text":
-        marks = ("",) if hints.is_verbatim(name) else spellings.MISSING
-        return _text(parts, declared or Column(), marks)
-    declared = declared or (hints.wildcard() if kind == "number" else Column())
-    pieces = [_quantities(name, part, kind, declared, hints, notes) for part in parts]
+        return _text(parts, declared, ("",) if verbatim else spellings.MISSING)
+    pieces = [_quantities(name, part, kind, declared, notes) for part in parts]
     values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-    return _whole_if_possible(values) if values.dtype == np.float64 else values
+    return values.astype(np.float64, copy=False) if kind == "number" else values
 
 
-def settle_kind(name: str, parts: Sequence[Cells], hints: Hints) -> Kind:
+def settle_kind(parts: Sequence[Cells], declared: Column) -> Kind:
     """One kind for all the sources' shares of a column."""
-    if hints.is_text(name):
-        return "text"
-    declared = hints.declaration(name) or Column()
-    if declared.kind:
-        return declared.kind
-    if declared.categories and any(isinstance(value, str | bool) for value in declared.categories):
-        return "text"
-    marks = NO_QUANTITY + _marks_of(declared)
+    marks = NO_QUANTITY + marks_of(declared)
     present = numbers = dates = words = 0
     for cells in parts:
         if isinstance(cells, Words):
@@ -76,14 +74,15 @@ def settle_kind(name: str, parts: Sequence[Cells], hints: Hints) -> Kind:
     return "number" if mostly_numbers or declared.bounds else "text"
 
 
-def _marks_of(declared: Column) -> tuple[str, ...]:
+def marks_of(declared: Column) -> tuple[str, ...]:
     return tuple(map(spelling_of, declared.missing))
 
 
 def _text(parts: Sequence[Part], declared: Column, marks: tuple[str, ...]) -> pd.Categorical:
     kept = set(map(spelling_of, declared.categories or ()))
-    marks = tuple(set(marks) - kept) + _marks_of(declared)
-    words = [p.cells if isinstance(p.cells, Words) else _as_words(p.cells) for p in parts]
+    marks = tuple(set(marks) - kept) + marks_of(declared)
+    spelt = [p.spelt() if p.spelt and not isinstance(p.cells, Words) else p.cells for p in parts]
+    words = [cells if isinstance(cells, Words) else _as_words(cells) for cells in spelt]
     strings = pa.concat_arrays([each.distinct for each in words])
     merged = pc.if_else(spellings.among(strings, marks), None, strings).dictionary_encode()
     order = pc.sort_indices(merged.dictionary).to_numpy()
@@ -100,13 +99,13 @@ def _as_words(values: NDArray[Any]) -> Words:
 
 
 def _quantities(
-    name: str, part: Part, kind: Kind, declared: Column, hints: Hints, notes: list[str]
+    name: str, part: Part, kind: Kind, declared: Column, notes: list[str]
 ) -> NDArray[Any]:
     cells = part.cells
     if not isinstance(cells, Words) and (cells.dtype.kind == "M") != (kind == "date"):
         cells = _as_words(cells)
     if isinstance(cells, Words):
-        cells = _parse(f"{part.label}, column {name!r}", cells, part, kind, declared, hints, notes)
+        cells = _parse(f"{part.label}, column {name!r}", cells, part, kind, declared, notes)
     if kind == "number" and declared.missing:
         marks = pd.to_numeric(pd.Series(declared.missing, dtype=object), errors="coerce")
         cells = np.where(np.isin(cells, marks.to_numpy(np.float64)), np.nan, cells)
@@ -119,19 +118,18 @@ def _parse(
     part: Part,
     kind: Kind,
     declared: Column,
-    hints: Hints,
     notes: list[str],
 ) -> NDArray[Any]:
-    missing = spellings.among(words.distinct, NO_QUANTITY + _marks_of(declared))
+    missing = spellings.among(words.distinct, NO_QUANTITY + marks_of(declared))
     strings = pc.if_else(missing, "", words.distinct)
     counts = words.counts()
     values: NDArray[Any]
     try:
         if kind == "date":
-            values = spellings.parse_dates(strings, counts, day_first=hints.day_first)
+            values = spellings.parse_dates(strings, counts, day_first=part.day_first)
         else:
             values = spellings.parse_numbers(
-                strings, counts, declared=hints.decimal, usual=part.decimal
+                strings, counts, declared=part.declared_decimal, usual=part.decimal
             )
     except spellings.AmbiguousError as error:
         cell = _locate(words, error.position)
@@ -153,7 +151,7 @@ def _locate(words: Words, position: int) -> str:
     return f"{words.distinct[position].as_py()[:40]!r} in row {row:,}"
 
 
-def _whole_if_possible(values: NDArray[np.float64]) -> NDArray[Any]:
+def whole_if_possible(values: NDArray[np.float64]) -> NDArray[Any]:
     for trial in (values[:64], values):
         if not ((np.abs(trial) < 2.0**53) & (trial == np.rint(trial))).all():
             return values
