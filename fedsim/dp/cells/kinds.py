@@ -137,7 +137,9 @@ def _parse(
     unread = counts * (pd.isna(values) & ~missing)
     if unread.any():
         cell = _locate(words, int(unread.argmax()))
-        if unread.sum() > max(1, counts[~missing].sum() / 2):
+        # Discovery may read any column as any kind, so only a declared kind can be wrong.
+        is_declared = declared.kind or declared.bounds
+        if is_declared and unread.sum() > max(1, counts[~missing].sum() / 2):
             raise InputError(
                 f"{where} should hold {kind}s, but most of its values are not, such as {cell}. "
                 'Correct them, or declare the column with kind = "text".'

@@ -105,16 +105,17 @@ class Categories(Settings):
 
 
 class Hashed(Settings):
-    """A cell by the hash of the value's spelling. The last cell is missing."""
+    """A cell for each listed value, then buckets by the hash of any other, then one for missing."""
 
     kind: Literal["hashed"] = "hashed"
     column: str
+    values: tuple[str, ...] = ()
     buckets: int = Field(ge=1)
     salt: int = Field(default=0, ge=0, lt=2**64)
 
     @property
     def size(self) -> int:
-        return self.buckets + 1
+        return len(self.values) + self.buckets + 1
 
     def bucket(self, spelling: str) -> int:
         text = spelling.encode(errors="replace")
@@ -122,7 +123,13 @@ class Hashed(Settings):
         return int.from_bytes(digest) % self.buckets
 
     def codes(self, table: "pd.DataFrame") -> Codes:
-        return code_values(table[self.column], self.bucket, missing=self.buckets)
+        cells = {spelling_of(value): cell for cell, value in enumerate(self.values)}
+
+        def cell_of(spelling: str) -> int:
+            listed = cells.get(spelling)
+            return len(self.values) + self.bucket(spelling) if listed is None else listed
+
+        return code_values(table[self.column], cell_of, missing=self.size - 1)
 
 
 class Spiked(Settings):

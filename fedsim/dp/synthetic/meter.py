@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsim.dp.discovery.heavy_hitters import spell_frequent_values
 from fedsim.dp.mechanisms.race import race
 from fedsim.dp.mechanisms.selection import rate_for
 from fedsim.dp.queries.axes import Axis, Fingerprints, numbers_of, texts_of
@@ -22,7 +23,6 @@ from fedsim.dp.queries.sums import STEPS_PER_UNIT, Counts
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.synthetic.junction import Clique
 from fedsim.dp.synthetic.network import Floats, tabulate
-from fedsim.dp.synthetic.spelling import spell_frequent_values
 from fedsim.errors import BudgetExceededError
 
 MOST_FREQUENT_VALUES = 2000
@@ -72,7 +72,7 @@ class Meter:
         self, shares: Mapping[Fingerprints, float]
     ) -> dict[Fingerprints, list[Any]]:
         """The texts or numbers that many rows hold in each column, commonest first."""
-        return spell_frequent_values(self.counts, shares)
+        return {a: list(found) for a, found in spell_frequent_values(self.counts, shares).items()}
 
     def _multiplier(self, share: float) -> float:
         return 1 / math.sqrt(2 * self._rho * share)

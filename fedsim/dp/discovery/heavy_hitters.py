@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from fedsim.dp.queries.axes import Axis, Fingerprints, Letters
@@ -35,8 +34,8 @@ def _log_prior(*, numeric: bool) -> NDArray[np.float64]:
 
 def spell_frequent_values(
     ask: Ask, shares: Mapping[Fingerprints, float]
-) -> dict[Fingerprints, list[Any]]:
-    """Each column's frequent texts or numbers, commonest first, for its share of the budget."""
+) -> dict[Fingerprints, dict[Any, float]]:
+    """Each column's frequent texts or numbers and their noisy counts, for its share."""
     answers = ask([([axis], share * _FINGERPRINT_SHARE) for axis, share in shares.items()])
     counts = {axis: answer.values for axis, answer in zip(shares, answers, strict=True)}
     asked = [
@@ -57,7 +56,7 @@ def spell_frequent_values(
         requests += [([each.model_copy(update={"position": at})], share) for at in range(positions)]
     replies = iter(ask(requests))
 
-    found: dict[Fingerprints, list[Any]] = {axis: [] for axis in shares}
+    found: dict[Fingerprints, dict[Any, float]] = {axis: {} for axis in shares}
     for each, length, positions in zip(asked, lengths, longest, strict=True):
         axis, answers = each.fingerprints, [next(replies) for _ in range(positions)]
         letters = np.stack([_by_byte(answer) for answer in answers], axis=1)
@@ -67,7 +66,8 @@ def spell_frequent_values(
             scores = np.tile(_log_prior(numeric=axis.numeric), (length[place], 1))
             evidence = letters[place] * counts[axis][fingerprint] / variance
             np.add.at(scores, np.arange(positions) % length[place], evidence)
-            found[axis] += _matching(axis, _guesses(scores), fingerprint)[:1]
+            for value in _matching(axis, _guesses(scores), fingerprint)[:1]:
+                found[axis][value] = float(counts[axis][fingerprint])
     return found
 
 
@@ -98,6 +98,8 @@ def _guesses(scores: NDArray[np.float64]) -> list[bytes]:
 
 
 def _matching(axis: Fingerprints, guesses: list[bytes], fingerprint: int) -> list[Any]:
+    import pandas as pd
+
     values: list[Any] = []
     for guess in guesses:
         with suppress(ValueError):
