@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fedsim.data.pool import Pool, partition_pool, site_index
 from fedsim.data.population import ArrayForm, Indices, Layout
 from fedsim.data.settings import DataSettings, GenerateSettings, PartitionSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import Mask
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
@@ -56,7 +57,9 @@ def generate_pool(data: DataSettings, partition: PartitionSettings, *, seed: int
         targets = _label(features, different, settings, layout, seed)
     keys = None if persons is None else persons.astype(np.uint64)
     pool = Pool(features, targets, layout, persons=keys, groups=groups)
-    pool = partition_pool(replace(pool, test_rows=settings.test_rows), partition, seed=seed)
+    pool = partition_pool(
+        replace(pool, test_rows=settings.test_rows), partition, Shuffle(seed=seed)
+    )
     assert pool.sites is not None
 
     if settings.different_site is not None:

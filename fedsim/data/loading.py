@@ -11,6 +11,7 @@ from fedsim.data.named import data_set
 from fedsim.data.pool import Pool, partition_pool, split_pool
 from fedsim.data.population import Layout, Population
 from fedsim.data.settings import DataSettings, PartitionSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError
 
 
@@ -28,7 +29,7 @@ def load_population(
         raise InputError("Give data.site_column or a [partition] (--sites), not both.")
     if supplied is None and data.generate is not None:
         pool = generate_pool(data, partition or PartitionSettings(), seed=seed)
-        return split_pool(pool, data, seed=seed)
+        return split_pool(pool, data, Shuffle(seed=seed))
     if supplied is not None:
         pool = _supplied_pool(supplied, data)
     elif data.dataset is not None:
@@ -41,8 +42,8 @@ def load_population(
         raise InputError("There are no rows: give data.files, data.dataset or data.generate.")
     has_sites = len(pool.site_names) > 1 or data.site_column or isinstance(supplied, Mapping | list)
     if partition is not None or not has_sites:
-        pool = partition_pool(pool, partition or PartitionSettings(), seed=seed)
-    population = split_pool(pool, data, seed=seed)
+        pool = partition_pool(pool, partition or PartitionSettings(), Shuffle(seed=seed))
+    population = split_pool(pool, data, Shuffle(seed=seed))
     if _is_table(pool.features):
         from fedsim.data.reading.tables import release_memory
 
@@ -61,7 +62,7 @@ def load_site(
     from fedsim.data.tables import site_pool
 
     alone = data.model_copy(update={"test_sites": ()})
-    return split_pool(site_pool(path, data, name=name, layout=layout), alone, seed=seed)
+    return split_pool(site_pool(path, data, name=name, layout=layout), alone, Shuffle(seed=seed))
 
 
 def _table_pool(sources: Mapping[str, Any], data: DataSettings) -> Pool:

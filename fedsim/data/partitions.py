@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.population import Indices
 from fedsim.data.settings import PartitionSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError
 
 TARGET_BANDS = 10
@@ -17,7 +18,7 @@ def deal(
     targets: NDArray[Any],
     *,
     persons: NDArray[Any] | None,
-    rng: np.random.Generator,
+    shuffle: Shuffle,
 ) -> Indices:
     """Each row's site. A person goes whole to one site, by the target of their first row.
 
@@ -25,18 +26,22 @@ def deal(
     """
     if persons is not None:
         _, first_rows, person_of_row = np.unique(persons, return_index=True, return_inverse=True)
-        return deal(settings, targets[first_rows], persons=None, rng=rng)[person_of_row]
+        return deal(settings, targets[first_rows], persons=None, shuffle=shuffle)[person_of_row]
     count, sites = len(targets), len(settings.site_names)
     if count < sites:
         raise InputError(
             f"{count:,} rows or persons cannot fill {sites:,} sites. Lower partition.sites."
         )
+    # The seed still fixes how the sites differ, which is part of the simulated world.
+    rng, lots = np.random.default_rng([shuffle.seed, *b"partition"]), shuffle.lots("deal", count)
     order = rng.permutation(count)
+    if lots is not None:
+        order = np.argsort(lots)
     if settings.reads_labels:
         order = order[np.argsort(targets[order], kind="stable")]
     owners = np.empty(count, np.int64)
     owners[order] = _owners_in_order(settings, targets[order], sites, rng)
-    return _fill_empty_sites(owners, sites)
+    return _fill_empty_sites(owners, sites, np.arange(count) if lots is None else lots)
 
 
 def places_within(owners: Indices, order: Indices) -> Indices:
@@ -81,9 +86,9 @@ def _runs(shares: NDArray[np.float64], count: int) -> Indices:
     return np.repeat(np.arange(len(shares)), np.diff(ends, prepend=0))
 
 
-def _fill_empty_sites(owners: Indices, sites: int) -> Indices:
+def _fill_empty_sites(owners: Indices, sites: int, ranks: NDArray[Any]) -> Indices:
     empty = np.flatnonzero(np.bincount(owners, minlength=sites) == 0)
     if len(empty):
-        places = places_within(owners, np.argsort(owners, kind="stable"))
-        owners[np.argsort(-places, kind="stable")[: len(empty)]] = empty
+        places = places_within(owners, np.lexsort((ranks, owners)))
+        owners[np.lexsort((ranks, -places))[: len(empty)]] = empty
     return owners

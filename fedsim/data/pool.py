@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedsim.data.partitions import bands_of, deal
 from fedsim.data.population import Features, Indices, Layout, Population, Rows
 from fedsim.data.settings import DataSettings, PartitionSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import Keys, Mask, hold_out_persons, hold_out_rows
 from fedsim.errors import InputError, suggest
 
@@ -29,13 +30,13 @@ class Pool:
     notes: tuple[str, ...] = ()
 
 
-def partition_pool(pool: Pool, settings: PartitionSettings, *, seed: int) -> Pool:
+def partition_pool(pool: Pool, settings: PartitionSettings, shuffle: Shuffle) -> Pool:
     """Deals the rows to sites. A source's own test rows go to the sites in like proportions."""
-    rng = np.random.default_rng([seed, *b"partition"])
     dealt = len(pool.targets) - (pool.test_rows or 0)
     persons = None if pool.persons is None else pool.persons[:dealt]
-    sites = deal(settings, pool.targets[:dealt], persons=persons, rng=rng)
+    sites = deal(settings, pool.targets[:dealt], persons=persons, shuffle=shuffle)
     if pool.test_rows:
+        rng = np.random.default_rng([shuffle.seed, *b"test rows"])
         bands = bands_of(pool.targets) if settings.reads_labels else np.zeros(len(pool.targets))
         followed = np.empty(pool.test_rows, np.int64)
         for band in np.unique(bands[dealt:]):
@@ -50,11 +51,11 @@ def partition_pool(pool: Pool, settings: PartitionSettings, *, seed: int) -> Poo
     return replace(pool, site_names=settings.site_names, sites=sites)
 
 
-def split_pool(pool: Pool, data: DataSettings, *, seed: int) -> Population:
+def split_pool(pool: Pool, data: DataSettings, shuffle: Shuffle) -> Population:
     """Holds rows out, and orders both parts by site and person."""
     assert pool.sites is not None
     named = [site_index(name, pool.site_names, key="data.test_sites") for name in data.test_sites]
-    held = _held_out(pool, pool.sites, data, seed) | np.isin(pool.sites, named)
+    held = _held_out(pool, pool.sites, data, shuffle) | np.isin(pool.sites, named)
     persons = None
     if pool.persons is not None:
         persons = np.unique(pool.persons, return_inverse=True)[1]
@@ -80,9 +81,9 @@ def site_index(name: str, names: Sequence[str], *, key: str) -> int:
     return names.index(name)
 
 
-def _held_out(pool: Pool, sites: Indices, data: DataSettings, seed: int) -> Mask:
+def _held_out(pool: Pool, sites: Indices, data: DataSettings, shuffle: Shuffle) -> Mask:
     if pool.test_rows is not None:
         return np.arange(len(sites)) >= len(sites) - pool.test_rows
     if pool.persons is not None:
-        return hold_out_persons(pool.persons, fraction=data.test_fraction, seed=seed)
-    return hold_out_rows(sites, pool.site_names, fraction=data.test_fraction, seed=seed)
+        return hold_out_persons(pool.persons, fraction=data.test_fraction, shuffle=shuffle)
+    return hold_out_rows(sites, pool.site_names, fraction=data.test_fraction, shuffle=shuffle)

@@ -14,6 +14,7 @@ from fedsim.data.partitions import deal
 from fedsim.data.population import Indices
 from fedsim.data.reading import Hints, find_column, read_tables
 from fedsim.data.settings import MAX_SITES, PartitionSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.data.tables import name_codes, with_keys_as_text
 from fedsim.errors import InputError
 from fedsim.settings import parse
@@ -60,9 +61,9 @@ def read_site_tables(
         if person_column is not None:
             found = find_column(person_column, read.header, context=read.label)
             persons = table[found].factorize()[0]
-        rng = np.random.default_rng(seed)
+        shuffle = Shuffle(seed=seed)
         names = partition.site_names
-        owners = deal(partition, np.zeros(len(table), np.int64), persons=persons, rng=rng)
+        owners = deal(partition, np.zeros(len(table), np.int64), persons=persons, shuffle=shuffle)
     table.attrs["notes"] = read.notes
     return SiteTables(names, table, owners)
 

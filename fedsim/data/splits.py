@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.partitions import places_within
 from fedsim.data.population import Indices
+from fedsim.data.shuffling import Shuffle
 
 Keys = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -19,23 +20,27 @@ def keys_of(names: Iterable[str]) -> Keys:
     return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u8")
 
 
-def hold_out_rows(sites: Indices, names: Sequence[str], *, fraction: float, seed: int) -> Mask:
-    """The nearest whole share of each site's rows, always leaving it one to train on.
-
-    Which rows depends only on the seed, the site's name and its count, so a site that reads its
-    own file holds out the same rows as a simulation of all sites.
-    """
-    places = places_within(sites, np.argsort(sites, kind="stable")).astype(np.uint64)
-    lots = _scramble(_with_seed(keys_of(names), seed)[sites] + places)
+def hold_out_rows(
+    sites: Indices, names: Sequence[str], *, fraction: float, shuffle: Shuffle
+) -> Mask:
+    """The nearest whole share of each site's rows, always leaving it one to train on."""
+    lots = shuffle.lots("split", len(sites))
+    if lots is None:
+        places = places_within(sites, np.argsort(sites, kind="stable")).astype(np.uint64)
+        lots = _scramble(_with_seed(keys_of(names), shuffle.seed)[sites] + places)
     counts = np.bincount(sites)
     held = np.minimum(np.floor(counts * fraction + 0.5), counts - 1)
     mask: Mask = places_within(sites, np.lexsort((lots, sites))) < held[sites]
     return mask
 
 
-def hold_out_persons(persons: Keys, *, fraction: float, seed: int) -> Mask:
-    """Each person with chance `fraction`, by their key alone, so that all sites choose alike."""
-    return _with_seed(persons, seed) / 2.0**64 < fraction
+def hold_out_persons(persons: Keys, *, fraction: float, shuffle: Shuffle) -> Mask:
+    """Each person with chance `fraction`. With no secret it goes by their key alone."""
+    distinct, person_of_row = np.unique(persons, return_inverse=True)
+    lots = shuffle.lots("split", len(distinct))
+    if lots is None:
+        lots = _with_seed(distinct, shuffle.seed)
+    return lots[person_of_row] / 2.0**64 < fraction
 
 
 def _with_seed(keys: Keys, seed: int) -> Keys:
@@ -43,7 +48,7 @@ def _with_seed(keys: Keys, seed: int) -> Keys:
 
 
 def _scramble(words: Keys) -> Keys:
-    """SplitMix64's output function. The split is public, so this need not be cryptographic."""
+    """SplitMix64's output function. It serves public splits, so it need not be cryptographic."""
     words = words * np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -13,6 +13,7 @@ import numpy as np
 from fedsim.data.loading import by_site_name, load_population
 from fedsim.data.population import Population, Rows
 from fedsim.data.settings import DataSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import hold_out_rows
 from fedsim.deploy.address import LOOPBACK, free_port
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
@@ -178,7 +179,7 @@ def _held_out_share(data: DataSettings, population: Population) -> float:
     if train.persons is not None or data.test_sites:
         return data.test_fraction
     owners, names = np.concatenate([train.sites, test.sites]), population.site_names
-    usual = hold_out_rows(owners, names, fraction=data.test_fraction, seed=0).sum()
+    usual = hold_out_rows(owners, names, fraction=data.test_fraction, shuffle=Shuffle(seed=0)).sum()
     return data.test_fraction if usual == len(test) else len(test) / len(owners)
 
 
@@ -189,7 +190,7 @@ def _copy(population: Population, site: int, scenario: Scenario, folder: Path) -
     layout, name = population.layout, population.site_names[site]
     parts: list[Rows] = [rows.of_sites([site]) for rows in (population.train, population.test)]
     owners, fraction = np.zeros(sum(map(len, parts)), np.int64), scenario.data.test_fraction
-    held = hold_out_rows(owners, [name], fraction=fraction, seed=scenario.seed)
+    held = hold_out_rows(owners, [name], fraction=fraction, shuffle=Shuffle(seed=scenario.seed))
     order = np.argsort(np.argsort(held, kind="stable"))
     if not layout.feature_columns:
         path = folder / f"site{site}.npz"

@@ -13,6 +13,7 @@ from flwr.app import Message, RecordDict
 from fedsim.clients.messages import ARRAYS, pack, unpack
 from fedsim.clients.vertical import FIT, SCORE, Lenders
 from fedsim.data.settings import DataSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import hold_out_persons, keys_of
 from fedsim.dp.vertical import Terms
 from fedsim.engines.local import LocalGrid
@@ -176,7 +177,7 @@ def test_the_saved_model_repeats_the_held_out_scores_and_gains_on_new_people(tra
         return scores(chances, (tables["lender"]["default"] == "yes").to_numpy(int))
 
     known = banks()
-    test = hold_out_persons(keys_of(known["lender"]["id"]), fraction=0.2, seed=0)
+    test = hold_out_persons(keys_of(known["lender"]["id"]), fraction=0.2, shuffle=Shuffle(seed=0))
     assert scored(known | {"lender": known["lender"][test]}) == pytest.approx(trained.metrics)
     assert scored(banks(2000, start=5000))["auc"] > trained.alone["auc"] + 0.05
 

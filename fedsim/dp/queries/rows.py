@@ -27,6 +27,19 @@ def within_cap(persons: Codes, limit: int) -> NDArray[np.bool_]:
     return kept
 
 
+def within_site_cap(persons: Codes, sites: Codes, most: int) -> NDArray[np.bool_]:
+    """Marks each person's rows at the `most` sites where that person has most rows."""
+    width = sites.max(initial=0) + 1
+    pairs, pair_of_row, rows = np.unique(
+        persons * width + sites, return_inverse=True, return_counts=True
+    )
+    order = np.lexsort((-rows, pairs // width))
+    holders = pairs[order] // width
+    kept = np.empty(len(pairs), np.bool_)
+    kept[order] = np.arange(len(pairs)) - holders.searchsorted(holders) < most
+    return kept[pair_of_row]
+
+
 class CodedTable:
     """Rows of one party or many, remembering each axis's codes between queries.
 

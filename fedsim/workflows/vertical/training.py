@@ -10,6 +10,7 @@ from fedsim.clients.ledger import Entries, Release
 from fedsim.clients.vertical import FIT, PART, SCORE, Lenders, Party
 from fedsim.clients.vertical_holder import HolderPart, evidence_of, fit_alone, make_signal
 from fedsim.data.settings import DataSettings, Task
+from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import Mask, hold_out_persons
 from fedsim.dp.floats import Floats
 from fedsim.dp.randomness import SecretStream
@@ -69,8 +70,10 @@ def train_vertical(
     names, holder = list(parties), parties[holder_name]
     home = names.index(holder_name)
     others = {site: party for site, party in enumerate(parties.values()) if site != home}
-    test = hold_out_persons(holder.keys, fraction=test_fraction, seed=seed)
-    telling = ~test & hold_out_persons(holder.keys, fraction=SIGNAL_SHARE, seed=seed + 1)
+    test = hold_out_persons(holder.keys, fraction=test_fraction, shuffle=Shuffle(seed=seed))
+    telling = ~test & hold_out_persons(
+        holder.keys, fraction=SIGNAL_SHARE, shuffle=Shuffle(seed=seed + 1)
+    )
     _check_enough(parties, holder_name, targets, telling=telling, blending=~test & ~telling)
     lenders = Lenders(parties=others, parts={}, terms=terms, seed=seed if reproducible else None)
     stream = SecretStream.from_seed(seed, "signal") if reproducible else SecretStream()
