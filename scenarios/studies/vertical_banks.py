@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import expit
 
 from fedsim.report.page import Figures, Heading, LineChart, Series, Table, Text, write_page
-from fedsim.report.vertical import JOIN_NOTICE
+from fedsim.vertical.result import JOIN_NOTICE
 from fedsim.workflows.vertical import train_vertical
 
 FEATURES = 140

@@ -11,16 +11,16 @@ import pytest
 from flwr.app import Message, RecordDict
 
 from fedsim.clients.messages import ARRAYS, pack, unpack
-from fedsim.clients.vertical import FIT, SCORE, Lenders
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import hold_out_persons, keys_of
-from fedsim.dp.vertical import Terms
 from fedsim.engines.local import LocalGrid
 from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.metrics import scores
+from fedsim.vertical.lenders import FIT, SCORE, Lenders
+from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.tables import read_parties
 from fedsim.workflows.vertical import predict_vertical, train_vertical
-from fedsim.workflows.vertical.tables import read_parties
 
 
 def banks(count=3000, start=0):

@@ -41,7 +41,7 @@ def train(tables: tuple[str, ...], schema: Path | None, **given: Any) -> None:
     """Train on a table for each party. The one that has the target is the label holder."""
     from fedsim.dp.schema import read_schema
     from fedsim.report.terminal import printable
-    from fedsim.report.vertical import JOIN_NOTICE, SCORE_NAMES
+    from fedsim.vertical.result import JOIN_NOTICE, SCORE_NAMES
     from fedsim.workflows.vertical import train_vertical
 
     given["positive"] = given["positive"] or None

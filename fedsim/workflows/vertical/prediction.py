@@ -7,8 +7,6 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
-from fedsim.clients.vertical import ABSENT, Lenders, Part, Party
-from fedsim.clients.vertical_holder import HolderPart, evidence_of
 from fedsim.data.encoding import Encoder
 from fedsim.data.reading import find_column
 from fedsim.data.reading.tables import Source
@@ -16,10 +14,13 @@ from fedsim.data.tables import PREPARED
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, claim_folder
 from fedsim.plan.scenario import Engine
-from fedsim.report.vertical import RESULT, VerticalResult
 from fedsim.settings import parse
-from fedsim.workflows.vertical.line import open_line
-from fedsim.workflows.vertical.tables import Tables, name_tables, read_keyed
+from fedsim.vertical.holder import HolderPart, evidence_of
+from fedsim.vertical.lenders import Lenders
+from fedsim.vertical.line import open_line
+from fedsim.vertical.parts import ABSENT, Part, Party
+from fedsim.vertical.result import RESULT, VerticalResult
+from fedsim.vertical.tables import Tables, name_tables, read_keyed
 
 Stored = TypeVar("Stored", bound=BaseModel)
 

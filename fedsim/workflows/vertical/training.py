@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 
 from fedsim.clients.ledger import Entries, Release
-from fedsim.clients.vertical import FIT, PART, SCORE, Lenders, Party
-from fedsim.clients.vertical_holder import HolderPart, evidence_of, fit_alone, make_signal
 from fedsim.data.settings import DataSettings, Task
 from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import Mask, hold_out_persons
 from fedsim.dp.floats import Floats
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column
-from fedsim.dp.vertical import Terms
 from fedsim.errors import InputError
 from fedsim.federation.folder import claim_folder, write_atomically
 from fedsim.federation.metrics import scores
 from fedsim.plan.defaults import USUAL_DELTA
 from fedsim.plan.scenario import Engine
-from fedsim.report.vertical import RESULT, PartyRecord, VerticalResult, write_vertical_page
 from fedsim.settings import parse
-from fedsim.workflows.vertical.line import Line, open_line
-from fedsim.workflows.vertical.tables import Tables, name_tables, read_parties
+from fedsim.vertical.holder import HolderPart, evidence_of, fit_alone, make_signal
+from fedsim.vertical.lenders import FIT, PART, SCORE, Lenders
+from fedsim.vertical.line import Line, open_line
+from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.parts import Party
+from fedsim.vertical.result import RESULT, PartyRecord, VerticalResult, write_vertical_page
+from fedsim.vertical.tables import Tables, name_tables, read_parties
 
 SIGNAL_SHARE = 0.65  # of the training people; the rest teach the label holder to use the scores
 LEAST_SHARED = 50

@@ -10,15 +10,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.special import logit
 
-from fedsim.clients.vertical import Party, fit_part
-from fedsim.clients.vertical_holder import make_signal
 from fedsim.data.population import Layout
 from fedsim.data.tables import PREPARED
-from fedsim.dp import vertical
 from fedsim.dp.accounting import epsilon
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.vertical import Meter, Terms
+from fedsim.errors import BudgetExceededError
+from fedsim.vertical import mechanisms
+from fedsim.vertical.holder import make_signal
+from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.parts import Party, fit_part
 
 TERMS = Terms(epsilon=3, delta=1e-5, cap=3)
 ROWS = 600
@@ -39,7 +40,7 @@ def table_with(first):
 @pytest.fixture
 def spy(monkeypatch):
     """Runs a fit and lists its (exact, deviation, answer)s. Given such a list, answers from it."""
-    add_noise = vertical.add_noise
+    add_noise = mechanisms.add_noise
 
     def watch(fit, earlier=None):
         seen = []
@@ -50,15 +51,14 @@ def spy(monkeypatch):
             seen.append((steps / STEPS_PER_UNIT, deviation, answer))
             return answer.copy()
 
-        monkeypatch.setattr(vertical, "add_noise", noised)
+        monkeypatch.setattr(mechanisms, "add_noise", noised)
         return fit(), seen
 
     return watch
 
 
 def lend(table, signal):
-    meter = Meter(TERMS.fit_event(), SecretStream.from_seed(0))
-    return lambda: fit_part(CLASSES, table, signal, TERMS, meter)
+    return lambda: fit_part(CLASSES, table, signal, TERMS, SecretStream.from_seed(0))
 
 
 def shift_between(one, other):
@@ -110,21 +110,21 @@ def test_a_fit_adds_the_noise_that_it_books(spy):
         noise = np.concatenate([(told - exact) / deviation for exact, deviation, told in releases])
         assert noise.std() == pytest.approx(1, abs=within)
     histograms = seen[0][0].sum() / ROWS  # a row is in one cell of each
-    sensitivities = [math.sqrt(2 * histograms), math.sqrt(2), *[2] * vertical.STEPS, math.sqrt(2)]
+    sensitivities = [math.sqrt(2 * histograms), math.sqrt(2), *[2] * mechanisms.STEPS, math.sqrt(2)]
     shift = math.hypot(*(most / each[1] for most, each in zip(sensitivities, seen, strict=True)))
     assert 1 / shift == pytest.approx(TERMS.fit_event().noise_multiplier)
 
 
-def test_a_meter_refuses_more_than_its_budget():
-    meter = Meter(TERMS.fit_event(), SecretStream())
-    meter.release(np.zeros(1), sensitivity=1, share=0.6)
-    with pytest.raises(RuntimeError):
-        meter.release(np.zeros(1), sensitivity=1, share=0.6)
+def test_a_fit_refuses_more_than_its_budget():
+    paying = TERMS.fit_filter(), SecretStream()
+    mechanisms.release(np.zeros(1), *paying, sensitivity=1, share=0.6)
+    with pytest.raises(BudgetExceededError):
+        mechanisms.release(np.zeros(1), *paying, sensitivity=1, share=0.6)
 
 
 @given(arrays(np.float32, (4, 6), elements=st.floats(-(2.0**100), 2.0**100, width=32)))
 def test_rows_are_short_and_on_the_grid(features):
-    steps = vertical.unit_rows(features, columns=3) * vertical.GRID
+    steps = mechanisms.unit_rows(features, columns=3) * mechanisms.GRID
     assert (steps == np.trunc(steps)).all()
     assert ((steps**2).sum(axis=1) <= STEPS_PER_UNIT).all()
 
@@ -134,7 +134,7 @@ def test_a_label_signal_tells_two_labels_apart_by_the_booked_epsilon(cost):
     terms, count = Terms(epsilon=cost, delta=1e-5, cap=cost), 60_000
     stream, even = SecretStream.from_seed(0), np.zeros(count)
     top = [
-        np.mean(vertical.label_signal(even + label, even, terms, stream, logistic=True) == 1)
+        np.mean(mechanisms.label_signal(even + label, even, terms, stream, logistic=True) == 1)
         for label in (1, 0)
     ]
     assert math.log(top[0] / top[1]) == pytest.approx(terms.level_event().epsilon, rel=0.05)
@@ -145,7 +145,7 @@ def test_the_signal_averages_zero_where_the_label_holder_is_right():
 
     def mean(chance):
         fitted = np.full(len(labels), logit(chance))
-        return vertical.label_signal(labels, fitted, TERMS, stream, logistic=True).mean()
+        return mechanisms.label_signal(labels, fitted, TERMS, stream, logistic=True).mean()
 
     assert abs(mean(0.1)) < 0.01
     assert mean(0.3) == pytest.approx(TERMS.signal_kept * -0.2 / 0.7, abs=0.01)
@@ -153,5 +153,5 @@ def test_the_signal_averages_zero_where_the_label_holder_is_right():
 
 def test_a_rare_flag_gets_a_level_of_its_own():
     bins = np.repeat([60, 90], [9000, 1000])
-    levels = vertical.rank_bins(bins, Meter(TERMS.fit_event(), SecretStream.from_seed(0)), levels=3)
+    levels = mechanisms.rank_bins(bins, TERMS.fit_filter(), SecretStream.from_seed(0), levels=3)
     assert levels[60] < levels[90]

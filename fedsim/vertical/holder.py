@@ -1,5 +1,6 @@
 """The label holder's side of a vertical federation. Only its label signal ever leaves it."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -7,16 +8,16 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit, ndtri
 
-from fedsim.clients.vertical import ABSENT, Party, encode, measure_encoder, unit_rows
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Indices, Layout
 from fedsim.data.splits import Mask
-from fedsim.dp import vertical
-from fedsim.dp.events import Gaussian
 from fedsim.dp.floats import Floats
+from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.vertical import Meter, Terms
 from fedsim.settings import Settings
+from fedsim.vertical import mechanisms
+from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.parts import ABSENT, Party, encode, measure_encoder, unit_rows
 
 TARGET_REACH = 3.0  # deviations of a regression target that map to 1, where residuals are clipped
 PRIVATE_PENALTY = 1.0
@@ -54,8 +55,7 @@ class HolderPart(Settings):
 
 def fit_alone(layout: Layout, table: pd.DataFrame, targets: Floats) -> HolderPart:
     """A linear model of these rows with no noise."""
-    exact = Meter(Gaussian(noise_multiplier=0), SecretStream())
-    encoder = _measure(layout, table, targets, exact)
+    encoder = _measure(layout, table, targets, PrivacyFilter(rho=math.inf), SecretStream())
     weights = _fit_exactly(encoder, encode(encoder, table), targets, OWN_PENALTY)
     return HolderPart(encoder=encoder, weights=weights)
 
@@ -64,16 +64,21 @@ def make_signal(
     holder: Party, targets: Floats, *, fitted: Mask, told: Mask, terms: Terms, stream: SecretStream
 ) -> Floats:
     """The label signal of the people in `told`, from a private model of those in `fitted`."""
-    meter, logistic = Meter(terms.fit_event(), stream), bool(holder.layout.classes)
-    encoder = _measure(holder.layout, holder.table[fitted], targets[fitted], meter)
+    privacy_filter, logistic = terms.fit_filter(), bool(holder.layout.classes)
+    encoder = _measure(holder.layout, holder.table[fitted], targets[fitted], privacy_filter, stream)
     if not logistic:
         targets = encoder.targets(targets).astype(np.float64) / TARGET_REACH
     rows = unit_rows(encoder, holder.table)
-    weights = vertical.fit_linear(
-        rows[fitted], targets[fitted], meter, logistic=logistic, penalty=PRIVATE_PENALTY
+    weights = mechanisms.fit_linear(
+        rows[fitted],
+        targets[fitted],
+        privacy_filter,
+        stream,
+        logistic=logistic,
+        penalty=PRIVATE_PENALTY,
     )
     outputs = rows[told] @ weights
-    return vertical.label_signal(targets[told], outputs, terms, stream, logistic=logistic)
+    return mechanisms.label_signal(targets[told], outputs, terms, stream, logistic=logistic)
 
 
 def evidence_of(levels: Indices, terms: Terms) -> Floats:
@@ -83,9 +88,15 @@ def evidence_of(levels: Indices, terms: Terms) -> Floats:
     return np.hstack([np.where(levels == ABSENT, 0, shape[levels]) for shape in (normal, bend)])
 
 
-def _measure(layout: Layout, table: pd.DataFrame, targets: Floats, meter: Meter) -> Encoder:
+def _measure(
+    layout: Layout,
+    table: pd.DataFrame,
+    targets: Floats,
+    privacy_filter: PrivacyFilter,
+    stream: SecretStream,
+) -> Encoder:
     target = pd.Series(targets, table.index, name=layout.target)
-    return measure_encoder(layout, pd.concat([table, target], axis=1), meter)
+    return measure_encoder(layout, pd.concat([table, target], axis=1), privacy_filter, stream)
 
 
 def _fit_exactly(

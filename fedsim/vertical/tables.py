@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedsim.clients.vertical import Party
 from fedsim.data.population import Layout
 from fedsim.data.reading import find_column, kind_of, read_table
 from fedsim.data.reading.names import match_column
@@ -19,6 +18,7 @@ from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import EVERY_OTHER_NUMBER
 from fedsim.errors import InputError, suggest
+from fedsim.vertical.parts import Party
 
 Tables = Mapping[str, Source] | Sequence[Source]
 

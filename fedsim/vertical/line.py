@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import ARRAYS, pack
-from fedsim.clients.vertical import ABSENT, FIT, JOIN, PAST_CAP, SCORE, Lenders, array_of
 from fedsim.data.population import Indices
 from fedsim.data.splits import Keys, Mask
 from fedsim.dp.floats import Floats
@@ -20,6 +19,8 @@ from fedsim.engines.launch import open_engine
 from fedsim.errors import BudgetExceededError, TrainingError
 from fedsim.federation.folder import LEDGER
 from fedsim.plan.scenario import Engine
+from fedsim.vertical.lenders import FIT, JOIN, PAST_CAP, SCORE, Lenders, array_of
+from fedsim.vertical.parts import ABSENT
 
 
 class Line:

@@ -21,6 +21,7 @@ from fedsim.dp.events import Event, Gaussian, PureDP
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.response import randomised_response
 from fedsim.dp.noise import Integers
+from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries.noisy_sum import add_noise
 from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
@@ -83,26 +84,33 @@ class Terms(Settings):
         noise = gaussian_noise_for(epsilon=self.epsilon, delta=self.delta) if self.private else 0
         return Gaussian(noise_multiplier=noise)
 
+    def fit_filter(self) -> PrivacyFilter:
+        """Splits `fit_event`. A filter prices a count that moves by 1, and a replaced row moves
+        two counts, so it is given half of the event's rho.
+        """
+        return PrivacyFilter(rho=PrivacyFilter.of([self.fit_event()]).rho / BETWEEN_CELLS.l2**2)
+
     def level_event(self) -> Event:
         return PureDP(epsilon=self.epsilon) if self.private else self.fit_event()
 
 
-class Meter:
-    """Noises a fit's sums so that together they are at most `event` (Dong, Roth and Su 2022)."""
+def deviation_of(privacy_filter: PrivacyFilter, *, sensitivity: float, share: float) -> float:
+    """The noise that `share` buys for a sum which replacing a row moves by `sensitivity`."""
+    return privacy_filter.noise_multiplier(share) * sensitivity / BETWEEN_CELLS.l2
 
-    def __init__(self, event: Gaussian, stream: SecretStream) -> None:
-        self._noise, self._stream, self.left = event.noise_multiplier, stream, 1.0
 
-    def deviation(self, *, sensitivity: float, share: float) -> float:
-        return self._noise * sensitivity / math.sqrt(share)
-
-    def release(self, steps: NDArray[Any], *, sensitivity: float, share: float) -> Floats:
-        """`steps` are whole, and replacing a row moves them by at most `sensitivity` units."""
-        self.left -= share
-        if self.left < -1e-14:
-            raise RuntimeError("A fit asked for more than its budget.")
-        deviation = self.deviation(sensitivity=sensitivity, share=share)
-        return add_noise(steps.astype(np.int64), deviation=deviation, stream=self._stream)
+def release(
+    steps: NDArray[Any],
+    privacy_filter: PrivacyFilter,
+    stream: SecretStream,
+    *,
+    sensitivity: float,
+    share: float,
+) -> Floats:
+    """`steps` are whole, and replacing a row moves them by at most `sensitivity` units."""
+    privacy_filter.pay([share])
+    deviation = deviation_of(privacy_filter, sensitivity=sensitivity, share=share)
+    return add_noise(steps.astype(np.int64), deviation=deviation, stream=stream)
 
 
 def unit_rows(features: NDArray[Any], *, columns: int) -> Floats:
@@ -120,7 +128,13 @@ def unit_rows(features: NDArray[Any], *, columns: int) -> Floats:
 
 
 def fit_linear(
-    rows: Floats, targets: Floats, meter: Meter, *, logistic: bool, penalty: float
+    rows: Floats,
+    targets: Floats,
+    privacy_filter: PrivacyFilter,
+    stream: SecretStream,
+    *,
+    logistic: bool,
+    penalty: float,
 ) -> Floats:
     """Ridge weights for `unit_rows`, from noisy gradients scaled by one noisy Gram matrix.
 
@@ -131,16 +145,16 @@ def fit_linear(
     lower, gram = np.tril_indices(width), np.zeros((width, width))
     # For rows x and y, |xx' - yy'|^2 = |x|^4 + |y|^4 - 2 (x.y)^2, which is at most 2.
     cost = {"sensitivity": math.sqrt(2), "share": CURVATURE_SHARE}
-    gram[lower] = meter.release((rows.T @ rows)[lower] * STEPS_PER_UNIT, **cost)
+    gram[lower] = release((rows.T @ rows)[lower] * STEPS_PER_UNIT, privacy_filter, stream, **cost)
     spreads, axes = np.linalg.eigh(gram, UPLO="L")
-    spreads = spreads.clip(0) + meter.deviation(**cost) * math.sqrt(width)
+    spreads = spreads.clip(0) + deviation_of(privacy_filter, **cost) * math.sqrt(width)
     curvatures = spreads * (0.25 if logistic else 1) + penalty
-    path, share = [np.zeros(width)], (meter.left - RANKS_SHARE) / STEPS
+    path, share = [np.zeros(width)], (privacy_filter.left - RANKS_SHARE) / STEPS
     for _ in range(STEPS):
         fitted = rows @ path[-1]
         residuals = np.nan_to_num(targets - (expit(fitted) if logistic else fitted)).clip(-1, 1)
         exact = np.trunc(residuals * GRID) @ rows * GRID
-        pull = meter.release(exact, sensitivity=2, share=share)
+        pull = release(exact, privacy_filter, stream, sensitivity=2, share=share)
         path.append(path[-1] + axes @ ((pull - penalty * path[-1]) @ axes / curvatures))
     return np.asarray(np.mean(path[-AVERAGED_STEPS:], axis=0))
 
@@ -149,10 +163,12 @@ def score_bins(rows: Floats, weights: Floats) -> Integers:
     return np.searchsorted(SCORE_EDGES, rows @ weights / (np.linalg.norm(weights) or 1))
 
 
-def rank_bins(bins: Integers, meter: Meter, *, levels: int) -> Integers:
+def rank_bins(
+    bins: Integers, privacy_filter: PrivacyFilter, stream: SecretStream, *, levels: int
+) -> Integers:
     """A level for each score bin, by its middle rank, so that the levels are about as common."""
     exact = np.bincount(bins, minlength=len(SCORE_EDGES) + 1) * STEPS_PER_UNIT
-    counts = meter.release(exact, sensitivity=BETWEEN_CELLS.l2, share=RANKS_SHARE)
+    counts = release(exact, privacy_filter, stream, sensitivity=BETWEEN_CELLS.l2, share=RANKS_SHARE)
     counts += (len(bins) - counts.sum()) / len(counts)
     ranks = np.sort(np.cumsum(counts) - counts / 2) / len(bins)
     return np.clip(ranks * levels, 0, levels - 1).astype(np.int64)

@@ -1,9 +1,8 @@
 """A party that lends its columns to a vertical federation, and answers the label holder."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,78 +14,17 @@ from fedsim.clients.host import Host
 from fedsim.clients.ledger import Entries, Ledger, State
 from fedsim.clients.masking import field_of
 from fedsim.clients.messages import ARRAYS, Failure, failure, number_of, pack, unpack
-from fedsim.data.encoding import Encoder, fit_encoder, scale_queries
-from fedsim.data.population import Indices, Layout
 from fedsim.data.splits import Keys
-from fedsim.dp import vertical
-from fedsim.dp.floats import Floats
-from fedsim.dp.queries import CodedTable
-from fedsim.dp.queries.sums import BETWEEN_CELLS
-from fedsim.dp.vertical import Meter, Terms
 from fedsim.errors import InputError, ProtocolError
-from fedsim.settings import Settings
+from fedsim.vertical import mechanisms
+from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.parts import ABSENT, Part, Party, fit_part, places_of, unit_rows
 
 JOIN, FIT, SCORE = "query.join", "train.fit", "query.level"
 PART, ACCOUNTS = 0, 1  # the numbers of a party's two states, each of which keeps the other
 PAST_CAP = "would pass the cap"
-ABSENT = -1
-SIGNAL_PENALTY = 10.0  # a label signal's variance over that of the weights that explain it
 
 _ACCOUNT = np.dtype([("key", "<u8"), ("uses", "<i4"), ("level", "i1")])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Party:
-    """One party's rows, a person each. `table` has the layout's feature columns."""
-
-    keys: Keys
-    table: pd.DataFrame
-    layout: Layout
-
-
-class Part(Settings):
-    """A lending party's share of the model. All of it is covered by the guarantee."""
-
-    format: Literal[1] = 1
-    encoder: Encoder
-    weights: tuple[float, ...]
-    levels: tuple[int, ...]  # one for each score bin
-
-
-def places_of(keys: Keys, among: Keys) -> Indices:
-    """Where each key is, or ABSENT."""
-    return pd.Index(among).get_indexer(pd.Index(keys))
-
-
-def measure_encoder(layout: Layout, table: pd.DataFrame, meter: Meter) -> Encoder:
-    cost = {"sensitivity": BETWEEN_CELLS.l2, "share": vertical.SCALES_SHARE}
-    queries = scale_queries(layout, rows=len(table), noise=meter.deviation(**cost))
-    cost["sensitivity"] = math.hypot(*(query.replacement_sensitivity.l2 for query in queries))
-    rows = CodedTable(table)
-    exact = [query.steps(rows)[0] for query in queries]
-    noised = meter.release(np.concatenate(exact), **cost) if exact else np.empty(0)
-    answers = np.split(noised, np.cumsum([query.size for query in queries], dtype=int))[:-1]
-    return fit_encoder(layout, rows=len(table), answers=answers, deviation=meter.deviation(**cost))
-
-
-def encode(encoder: Encoder, table: pd.DataFrame) -> NDArray[Any]:
-    """A label holder may have no features at all."""
-    return encoder.features(table) if encoder.columns else np.empty((len(table), 0))
-
-
-def unit_rows(encoder: Encoder, table: pd.DataFrame) -> Floats:
-    return vertical.unit_rows(encode(encoder, table), columns=len(encoder.columns))
-
-
-def fit_part(
-    layout: Layout, table: pd.DataFrame, signal: Floats, terms: Terms, meter: Meter
-) -> Part:
-    encoder = measure_encoder(layout, table, meter)
-    rows, penalty = unit_rows(encoder, table), SIGNAL_PENALTY / terms.signal_kept**2
-    weights = vertical.fit_linear(rows, signal, meter, logistic=False, penalty=penalty)
-    bins = vertical.score_bins(rows, weights)
-    levels = vertical.rank_bins(bins, meter, levels=terms.score_levels)
-    return Part(encoder=encoder, weights=tuple(weights.tolist()), levels=tuple(levels.tolist()))
 
 
 def array_of(message: Message, name: str, dtype: type, length: int | None = None) -> NDArray[Any]:
@@ -155,8 +93,8 @@ class _Lender:
         event = self._terms.fit_event()
         self._ledger.book(self._site, FIT, number_of(message), [event])
         self._ledger.keep(State(self._site, ACCOUNTS, accounts.tobytes(), PART))
-        meter = Meter(event, secret_stream(self._seed, message))
-        self._part = fit_part(self._party.layout, table, signal, self._terms, meter)
+        stream = secret_stream(self._seed, message)
+        self._part = fit_part(self._party.layout, table, signal, self._terms, stream)
         self._ledger.keep(State(self._site, PART, self._part.model_dump_json().encode(), ACCOUNTS))
         return {}
 
@@ -187,8 +125,8 @@ class _Lender:
         self._ledger.book(self._site, SCORE, number_of(message), events)
         if len(due):
             rows = unit_rows(part.encoder, table.take(due))
-            levels = np.array(part.levels)[vertical.score_bins(rows, np.array(part.weights))]
-            accounts["level"][places[due]] = vertical.randomise(
+            levels = np.array(part.levels)[mechanisms.score_bins(rows, np.array(part.weights))]
+            accounts["level"][places[due]] = mechanisms.randomise(
                 levels, self._terms.score_levels, self._terms, secret_stream(self._seed, message)
             )
             self._ledger.keep(State(self._site, ACCOUNTS, accounts.tobytes(), PART))

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from fedsim.dp.vertical import Terms
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
 from fedsim.settings import Settings
+from fedsim.vertical.mechanisms import Terms
 
 RESULT = "result.json"
 SCORE_NAMES = {"auc": "AUC", "accuracy": "Accuracy", "r2": "R²", "rmse": "RMSE", "loss": "Loss"}
