@@ -116,7 +116,12 @@ class _Answers:
         set_weights(
             module, wire.unpack(field_of(messages[0], wire.VALUES, Array, record=wire.ARRAYS))
         )
-        outputs = outputs_of(module, encoder.features(rows.features))
+        outputs = outputs_of(
+            module,
+            encoder.features(rows.features),
+            classes=len(encoder.layout.classes),
+            apart=self._plan.scenario.model.factory is not None,
+        )
         predictions = encoder.predictions(outputs) if encoder.layout.classes else outputs[:, 0]
         targets, scorecard = encoder.targets(rows.targets), Scorecard.of(self._plan)
         return [

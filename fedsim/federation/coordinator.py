@@ -9,6 +9,7 @@ from torch import nn
 from fedsim.clients.journal import Journal
 from fedsim.data.population import Rows
 from fedsim.dp.sgd import get_weights, set_weights
+from fedsim.dp.sgd.repair import layer_changes
 from fedsim.errors import InputError
 from fedsim.federation.channel import Channel, MakeSecureGrid
 from fedsim.federation.checkpoint import Checkpoints
@@ -131,7 +132,7 @@ def _result(
         metrics_are_exact=held_out is not None,
         rounds=tuple(progress.rounds),
         test_sites=tuple(site.name for site in plan.sites if not site.rows),
-        notes=tuple(notes),
+        notes=(*notes, *layer_changes(module)),
     )
     result.attach(Model(module, progress.encoder, Card.of(scenario.model, privacy)), held_out)
     return result

@@ -1,7 +1,5 @@
 """Exact scores on held-out rows, for the analyst of a simulation, who holds them all anyway."""
 
-import copy
-
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
@@ -9,6 +7,7 @@ from torch import nn
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.sgd import set_weights
+from fedsim.dp.sgd.copying import copy_module
 from fedsim.federation.metrics import scores
 from fedsim.federation.result import HeldOut
 from fedsim.models import outputs_of
@@ -20,7 +19,7 @@ ROWS_A_ROUND = 5000
 class Evaluator:
     def __init__(self, rows: Rows, encoder: Encoder, module: nn.Module) -> None:
         # A copy, since a layer could keep something of the rows that it sees in its buffers.
-        self._rows, self._encoder, self._module = rows, encoder, copy.deepcopy(module)
+        self._rows, self._encoder, self._module = rows, encoder, copy_module(module)
         sample = rows
         if len(rows) > ROWS_A_ROUND:
             picked = np.random.default_rng(0).choice(len(rows), ROWS_A_ROUND, replace=False)
@@ -39,4 +38,5 @@ class Evaluator:
         self, weights: NDArray[np.float32], features: NDArray[np.float32]
     ) -> NDArray[np.float64]:
         set_weights(self._module, weights)
-        return self._encoder.predictions(outputs_of(self._module, features))
+        classes = len(self._encoder.layout.classes)
+        return self._encoder.predictions(outputs_of(self._module, features, classes=classes))

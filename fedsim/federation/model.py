@@ -13,7 +13,7 @@ from torch import nn
 from fedsim.data.encoding import Encoder
 from fedsim.errors import InputError
 from fedsim.federation.result import Epsilon, Privacy, Record
-from fedsim.models import ModelSettings, build_model, load_weights, outputs_of, save_weights
+from fedsim.models import ModelSettings, build_model, outputs_of, save_weights
 from fedsim.plan.files import plain_values
 
 if TYPE_CHECKING:
@@ -72,7 +72,8 @@ class Model:
         (folder / "model.json").write_text(self.card.model_dump_json(indent=2), encoding="utf-8")
 
     def _predictions(self, rows: NewRows) -> NDArray[np.float64]:
-        return self.encoder.predictions(outputs_of(self.module, self.encoder.features(rows)))
+        outputs = outputs_of(self.module, self.encoder.features(rows), classes=len(self.classes))
+        return self.encoder.predictions(outputs)
 
 
 def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:
@@ -84,7 +85,8 @@ def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:
     try:
         card = Card.model_validate_json((path / "model.json").read_bytes())
         encoder = Encoder.model_validate_json((path / "encoder.json").read_bytes())
-        settings = ModelSettings.model_validate({**card.model, "factory": factory, "weights": None})
+        stored = {"factory": factory, "weights": path / "weights.safetensors"}
+        settings = ModelSettings.model_validate({**card.model, **stored})
     except OSError as error:
         raise InputError(f"{folder} is not a finished run: cannot read {error.filename}.") from None
     except ValidationError:
@@ -97,5 +99,4 @@ def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:
     module = build_model(
         settings, input_shape=encoder.input_shape, outputs=encoder.outputs, seed=0, private=False
     )
-    load_weights(module, path / "weights.safetensors")
     return Model(module, encoder, card)

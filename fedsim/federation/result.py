@@ -37,11 +37,11 @@ class Record(BaseModel):
 
 
 class RoundRecord(Record):
-    """One round. The counts are None where the guarantee needs the cohort kept secret."""
+    """One round. The time and counts are None where the guarantee needs the cohort kept secret."""
 
     round: int
     status: Literal["completed", "aborted"]
-    seconds: float  # the whole wall time, evaluation and checkpoint included
+    seconds: float | None  # the whole wall time, evaluation and checkpoint included
     participants: int | None  # sites whose update is in the model
     dropped: int | None
     dropped_sites: tuple[str, ...] = ()

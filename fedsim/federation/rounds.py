@@ -53,7 +53,12 @@ class RoundLoop:
         """Plays the rounds left. After a DivergedError, `progress` is the last good one."""
         for number in range(len(progress.rounds) + 1, self._plan.rounds + 1):
             started = time.perf_counter()
-            record = self._play(number, progress)
+            try:
+                record = self._play(number, progress)
+            except DivergedError:
+                if self._plan.cohorts.secret_rate is None:
+                    raise
+                raise DivergedError("its weights blew up") from None  # naming no site of the cohort
             progress.rounds.append(_timed(record, started))
             if self._checkpoints:
                 self._checkpoints.save(progress, self._strategy)
@@ -83,7 +88,7 @@ class RoundLoop:
         return RoundRecord(
             round=number,
             status="aborted" if arrays is None else "completed",
-            seconds=0.0,
+            seconds=0.0 if public else None,
             participants=(0 if arrays is None else len(counted)) if public else None,
             dropped=len(dropped) if public else None,
             dropped_sites=tuple(dropped) if public else (),
@@ -125,4 +130,6 @@ class RoundLoop:
 
 
 def _timed(record: RoundRecord, started: float) -> RoundRecord:
+    if record.seconds is None:  # a round's time would tell the size of its secret cohort
+        return record
     return record.model_copy(update={"seconds": round(time.perf_counter() - started, 6)})

@@ -1,6 +1,5 @@
 """Builds the model that a scenario describes."""
 
-import copy
 import inspect
 import math
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedsim.dp.sgd.copying import copy_module, give_shapes
+from fedsim.dp.sgd.devices import same_draws
 from fedsim.dp.sgd.repair import refuse_unsafe_layers, without_batch_statistics
 from fedsim.errors import FedsimError, InputError, suggest
 from fedsim.models import builtin
 from fedsim.models.settings import ModelSettings
-from fedsim.models.storage import load_weights
+from fedsim.models.storage import load_statistics, load_weights
 from fedsim.settings import load_object
 
 
@@ -21,10 +22,10 @@ def build_model(
 ) -> nn.Module:
     """The same model for the same seed, with torch's global generator left as it was.
 
-    BatchNorm becomes GroupNorm unless it is frozen, with or without privacy, because running
-    statistics never leave a site. Every other layer keeps its type, name and keys.
+    Running statistics never leave a site, with or without privacy. So a BatchNorm keeps those that
+    it came with, and becomes GroupNorm if it has none. Every other layer keeps its type and keys.
     """
-    with torch.random.fork_rng(devices=[]):
+    with same_draws(torch.device("cpu")):
         torch.default_generator.manual_seed(seed % 2**63)
         if settings.factory is not None:
             module = _from_factory(settings.factory, input_shape, outputs)
@@ -37,6 +38,8 @@ def build_model(
         else:
             module = builtin.linear(input_shape, outputs)
     _freeze(module, settings.frozen)
+    if settings.weights is not None:
+        load_statistics(module, settings.weights)
     module = without_batch_statistics(module)
     if settings.weights is not None:
         load_weights(module, settings.weights)
@@ -58,11 +61,9 @@ def _from_factory(reference: Any, input_shape: tuple[int, ...], outputs: int) ->
             raise InputError(
                 f"model.factory must return an nn.Module, not {type(module).__name__}."
             )
-        if any(map(nn.parameter.is_lazy, module.parameters())):
-            with torch.no_grad():
-                module.eval()(torch.zeros(2, *input_shape))
-        # A copy, since a factory may hand out the same module every time.
-        return copy.deepcopy(module).float().cpu().train()
+        module = copy_module(module)  # a factory may hand out the same module every time
+        give_shapes(module, input_shape)
+        return module.float().cpu().train()
     except FedsimError:
         raise
     except Exception as error:

@@ -6,6 +6,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from fedsim.dp.sgd.devices import TORCH_LOCK
+from fedsim.dp.sgd.isolation import row_by_row, taking_one_row
 from fedsim.dp.sgd.losses import Loss
 from fedsim.dp.sgd.probes import made_up_rows, require_losses, require_separate_rows, trial_copy
 from fedsim.errors import InputError
@@ -23,19 +25,21 @@ def check_model(
     """Raises InputError, naming the layer, if the model cannot be trained as asked.
 
     Only the examples' shapes and types are read, so they may be empty. Given `outputs`, the model
-    must give that many for each row. Unused layers and in-place operations are no fault.
+    must give that many for each row, or one logit for two classes. Unused layers and in-place
+    operations are no fault.
     """
     module = trial_copy(module)
     features, targets = made_up_rows(module, example_features, example_targets)
-    require_losses(module, loss, features, targets)
+    loss = require_losses(module, loss, features, targets)
     if private:
         require_separate_rows(module, loss, features, targets)
+        row_by_row(loss, taking_one_row(module, features), features, targets)
     if outputs is None:
         return
-    with torch.no_grad():
+    with TORCH_LOCK, torch.no_grad():
         result = module.eval()(features)
     found = list(result.shape[1:]) if isinstance(result, torch.Tensor) else type(result).__name__
-    if found != [outputs] and (found, outputs) != ([], 1):
+    if found != [outputs] and not (found in ([], [1]) and outputs <= 2):
         raise InputError(
             f"The model must give a tensor of {outputs} for each row (one output a class, or one "
             f"for regression), but it gives {found}. Change its last layer."

@@ -1,5 +1,8 @@
 """A model's outputs on many rows."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,19 +10,44 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedsim.dp.sgd.tokens import clamp_tokens
+from fedsim.dp.sgd.devices import TORCH_LOCK
+from fedsim.dp.sgd.isolation import map_rows, taking_one_row
+from fedsim.dp.sgd.memory import Memory
+from fedsim.dp.sgd.tokens import clamp_tokens, takes_tokens
 
 _VALUES_AT_ONCE = 1 << 18
 _MOST_ACTIVATIONS = 1 << 24  # in one layer's output
 _MOST_ROWS = 4096
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clamp")
 
 
-def outputs_of(module: nn.Module, features: NDArray[Any]) -> NDArray[np.float32]:
+def outputs_of(
+    module: nn.Module, features: NDArray[Any], *, classes: int = 0, apart: bool = False
+) -> NDArray[np.float32]:
     """[rows, outputs], in evaluation mode and bounded memory. The module is left as it was.
 
-    As in training, a token outside an embedding's vocabulary counts as the nearest one.
+    As in training, a token outside an embedding's vocabulary counts as the nearest one. With two
+    `classes`, a model's one logit or probability becomes a score for each. With `apart`, the model
+    is given each row alone, so that a release of the outputs has a bounded sensitivity.
     """
-    dtype = torch.float32 if features.dtype.kind == "f" else torch.int64
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    hooks = clamp_tokens(module)
+    try:
+        with TORCH_LOCK, torch.no_grad():
+            return _outputs(module, features, classes=classes, apart=apart)
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def _outputs(
+    module: nn.Module, features: NDArray[Any], *, classes: int, apart: bool
+) -> NDArray[np.float32]:
+    tokens = features.dtype.kind != "f" and takes_tokens(module, features.shape[1:])
+    dtype = torch.int64 if tokens else torch.float32
     # A token becomes a whole vector, so it takes far more memory than a number.
     values = int(np.prod(features.shape[1:])) * (1 if dtype.is_floating_point else 16)
     step = min(_MOST_ROWS, max(16, _VALUES_AT_ONCE // max(values, 1)))
@@ -31,20 +59,34 @@ def outputs_of(module: nn.Module, features: NDArray[Any]) -> NDArray[np.float32]
         part = np.ascontiguousarray(rows[first : first + count])
         return torch.tensor(part, dtype=dtype, device=device)
 
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    hooks = clamp_tokens(module)
-    try:
-        with torch.no_grad():
-            step = min(step, max(1, _MOST_ACTIVATIONS // _widest_layer(module, batch(0, 2))))
-            parts = [module(batch(first, step)).cpu() for first in range(0, len(rows), step)]
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for layer, mode in modes:
-            layer.training = mode
-    outputs = torch.cat(parts)[: len(features)].float().numpy()
-    return outputs[:, None] if outputs.ndim == 1 else outputs
+    # Where rows are kept apart, none may bear on how the others are run.
+    trial = batch(0, 1).new_ones(2, *rows.shape[1:]) if apart else batch(0, 2)
+    step = min(step, max(1, _MOST_ACTIVATIONS // _widest_layer(module, trial)))
+    run = _row_by_row(module, trial) if apart else module
+    parts = [torch.atleast_1d(run(batch(first, step))).cpu() for first in range(0, len(rows), step)]
+    outputs = torch.cat(parts)[: len(features)].float()
+    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+    if classes == 2 and outputs.shape[1] == 1:
+        logits = outputs.logit(1e-7) if _ends_in_sigmoid(module, trial) else outputs
+        outputs = torch.cat([torch.zeros_like(logits), logits], dim=1)
+    return outputs.numpy()
+
+
+def _row_by_row(module: nn.Module, trial: Tensor) -> Callable[[Tensor], Tensor]:
+    module = taking_one_row(module, trial)
+    each = partial(map_rows, lambda row: module(row[None])[0], owner=module)
+    with suppress(Exception):  # vmap cannot follow all code
+        each(trial.clone(), loop=False)
+        return partial(each, loop=False)
+    return partial(each, loop=True)
+
+
+def _ends_in_sigmoid(module: nn.Module, trial: Tensor) -> bool:
+    with torch.enable_grad(), Memory(module, parameters=False):
+        step = module(trial.clone()).grad_fn
+    while step is not None and step.name().startswith(_RESHAPES):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith("Sigmoid")
 
 
 def _widest_layer(module: nn.Module, rows: Tensor) -> int:

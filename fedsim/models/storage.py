@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from fedsim.errors import InputError
 
@@ -21,17 +22,40 @@ def save_weights(module: nn.Module, path: Path | str) -> None:
     Path(path).write_bytes(save(tensors, metadata={"format": "pt"}))
 
 
+def _read(path: Path | str) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot read weights from {path}: {error}. Write them with safetensors' save_model."
+        ) from None
+
+
+def load_statistics(module: nn.Module, path: Path | str) -> None:
+    """Gives each normalisation layer the file's running statistics, or none if it has none.
+
+    They decide whether the layer stays, so a model opens with the layers that it was saved with.
+    """
+    norms = {
+        name: layer
+        for name, layer in module.named_modules(remove_duplicate=False)
+        if isinstance(layer, _NormBase)
+    }
+    stored = _read(path) if norms else {}
+    for layer in norms.values():
+        layer.reset_running_stats()
+    for name, layer in norms.items():
+        for key, buffer in layer.named_buffers(prefix=name):
+            if key in stored and stored[key].shape == buffer.shape:
+                buffer.copy_(stored[key])
+
+
 def load_weights(module: nn.Module, path: Path | str) -> None:
     """Loads a whole model, or raises InputError and leaves the module as it was.
 
     The statistics of a BatchNorm that has become a GroupNorm are passed over.
     """
-    try:
-        stored = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot read weights from {path}: {error}. Write them with safetensors' save_model."
-        ) from None
+    stored = _read(path)
     own = module.state_dict(keep_vars=True)
     covered = {id(own[name]) for name in own.keys() & stored.keys()}
     faults = [f"it lacks {name!r}" for name, value in own.items() if id(value) not in covered]

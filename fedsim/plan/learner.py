@@ -54,5 +54,5 @@ def check_learner(plan: Plan, encoder: Encoder) -> None:
                 np.zeros(0, np.int64 if encoder.layout.classes else None)
             ),
             private=scenario.privacy.clip_norm is not None,
-            outputs=encoder.outputs if scenario.training.loss is None else None,
+            outputs=encoder.outputs,
         )

@@ -62,9 +62,9 @@ def training(result: Result) -> list[Block]:
 def _progress(result: Result) -> str:
     rounds = result.rounds
     completed = sum(record.status == "completed" for record in rounds)
-    seconds = sum(record.seconds for record in rounds)
     text = f"{completed:,} of {counted(result.planned_rounds, 'round')} completed"
-    text += f", in {show(seconds)} seconds"
+    if all(record.dropped is not None for record in rounds):
+        text += f", in {show(sum(record.seconds or 0 for record in rounds))} seconds"
     if sent := sum(record.bytes or 0 for record in rounds):
         text += f" and {show(sent / 1e6)} MB of messages"
     if any(record.dropped is None for record in rounds):

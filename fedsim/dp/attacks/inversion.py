@@ -1,6 +1,5 @@
 """Gradient inversion: a curious server rebuilds training examples from one site's update."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fedsim.dp.attacks.arguments import checked_scores, generator
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds, checked_whole
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.sgd.copying import copy_module
 from fedsim.dp.sgd.losses import Loss, cross_entropy, squared_error
 from fedsim.dp.sgd.weights import Slots
 from fedsim.errors import InputError
@@ -48,7 +48,7 @@ def invert_update(
     with the model in evaluation mode and within `bounds`. `targets` are the batch's own; without
     them it is one example, whose class is read from the last bias (Zhao et al. 2020).
     """
-    model = copy.deepcopy(model).double().cpu().eval()
+    model = copy_module(model).double().cpu().eval()
     slots, change = Slots(model), checked_scores("update", update)
     if len(change) != slots.size or not np.isfinite(change).all():
         raise InputError(f"The update must be {slots.size:,} finite numbers, one for each weight.")

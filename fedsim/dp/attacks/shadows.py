@@ -92,7 +92,7 @@ def train_shadows(
     """
     if checked_whole("count", count, at_most=MOST_SHADOWS) < LEAST_SHADOWS:
         raise InputError(f"count must be at least {LEAST_SHADOWS} shadow models, not {count}.")
-    model, stream = own_copy(model), checked_stream(stream)
+    model, stream = own_copy(model, features), checked_stream(stream)
     rows = shard_of(model, features, targets, None)
     pool = rows if known is None else _joined(rows, shard_of(model, *known, None))
     candidates, always = len(rows.targets), len(pool.targets) - len(rows.targets)

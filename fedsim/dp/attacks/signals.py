@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedsim.dp.attacks.arguments import Floats
 from fedsim.dp.sgd.arguments import default_loss, shard_of
-from fedsim.dp.sgd.losses import Loss
+from fedsim.dp.sgd.losses import Loss, fitted
 from fedsim.errors import InputError
 
 _VALUES_AT_ONCE = 1 << 18
@@ -23,10 +23,10 @@ def losses(model: nn.Module, features: Any, targets: Any, *, loss: Loss | None =
     model.eval()
     try:
         with torch.no_grad():
-            parts = [
-                (loss or default_loss(shard))(model(part.to(device)), own.to(device)).cpu()
-                for part, own in zip(rows.split(step), answers.split(step), strict=True)
-            ]
+            parts, scoring = [], loss or default_loss(shard)
+            for part, own in zip(rows.split(step), answers.split(step), strict=True):
+                batch = model(part.to(device)), own.to(device)
+                parts.append(fitted(scoring, *batch)(*batch).cpu())
     except RuntimeError as error:
         raise InputError(
             f"The model cannot score rows of shape {rows.shape[1:]}: {error}"

@@ -1,6 +1,5 @@
 """Turns a user's model and arrays into what the trainer takes, from their shapes and types."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -8,23 +7,27 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from fedsim.dp.sgd.copying import copy_module, give_shapes
 from fedsim.dp.sgd.jobs import Shard
 from fedsim.dp.sgd.losses import Loss, cross_entropy, squared_error
 from fedsim.dp.sgd.repair import without_batch_statistics
+from fedsim.dp.sgd.tokens import takes_tokens
 from fedsim.errors import InputError
 
 
-def own_copy(model: nn.Module) -> nn.Module:
+def own_copy(model: nn.Module, features: Any) -> nn.Module:
+    """A copy that is fit to train on rows of the shape of these `features`."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch nn.Module, not {type(model).__name__}.")
-    return without_batch_statistics(copy.deepcopy(model))
+    model = copy_module(model)
+    give_shapes(model, _array("features", features).shape[1:])
+    return without_batch_statistics(model)
 
 
 def shard_of(model: nn.Module, features: Any, targets: Any, persons: Any) -> Shard:
-    """Whole numbers are tokens for a model with embeddings, and plain numbers for any other."""
+    """Whole numbers are tokens for a model that looks them up, and plain numbers for any other."""
     rows, answers = _array("features", features), _array("targets", targets)
-    looks_up = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
-    if rows.dtype.kind in "iub" and not looks_up:
+    if rows.dtype.kind in "iub" and not takes_tokens(model, rows.shape[1:]):
         rows = rows.astype(np.float32)
     shard = Shard(rows, answers)
     if persons is None:
@@ -54,7 +57,7 @@ def _array(name: str, values: Any) -> NDArray[Any]:
         )
     try:
         array = np.asarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{name} must be an array whose rows all have one shape.") from None
     if not array.ndim or not array.size:
         raise InputError(f"{name} must be an array with at least one row.")

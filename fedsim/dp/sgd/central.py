@@ -17,6 +17,7 @@ from fedsim.dp.sgd.arguments import default_loss, own_copy, shard_of
 from fedsim.dp.sgd.jobs import Job
 from fedsim.dp.sgd.losses import Loss
 from fedsim.dp.sgd.recipe import Recipe
+from fedsim.dp.sgd.repair import layer_changes
 from fedsim.dp.sgd.settings import StepPlan, learning_rates
 from fedsim.dp.sgd.trainer import Trainer
 from fedsim.dp.sgd.weights import get_weights, set_weights
@@ -30,14 +31,19 @@ _DEFAULT_RECIPE = Recipe()
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TrainedModel(Price):
-    """A model in evaluation mode, with what it cost and the steps that made it."""
+    """A model in evaluation mode, with what it cost and the steps that made it.
+
+    `notes` tell of any layer that was replaced, or whose statistics were frozen.
+    """
 
     model: nn.Module
     plan: StepPlan
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         cost = self.guarantee if self.plan.clip_norm else "not private"
-        return f"{type(self.model).__name__} after {self.plan.steps:,} steps; {cost}"
+        summary = f"{type(self.model).__name__} after {self.plan.steps:,} steps; {cost}"
+        return "\n".join([summary, *self.notes])
 
     __repr__ = __str__
 
@@ -58,7 +64,7 @@ def train_private(
     stream: SecretStream | None = None,
     on_step: Callable[[int, nn.Module], object] | None = None,
 ) -> TrainedModel:
-    """Trains a copy of `model` by DP-SGD (Abadi et al. 2016), with BatchNorm made GroupNorm.
+    """Trains a copy of `model` by DP-SGD (Abadi et al. 2016).
 
     The guarantee is for adding or removing one record, or all the rows of one of `persons`. Their
     number sets the sampling rate and is taken as public; to keep it private, give any fair guess
@@ -66,10 +72,13 @@ def train_private(
     The model and settings are checked, and `budget` charged, before any feature or target is used.
 
     The default loss is cross-entropy for whole-number targets, and squared error for others.
+    Any other is applied to each row apart. A BatchNorm keeps trained statistics, frozen, and
+    becomes GroupNorm if it has none.
+
     `on_step(steps done, model)` sees the model after each step. Those weights are not rounded to
     the noise's grid, so watch them, and publish only the result.
     """
-    model, stream = own_copy(model), checked_stream(stream)
+    model, stream = own_copy(model, features), checked_stream(stream)
     shard = shard_of(model, features, targets, persons)
     units = shard.unit_count
     if public_size is not None:
@@ -85,6 +94,7 @@ def train_private(
     result = TrainedModel(
         model=model.eval(),
         plan=plan,
+        notes=layer_changes(model),
         events=events,
         epsilon=accounting.epsilon(events, delta=delta),
         delta=delta,

@@ -1,5 +1,6 @@
 """Where training runs, and at what precision."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import torch
 
 from fedsim.errors import InputError
+
+# torch's generators and precision belong to the process, and tracing a model patches every module.
+TORCH_LOCK = threading.RLock()
 
 
 def find_device(name: str) -> torch.device:
@@ -16,6 +20,13 @@ def find_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {name!r}, but torch finds no such GPU here. Use 'cpu'.")
     return torch.device(name if index else kind)
+
+
+@contextmanager
+def same_draws(device: torch.device) -> Iterator[None]:
+    """Leaves torch's generators as they were, so random layers repeat their draws afterwards."""
+    with TORCH_LOCK, torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        yield
 
 
 @contextmanager

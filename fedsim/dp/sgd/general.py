@@ -1,9 +1,10 @@
-"""Gradients of any module, one job at a time, by the fastest way that is right for it."""
+"""Gradients of any module, one job at a time, by the fastest way that is right for it.
 
-import warnings
+Those that clip give the module one unit at a time, and let it keep nothing from one to the next.
+"""
+
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,14 @@ import torch
 from opacus.grad_sample import GradSampleModule
 from opacus.layers.dp_rnn import RNNLinear
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn import functional
 
 from fedsim.dp.sgd.batches import Piece
 from fedsim.dp.sgd.clipping import Explicit, Lookups, Term, dense_terms, explicit_term
+from fedsim.dp.sgd.devices import same_draws
+from fedsim.dp.sgd.isolation import RowLoss, under_vmap
 from fedsim.dp.sgd.losses import Loss
-from fedsim.dp.sgd.probes import same_draws
+from fedsim.dp.sgd.memory import Memory
 from fedsim.dp.sgd.weights import Slots, trainable
 
 _MOST_FLOATS_A_UNIT = 1 << 26
@@ -27,13 +30,16 @@ class OneAtATime:
 
     stacks, is_random, uses_autograd = False, True, True
 
-    def __init__(self, module: nn.Module, slots: Slots, loss: Loss, *, activations: int) -> None:
-        self._module, self._loss, self._slots = module, loss, slots
+    def __init__(
+        self, module: nn.Module, slots: Slots, loss: Loss, *, activations: int, takes: torch.dtype
+    ) -> None:
+        self._module, self._loss, self._slots, self._takes = module, loss, slots, takes
         self.floats_a_row = activations + slots.size
 
     def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Piece], Sequence[Term]]:
         def terms(piece: Piece) -> Sequence[Term]:
             self._slots.load(weights[0])
+            piece = piece._replace(features=piece.features.to(self._takes))
             with torch.enable_grad():
                 return self._terms(piece.without_broken_rows(), sums)
 
@@ -53,8 +59,11 @@ class OneAtATime:
         return bool(self._terms(piece, sums))  # a unit alone in its batch can only fail outright
 
     def _terms(self, piece: Piece, sums: Tensor) -> Sequence[Term]:
-        units = zip(*piece.by_unit(), strict=True)
-        return [Explicit(torch.stack([self._flat_gradient(*unit) for unit in units])[None], sums)]
+        gradients, memory = [], Memory(self._module, self._loss)
+        for unit in zip(*piece.by_unit(), strict=True):
+            with memory:
+                gradients.append(self._flat_gradient(*unit))
+        return [Explicit(torch.stack(gradients)[None], sums)]
 
     def _total(self, features: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
         return (self._loss(self._module(features.clone()), targets) * shares).sum()
@@ -66,14 +75,20 @@ class OneAtATime:
 
 
 class WholeBatch(OneAtATime):
-    """Plain training: one ordinary backward pass."""
+    """Plain training: one ordinary backward pass. Nothing is kept from one job to the next."""
 
-    def __init__(self, module: nn.Module, slots: Slots, loss: Loss, *, activations: int) -> None:
-        super().__init__(module, slots, loss, activations=activations)
-        self.floats_a_row = activations
+    def __init__(self, module: nn.Module, slots: Slots, loss: Loss, **options: Any) -> None:
+        super().__init__(module, slots, loss, **options)
+        self.floats_a_row -= slots.size
+        self._untrained = Memory(module)
+
+    def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Piece], Sequence[Term]]:
+        self._untrained.forget()
+        return super().bind(weights, sums)
 
     def _terms(self, piece: Piece, sums: Tensor) -> Sequence[Term]:
-        self._add(piece.features[0], piece.targets[0], piece.shares[0], sums=sums[0])
+        with Memory(self._loss):
+            self._add(piece.features[0], piece.targets[0], piece.shares[0], sums=sums[0])
         return []
 
     def _add(self, *columns: Tensor, sums: Tensor) -> None:
@@ -97,8 +112,7 @@ class Vectorised(OneAtATime):
 
         parameters = trainable(self._module)
         each = torch.func.vmap(torch.func.grad(total), (None, 0, 0, 0), randomness="different")
-        # Fused attention has no batching rule, and torch warns of each kernel that lacks one.
-        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
+        with under_vmap(self._module, self._loss):
             values = {name: parameter.detach() for name, parameter in parameters.items()}
             gradients = each(values, *piece.by_unit())
         return [
@@ -109,22 +123,38 @@ class Vectorised(OneAtATime):
         ]
 
 
-class _BatchNotFirstError(Exception):
-    """A layer saw rows that are not those of the batch."""
+def _fixed_norm_samples(
+    layer: Any, inputs: list[Tensor], backprops: Tensor
+) -> dict[Tensor, Tensor]:
+    """Per-example gradients of a BatchNorm that uses its stored statistics."""
+    normalised = functional.batch_norm(
+        inputs[0], layer.running_mean, layer.running_var, eps=layer.eps
+    )
+    parts = (layer.weight, normalised.mul_(backprops)), (layer.bias, backprops)
+    return {
+        parameter: part.unsqueeze(2).flatten(2).sum(2)
+        for parameter, part in parts
+        if parameter is not None and parameter.requires_grad
+    }
+
+
+_SAMPLERS = {
+    **GradSampleModule.GRAD_SAMPLERS,
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _fixed_norm_samples),
+}
 
 
 class LayerByLayer(OneAtATime):
     """One backward pass to each layer's output, and Opacus's per-example gradients from there.
 
-    Dense and embedding layers whose weights are their own stay factored, which is far cheaper.
+    The forward pass takes each row as its own batch, under `vmap`. Dense and embedding layers
+    whose weights are their own stay factored, which is far cheaper.
     """
 
-    def __init__(self, module: nn.Module, slots: Slots, loss: Loss, *, activations: int) -> None:
-        super().__init__(module, slots, loss, activations=activations)
+    def __init__(self, module: nn.Module, slots: Slots, loss: Loss, **options: Any) -> None:
+        super().__init__(module, slots, loss, **options)
         self._layers = [
-            layer
-            for layer in module.modules()
-            if type(layer) in GradSampleModule.GRAD_SAMPLERS and trainable(layer)
+            layer for layer in module.modules() if type(layer) in _SAMPLERS and trainable(layer)
         ]
         owners = Counter(id(each) for layer in self._layers for each in layer.parameters())
         self._factored = {
@@ -143,7 +173,8 @@ class LayerByLayer(OneAtATime):
         with same_draws(sums.device):
             for term in self._layer_terms(piece, sums):
                 term.add(scales)
-        expected = self._flat_gradient(piece.features[0], piece.targets[0], scales[0])[None]
+        with Memory(self._module):
+            expected = self._flat_gradient(piece.features[0], piece.targets[0], scales[0])[None]
         errors, sizes = (
             torch.stack([self._slots.view(flat, each).norm() for each in self._slots.parameters])
             for flat in (sums - expected, expected)
@@ -153,8 +184,7 @@ class LayerByLayer(OneAtATime):
     def _terms(self, piece: Piece, sums: Tensor) -> Sequence[Term]:
         rows_a_unit = piece.shares.shape[1] // piece.units
         if rows_a_unit * self.floats_a_row <= _MOST_FLOATS_A_UNIT:
-            with suppress(_BatchNotFirstError):
-                return self._layer_terms(piece, sums)
+            return self._layer_terms(piece, sums)
         return super()._terms(piece, sums)
 
     def _layer_terms(self, piece: Piece, sums: Tensor) -> Sequence[Term]:
@@ -165,36 +195,53 @@ class LayerByLayer(OneAtATime):
                 terms += self._factored_terms(layer, calls, piece.units, sums)
                 continue
             for inputs, backprops in calls:
-                sampler = GradSampleModule.GRAD_SAMPLERS[type(layer)]
                 with torch.no_grad():
-                    for parameter, rows in sampler(layer, [inputs], backprops).items():
-                        explicit[parameter] = explicit.get(parameter, 0) + rows
+                    found = _SAMPLERS[type(layer)](
+                        layer, [inputs.flatten(0, 1)], backprops.flatten(0, 1)
+                    )
+                for parameter, parts in found.items():
+                    rows = parts.unflatten(0, inputs.shape[:2])
+                    rows = rows[:, 0] if rows.shape[1] == 1 else rows.sum(1)
+                    explicit[parameter] = (
+                        explicit[parameter] + rows if parameter in explicit else rows
+                    )
         return terms + [
             explicit_term(rows[None], units=piece.units, sums=self._slots.view(sums, parameter))
             for parameter, rows in explicit.items()
         ]
 
     def _calls(self, piece: Piece) -> dict[nn.Module, list[tuple[Tensor, Tensor]]]:
-        """The input and the gradient at the output, for each use of each layer."""
-        seen = []
+        """For each use of each layer, every row's input and gradient at the output."""
+        used: list[nn.Module] = []
 
-        def keep(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            seen.append((layer, inputs[0].detach(), output))
-            return output.clone()  # what follows may work in place
+        def of_row(row: Tensor, zero: Tensor) -> tuple[Any, list[Tensor], list[Tensor]]:
+            seen, taps = [], []
 
-        handles = [layer.register_forward_hook(keep, prepend=True) for layer in self._layers]
-        try:
-            total = self._total(piece.features[0], piece.targets[0], piece.shares[0])
-        finally:
-            for handle in handles:
-                handle.remove()
-        gradients = torch.autograd.grad(total, [output for *_, output in seen], allow_unused=True)
+            def keep(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+                # The gradient at zeros that are added to an output is the gradient at that output.
+                used.append(layer)
+                seen.append(inputs[0].detach())
+                taps.append(zero.expand_as(output))
+                return output + taps[-1]
+
+            for layer in self._layers:  # under_vmap takes these off again
+                layer.register_forward_hook(keep, prepend=True)
+            return self._module(row[None].clone()), seen, taps
+
+        targets, shares = piece.targets[0], piece.shares[0]
+        zeros = torch.zeros_like(shares, requires_grad=True)
+        with under_vmap(self._module):
+            each_row = torch.func.vmap(of_row, randomness="different")
+            outputs, seen, taps = each_row(piece.features[0], zeros)
+        if isinstance(self._loss, RowLoss):
+            losses = self._loss.of_batches(outputs, targets)
+        else:
+            losses = self._loss(outputs[:, 0], targets)
+        gradients = torch.autograd.grad((losses * shares).sum(), taps, allow_unused=True)
         calls: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {}
-        for (layer, inputs, _), backprops in zip(seen, gradients, strict=True):
+        for layer, inputs, backprops in zip(used, seen, gradients, strict=True):
             if backprops is None:
                 continue
-            if len(backprops) != piece.shares.shape[1]:
-                raise _BatchNotFirstError
             if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
                 backprops = backprops * (inputs != layer.padding_idx).unsqueeze(-1)
             calls.setdefault(layer, []).append((inputs, backprops))

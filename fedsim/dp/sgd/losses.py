@@ -1,6 +1,8 @@
 """Per-example losses. Any function from outputs and targets to one loss a row will serve."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -26,7 +28,8 @@ class _CrossEntropy:
         if classes < 2:
             raise InputError(
                 "Cross-entropy needs one output for each class, so two for a yes-or-no target, but "
-                "the model has one. For regression, give the targets as floats."
+                "the model has one. For one logit, give the loss BCEWithLogitsLoss(reduction="
+                "'none'). For regression, give the targets as floats."
             )
         labels = targets.long().clamp(0, classes - 1)
         chosen = outputs.log_softmax(1).gather(1, labels.unsqueeze(1)).squeeze(1)
@@ -84,6 +87,32 @@ squared_error: Loss = _SquaredError()
 
 def is_built_in(loss: Loss) -> bool:
     return isinstance(loss, _CrossEntropy | _SquaredError)
+
+
+@dataclass(frozen=True)
+class _OneOutput:
+    """Gives a loss float targets, as a column if asked, and takes its values in either shape."""
+
+    loss: Loss
+    column: bool
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        targets = targets.to(outputs.dtype)
+        losses = self.loss(outputs, targets.reshape(outputs.shape) if self.column else targets)
+        return losses.squeeze(1) if losses.ndim == 2 else losses
+
+
+def fitted(loss: Loss, outputs: Any, targets: Tensor) -> Loss:
+    """The loss, adapted if it wants targets like the model's one output, as BCE losses do."""
+    if is_built_in(loss) or not isinstance(outputs, Tensor) or outputs.numel() != len(targets):
+        return loss
+    running = []
+    for form in (loss, _OneOutput(loss, column=False), _OneOutput(loss, column=True)):
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            if form(outputs.clone(), targets).shape == targets.shape[:1]:
+                return form
+            running.append(form)
+    return running[0] if running else loss  # whose fault the caller then finds
 
 
 def output_gradient(loss: Loss, outputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:

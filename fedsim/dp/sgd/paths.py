@@ -1,14 +1,17 @@
 """Chooses how a model's gradients are found. Only made-up rows take part in the choice."""
 
-import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedsim.dp.sgd.chain import as_chain
 from fedsim.dp.sgd.clipping import Gradients
+from fedsim.dp.sgd.copying import copy_module
+from fedsim.dp.sgd.isolation import row_by_row, taking_one_row
 from fedsim.dp.sgd.jobs import Shard
 from fedsim.dp.sgd.losses import Loss, is_built_in
+from fedsim.dp.sgd.memory import Memory
 from fedsim.dp.sgd.perceptron import streamlined
 from fedsim.dp.sgd.probes import made_up_rows, require_losses, require_separate_rows, trial_copy
 from fedsim.dp.sgd.repair import replace_layers
@@ -18,11 +21,16 @@ from fedsim.errors import InputError
 
 
 def choose_gradients(module: nn.Module, loss: Loss, like: Shard, *, clipped: bool) -> Gradients:
-    """The fastest way that is right for `module`, which it leaves as it is."""
+    """Selects the fastest backend that is right for `module`. Does not modify `module`.
+
+    Every backend that clips finds a unit's gradient from that unit's rows alone, whatever the
+    model and loss do. Only plain training lets them mix the rows of one job.
+    """
     module = trial_copy(module)
     features, targets = made_up_rows(module, like.features, like.targets)
-    require_losses(module, loss, features, targets)
-    chain = as_chain(module, loss, features, clipped=clipped)
+    loss = require_losses(module, loss, features, targets)
+    with Memory(module, parameters=False):  # tracing leaves its stand-ins in what a layer keeps
+        chain = as_chain(module, loss, features, clipped=clipped)
     if chain is None or not is_built_in(loss):
         try:
             require_separate_rows(module, loss, features, targets)
@@ -30,24 +38,32 @@ def choose_gradients(module: nn.Module, loss: Loss, like: Shard, *, clipped: boo
             if clipped:
                 raise
             chain = None  # stacked, one site's rows would mix with another's
+        else:
+            module = taking_one_row(module, features)
+            loss = row_by_row(loss, module, features, targets)
+            if chain is not None:
+                chain.loss = loss
     if chain is not None:
         return streamlined(chain)
     # Only these ways need the whole of Opacus, which is slow to import.
     from fedsim.dp.sgd import general
     from fedsim.dp.sgd.twins import twin_of
 
-    activations = _activations_a_row(module, features)
+    options: dict[str, Any] = {
+        "activations": _activations_a_row(module, features),
+        "takes": features.dtype,
+    }
     clamp_tokens(module)
     if not clipped:
-        return general.WholeBatch(module, Slots(module), loss, activations=activations)
-    unrolled = copy.deepcopy(module)
+        return general.WholeBatch(module, Slots(module), loss, **options)
+    unrolled = copy_module(module)
     slots = Slots(unrolled)  # first, since twins list their parameters in another order
     unrolled = replace_layers(unrolled, twin_of)
     for kind in (general.LayerByLayer, general.Vectorised):
-        way = kind(unrolled, slots, loss, activations=activations)
+        way = kind(unrolled, slots, loss, **options)
         if way.suits(features, targets):
             return way
-    return general.OneAtATime(module, Slots(module), loss, activations=activations)
+    return general.OneAtATime(module, Slots(module), loss, **options)
 
 
 def _activations_a_row(module: nn.Module, features: Tensor) -> int:

@@ -1,6 +1,5 @@
 """Tries a model on made-up rows, to find what would break the guarantee before data is read."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedsim.dp.sgd.losses import Loss
+from fedsim.dp.sgd.copying import copy_module
+from fedsim.dp.sgd.devices import same_draws
+from fedsim.dp.sgd.losses import Loss, fitted
 from fedsim.dp.sgd.repair import refuse_unsafe_layers, set_training_mode
+from fedsim.dp.sgd.tokens import takes_tokens
 from fedsim.dp.sgd.weights import trainable
 from fedsim.errors import FedsimError, InputError
 
@@ -20,7 +22,7 @@ _ROWS = 5
 
 def trial_copy(module: nn.Module) -> nn.Module:
     """A copy in training mode with no weights left at zero, which would hide the layers before."""
-    module, generator = set_training_mode(copy.deepcopy(module)), torch.Generator().manual_seed(0)
+    module, generator = set_training_mode(copy_module(module)), torch.Generator().manual_seed(0)
     for parameter in trainable(module).values():
         if not parameter.any():
             parameter.detach().copy_(torch.randn(parameter.shape, generator=generator) / 10)
@@ -33,7 +35,9 @@ def trial_copy(module: nn.Module) -> nn.Module:
 def made_up_rows(
     module: nn.Module, features: NDArray[Any], targets: NDArray[Any]
 ) -> tuple[Tensor, Tensor]:
-    """Rows with the shape and type of these arrays, whose values are not read."""
+    """Rows with the shape and type that the model is given. The arrays' values are not read."""
+    if features.dtype.kind != "f" and not takes_tokens(module, features.shape[1:]):
+        features = features[:0].astype(np.float32)
     generator = torch.Generator().manual_seed(0)
     tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
 
@@ -53,15 +57,8 @@ def made_up_rows(
     return rows.to(device), like(targets, 2).to(device)
 
 
-@contextmanager
-def same_draws(device: torch.device) -> Iterator[None]:
-    """Leaves torch's generators as they were, so random layers repeat their draws afterwards."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        yield
-
-
-def require_losses(module: nn.Module, loss: Loss, features: Tensor, targets: Tensor) -> None:
-    """Raises InputError unless the model and loss give one differentiable loss for each row."""
+def require_losses(module: nn.Module, loss: Loss, features: Tensor, targets: Tensor) -> Loss:
+    """The loss in a form that gives one differentiable value for each row, or an InputError."""
     entered: list[str] = []
     with (
         _watching(module, before=entered.append, after=lambda *_: entered.pop()),
@@ -76,6 +73,7 @@ def require_losses(module: nn.Module, loss: Loss, features: Tensor, targets: Ten
                 f"{list(features.shape[1:])} and type {features.dtype}: {error}"
             ) from error
         try:
+            loss = fitted(loss, outputs, targets)
             losses = loss(outputs, targets)
             if getattr(losses, "shape", None) != features.shape[:1]:
                 raise InputError(
@@ -92,13 +90,14 @@ def require_losses(module: nn.Module, loss: Loss, features: Tensor, targets: Ten
                 f"The loss or its gradient fails on the model's outputs ({found}) and targets of "
                 f"shape {list(targets.shape)}: {error}"
             ) from error
+    return loss
 
 
 def require_separate_rows(module: nn.Module, loss: Loss, features: Tensor, targets: Tensor) -> None:
     """Raises InputError if a row's loss depends on other rows, or the model remembers rows.
 
-    Clipping bounds what a row does to its own gradient, and nothing else. This is a test and not
-    a proof: code that mixes rows only for certain values would pass.
+    The guarantee does not rest on this test, since the trainer runs each unit apart. But code that
+    is meant to mix rows would then learn something else than its author expects.
     """
     refuse_unsafe_layers(module)
     before = {name: value.clone() for name, value in _state(module)}
@@ -117,7 +116,7 @@ def require_separate_rows(module: nn.Module, loss: Loss, features: Tensor, targe
     modes = [(layer, layer.training) for layer in module.modules()]
     module.eval()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with same_draws(features.device):
             whole = _trace(module, loss, features, targets)
             torch.default_generator.manual_seed(1)
             is_fixed = _close(whole[None], _trace(module, loss, features, targets)[None])

@@ -72,7 +72,7 @@ def profile_gradient_norms(
     if public == (epsilon is not None):
         raise InputError("Give an epsilon, or public=True for data that needs no protection.")
     quantile = checked_number("quantile", quantile, at_most=1)
-    model, stream = own_copy(model), checked_stream(stream)
+    model, stream = own_copy(model, features), checked_stream(stream)
     shard = shard_of(model, features, targets, persons)
     trainer = Trainer(model, loss or default_loss(shard), device=device)
     trainer.check(shard, private=True)

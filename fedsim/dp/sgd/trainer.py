@@ -1,6 +1,5 @@
 """The one training loop: central and federated, private and plain, FedProx and SCAFFOLD."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd.batches import Batches
 from fedsim.dp.sgd.clipping import Gradients, squared_norms
-from fedsim.dp.sgd.devices import find_device, full_precision
+from fedsim.dp.sgd.copying import copy_module
+from fedsim.dp.sgd.devices import find_device, full_precision, same_draws
+from fedsim.dp.sgd.isolation import site_by_site
 from fedsim.dp.sgd.jobs import Job, Shard
 from fedsim.dp.sgd.losses import Loss
 from fedsim.dp.sgd.noise import round_to_noise_grid, seed_torch
@@ -21,7 +22,6 @@ from fedsim.dp.sgd.optimisers import update_deviation
 from fedsim.dp.sgd.paths import choose_gradients
 from fedsim.dp.sgd.perceptron import Perceptron
 from fedsim.dp.sgd.private_step import Correction, Descent, StackedDPOptimizer
-from fedsim.dp.sgd.probes import same_draws
 from fedsim.dp.sgd.repair import set_training_mode
 from fedsim.dp.sgd.sampling import Sample
 from fedsim.dp.sgd.settings import OptimiserSettings
@@ -59,7 +59,7 @@ class Trainer:
         batch_invariant: bool = False,
     ) -> None:
         self._device = find_device(device)
-        self._module = set_training_mode(copy.deepcopy(module).float().to(self._device))
+        self._module = set_training_mode(copy_module(module).float().to(self._device))
         self._size = Slots(self._module).size
         if not self._size:
             raise InputError("The model has no trainable weights. Leave some layer unfrozen.")
@@ -82,16 +82,19 @@ class Trainer:
     ) -> NDArray[np.float32]:
         """Each job's update (end minus start), rounded near a thousandth of its noise.
 
-        `weights` is one flat vector, or one for each job. `correction(current, start)` is added to
-        the noisy gradients of a stack of jobs. `on_step(steps done, current)` may read a stack's
-        weights. A job that diverges gives huge or non-finite values.
+        `weights` is one flat vector, or one for each job. `correction(current, start)` is shown
+        one job at a time, and added to its noisy gradient. `on_step(steps done, current)` may read
+        a stack's weights. A job that diverges gives huge or non-finite values.
         """
         updates = np.empty((len(jobs), self._size), np.float32)
         with self._running():
             for stack, start in self._stacks(weights, jobs):
                 current = start.expand(len(stack.jobs), -1).clone()
+                # Weights that no noise protects must not pass from one job to the next.
+                exact = not stack.jobs[0].plan.noise_multiplier
+                apart = site_by_site(correction, forgetful=exact) if correction else None
                 descent = Descent(
-                    current, start, self._settings, self._offsets(stack), proximal_mu, correction
+                    current, start, self._settings, self._offsets(stack), proximal_mu, apart
                 )
                 rates = np.zeros((stack.jobs[0].plan.steps, len(stack.jobs)))
                 for column, job in enumerate(stack.jobs):
@@ -167,7 +170,7 @@ class Trainer:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with torch.no_grad(), full_precision(self._device), same_draws(self._device):
+        with same_draws(self._device), torch.no_grad(), full_precision(self._device):
             yield
 
     def _stacks(self, weights: Weights, jobs: Sequence[Job]) -> Iterator[tuple[Stack, Tensor]]:

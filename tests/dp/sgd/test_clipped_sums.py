@@ -195,10 +195,10 @@ def hidden_by_zeros():
 
 CASES = {
     "packed sequences": ("OneAtATime", lambda: text(packed, rnn=nn.GRU(8, 8))),
-    "rows sorted by length": ("Vectorised", lambda: text(sorted_by_length)),
+    "rows sorted by length": ("LayerByLayer", lambda: text(sorted_by_length)),
     "fault hidden by zero weights": ("Vectorised", hidden_by_zeros),
     "rows routed by value": (
-        "LayerByLayer",
+        "OneAtATime",
         lambda: dense(lambda m, x: m.b(x.index_put((x[:, 0] >= 0,), m.a(x[x[:, 0] >= 0])))),
     ),
     "functional pooling": (
@@ -303,7 +303,7 @@ CASES = {
         "Vectorised",
         lambda: dense(lambda m, x: m.b(x * m.gain), gain=nn.Parameter(torch.ones(4))),
     ),
-    "sequence first": ("Vectorised", lambda: text(lambda m, x: m.head(m.words(x.T)).mean(0))),
+    "sequence first": ("LayerByLayer", lambda: text(lambda m, x: m.head(m.words(x.T)).mean(0))),
     "attention": (
         "Vectorised",
         lambda: text(
