@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fedsim.clients.ledger import EVERY_SITE, Entries, Release, State
-from fedsim.dp.events import Event, event_from_dict, merge
+from fedsim.dp.events import Event, Neighbours, event_from_dict, merge, sized_for
 from fedsim.errors import InputError, ProtocolError
 
 FORMAT = 1
@@ -38,8 +38,15 @@ class Journal:
     With `replays`, a release that is already there is not charged again. Otherwise it is refused.
     """
 
-    def __init__(self, path: Path | None = None, *, plan: str = "", replays: bool = False) -> None:
-        self._replays = replays
+    def __init__(
+        self,
+        path: Path | None = None,
+        *,
+        plan: str = "",
+        replays: bool = False,
+        neighbours: Neighbours = "add_remove",
+    ) -> None:
+        self._replays, self._neighbours = replays, neighbours
         self._counts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
         try:
             self._db = sqlite3.connect(path or ":memory:")
@@ -73,7 +80,7 @@ class Journal:
         added = []
         with self._db:
             for site, purpose, number, events in entries.releases:
-                row = (purpose, number, site, _to_text(events))
+                row = (purpose, number, site, _to_text(events, self._neighbours))
                 if self._db.execute(
                     "INSERT OR IGNORE INTO releases VALUES (?,?,?,?)", row
                 ).rowcount:
@@ -116,8 +123,8 @@ class Journal:
 
 
 @lru_cache(maxsize=4096)
-def _to_text(events: tuple[Event, ...]) -> str:
-    return json.dumps([event.to_dict() for event in events])
+def _to_text(events: tuple[Event, ...], neighbours: Neighbours) -> str:
+    return json.dumps([event.to_dict() for event in sized_for(neighbours, events)])
 
 
 @lru_cache(maxsize=4096)

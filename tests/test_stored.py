@@ -122,3 +122,9 @@ def test_a_federation_takes_a_new_run_on_top_of_its_spending(folders):
     sites = StoredSites(folders)
     assert sites.run("new", patience=0).completed_rounds == 4
     assert sites.spent() == pytest.approx([9] * 3, abs=0.03)
+
+
+def test_a_budget_that_holds_a_run_no_longer_claims_adding_or_removing(release):
+    statement = Budget.open(release / "budget.sqlite").statement()
+    assert (statement.neighbours, statement.entries[-1].neighbours) == ("blank", "blank")
+    assert {event.neighbours for event in statement.entries[-1].events} == {"blank"}

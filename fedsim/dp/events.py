@@ -1,8 +1,16 @@
 """What a release cost, described apart from any way of accounting for it.
 
-Each event stands for `count` releases about one unit of privacy, with the query scaled so that
-adding or removing that unit moves it by at most 1. Ledgers store events and derive epsilon from
+Each event stands for `count` releases about one unit of privacy, with the query scaled so that it
+moves by at most 1 between the event's `neighbours`. Ledgers store events and derive epsilon from
 them, so the meaning of a stored event never changes.
+
+- `add_remove`: one table has the unit, and the other lacks it. The number of units is private.
+- `blank`: the other has a blank, which contributes nothing, in its place. The number is public.
+- `replace`: the other has any other unit in its place. The number is public.
+
+A release for `add_remove` holds for `blank` at the same cost, since it never sees the blanks. Both
+hold for `replace` at twice the distance, by way of the blank. Nothing holds the other way: a
+public count breaks `add_remove`, and noise sized for `replace` need not allow for a blank.
 """
 
 import math
@@ -13,8 +21,13 @@ from typing import Any, ClassVar, Literal, get_args
 
 from fedsim.errors import InputError, suggest
 
-Neighbours = Literal["add_remove", "replace"]
+Neighbours = Literal["add_remove", "blank", "replace"]
 UNITS = ("record", "person", "site")
+_CHANGES: dict[Neighbours, str] = {
+    "add_remove": "adding or removing one {}",
+    "blank": "swapping one {} for a blank",
+    "replace": "replacing one {}",
+}
 
 MOST_RELEASES = 10**12
 VAST = 1e100  # a loss past this counts as infinite, so that squares and sums never overflow
@@ -52,11 +65,15 @@ def checked_count(name: str, value: object) -> int:
 
 
 def checked_neighbours(value: object) -> Neighbours:
-    if value == "add_remove":
-        return "add_remove"
-    if value == "replace":
-        return "replace"
-    raise InputError(f"neighbours must be 'add_remove' or 'replace', not {value!r}.")
+    for neighbours in _CHANGES:
+        if value == neighbours:
+            return neighbours
+    raise InputError(f"neighbours must be 'add_remove', 'blank' or 'replace', not {value!r}.")
+
+
+def change_in_words(neighbours: Neighbours, unit: str = "unit") -> str:
+    """What turns a table into its neighbour, such as "replacing one record"."""
+    return _CHANGES[neighbours].format(unit)
 
 
 def checked_unit(value: object) -> str:
@@ -69,6 +86,7 @@ def checked_unit(value: object) -> str:
 class _Repeated:
     mechanism: ClassVar[str]
     count: int = 1
+    neighbours: Neighbours = "add_remove"
 
     def __post_init__(self) -> None:
         # Plain floats and ints, so that equal events hash alike and NumPy scalars reach JSON.
@@ -76,9 +94,14 @@ class _Repeated:
             at_most = 1 if name in ("sampling_rate", "delta") else math.inf
             object.__setattr__(self, name, checked_number(name, value, at_most=at_most))
         object.__setattr__(self, "count", checked_count("count", self.count))
+        checked_neighbours(self.neighbours)
 
     def _parameters(self) -> dict[str, float]:
-        return {each.name: getattr(self, each.name) for each in fields(self)[1:]}
+        return {each.name: getattr(self, each.name) for each in fields(self)[2:]}
+
+    def _stated(self) -> dict[str, Any]:
+        named = {} if self.neighbours == "add_remove" else {"neighbours": self.neighbours}
+        return {**self._parameters(), "count": self.count, **named}
 
     @property
     def private(self) -> bool:
@@ -88,11 +111,12 @@ class _Repeated:
         return values.get("noise_multiplier", 1.0) >= 1 / VAST and loss <= VAST
 
     def to_dict(self) -> dict[str, Any]:
-        return {"mechanism": self.mechanism, **self._parameters(), "count": self.count}
+        """The stored form, in which `neighbours` is left out only if it is `add_remove`."""
+        return {"mechanism": self.mechanism, **self._stated()}
 
     def __repr__(self) -> str:
-        shown = {**self._parameters(), "count": self.count}
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+        shown = ", ".join(f"{name}={value!r}" for name, value in self._stated().items())
+        return f"{type(self).__name__}({shown})"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -177,3 +201,22 @@ def merge(events: Event | Iterable[Event]) -> tuple[Event, ...]:
         single = replace(event, count=1)
         counts[single] = counts.get(single, 0) + event.count
     return tuple(replace(event, count=count) for event, count in counts.items() if count)
+
+
+def sized_for(neighbours: Neighbours, events: Event | Iterable[Event]) -> tuple[Event, ...]:
+    """The events, merged, with `neighbours` named on those that have the default, `add_remove`.
+
+    This is the caller's claim about how the noise was sized. It converts nothing.
+    """
+    return merge(
+        replace(event, neighbours=neighbours) if event.neighbours == "add_remove" else event
+        for event in merge(events)
+    )
+
+
+def shared_neighbours(events: Iterable[Event]) -> Neighbours | None:
+    """The neighbours for which all the events hold at their own cost, if there are any."""
+    named = {event.neighbours for event in events}
+    if "replace" in named:
+        return "replace" if len(named) == 1 else None
+    return "blank" if "blank" in named else "add_remove"

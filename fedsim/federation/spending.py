@@ -3,18 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import SCALES, SCORE, TRAIN
 from fedsim.dp import accounting
-from fedsim.dp.events import Gaussian
+from fedsim.dp.events import Gaussian, sized_for
 from fedsim.federation.result import Masking, Privacy, SiteRecord, Stage
 from fedsim.plan import wording
 from fedsim.plan.cohorts import survey
 from fedsim.plan.plan import Plan
-from fedsim.plan.units import Spent, held_out_unit, kinds_of_unit, trained_unit
+from fedsim.plan.units import RUN_NEIGHBOURS, Spent, held_out_unit, kinds_of_unit, trained_unit
 
 _NO_NOISE = Spent(training=(Gaussian(noise_multiplier=0.0),))
+# A ledger that version 0.1.0 began names no neighbours. Many sites have the same events.
+_as_a_run = lru_cache(maxsize=4096)(partial(sized_for, RUN_NEIGHBOURS))
 
 
 class Spending:
@@ -83,7 +86,8 @@ class Spending:
         )
 
     def _spent(self, site: int) -> Spent:
-        return Spent(*(self._journal.events(site, purpose) for purpose in (SCALES, TRAIN, SCORE)))
+        booked = (self._journal.events(site, purpose) for purpose in (SCALES, TRAIN, SCORE))
+        return Spent(*map(_as_a_run, booked))
 
     def _epsilon(self, spent: Spent) -> float:
         if spent not in self._epsilons:

@@ -21,6 +21,10 @@ class Costs:
     scales: Gaussian
     score: Gaussian
 
+    def __post_init__(self) -> None:
+        for name, event in vars(self).items():  # a run shows each site's exact counts
+            object.__setattr__(self, name, replace(event, neighbours="blank"))
+
     def training_events(self, rounds: int, *, scales: bool) -> tuple[Event, ...]:
         measured = [self.scales] if scales else []
         return merge([*measured, replace(self.round, count=self.round.count * rounds)])

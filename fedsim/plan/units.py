@@ -9,10 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fedsim.dp import accounting
-from fedsim.dp.events import Event, merge
+from fedsim.dp.events import Event, Neighbours, merge
 from fedsim.plan.plan import Plan
 
 Events = tuple[Event, ...]
+
+# A run shows each site's exact counts, so it can hide a unit's values, but not its presence.
+RUN_NEIGHBOURS: Neighbours = "blank"
 
 
 class Spent(NamedTuple):

@@ -195,6 +195,7 @@ def chain(statement: Statement) -> list[Block]:
 
 def _described(event: Event) -> list[object]:
     stored = event.to_dict()
+    stored.pop("neighbours", None)  # the page states them once, in words
     name = stored.pop("mechanism").replace("_dp", " DP").replace("zcdp", "zCDP")
     count, rate = stored.pop("count"), stored.pop("sampling_rate", 1.0)
     noise = ", ".join(f"{key.removeprefix('noise_')} {value:.5g}" for key, value in stored.items())

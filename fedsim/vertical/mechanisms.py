@@ -82,7 +82,7 @@ class Terms(Settings):
 
     def fit_event(self) -> Gaussian:
         noise = gaussian_noise_for(epsilon=self.epsilon, delta=self.delta) if self.private else 0
-        return Gaussian(noise_multiplier=noise)
+        return Gaussian(noise_multiplier=noise, neighbours="blank")
 
     def fit_filter(self) -> PrivacyFilter:
         """Splits `fit_event`. A filter prices a count that moves by 1, and a replaced row moves
@@ -91,7 +91,9 @@ class Terms(Settings):
         return PrivacyFilter(rho=PrivacyFilter.of([self.fit_event()]).rho / BETWEEN_CELLS.l2**2)
 
     def level_event(self) -> Event:
-        return PureDP(epsilon=self.epsilon) if self.private else self.fit_event()
+        if not self.private:
+            return self.fit_event()
+        return PureDP(epsilon=self.epsilon, neighbours="blank")
 
 
 def deviation_of(privacy_filter: PrivacyFilter, *, sensitivity: float, share: float) -> float:

@@ -15,7 +15,7 @@ from fedsim.clients.messages import CONFIG, MEASURE
 from fedsim.clients.querying import MEASUREMENTS, QuerySites
 from fedsim.data.population import Indices
 from fedsim.data.site_tables import SiteTables
-from fedsim.dp.events import Event
+from fedsim.dp.events import Event, Neighbours
 from fedsim.dp.queries import Measurement
 from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.randomness import SecretStream
@@ -86,13 +86,15 @@ def federated_sum(
     max_sites_per_person: int = 1,
     engine: Literal["ray", "local"] = "local",
     ledger: Path | None = None,
+    neighbours: Neighbours = "add_remove",
     reproducible_seed: int | None = None,
 ) -> Iterator[FederatedSum]:
     """Sites that answer queries under the mask, with the noise local, shared or central.
 
     With `person_column`, the unit of privacy is a person: each query counts at most
     `max_rows_per_person` of their rows at each site, and the noise grows to match. `ledger` keeps
-    the sites' releases on disk. With `reproducible_seed` the answers are not private.
+    the sites' releases on disk, for `neighbours`: `blank` if the caller reads the row counts.
+    With `reproducible_seed` the answers are not private.
     """
     count = len(sites.names)
     aggregation = Aggregation(
@@ -119,7 +121,7 @@ def federated_sum(
     )
     settings = parse(Engine, {"name": engine}, source="engine")
     with (
-        closing(Journal(ledger, plan=repr(sites.names))) as journal,
+        closing(Journal(ledger, plan=repr(sites.names), neighbours=neighbours)) as journal,
         open_engine(settings, hosted, journal) as grid,
     ):
         channel = Channel(grid, aggregation, names=sites.names)

@@ -9,7 +9,7 @@ from fedsim.dp import accounting
 from fedsim.engines.ray_runtime import worker_count
 from fedsim.errors import InputError
 from fedsim.plan.plan import Plan
-from fedsim.plan.units import planned_units
+from fedsim.plan.units import RUN_NEIGHBOURS, planned_units
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
 
@@ -58,4 +58,11 @@ def charge_budget(plan: Plan, *, run_id: str) -> None:
     )
     dearest = max(sorted((unit.events for unit in planned_units(plan)), key=repr), key=price)
     unit = plan.scenario.privacy.unit
-    budget.spend(dearest, description=description, delta=plan.delta, unit=unit, key=run_id)
+    budget.spend(
+        dearest,
+        description=description,
+        delta=plan.delta,
+        neighbours=RUN_NEIGHBOURS,
+        unit=unit,
+        key=run_id,
+    )

@@ -19,6 +19,7 @@ from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Entries, Release
 from fedsim.clients.messages import TRAIN
 from fedsim.data.site_tables import SiteTables
+from fedsim.dp.events import sized_for
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.synthetic.declared import conform
 from fedsim.dp.synthetic.fitting import SchemaLike, begin, fit_marginals, public_columns
@@ -68,6 +69,7 @@ def fit_across_sites(
         raise InputError("CTGAN runs on one table only. Across sites use aim, mst or tvae.")
     columns = public_columns(tables.table, schema, settings, public_dtypes=public_dtypes)
     cost = price(settings, epsilon=epsilon, delta=delta, thresholds=False)
+    cost = replace(cost, neighbours="blank")  # the fit reads the exact number of rows
     privacy = cost.privacy(reproducible=reproducible, sites=len(tables.names), noise=noise)
     tables = replace(tables, table=conform(tables.table, columns))
     stream = SecretStream.from_seed(seed, "synthesis") if reproducible else SecretStream()
@@ -78,6 +80,7 @@ def fit_across_sites(
         threshold=threshold,
         engine=engine,
         ledger=ledger,
+        neighbours=cost.neighbours,
         reproducible_seed=seed if reproducible else None,
     ) as noisy_sum:
         cost.charge(budget, f"synthetic data by {settings.name}, across sites")
@@ -119,7 +122,7 @@ def _stacked(sites: Sites) -> SiteTables:
 def _book_training(ledger: Path, names: tuple[str, ...], cost: Price) -> None:
     """The run keeps its ledgers in memory, so its whole plan goes in the sites' file first."""
     events = (cost.training.event(),) if cost.training else cost.events
-    with closing(Journal(ledger, plan=repr(names))) as journal:
+    with closing(Journal(ledger, plan=repr(names), neighbours=cost.neighbours)) as journal:
         number = journal.count(0, TRAIN) + 1
         journal.append(
             Entries([Release(site, TRAIN, number, events) for site in range(len(names))])
@@ -174,7 +177,7 @@ def _train_tvae(
     }
     study = prepare(*assemble(None, data=own, overrides=terms), reproducible=reproducible)
     planned = {study.plan.planned_events(site) for site in study.plan.census.trainers}
-    if cost.training and planned != {(plan.event(),)}:
+    if cost.training and planned != {sized_for(cost.neighbours, plan.event())}:
         raise ProtocolError(f"The run would spend {planned}, but {plan.event()} was booked.")
     result = execute(
         study,

@@ -85,3 +85,18 @@ def test_held_out_rows_never_pass_through_the_released_model(simulate):
             return super().forward(rows)
 
     assert simulate(model__factory=Remembering).model.module.largest == 0
+
+
+def test_a_run_shows_its_counts_so_a_budget_for_adding_or_removing_refuses_it(simulate, tmp_path):
+    budget = Budget(10, 1e-4, neighbours="add_remove", path=tmp_path / "budget")
+    with pytest.raises(InputError, match="--neighbours blank"):
+        simulate(privacy__budget=budget.path, tap=pytest.fail)
+    assert not budget.entries()
+
+
+def test_a_runs_events_are_for_blanks_and_cost_more_under_replacement(simulate, tmp_path):
+    budget = Budget(20, 1e-4, neighbours="replace", path=tmp_path / "budget")
+    privacy = simulate(privacy__budget=budget.path).privacy
+    events = [*privacy.events, *privacy.sites[0].held_out_events, *budget.entries()[0].events]
+    assert {event.neighbours for event in events} == {"blank"}
+    assert budget.spent.epsilon == pytest.approx(privacy.epsilon_replacement)

@@ -5,6 +5,7 @@ import pytest
 
 from fedsim.data.population import ArrayForm, Layout
 from fedsim.dp import accounting
+from fedsim.dp.events import sized_for
 from fedsim.errors import InputError
 from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario
@@ -40,7 +41,7 @@ def test_no_settings_mean_epsilon_three_local_noise_and_masking():
 def test_the_rate_that_is_sampled_is_the_rate_that_is_booked():
     site = plan_for([100, 100], training__batch_size=64).sites[0]
     assert site.steps.sampling_rate == site.costs.round.sampling_rate == 0.64
-    assert site.steps.event() == site.costs.round
+    assert sized_for("blank", site.steps.event()) == (site.costs.round,)
 
 
 def test_an_epoch_is_rows_over_batch_steps():

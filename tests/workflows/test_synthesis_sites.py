@@ -116,6 +116,8 @@ def test_the_sites_ledger_holds_a_tvaes_training_as_well_as_its_sums(tmp_path):
 
 
 def test_a_budget_is_charged_once_and_only_for_a_fit_that_can_start():
+    with pytest.raises(InputError, match="reveals exactly how many"):
+        fitted(budget=Budget(4, 1e-6, neighbours="add_remove"))
     budget = Budget(4, 1e-6)
     with pytest.raises(InputError, match="threshold"):
         fitted(budget=budget, threshold=1)

@@ -86,7 +86,9 @@ def test_each_party_books_its_share_of_epsilon(trained):
     assert trained.epsilon_at_all_parties == 9
     for party in trained.parties:
         assert party.fit_events == [trained.terms.fit_event().to_dict()]
-        assert party.level_events == [{"mechanism": "pure_dp", "epsilon": 3, "count": 1}]
+        assert party.level_events == [
+            {"mechanism": "pure_dp", "epsilon": 3, "count": 1, "neighbours": "blank"}
+        ]
 
 
 def test_it_beats_the_label_holder_on_real_credit_data(real_data, tmp_path):

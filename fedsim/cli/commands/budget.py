@@ -15,7 +15,7 @@ _analyst = click.option("--analyst", help="Who is acting.  [default: your login 
 _epsilon = click.option("--epsilon", type=float)
 _delta = click.option("--delta", type=float, default=0.0, show_default=True)
 _rho = click.option("--rho", type=float, help="A zCDP cost, in place of --epsilon.")
-_RELATIONS = click.Choice(["add_remove", "replace"])
+_RELATIONS = click.Choice(["add_remove", "blank", "replace"])
 _UNITS = click.Choice(["record", "person", "site"])
 
 
@@ -35,7 +35,11 @@ def command() -> None:
     show_default=True,
     help="Add epsilons, or add rho, which goes further over many small releases.",
 )
-@click.option("--neighbours", type=_RELATIONS, help="[default: those of the first charge]")
+@click.option(
+    "--neighbours",
+    type=_RELATIONS,
+    help="add_remove keeps row counts private, so refuses runs.  [default: from its charges]",
+)
 @click.option("--unit", type=_UNITS, help="[default: that of the first charge]")
 def create(
     file: Path,

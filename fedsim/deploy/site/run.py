@@ -20,6 +20,7 @@ from fedsim.dp.budget import Budget
 from fedsim.errors import BudgetExceededError, InputError, ProtocolError
 from fedsim.federation.folder import LEDGER, write_atomically
 from fedsim.plan.plan import Plan
+from fedsim.plan.units import RUN_NEIGHBOURS
 from fedsim.secagg import Identity
 
 logger = logging.getLogger(__name__)
@@ -140,6 +141,7 @@ class SiteRun:
                     self._price.events,
                     description=f"fedsim run {self.name}",
                     delta=self._price.delta,
+                    neighbours=RUN_NEIGHBOURS,
                     unit=self._plan.scenario.privacy.unit,
                     key=self._journal.run_id,
                 )

@@ -5,11 +5,11 @@ from functools import lru_cache, partial
 from types import MappingProxyType
 
 from fedsim.dp.accounting.classic import advanced_bound, basic_bound
-from fedsim.dp.accounting.interface import Accountant, Bound, Guarantee
+from fedsim.dp.accounting.interface import Accountant, Bound, Guarantee, relations
 from fedsim.dp.accounting.plans import Plan, plan_of
 from fedsim.dp.accounting.pld import pld_bound
 from fedsim.dp.accounting.renyi import rdp_bound, zcdp_bound
-from fedsim.dp.events import Event, Gaussian, Neighbours, checked_delta, checked_neighbours, merge
+from fedsim.dp.events import Event, Gaussian, Neighbours, checked_delta, merge
 from fedsim.errors import InputError, suggest
 
 _cached_pld = lru_cache(maxsize=2**14)(pld_bound)
@@ -46,12 +46,13 @@ def guarantee(
 
     It is never below the true epsilon. Spending that is chosen after seeing results needs a
     `Budget` instead. `unit` only labels the result: it is whatever the events' sensitivity bounds.
+    The result names `neighbours` if all the events hold for those, and otherwise the events' own.
     """
     events = merge(events)
     if method is None:
         plan = plan_of(events)
-        delta, neighbours = checked_delta(delta), checked_neighbours(neighbours)
-        method = _tightest(plan, delta, neighbours) if plan else "basic"
+        delta, priced = checked_delta(delta), relations(events, neighbours)[0]
+        method = _tightest(plan, delta, priced) if plan else "basic"
     elif method not in ACCOUNTANTS:
         raise InputError(
             f"method must be one of {', '.join(ACCOUNTANTS)}, not {method!r}."

@@ -9,8 +9,11 @@ from fedsim.dp.accounting.plans import Plan, plan_of
 from fedsim.dp.events import (
     Event,
     Neighbours,
+    change_in_words,
     checked_delta,
     checked_neighbours,
+    merge,
+    shared_neighbours,
 )
 
 NOT_PRIVATE = "not private"
@@ -38,10 +41,9 @@ class Guarantee:
     def __str__(self) -> str:
         if not self.private:
             return NOT_PRIVATE if self.method == NOT_PRIVATE else f"no bound by {self.method}"
-        change = "replacing" if self.neighbours == "replace" else "adding or removing"
         return (
             f"epsilon {self.epsilon:.4g} at delta {self.delta:g}, "
-            f"for {change} one {self.unit} ({self.method})"
+            f"for {change_in_words(self.neighbours, self.unit)} ({self.method})"
         )
 
 
@@ -54,6 +56,19 @@ class Bound(NamedTuple):
 
 
 NO_BOUND = Bound(math.inf)
+
+
+def relations(events: tuple[Event, ...], asked: Neighbours) -> tuple[Neighbours, Neighbours]:
+    """How to price the events (`replace` is twice the distance), and what the figure holds for.
+
+    A guarantee never names neighbours for which one of its events is untrue.
+    """
+    own, asked = shared_neighbours(events), checked_neighbours(asked)
+    if own == "replace":
+        return "add_remove", own
+    if own is None or asked == "replace":
+        return "replace", "replace"
+    return "add_remove", "blank" if "blank" in (own, asked) else "add_remove"
 
 
 @dataclass(frozen=True)
@@ -75,12 +90,13 @@ class Accountant:
         neighbours: Neighbours = "add_remove",
         unit: str = "record",
     ) -> Guarantee:
-        delta, neighbours = checked_delta(delta), checked_neighbours(neighbours)
+        delta, events = checked_delta(delta), merge(events)
+        priced, neighbours = relations(events, neighbours)
         plan = plan_of(events)
         if plan is None:
             bound = NO_BOUND
         else:
-            bound = self.bound(plan, delta, neighbours) if plan else Bound(0.0)
+            bound = self.bound(plan, delta, priced) if plan else Bound(0.0)
         return Guarantee(
             epsilon=float(max(bound.epsilon, 0.0)),
             delta=delta,

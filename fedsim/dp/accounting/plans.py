@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from fedsim.dp.events import (
     VAST,
@@ -25,7 +26,8 @@ Plan = tuple[Step, ...]
 def plan_of(events: Event | Iterable[Event]) -> Plan | None:
     """The events in the form that accountants read, or None if one of them is not private."""
     plan: list[Step] = []
-    for event in merge(events):
+    # The arithmetic is the same for any neighbours, so like steps merge across them.
+    for event in merge(replace(each, neighbours="add_remove") for each in merge(events)):
         match event:
             case Gaussian(sampling_rate=0) | PureDP(epsilon=0) | ZCDP(rho=0):
                 pass
@@ -48,7 +50,7 @@ def doubled(plan: Plan, neighbours: Neighbours) -> Plan:
     A sampled Gaussian keeps its rate. That is right for one release's (epsilon, delta) and for
     bounds that ignore sampling, but not for its Rényi curve or its loss distribution.
     """
-    if neighbours == "add_remove":
+    if neighbours != "replace":
         return plan
     twice: list[Step] = []
     for event in plan:
@@ -80,7 +82,7 @@ def coarsened(plan: Plan, *, kinds: int) -> Plan:
     """
     rounded, per_doubling = plan, 1024
     while len(rounded) > kinds and per_doubling:
-        counts: Counter[tuple[type[Step], tuple[tuple[str, float], ...]]] = Counter()
+        counts: Counter[tuple[type[Step], tuple[tuple[str, Any], ...]]] = Counter()
         for step in plan:
             counts[type(step), _worsened(step, per_doubling)] += step.count
         if len(counts) <= kinds or per_doubling == 1:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from fedsim.dp.accounting.interface import NO_BOUND, Bound
+from fedsim.dp.accounting.interface import NO_BOUND, Bound, relations
 from fedsim.dp.accounting.plans import Plan, coarsened, delta_left, doubled, plan_of
 from fedsim.dp.accounting.search import least
 from fedsim.dp.events import (
@@ -14,8 +14,8 @@ from fedsim.dp.events import (
     Gaussian,
     Neighbours,
     checked_delta,
-    checked_neighbours,
     checked_number,
+    merge,
 )
 from fedsim.errors import InputError
 
@@ -39,8 +39,9 @@ def converted(cost: float, *, excess: float, delta: float, classic: bool = False
 
 def zcdp_cost(events: Event | Iterable[Event], *, neighbours: Neighbours = "add_remove") -> float:
     """The events' total rho. Sampling earns nothing, and events' own deltas come on top."""
+    events = merge(events)
     plan = plan_of(events)
-    return math.inf if plan is None else _rho(doubled(plan, checked_neighbours(neighbours)))
+    return math.inf if plan is None else _rho(doubled(plan, relations(events, neighbours)[0]))
 
 
 def zcdp_for(*, epsilon: float, delta: float) -> float:
@@ -64,8 +65,9 @@ def renyi_cost(
     """The events' total Rényi divergence at one order. Events' own deltas come on top."""
     if checked_number("order", order) <= 1:
         raise InputError(f"order must be above 1, not {order!r}.")
+    events = merge(events)
     plan = plan_of(events)
-    return math.inf if plan is None else _curve(plan, checked_neighbours(neighbours))(order)
+    return math.inf if plan is None else _curve(plan, relations(events, neighbours)[0])(order)
 
 
 def zcdp_bound(plan: Plan, delta: float, neighbours: Neighbours, *, classic: bool = False) -> Bound:
@@ -147,7 +149,7 @@ def _sampled(event: Gaussian, order: float, neighbours: Neighbours) -> float:
     def one_step(order: float) -> float:
         return _sampled_step(event.sampling_rate, event.noise_multiplier, order)
 
-    if neighbours == "add_remove":
+    if neighbours != "replace":
         return one_step(order)
     # Through the table without the unit, by the weak triangle inequality (Mironov, corollary 4).
     return (order - 0.5) / (order - 1) * one_step(2 * order) + one_step(2 * order - 1)

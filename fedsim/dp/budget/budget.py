@@ -19,7 +19,8 @@ from fedsim.dp.events import (
     checked_neighbours,
     checked_number,
     checked_unit,
-    merge,
+    shared_neighbours,
+    sized_for,
 )
 from fedsim.dp.exact import exact
 from fedsim.errors import BudgetExceededError, InputError
@@ -70,22 +71,30 @@ class _Account:
         unit: str = "record",
         analyst: str | None = None,
         key: str | None = None,
+        dry_run: bool = False,
     ) -> Charge:
         """Charges one plan, durably, or raises and charges nothing. Call it before reading data.
 
         Under the basic rule a plan with Gaussian or zCDP events is priced at `delta`, and any other
-        by its sums. `neighbours` and `unit` are those for which the noise was sized. A `key`
-        that has paid for the same events is not charged again: use one only to resume a plan, and
-        never to repeat a release with fresh noise.
+        by its sums. `neighbours` and `unit` are those for which the noise was sized; events that
+        name other neighbours than `add_remove` keep their own. A `key` that has paid for the same
+        events is not charged again: use one only to resume a plan, and never to repeat a release
+        with fresh noise. `description` and `analyst` go in the audit trail. With `dry_run` it
+        refuses or returns just the same, and nothing is kept.
         """
         given = tuple(events) if isinstance(events, Iterable) else (events,)
         if not given:
             raise InputError("There is nothing to charge: events is empty.")
-        with self._ledger(write=True) as ledger:
-            return ledger.spend(
-                merge(given),
+        given = sized_for(checked_neighbours(neighbours), given)
+        if (shared := shared_neighbours(given)) is None:
+            raise InputError(
+                "Some of these events are for replacement, and some are not. Charge them apart."
+            )
+        with self._store.transaction(write=True, keep=not dry_run) as db:
+            return Ledger(db).spend(
+                given,
                 delta=None if delta is None else checked_delta(delta),
-                neighbours=checked_neighbours(neighbours),
+                neighbours=shared if given else neighbours,
                 unit=checked_unit(unit),
                 description=_text("description", description),
                 analyst=self._acting(analyst),
@@ -128,9 +137,10 @@ class Budget(_Account):
     """Everything charged here is together (epsilon, delta)-DP, however each spend was chosen.
 
     With a `path` the budget is a SQLite file that any number of processes can share; an existing
-    file is opened if its terms are the same. `neighbours` and `unit`, unless given, are those of
-    the first charge. A budget for replacement charges add-or-remove releases at twice their
-    distance. A release for another unit is refused.
+    file is opened if its terms are the same. A release for another `unit` is refused, and so is
+    one that is untrue for the budget's `neighbours`. A budget for replacement charges the other
+    two kinds at twice their distance. Unless given, both are those of the first charge, but then
+    `add_remove` gives way to `blank` once a release that shows the row counts is charged.
     """
 
     def __init__(
@@ -150,11 +160,12 @@ class Budget(_Account):
         super().__init__(Store(None if path is None else Path(path).absolute()), analyst, None)
         with self._store.transaction(create=True) as db:
             ledger = Ledger.begin(db, terms, neighbours, unit)
-        protects_same = neighbours in (None, ledger.neighbours) and unit in (None, ledger.unit)
+            fixed = None if ledger.may_weaken else ledger.neighbours
+        protects_same = neighbours in (None, fixed) and unit in (None, ledger.unit)
         if ledger.terms != terms or not protects_same:
             raise InputError(
                 f"The budget {self.path} exists with {ledger.terms}, for neighbours "
-                f"{ledger.neighbours or 'not yet fixed'} and unit {ledger.unit or 'not yet fixed'}"
+                f"{fixed or 'not yet fixed'} and unit {ledger.unit or 'not yet fixed'}"
                 ", and terms never change. Open it as it is, or name another file."
             )
         self._terms = terms
@@ -188,6 +199,11 @@ class Budget(_Account):
     def spent(self) -> Cost:
         with self._ledger() as ledger:
             return ledger.terms.cost(ledger.spent)
+
+    def paid(self, key: str) -> bool:
+        """Whether anything has been charged under this `key`."""
+        with self._ledger() as ledger:
+            return ledger.paid(key)
 
     def reserve(
         self,

@@ -8,8 +8,16 @@ from typing import Any
 
 from fedsim.dp.budget.entries import Action, Charge, Entry
 from fedsim.dp.budget.rules import Amount, Terms
-from fedsim.dp.events import Event, Neighbours, event_from_dict
+from fedsim.dp.events import Event, Neighbours, change_in_words, event_from_dict, merge, sized_for
 from fedsim.errors import BudgetExceededError, InputError, suggest
+
+# Version 0.1.0 booked runs and synthesis across sites as add_remove, though they show row counts.
+_SHOWED_COUNTS = """neighbours = 'add_remove' AND (
+    key IS NOT NULL AND description GLOB 'fedsim run *'
+    OR description GLOB 'synthetic data by *, across sites'
+    OR description GLOB 'DP-SGD on a *, taking the number of *s as public*')"""
+_NEIGHBOURS = f"iif({_SHOWED_COUNTS}, 'blank', neighbours)"
+_COLUMNS = f"*, {_NEIGHBOURS} AS holds_for"
 
 
 class Ledger:
@@ -24,8 +32,23 @@ class Ledger:
         self.spent = Amount.parse(last["spent"]) if last else Amount()
         self.reserved = Amount.parse(last["reserved"]) if last else Amount()
         first = self._row("action = 'spend' ORDER BY number")
-        self.neighbours: Neighbours | None = terms["neighbours"] or (first or terms)["neighbours"]
+        self._stated: Neighbours | None = terms["neighbours"]
+        self._first: Neighbours | None = first["neighbours"] if first else None
         self.unit: str | None = terms["unit"] or (first or terms)["unit"]
+
+    @property
+    def neighbours(self) -> Neighbours | None:
+        """Those for which everything charged so far is within the budget."""
+        named = self._stated or self._first
+        return "blank" if named == "add_remove" and self._row("holds_for = 'blank'") else named
+
+    @property
+    def may_weaken(self) -> bool:
+        """Whether it holds for adding or removing only because no charge has shown a count yet."""
+        return self._stated is None and self.neighbours == "add_remove"
+
+    def paid(self, key: str) -> bool:
+        return self._row("key = ?", key) is not None
 
     @classmethod
     def begin(
@@ -54,7 +77,8 @@ class Ledger:
         return str(self._latest(reservation)["analyst"])
 
     def entries(self) -> list[Entry]:
-        return [self._entry(row) for row in self._db.execute("SELECT * FROM entries ORDER BY 1")]
+        rows = self._db.execute(f"SELECT {_COLUMNS} FROM entries ORDER BY 1")
+        return [self._entry(row) for row in rows]
 
     def spend(
         self,
@@ -75,21 +99,18 @@ class Ledger:
                 f"costs cannot be added. Make the release for one {self.unit}, or use a budget "
                 f"made with unit={unit!r}."
             )
-        if neighbours == "replace" and self.neighbours == "add_remove":
-            raise InputError(
-                "This budget protects adding or removing a unit, and a release made for "
-                "replacement can reveal how many there are. Make the release with "
-                "neighbours='add_remove', or use a budget made with neighbours='replace'."
-            )
-        written = json.dumps(sorted((event.to_dict() for event in events), key=repr))
-        paid = self._row("key = ? AND events = ? AND neighbours = ?", key, written, neighbours)
+        self._check_neighbours(neighbours)
+        # The entry has a column for the neighbours that all its events share.
+        plain = merge(replace(event, neighbours="add_remove") for event in events)
+        written = json.dumps(sorted((event.to_dict() for event in plain), key=repr))
+        paid = self._row("key = ? AND events = ? AND holds_for = ?", key, written, neighbours)
         if paid:
             return replace(self._charge(paid), repeated=True)
 
-        # Events are in terms of their own neighbours, so only a change of those costs more.
-        doubles = neighbours == "add_remove" and self.neighbours == "replace"
+        # Events are in terms of their own neighbours, so only a change to replacement costs more.
+        doubles = neighbours != "replace" and (self._stated or self._first) == "replace"
         amount = self.terms.price(
-            events, delta=delta, neighbours="replace" if doubles else "add_remove"
+            plain, delta=delta, neighbours="replace" if doubles else "add_remove"
         )
         if reservation is not None:
             self._check_holder(reservation, analyst)
@@ -160,6 +181,23 @@ class Ledger:
             message += f", besides {cost(self.reserved)} in reservations"
         raise BudgetExceededError(f"{message}. Nothing was charged.")
 
+    def _check_neighbours(self, release: Neighbours) -> None:
+        if release == "replace" and (self._stated or self._first or release) != "replace":
+            assert self.neighbours
+            raise InputError(
+                f"This budget protects {change_in_words(self.neighbours)}, and a release made for "
+                "replacement need not: it can reveal how many there are, or that one is blank. "
+                "Make the release with neighbours='add_remove', or use a budget made with "
+                "neighbours='replace'. Nothing was charged."
+            )
+        if release == "blank" and self._stated == "add_remove" == self.neighbours:
+            raise InputError(
+                "This budget protects adding or removing a unit, and this release reveals exactly "
+                "how many there are. Use a budget made with neighbours='blank' (`fedsim budget "
+                "create --neighbours blank`), which takes the counts as public. Nothing was "
+                "charged."
+            )
+
     def _check_holder(self, reservation: str, analyst: str) -> None:
         if analyst != (holder := self.holder(reservation)):
             raise BudgetExceededError(
@@ -176,7 +214,7 @@ class Ledger:
         return row
 
     def _row(self, condition: str, *values: object) -> sqlite3.Row | None:
-        query = f"SELECT * FROM entries WHERE {condition} LIMIT 1"
+        query = f"SELECT {_COLUMNS} FROM entries WHERE {condition} LIMIT 1"
         row: sqlite3.Row | None = self._db.execute(query, values).fetchone()
         return row
 
@@ -189,7 +227,7 @@ class Ledger:
             "reserved": str(self.reserved),
         }
         names, slots = ", ".join(columns), ", ".join(f":{name}" for name in columns)
-        query = f"INSERT INTO entries ({names}) VALUES ({slots}) RETURNING *"
+        query = f"INSERT INTO entries ({names}) VALUES ({slots}) RETURNING {_COLUMNS}"
         row: sqlite3.Row = self._db.execute(query, columns).fetchall()[0]
         return row
 
@@ -197,8 +235,8 @@ class Ledger:
         return self._charge(row) if row["action"] == "spend" else Entry(**self._common(row))
 
     def _charge(self, row: sqlite3.Row) -> Charge:
-        events = tuple(event_from_dict(stored) for stored in json.loads(row["events"]))
-        own = {name: row[name] for name in ("neighbours", "unit", "key")}
+        events = sized_for(row["holds_for"], map(event_from_dict, json.loads(row["events"])))
+        own = {"neighbours": row["holds_for"], "unit": row["unit"], "key": row["key"]}
         return Charge(**self._common(row), events=events, **own)
 
     def _common(self, row: sqlite3.Row) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from fedsim.dp import accounting
 from fedsim.dp.budget.entries import Charge, Entry
 from fedsim.dp.budget.ledger import Ledger
 from fedsim.dp.budget.rules import Cost, Rule
-from fedsim.dp.events import Event, Gaussian, Neighbours
+from fedsim.dp.events import Event, Gaussian, Neighbours, change_in_words
 
 if TYPE_CHECKING:
     from fedsim.dp.accounting import Guarantee
@@ -17,11 +17,6 @@ if TYPE_CHECKING:
 FORMAT = 1
 SLACK_WITHOUT_DELTA = 1e-5
 
-_NEIGHBOURS = {
-    "add_remove": "adding or removing one unit",
-    "replace": "replacing one unit",
-    None: "set by the first charge",
-}
 _RULES = {"basic": "basic (epsilons and deltas add)", "zcdp": "zcdp (rho adds)"}
 
 
@@ -40,6 +35,7 @@ class Statement:
 
     rule: Rule
     neighbours: Neighbours | None
+    may_weaken: bool = False  # from add_remove to blank, since no neighbours were stated
     unit: str | None
     total: Cost
     spent: Cost
@@ -55,8 +51,8 @@ class Statement:
 
         events: list[Event] = []
         for charge in (entry for entry in self.entries if isinstance(entry, Charge)):
-            if charge.neighbours == self.neighbours:
-                events += charge.events
+            if self.neighbours != "replace" or charge.neighbours == "replace":
+                events += plan_of(charge.events) or ()
             else:  # `doubled` cannot carry sampling over to a Rényi curve, so give it up
                 events += [
                     replace(event, sampling_rate=1) if isinstance(event, Gaussian) else event
@@ -84,7 +80,7 @@ class Statement:
         summary = [
             ("Budget", total),
             ("Rule", _RULES[self.rule]),
-            ("Neighbours", _NEIGHBOURS[self.neighbours]),
+            ("Neighbours", self._neighbours_in_words()),
             ("Unit", self.unit or "set by the first charge"),
             ("Spent", self.spent),
             ("Reserved", self.reserved),
@@ -106,12 +102,21 @@ class Statement:
             sections.append(_columns([header, *map(_entry_row, self.entries)]))
         return "\n\n".join(sections)
 
+    def _neighbours_in_words(self) -> str:
+        if self.neighbours is None:
+            return "set by the first charge"
+        words = change_in_words(self.neighbours)
+        if self.may_weaken:
+            return f"{words}, until a release that shows the row counts is charged"
+        return words if self.neighbours == "add_remove" else f"{words}; row counts are public"
+
 
 def statement_of(ledger: Ledger) -> Statement:
     terms = ledger.terms
     return Statement(
         rule=terms.rule,
         neighbours=ledger.neighbours,
+        may_weaken=ledger.may_weaken,
         unit=ledger.unit,
         total=replace(terms.cost(ledger.total), epsilon=terms.epsilon),
         spent=terms.cost(ledger.spent),

@@ -49,7 +49,7 @@ class Store:
 
     @contextmanager
     def transaction(
-        self, *, write: bool = False, create: bool = False
+        self, *, write: bool = False, create: bool = False, keep: bool = True
     ) -> Iterator[sqlite3.Connection]:
         """All or nothing, alone among writers, and on disk before the block is left."""
         try:
@@ -60,6 +60,8 @@ class Store:
                     _lay_out(db)
                 self._check_format(db)
                 yield db
+                if not keep:
+                    db.rollback()
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 raise FedsimError(

@@ -10,10 +10,12 @@ from fedsim.dp.events import (
     Gaussian,
     Neighbours,
     PureDP,
+    change_in_words,
     checked_delta,
     checked_neighbours,
     checked_number,
     checked_unit,
+    sized_for,
 )
 from fedsim.dp.mechanisms.arguments import checked_size
 from fedsim.errors import InputError
@@ -52,7 +54,8 @@ class Price:
     unit: str = "record"
 
     def __post_init__(self) -> None:
-        checked_neighbours(self.neighbours)
+        events = sized_for(checked_neighbours(self.neighbours), self.events)
+        object.__setattr__(self, "events", events)
         checked_unit(self.unit)
 
     @classmethod
@@ -66,8 +69,9 @@ class Price:
     @property
     def guarantee(self) -> str:
         delta = f", delta {self.delta:.3g}" if self.delta else ""
-        change = "replacing" if self.neighbours == "replace" else "adding or removing"
-        return f"epsilon {self.epsilon:.4g}{delta}, for {change} one {self.unit}"
+        return (
+            f"epsilon {self.epsilon:.4g}{delta}, for {change_in_words(self.neighbours, self.unit)}"
+        )
 
     def charge(self, budget: "Spendable | None", description: str) -> None:
         if (budget := checked_budget(budget)) is None:

@@ -66,9 +66,11 @@ def train_private(
 ) -> TrainedModel:
     """Trains a copy of `model` by DP-SGD (Abadi et al. 2016).
 
-    The guarantee is for adding or removing one record, or all the rows of one of `persons`. Their
-    number sets the sampling rate and is taken as public; to keep it private, give any fair guess
-    as `public_size`. Delta defaults to the smaller of 1e-5 and a tenth of one over that number.
+    The guarantee is for one record, or all the rows of one of `persons`. Their number sets the
+    sampling rate and is taken as public, so the neighbours are `blank`. For `add_remove`, give any
+    fair guess as `public_size`.
+
+    Delta defaults to the smaller of 1e-5 and a tenth of one over that number.
     The model and settings are checked, and `budget` charged, before any feature or target is used.
 
     The default loss is cross-entropy for whole-number targets, and squared error for others.
@@ -98,7 +100,7 @@ def train_private(
         events=events,
         epsilon=accounting.epsilon(events, delta=delta),
         delta=delta,
-        neighbours="add_remove",
+        neighbours="blank" if public_size is None else "add_remove",
         unit="record" if persons is None else "person",
     )
     # The sampling rate, which the ledger shows, gives the number of units away.

@@ -31,7 +31,7 @@ _CARD_KEY = "fedsim.generator"
 
 
 class Privacy(Settings):
-    """The guarantee for adding or removing one row. No epsilon means that there is none.
+    """The guarantee for one row, for its events' neighbours. No epsilon means that there is none.
 
     Across sites it is each site's guarantee. `reproducible` says that the caller supplied the
     noise: whoever can repeat that stream can remove it.

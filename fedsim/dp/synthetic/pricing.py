@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fedsim.dp import accounting
-from fedsim.dp.events import ZCDP, ApproximateDP, Event, Gaussian, checked_delta, checked_number
+from fedsim.dp.events import (
+    ZCDP,
+    ApproximateDP,
+    Event,
+    Gaussian,
+    Neighbours,
+    checked_delta,
+    checked_number,
+    sized_for,
+)
 from fedsim.dp.mechanisms.release import checked_budget
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.dp.synthetic.generator import Privacy
@@ -26,6 +35,7 @@ class Price:
     delta: float
     threshold_delta: float = 0.0
     training: StepPlan | None = None
+    neighbours: Neighbours = "add_remove"
 
     @property
     def events(self) -> tuple[Event, ...]:
@@ -34,7 +44,9 @@ class Price:
         events: list[Event] = [ZCDP(rho=self.rho)]
         if self.threshold_delta:
             events.append(ApproximateDP(epsilon=0, delta=self.threshold_delta))
-        return (*events, self.training.event()) if self.training else tuple(events)
+        if self.training:
+            events.append(self.training.event())
+        return sized_for(self.neighbours, events)
 
     def charge(self, budget: "Spendable | None", description: str) -> None:
         if (budget := checked_budget(budget)) is not None:

@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 
+from fedsim.dp import accounting
 from fedsim.dp.events import (
     ZCDP,
     ApproximateDP,
@@ -79,3 +80,23 @@ def test_merging_adds_like_events_in_order_and_drops_empty_ones():
 def test_a_bare_number_is_not_an_event():
     with pytest.raises(InputError, match="PureDP"):
         merge(0.1)
+
+
+@pytest.mark.parametrize(
+    ("named", "asked", "holds_for", "epsilon"),
+    [
+        (["add_remove", "add_remove"], "add_remove", "add_remove", 2),
+        (["add_remove", "add_remove"], "blank", "blank", 2),
+        (["add_remove", "blank"], "add_remove", "blank", 2),
+        (["add_remove", "blank"], "replace", "replace", 4),
+        (["replace", "replace"], "add_remove", "replace", 2),
+        (["replace", "replace"], "replace", "replace", 2),
+        (["blank", "replace"], "blank", "replace", 4),
+    ],
+)
+def test_a_guarantee_names_only_neighbours_for_which_every_event_holds(
+    named, asked, holds_for, epsilon
+):
+    events = [event_from_dict(PureDP(epsilon=1, neighbours=each).to_dict()) for each in named]
+    found = accounting.guarantee(events, delta=0, neighbours=asked)
+    assert (found.neighbours, found.epsilon) == (holds_for, epsilon)

@@ -294,3 +294,52 @@ def test_a_description_cannot_forge_a_line_of_the_report():
 def test_a_budget_in_memory_cannot_be_duplicated():
     with pytest.raises(InputError, match="Give it a path"):
         copy.deepcopy(Budget(1))
+
+
+@pytest.mark.parametrize(
+    ("protects", "costs"),
+    [
+        ("add_remove", {"add_remove": 1, "blank": None, "replace": None}),
+        ("blank", {"add_remove": 1, "blank": 1, "replace": None}),
+        ("replace", {"add_remove": 2, "blank": 2, "replace": 1}),
+    ],
+)
+def test_a_budget_takes_only_events_that_are_true_for_its_neighbours(make, protects, costs):
+    budget = make(10, neighbours=protects)
+    for neighbours, cost in costs.items():
+        event = PureDP(epsilon=1, neighbours=neighbours)
+        if cost is None:
+            with pytest.raises(InputError, match=f"made with neighbours='{neighbours}'"):
+                budget.spend(event, description="a count")
+        else:
+            charge = budget.spend(event, description="a count")
+            assert (charge.cost.epsilon, charge.events) == (cost, (event,))
+    assert budget.spent.epsilon == sum(filter(None, costs.values()))
+    assert budget.statement().neighbours == protects
+
+
+def test_a_budget_with_no_stated_neighbours_claims_only_what_its_charges_share(make):
+    budget = make(10)
+    spend(budget, 1)
+    assert budget.statement().neighbours == "add_remove"
+    assert "until a release that shows the row counts" in budget.report()
+    spend(budget, 1, neighbours="blank")
+    spend(budget, 1)
+    statement = budget.statement()
+    assert (statement.neighbours, statement.spent.epsilon) == ("blank", 3)
+    assert {each.neighbours for each in statement.if_fixed_in_advance} == {"blank"}
+    assert "adding or removing" not in budget.report()
+
+
+def test_events_for_replacement_are_not_charged_together_with_others(make):
+    events = [PureDP(epsilon=1), PureDP(epsilon=1, neighbours="replace")]
+    with pytest.raises(InputError, match="apart"):
+        make(10).spend(events, description="two counts")
+
+
+def test_a_dry_run_refuses_what_a_charge_would_and_keeps_nothing(make):
+    budget = make(1)
+    assert spend(budget, 1, unit="site", key="plan", dry_run=True).cost.epsilon == 1
+    with pytest.raises(BudgetExceededError):
+        spend(budget, 1.5, dry_run=True)
+    assert (budget.entries(), budget.statement().unit, budget.paid("plan")) == ([], None, False)

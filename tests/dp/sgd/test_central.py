@@ -43,7 +43,7 @@ def test_one_call_gives_a_good_model_and_a_cost_that_another_accountant_confirms
     assert 1.97 < result.epsilon <= 2
     assert other.get_epsilon(1e-5) == pytest.approx(result.epsilon, rel=0.01)
     assert budget.remaining.epsilon == pytest.approx(3 - result.epsilon)
-    assert "adding or removing one record" in str(result)
+    assert "swapping one record for a blank" in str(result)
     # The new GroupNorm learns, and the caller's model keeps its BatchNorm and its weights.
     assert isinstance(result.model[1], nn.GroupNorm)
     assert (result.model[1].weight != 1).all()
@@ -201,3 +201,11 @@ def test_one_unit_moves_a_bins_score_by_at_most_one(quantile):
         ]
         assert np.abs(moves).max() <= 1
         assert _rank_scores(counts, quantile).max() == 0
+
+
+def test_only_a_public_size_keeps_the_number_of_rows_private(task):
+    budget = Budget(3, 1e-5, neighbours="add_remove")
+    with pytest.raises(InputError, match="reveals exactly how many"):
+        train_private(**task, epsilon=1, budget=budget)
+    result = train_private(**task, epsilon=1, budget=budget, public_size=1000)
+    assert "adding or removing one record" in str(result)
