@@ -14,13 +14,14 @@ from fedsim.clients.host import Host
 from fedsim.clients.ledger import Entries, Ledger, State
 from fedsim.clients.masking import field_of
 from fedsim.clients.messages import ARRAYS, Failure, failure, number_of, pack, unpack
-from fedsim.data.splits import Keys
+from fedsim.data.population import Indices
+from fedsim.data.splits import Keys, Mask
 from fedsim.errors import InputError, ProtocolError
 from fedsim.vertical import mechanisms
 from fedsim.vertical.mechanisms import Terms
 from fedsim.vertical.parts import ABSENT, Part, Party, fit_part, places_of, unit_rows
 
-JOIN, FIT, SCORE = "query.join", "train.fit", "query.level"
+JOIN, FIT, QUOTE, SCORE = "query.join", "train.fit", "query.quote", "query.level"
 PART, ACCOUNTS = 0, 1  # the numbers of a party's two states, each of which keeps the other
 PAST_CAP = "would pass the cap"
 
@@ -71,7 +72,7 @@ class _Lender:
         self._seed = lenders.seed
 
     def answer(self, message: Message) -> Message:
-        steps = {JOIN: self._join, FIT: self._fit, SCORE: self._score}
+        steps = {JOIN: self._join, FIT: self._fit, QUOTE: self._quote, SCORE: self._score}
         try:
             if message.metadata.message_type not in steps:
                 raise ProtocolError("A party only joins, fits and scores.")
@@ -98,13 +99,34 @@ class _Lender:
         self._ledger.keep(State(self._site, PART, self._part.model_dump_json().encode(), ACCOUNTS))
         return {}
 
+    def _quote(self, message: Message) -> dict[str, NDArray[Any]]:
+        """Who would be scored anew. It follows from the keys asked about so far, and is free."""
+        return {"due": self._accounts(message)[2]}
+
     def _score(self, message: Message) -> dict[str, NDArray[Any]]:
         """A level that was told before is told again for nothing, unless asked for afresh."""
-        keys, table = self._people(message)
+        accounts, places, due = self._accounts(message)
+        accounts["uses"][places[due]] += 1
+        events = [self._terms.level_event()] if due.any() else []
+        self._ledger.book(self._site, SCORE, number_of(message), events)
+        if due.any():
+            part, table = self._part, self._people(message)[1]
+            assert part is not None
+            rows = unit_rows(part.encoder, table[due])
+            levels = np.array(part.levels)[mechanisms.score_bins(rows, np.array(part.weights))]
+            accounts["level"][places[due]] = mechanisms.randomise(
+                levels, self._terms.score_levels, self._terms, secret_stream(self._seed, message)
+            )
+            self._ledger.keep(State(self._site, ACCOUNTS, accounts.tobytes(), PART))
+        return {"levels": accounts["level"][places]}
+
+    def _accounts(self, message: Message) -> tuple[NDArray[Any], Indices, Mask]:
+        """A copy of the accounts, each named person's place in it, and who is due a new level."""
+        keys, _ = self._people(message)
         afresh = array_of(message, "afresh", np.bool_, len(keys))
         optional = array_of(message, "optional", np.bool_, len(keys))
-        part, stored = self._part, self._ledger.state(self._site, ACCOUNTS)
-        if part is None or stored is None:
+        stored = self._ledger.state(self._site, ACCOUNTS)
+        if self._part is None or stored is None:
             raise ProtocolError("The party has no fitted part on its ledger.")
         accounts = np.frombuffer(stored, _ACCOUNT)
         unseen = keys[places_of(keys, accounts["key"]) == ABSENT]
@@ -119,18 +141,7 @@ class _Lender:
                 f"A new score for {over:,} of these {len(keys):,} people {PAST_CAP} of epsilon "
                 f"{self._terms.cap:g}: they were used in the fit, or scored before."
             )
-        due = np.flatnonzero(wanted & allowed)
-        accounts["uses"][places[due]] += 1
-        events = [self._terms.level_event()] if len(due) else []
-        self._ledger.book(self._site, SCORE, number_of(message), events)
-        if len(due):
-            rows = unit_rows(part.encoder, table.take(due))
-            levels = np.array(part.levels)[mechanisms.score_bins(rows, np.array(part.weights))]
-            accounts["level"][places[due]] = mechanisms.randomise(
-                levels, self._terms.score_levels, self._terms, secret_stream(self._seed, message)
-            )
-            self._ledger.keep(State(self._site, ACCOUNTS, accounts.tobytes(), PART))
-        return {"levels": accounts["level"][places]}
+        return accounts, places, wanted & allowed
 
     def _people(self, message: Message) -> tuple[Keys, pd.DataFrame]:
         keys = array_of(message, "keys", np.uint64)

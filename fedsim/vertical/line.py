@@ -19,7 +19,7 @@ from fedsim.engines.launch import open_engine
 from fedsim.errors import BudgetExceededError, TrainingError
 from fedsim.federation.folder import LEDGER
 from fedsim.plan.scenario import Engine
-from fedsim.vertical.lenders import FIT, JOIN, PAST_CAP, SCORE, Lenders, array_of
+from fedsim.vertical.lenders import FIT, JOIN, PAST_CAP, QUOTE, SCORE, Lenders, array_of
 from fedsim.vertical.parts import ABSENT
 
 
@@ -41,11 +41,16 @@ class Line:
     def fit(self, keys: Keys, held: Mask, signal: Floats) -> None:
         self._ask(FIT, keys, held, signal=signal)
 
+    def quote(self, keys: Keys, held: Mask, *, afresh: bool, skip_spent: bool) -> int:
+        """How many parties `score` would draw new levels from. If any would refuse, this does."""
+        replies = self._ask(QUOTE, keys, held, **_wishes(keys, afresh, skip_spent))
+        return sum(bool(array_of(reply, "due", np.bool_).any()) for _, _, reply in replies)
+
     def score(
         self, keys: Keys, held: Mask, *, afresh: bool = False, skip_spent: bool = False
     ) -> Indices:
         levels = np.full(held.shape, ABSENT)
-        wishes = {"afresh": np.full(len(keys), afresh), "optional": np.full(len(keys), skip_spent)}
+        wishes = _wishes(keys, afresh, skip_spent)
         for column, rows, reply in self._ask(SCORE, keys, held, **wishes):
             levels[rows, column] = array_of(reply, "levels", np.int8, len(rows))
         return levels
@@ -79,6 +84,10 @@ class Line:
                 raise TrainingError(reason)
             answers.append((self._ids.index(site), asked[site], reply))
         return answers
+
+
+def _wishes(keys: Keys, afresh: bool, skip_spent: bool) -> dict[str, Mask]:
+    return {"afresh": np.full(len(keys), afresh), "optional": np.full(len(keys), skip_spent)}
 
 
 @contextmanager

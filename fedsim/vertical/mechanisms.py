@@ -82,7 +82,7 @@ class Terms(Settings):
 
     def fit_event(self) -> Gaussian:
         noise = gaussian_noise_for(epsilon=self.epsilon, delta=self.delta) if self.private else 0
-        return Gaussian(noise_multiplier=noise, neighbours="blank")
+        return Gaussian(noise_multiplier=noise, neighbours="replace")
 
     def fit_filter(self) -> PrivacyFilter:
         """Splits `fit_event`. A filter prices a count that moves by 1, and a replaced row moves
@@ -93,7 +93,7 @@ class Terms(Settings):
     def level_event(self) -> Event:
         if not self.private:
             return self.fit_event()
-        return PureDP(epsilon=self.epsilon, neighbours="blank")
+        return PureDP(epsilon=self.epsilon, neighbours="replace")
 
 
 def deviation_of(privacy_filter: PrivacyFilter, *, sensitivity: float, share: float) -> float:

@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedsim.federation.folder import LEDGER
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
 from fedsim.settings import Settings
 from fedsim.vertical.mechanisms import Terms
 
-RESULT = "result.json"
+RESULT, REPORT, PARTS = "result.json", "report.html", "parts"
 SCORE_NAMES = {"auc": "AUC", "accuracy": "Accuracy", "r2": "R²", "rmse": "RMSE", "loss": "Loss"}
 
 JOIN_NOTICE = Notice(
@@ -63,11 +64,11 @@ class VerticalResult(Settings):
 
     @property
     def report(self) -> Path:
-        return self.folder / "report.html"
+        return self.folder / REPORT
 
     def part_path(self, site: int) -> Path:
         name = re.sub(r"\W+", "-", self.parties[site].name)[:40]
-        return self.folder / "parts" / f"{site + 1}-{name}.json"
+        return self.folder / PARTS / f"{site + 1}-{name}.json"
 
     def guarantee(self) -> dict[str, str]:
         if not self.private:
@@ -87,6 +88,14 @@ class VerticalResult(Settings):
             "Not covered": "The label holder's part of the model, its predictions and the "
             f"held-out scores are exact in its own data, and must stay at {self.label_holder}.",
         }
+
+
+def is_part_of_run(path: Path, folder: Path) -> bool:
+    """Whether writing `path` could harm the run in `folder`. SQLite keeps files beside a ledger."""
+    path, folder = path.resolve(), folder.resolve()
+    name = path.name.casefold()
+    is_named = name in (RESULT, REPORT) or name.startswith((LEDGER, "."))
+    return path.is_relative_to(folder / PARTS) or (path.parent == folder and is_named)
 
 
 def write_vertical_page(result: VerticalResult) -> Path:

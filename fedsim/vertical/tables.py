@@ -1,11 +1,14 @@
 """Each party's table, read apart from the others'."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedsim.data.options import ReadingOptions
 from fedsim.data.population import Layout
 from fedsim.data.reading import find_column, kind_of, read_table
 from fedsim.data.reading.names import match_column
@@ -18,14 +21,52 @@ from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import EVERY_OTHER_NUMBER
 from fedsim.errors import InputError, suggest
+from fedsim.settings import parse
 from fedsim.vertical.parts import Party
 
 Tables = Mapping[str, Source] | Sequence[Source]
+Reading = ReadingOptions | Mapping[str, Any]
 
 MOST_COLUMNS = 2000
 
 
-def name_tables(tables: Tables, known: Sequence[str] = ()) -> dict[str, Source]:
+@dataclass(frozen=True)
+class PartyFile:
+    """A party's table, and how that table is laid out and spelt."""
+
+    name: str
+    source: Source
+    reading: ReadingOptions
+
+
+def party_files(
+    tables: Tables,
+    reading: Reading | None = None,
+    party_reading: Mapping[str, Reading] | None = None,
+    *,
+    known: Sequence[str] = (),
+) -> dict[str, PartyFile]:
+    """`reading` is for every table, and a party's entry in `party_reading` overrides it."""
+    sources, own = _name_tables(tables, known), party_reading or {}
+    for name in own:
+        if name not in sources:
+            raise _no_such_party(name, sources)
+
+    def given(options: Reading | None) -> dict[str, Any]:
+        return options.given() if isinstance(options, ReadingOptions) else dict(options or {})
+
+    def options_of(name: str) -> ReadingOptions:
+        options = given(reading) | given(own.get(name))
+        return parse(ReadingOptions, options, source=f"The reading options of {name}")
+
+    return {name: PartyFile(name, source, options_of(name)) for name, source in sources.items()}
+
+
+def _no_such_party(name: str, parties: Iterable[str]) -> InputError:
+    return InputError(f"There is no party {name!r}. The parties are: {', '.join(parties)}.")
+
+
+def _name_tables(tables: Tables, known: Sequence[str]) -> dict[str, Source]:
     """A list's parties are named after their files, or else are the `known` ones in order."""
     if isinstance(tables, str | Path | pd.DataFrame) or len(tables) < 2:
         raise InputError("A vertical federation needs a table for each of two or more parties.")
@@ -46,10 +87,11 @@ def name_tables(tables: Tables, known: Sequence[str] = ()) -> dict[str, Source]:
     return dict(zip(names, sources, strict=True))
 
 
-def read_keyed(name: str, source: Source, key: str, **hints: object) -> tuple[Keys, pd.DataFrame]:
+def read_keyed(file: PartyFile, key: str, **hints: object) -> tuple[Keys, pd.DataFrame]:
     """The digest of each row's key, and the table with the key as its index."""
+    name, hints = file.name, hints | file.reading.given()
     try:
-        table = read_table(source, expected=(key,), verbatim=(key,), **hints)
+        table = read_table(file.source, expected=(key,), verbatim=(key,), **hints)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     written = (
@@ -69,12 +111,10 @@ def read_keyed(name: str, source: Source, key: str, **hints: object) -> tuple[Ke
 
 
 def read_parties(
-    sources: Mapping[str, Source], data: DataSettings, *, key: str, label_holder: str | None
+    files: Mapping[str, PartyFile], data: DataSettings, *, key: str, label_holder: str | None
 ) -> tuple[dict[str, Party], str, Floats, list[str]]:
     """The parties, the label holder's name, its targets (NaN where missing), and notes."""
-    read = {
-        name: read_keyed(name, each, key, columns=data.columns) for name, each in sources.items()
-    }
+    read = {name: read_keyed(each, key, columns=data.columns) for name, each in files.items()}
     headers = {name: list(table.columns) for name, (_, table) in read.items()}
     everything = [column for header in headers.values() for column in header]
     for column in (*data.ignore, *(each for each in data.columns if each != EVERY_OTHER_NUMBER)):
@@ -115,7 +155,7 @@ def read_parties(
 def _label_holder(headers: Mapping[str, list[str]], target: str, named: str | None) -> str:
     if named is not None:
         if named not in headers:
-            raise InputError(f"There is no party {named!r}. The parties are: {', '.join(headers)}.")
+            raise _no_such_party(named, headers)
         return named
     holders = [name for name, header in headers.items() if match_column(target, header)]
     if not holders:

@@ -14,12 +14,13 @@ from fedsim.clients.messages import ARRAYS, pack, unpack
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import hold_out_persons, keys_of
+from fedsim.dp import Budget
 from fedsim.engines.local import LocalGrid
 from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.metrics import scores
 from fedsim.vertical.lenders import FIT, SCORE, Lenders
 from fedsim.vertical.mechanisms import Terms
-from fedsim.vertical.tables import read_parties
+from fedsim.vertical.tables import party_files, read_parties
 from fedsim.workflows.vertical import predict_vertical, train_vertical
 
 
@@ -87,7 +88,7 @@ def test_each_party_books_its_share_of_epsilon(trained):
     for party in trained.parties:
         assert party.fit_events == [trained.terms.fit_event().to_dict()]
         assert party.level_events == [
-            {"mechanism": "pure_dp", "epsilon": 3, "count": 1, "neighbours": "blank"}
+            {"mechanism": "pure_dp", "epsilon": 3, "count": 1, "neighbours": "replace"}
         ]
 
 
@@ -213,7 +214,7 @@ def test_neither_editing_the_cap_nor_removing_the_ledger_resets_it(run):
 
 def test_a_party_refuses_requests_that_would_use_a_person_twice():
     data = DataSettings(target="default")
-    parties = read_parties(banks(200), data, key="id", label_holder=None)[0]
+    parties = read_parties(party_files(banks(200)), data, key="id", label_holder=None)[0]
     terms, keys = Terms(epsilon=3, delta=1e-5, cap=3), parties["cards"].keys
     lenders = Lenders(parties={1: parties["cards"], 2: parties["savings"]}, parts={}, terms=terms)
     grid, numbers = LocalGrid(copy.deepcopy(lenders.only([1]))), iter(range(1, 99))
@@ -298,6 +299,129 @@ def test_the_command_trains_and_predicts_from_files(cli, tmp_path):
     predicted = pd.read_csv("out.csv")
     assert predicted["id"].tolist() == [f"c{number}" for number in range(5000, 5030)]
     assert (predicted["scores_used"] == 2).all()
+
+
+def private(tmp_path, **settings):
+    return train(banks(600), tmp_path / "run", reproducible=False, **settings)
+
+
+def test_training_and_each_new_score_are_charged_for_replacing_a_person(tmp_path):
+    budget = Budget(25, 1e-5)
+    run = private(tmp_path, cap=27, budget=budget).folder
+    assert (budget.spent.epsilon, budget.spent.delta) == (9, 1e-5)
+    new = banks(20, start=5000)
+    spent = []
+    for tables, afresh in (
+        (new, False),
+        (new, False),
+        (new, True),
+        (new | {"cards": banks(20, start=9000)["cards"]}, True),
+    ):
+        predict_vertical(run, tables, afresh=afresh, budget=budget)
+        spent.append(budget.spent.epsilon)
+    assert spent == [15, 15, 21, 24]
+    assert {(each.unit, each.neighbours) for each in budget.entries()} == {("person", "replace")}
+
+
+def test_a_budget_for_blanks_is_charged_the_same(tmp_path):
+    budget = Budget(9, 1e-5, neighbours="blank")
+    private(tmp_path, budget=budget)
+    assert budget.spent.epsilon == 9
+
+
+@pytest.mark.parametrize(
+    ("terms", "settings", "message"),
+    [
+        ({"epsilon": 8}, {}, "needs epsilon 9"),
+        ({"neighbours": "add_remove"}, {}, "adding or removing"),
+        ({"unit": "record"}, {}, "protects one record"),
+        ({}, {"epsilon": math.inf}, "no noise"),
+        ({}, {"reproducible": True}, "reproducible"),
+        ({}, {"target": "defalt"}, "No party has the target"),
+        ({}, {"positive": "yess"}, "no class 'yess'"),
+    ],
+)
+def test_refused_training_charges_nothing_and_leaves_no_folder(tmp_path, terms, settings, message):
+    budget = Budget(**{"epsilon": 20, "delta": 1e-5} | terms)
+    with pytest.raises((InputError, BudgetExceededError), match=message):
+        train(banks(200), tmp_path / "run", budget=budget, **{"reproducible": False} | settings)
+    assert budget.entries() == []
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_is_taken_is_refused_before_the_charge(run):
+    budget = Budget(20, 1e-5)
+    with pytest.raises(InputError, match="not empty"):
+        train(banks(200), run, reproducible=False, budget=budget)
+    assert budget.entries() == []
+
+
+def test_a_refusal_by_one_party_or_by_the_budget_costs_nobody_anything(tmp_path):
+    run, new, budget = private(tmp_path).folder, banks(20, start=5000), Budget(5)
+    without_savings = new | {"savings": banks(20, start=9000)["savings"]}
+    with pytest.raises(BudgetExceededError, match="needs epsilon 6"):
+        predict_vertical(run, new, budget=budget)
+    predict_vertical(run, without_savings, afresh=True)
+    with pytest.raises(BudgetExceededError, match="cards gave no answer"):
+        predict_vertical(run, new, afresh=True, budget=budget)
+    assert budget.entries() == []
+    without_cards = new | {"cards": banks(20, start=9000)["cards"]}
+    assert (predict_vertical(run, without_cards, afresh=True)["scores_used"] == 1).all()
+
+
+def write_files(tables):
+    for name, table in tables.items():
+        table.to_csv(f"{name}.csv", index=False)
+    return [f"{name}.csv" for name in tables]
+
+
+def test_an_output_that_cannot_be_written_or_would_do_harm_is_refused_before_the_charge(
+    cli, tmp_path
+):
+    private(tmp_path)
+    budget = Budget(6, path=tmp_path / "budget.csv")
+    (tmp_path / "folder.csv").mkdir()
+    words = ["vertical", "predict", "run", *write_files(banks(20, start=5000))]
+    words += ["--afresh", "--budget", "budget.csv", "--out"]
+    harmful = ["cards.csv", "budget.csv", "run/result.json", "run/ledger.sqlite", "run/parts/1.csv"]
+    for out in ("p.xlsx", "folder.csv", "cards.csv/p.csv", *harmful):
+        assert cli(*words, out).exit_code == 2
+    assert cli(*words, "run/predictions.csv").exit_code == 0  # so the cap is whole as well
+    assert budget.spent.epsilon == 6
+
+
+def test_each_file_is_read_by_its_own_options_and_the_model_keeps_none(cli):
+    def write_cards(table):
+        table = table.rename(columns={"spend": "траты"}).round(3)
+        table.to_csv("cards.csv", index=False)
+        table.to_csv("russian.csv", index=False, sep=";", decimal=",", encoding="cp1251")
+
+    russian = ["lender.csv", "cards=russian.csv", "savings.csv"]
+    russian += ["--read", "cards.encoding=cp1251", "--read", "cards.decimal=,"]
+    write_files(tables := banks(600))
+    write_cards(tables["cards"])
+    options = ["--key", "id", "--target", "default", "--epsilon", "inf", "--out", "run"]
+    assert cli("vertical", "train", *russian, *options).exit_code == 0
+    plain = write_files(new := banks(50, start=5000))
+    write_cards(new["cards"])
+    for out, words in (("a.csv", plain), ("b.csv", [*russian, "--decimal", "."])):
+        assert cli("vertical", "predict", "run", *words, "--afresh", "--out", out).exit_code == 0
+    assert pd.read_csv("a.csv").equals(pd.read_csv("b.csv"))
+    for read, message in (("card.decimal=,", "no party 'card'"), ("cards", "write it as")):
+        said = cli("vertical", "predict", "run", *plain, "--read", read, "--out", "c.csv")
+        assert message in said.output
+
+
+def test_the_split_is_secret_unless_the_run_is_reproducible(wire, tmp_path):
+    for name, reproducible in zip("abcd", (True, True, False, False), strict=True):
+        train(banks(600), tmp_path / name, reproducible=reproducible)
+    a, b, c, d = (each[2]["keys"] for each in wire if each[:2] == (FIT, 1))
+    assert a == b
+    assert c != a != d != c
+
+
+def test_the_default_delta_does_not_follow_the_count_of_rows(tmp_path):
+    assert train(banks(12_000), tmp_path).terms.delta == 1e-5 / 3
 
 
 @pytest.mark.slow

@@ -3,16 +3,51 @@ from typing import Any
 
 import click
 
-from fedsim.cli.options import out_option
+from fedsim.cli.options import Command, out_option, reading_options
 from fedsim.errors import InputError
 
 tables_argument = click.argument("tables", nargs=-1, required=True, metavar="[NAME=]TABLE...")
-engine_option = click.option(
-    "--engine",
-    type=click.Choice(["local", "ray"]),
-    default="local",
-    help="One process (the default), or Ray workers.",
-)
+
+
+def _by_party(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    options: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        party, _dot, option = name.rpartition(".")
+        if not (party and equals):
+            raise click.BadParameter(f"write it as cards.encoding=cp1251, not {text!r}.")
+        listed = [each.strip() for each in value.split(",")] if option == "names" else value
+        options.setdefault(party, {})[option.replace("-", "_")] = listed
+    return options
+
+
+def shared_options(command: Command) -> Command:
+    command = click.option(
+        "--read",
+        "party_reading",
+        multiple=True,
+        metavar="PARTY.OPTION=VALUE",
+        callback=_by_party,
+        help="A reading option for one party's table, such as cards.encoding=cp1251.",
+    )(command)
+    command = reading_options(command)
+    for option in (
+        click.option("--analyst", help="Who is asking: your login name by default."),
+        click.option("--reservation", help="Draw on this reservation in the budget."),
+        click.option(
+            "--budget",
+            type=click.Path(path_type=Path),
+            help="Charge this budget first (see `fedsim budget`).",
+        ),
+        click.option(
+            "--engine",
+            type=click.Choice(["local", "ray"]),
+            default="local",
+            help="One process (the default), or Ray workers.",
+        ),
+    ):
+        command = option(command)
+    return command
 
 
 @click.group()
@@ -25,7 +60,7 @@ def command() -> None:
 @click.option("--key", required=True, metavar="COLUMN", help="Names the person in every table.")
 @click.option("--target", required=True, metavar="COLUMN", help="The column to predict.")
 @click.option("--epsilon", default=3.0, help="A person's cost at all parties: 3, or inf for none.")
-@click.option("--delta", type=float, help="By default 1e-5, or less for over 10,000 people.")
+@click.option("--delta", type=float, help="1e-5 by default.")
 @click.option("--cap", type=float, help="The most with later predictions: epsilon by default.")
 @click.option("--label-holder", metavar="NAME", help="Needed if several tables have the target.")
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="A column not to learn from.")
@@ -33,9 +68,9 @@ def command() -> None:
 @click.option("--positive", multiple=True, metavar="CLASS", help="Set these against the rest.")
 @click.option("--task", type=click.Choice(["classification", "regression"]))
 @click.option("--test-fraction", default=0.2, help="The share of people held out: 0.2 by default.")
-@click.option("--seed", default=0, help="Fixes who is held out, and who is in which group.")
-@click.option("--reproducible", is_flag=True, help="Take noise from the seed too. Not private.")
-@engine_option
+@click.option("--seed", default=0, help="With --reproducible, fixes the split and the noise.")
+@click.option("--reproducible", is_flag=True, help="Take both from the seed. Not private.")
+@shared_options
 @out_option
 def train(tables: tuple[str, ...], schema: Path | None, **given: Any) -> None:
     """Train on a table for each party. The one that has the target is the label holder."""
@@ -46,7 +81,7 @@ def train(tables: tuple[str, ...], schema: Path | None, **given: Any) -> None:
 
     given["positive"] = given["positive"] or None
     columns = read_schema(schema).columns if schema else None
-    result = train_vertical(_named(tables), columns=columns, **given)
+    result = train_vertical(_named(tables), columns=columns, **_with_budget(given))
     lines = [f"Note: {note}" for note in result.notes]
     lines += [
         f"{SCORE_NAMES[name]}: {score:.3f}, against {result.alone[name]:.3f} for "
@@ -64,22 +99,32 @@ def train(tables: tuple[str, ...], schema: Path | None, **given: Any) -> None:
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="CSV or Parquet.")
 @click.option("--afresh", is_flag=True, help="Score known people again, at a new cost.")
 @click.option("--skip-spent", is_flag=True, help="Do without a score that would pass the cap.")
-@engine_option
+@shared_options
 def predict(run: Path, tables: tuple[str, ...], out: Path, **given: Any) -> None:
     """Predict for the people in the label holder's table. Each new score is charged.
 
     Name the tables as in training, or give them in the same order.
     """
     from fedsim.data.writing import write_table
+    from fedsim.vertical.result import is_part_of_run
+    from fedsim.workflows.synthesis import Outputs
     from fedsim.workflows.vertical import predict_vertical
 
-    if out.resolve() in [_split(each)[1].resolve() for each in tables]:
-        raise InputError(f"--out would replace {out}. Choose another file.")
-    predictions = predict_vertical(run, _named(tables), **given)
+    Outputs(table=out).check([given["budget"], *(_split(each)[1] for each in tables)])
+    if is_part_of_run(out, run):
+        raise InputError(f"{out} is part of the run {run}. Choose another --out.")
+    predictions = predict_vertical(run, _named(tables), **_with_budget(given))
     write_table(predictions, out)
     if unmatched := (predictions["scores_used"] == 0).sum():
         click.echo(f"Note: no other party scored {unmatched:,} of these people.", err=True)
     click.echo(f"Wrote {len(predictions):,} predictions to {out}")
+
+
+def _with_budget(given: dict[str, Any]) -> dict[str, Any]:
+    from fedsim.dp.budget.budget import open_spendable
+
+    who = {name: given.pop(name) for name in ("reservation", "analyst")}
+    return given | {"budget": open_spendable(given["budget"], **who)}
 
 
 def _split(argument: str) -> tuple[str, Path]:

@@ -1,5 +1,7 @@
 """Predictions from a saved vertical model, for which the other parties release new scores."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,18 +11,19 @@ from pydantic import BaseModel, ValidationError
 
 from fedsim.data.encoding import Encoder
 from fedsim.data.reading import find_column
-from fedsim.data.reading.tables import Source
 from fedsim.data.tables import PREPARED
+from fedsim.dp.budget.budget import Budget, Reservation
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, claim_folder
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
+from fedsim.vertical.charging import charge, check_private
 from fedsim.vertical.holder import HolderPart, evidence_of
 from fedsim.vertical.lenders import Lenders
 from fedsim.vertical.line import open_line
 from fedsim.vertical.parts import ABSENT, Part, Party
 from fedsim.vertical.result import RESULT, VerticalResult
-from fedsim.vertical.tables import Tables, name_tables, read_keyed
+from fedsim.vertical.tables import PartyFile, Reading, Tables, party_files, read_keyed
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -32,6 +35,9 @@ def predict_vertical(
     afresh: bool = False,
     skip_spent: bool = False,
     engine: str = "local",
+    budget: Budget | Reservation | None = None,
+    reading: Reading | None = None,
+    party_reading: Mapping[str, Reading] | None = None,
 ) -> pd.DataFrame:
     """A row for each of the label holder's: the key, the prediction, and how many parties scored.
 
@@ -39,17 +45,23 @@ def predict_vertical(
     get the same score for nothing, or with `afresh` a new one at the same cost. Past the run's
     cap a party refuses, with BudgetExceededError; with `skip_spent` it gives those people's
     last score, or none. Predictions are for the label holder alone.
+
+    `run` is the folder of `train_vertical`, and `tables`, `reading`, `party_reading` and `engine`
+    are as there: how the training files were spelt does not carry over. A `budget` is charged the
+    share of each party that gives any new score, once every check has passed.
     """
     folder, runs_on = Path(run), parse(Engine, {"name": engine}, source="engine")
     result = _load(VerticalResult, folder / RESULT).model_copy(update={"folder": folder})
     if not (folder / LEDGER).is_file():
         raise InputError(f"{folder / LEDGER} is missing, and no party scores without its ledger.")
+    check_private(budget, private=result.private)
     names = [party.name for party in result.parties]
-    sources, home = name_tables(tables, names), names.index(result.label_holder)
+    files = party_files(tables, reading, party_reading, known=names)
+    home = names.index(result.label_holder)
     own = _load(HolderPart, result.part_path(home))
     parts = {s: _load(Part, result.part_path(s)) for s in range(len(names)) if s != home}
-    holder = _read(names[home], sources[names[home]], result.key, own.encoder)
-    parties = {s: _read(names[s], sources[names[s]], result.key, parts[s].encoder) for s in parts}
+    holder = _read(files[names[home]], result.key, own.encoder)
+    parties = {s: _read(files[names[s]], result.key, parts[s].encoder) for s in parts}
     terms, seed = result.terms, result.reproducible_seed
     lenders = Lenders(parties=parties, parts=parts, terms=terms, seed=seed)
     with (
@@ -57,6 +69,9 @@ def predict_vertical(
         open_line(folder, names, lenders, runs_on) as line,
     ):
         held = line.join(holder.keys)
+        if scoring := line.quote(holder.keys, held, afresh=afresh, skip_spent=skip_spent):
+            cost = replace(terms.level_event(), count=scoring)
+            charge(budget, cost, f"Vertical prediction of {result.target}")
         levels = line.score(holder.keys, held, afresh=afresh, skip_spent=skip_spent)
     predicted = own.predict(holder.table, evidence_of(levels, terms))
     columns = {"prediction": predicted}
@@ -68,11 +83,11 @@ def predict_vertical(
     return table
 
 
-def _read(name: str, source: Source, key: str, encoder: Encoder) -> Party:
+def _read(file: PartyFile, key: str, encoder: Encoder) -> Party:
     layout = encoder.layout
     wanted = list(layout.columns)
-    keys, table = read_keyed(name, source, key, columns=layout.fixed_columns(), only=[key, *wanted])
-    found = [find_column(each, [key, *table.columns], context=name) for each in wanted]
+    keys, table = read_keyed(file, key, columns=layout.fixed_columns(), only=[key, *wanted])
+    found = [find_column(each, [key, *table.columns], context=file.name) for each in wanted]
     features = table[found].set_axis(wanted, axis=1)
     features.attrs = {PREPARED: True}
     return Party(keys=keys, table=features, layout=layout)

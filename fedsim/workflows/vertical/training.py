@@ -10,6 +10,8 @@ from fedsim.clients.ledger import Entries, Release
 from fedsim.data.settings import DataSettings, Task
 from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import Mask, hold_out_persons
+from fedsim.dp.budget.budget import Budget, Reservation
+from fedsim.dp.events import ApproximateDP
 from fedsim.dp.floats import Floats
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column
@@ -19,13 +21,14 @@ from fedsim.federation.metrics import scores
 from fedsim.plan.defaults import USUAL_DELTA
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
+from fedsim.vertical.charging import charge, check_private
 from fedsim.vertical.holder import HolderPart, evidence_of, fit_alone, make_signal
 from fedsim.vertical.lenders import FIT, PART, SCORE, Lenders
 from fedsim.vertical.line import Line, open_line
 from fedsim.vertical.mechanisms import Terms
 from fedsim.vertical.parts import Party
 from fedsim.vertical.result import RESULT, PartyRecord, VerticalResult, write_vertical_page
-from fedsim.vertical.tables import Tables, name_tables, read_parties
+from fedsim.vertical.tables import Reading, Tables, party_files, read_parties
 
 SIGNAL_SHARE = 0.65  # of the training people; the rest teach the label holder to use the scores
 LEAST_SHARED = 50
@@ -49,39 +52,57 @@ def train_vertical(
     engine: str = "local",
     out: str | Path | None = None,
     reproducible: bool = False,
+    budget: Budget | Reservation | None = None,
+    reading: Reading | None = None,
+    party_reading: Mapping[str, Reading] | None = None,
 ) -> VerticalResult:
     """Trains on a table a party, joined on `key`, and saves each party's part under `out`.
 
     All that leaves the parties is together (`epsilon`, `delta`)-DP for replacing one person's
-    values at all of them. Who is in each table is public. `cap` is the most that a person may cost,
-    later predictions included: by default `epsilon`. With `reproducible`, nothing is private.
+    values at all of them. Who is in each table is public. `delta` is 1e-5 by default, and `cap`,
+    the most that a person may cost with later predictions, is `epsilon`. A `budget` is charged
+    (`epsilon`, `delta`) for one person, once every check has passed.
+
+    `tables` are files or DataFrames, in a list or by their parties' names. `reading` has reading
+    options for all of them, and `party_reading` those of single parties, by name. `label_holder`
+    says whose `target` counts, if several have it. No party learns from a column in `ignore`.
+    `columns` declares kinds, bounds and categories, `task` the task, and `positive` the classes
+    to set against the rest; what is not declared is found under noise, within `epsilon`.
+
+    A secret picks the `test_fraction` of people who are held out. With `reproducible` that choice
+    and the noise follow from `seed`, and nothing is private. `engine` is "local" or "ray".
     """
     given = {"target": target, "ignore": ignore, "columns": columns or {}, "positive": positive}
     data = parse(
         DataSettings, {**given, "task": task, "test_fraction": test_fraction}, source="vertical"
     )
+    asked = {
+        "epsilon": epsilon,
+        "delta": USUAL_DELTA if delta is None else delta,
+        "cap": epsilon if cap is None else cap,
+    }
+    whole = parse(Terms, asked, source="vertical")
+    check_private(budget, private=whole.private and not reproducible)
     runs_on = parse(Engine, {"name": engine}, source="engine")
     parties, holder_name, targets, notes = read_parties(
-        name_tables(tables), data, key=key, label_holder=label_holder
+        party_files(tables, reading, party_reading), data, key=key, label_holder=label_holder
     )
-    if delta is None:
-        delta = min(USUAL_DELTA, 0.1 / max(len(party.keys) for party in parties.values()))
-    asked = {"epsilon": epsilon, "delta": delta, "cap": epsilon if cap is None else cap}
-    terms = parse(Terms, asked, source="vertical").at_each_of(len(parties))
+    terms = whole.at_each_of(len(parties))
     names, holder = list(parties), parties[holder_name]
     home = names.index(holder_name)
     others = {site: party for site, party in enumerate(parties.values()) if site != home}
-    test = hold_out_persons(holder.keys, fraction=test_fraction, shuffle=Shuffle(seed=seed))
-    telling = ~test & hold_out_persons(
-        holder.keys, fraction=SIGNAL_SHARE, shuffle=Shuffle(seed=seed + 1)
-    )
+    for_test, for_signal = (Shuffle.fresh(seed + n, reproducible=reproducible) for n in (0, 1))
+    test = hold_out_persons(holder.keys, fraction=test_fraction, shuffle=for_test)
+    telling = ~test & hold_out_persons(holder.keys, fraction=SIGNAL_SHARE, shuffle=for_signal)
     _check_enough(parties, holder_name, targets, telling=telling, blending=~test & ~telling)
     lenders = Lenders(parties=others, parts={}, terms=terms, seed=seed if reproducible else None)
     stream = SecretStream.from_seed(seed, "signal") if reproducible else SecretStream()
+    _charge(budget, whole, holder.layout.target, dry_run=True)
     with (
         claim_folder(Path(out) if out else None, name="vertical", resume=False) as folder,
         open_line(folder, names, lenders, runs_on) as line,
     ):
+        _charge(budget, whole, holder.layout.target)
         held = line.join(holder.keys)
         told = telling & held.any(axis=1)
         part, evidence = _train(line, home, holder, targets, held, test, told, terms, stream)
@@ -118,6 +139,15 @@ def train_vertical(
         write_atomically(folder / RESULT, result.model_dump_json(indent=1).encode())
         write_vertical_page(result)
     return result
+
+
+def _charge(
+    budget: Budget | Reservation | None, whole: Terms, target: str, *, dry_run: bool = False
+) -> None:
+    """Each party uses a person in its fit or for a level, never both, so the shares add up."""
+    if whole.private:
+        cost = ApproximateDP(epsilon=whole.epsilon, delta=whole.delta)
+        charge(budget, cost, f"Vertical training to predict {target}", dry_run=dry_run)
 
 
 def _train(
