@@ -52,8 +52,7 @@ def form_of(plan: Plan, request: Message) -> Form:
     if purpose == wire.SCALES:
         size = sum(query.size for query in plan.scale_queries)
     elif purpose == wire.SCORE:
-        scorecard = Scorecard.of(plan)
-        size = {0: 3, 2: 2 * scorecard.bins}.get(scorecard.classes, 2)
+        size = Scorecard.of(plan).size
     else:
         (size,) = request.content.array_records[wire.ARRAYS][wire.VALUES].shape
         size += plan.scenario.privacy.unit == "site"  # its vote on the clip norm

@@ -102,15 +102,13 @@ def _result(
     noised = progress.noised_score.metrics if progress.noised_score else {}
     completed = sum(record.status == "completed" for record in progress.rounds)
     notes = [divergence] if divergence else []
-    if not completed and not divergence:
-        notes.append("Every round aborted, so the model is untrained.")
-    if plan.noised and held_out and not progress.noised_score and not divergence:
+    if plan.noised and held_out and completed and not progress.noised_score and not divergence:
         notes.append(
             "The statement has no score: held-out rows could not give one within the guarantee."
         )
     result = Result(
         name=scenario.name,
-        status="diverged" if divergence else "completed",
+        status="diverged" if divergence else "completed" if completed else "failed",
         task=layout.task,
         target=layout.target,
         classes=layout.classes,

@@ -5,6 +5,7 @@
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,14 @@ Floats = NDArray[np.float64]
 CALIBRATION_BINS = 10
 LOWER_IS_BETTER = frozenset({"loss", "rmse", "calibration_error"})
 _LEAST_PROBABILITY = 1e-15
+# Below this share, always naming the other class is right so often that accuracy says little.
+_RARE_SHARE = 0.2
+
+
+def is_rare(found: Mapping[str, float]) -> bool:
+    """Whether either of two classes is rare, by these scores of theirs."""
+    share = found.get("mean_observed", 0.5)
+    return min(share, 1 - share) < _RARE_SHARE
 
 
 def scores(predictions: Array, targets: Array) -> dict[str, float]:

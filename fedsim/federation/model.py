@@ -1,5 +1,6 @@
 """A trained model with its encoder: what `model/` holds, and the one part of a run to share."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -36,10 +37,7 @@ class Card(Record):
     @classmethod
     def of(cls, settings: ModelSettings, privacy: Privacy) -> "Card":
         network = plain_values(settings.model_copy(update={"weights": None}))
-        guarantee = {
-            name: getattr(privacy, name) for name in cls.model_fields.keys() - {"format", "model"}
-        }
-        return cls(model=network, **guarantee)
+        return cls(model=network, **privacy.guarantee().model_dump(include=set(cls.model_fields)))
 
 
 @dataclass(frozen=True)
@@ -82,6 +80,7 @@ def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:
     A model of your own design needs its `factory` again, since a file never chooses code to run.
     """
     path = Path(folder) / "model" if (Path(folder) / "model").is_dir() else Path(folder)
+    _refuse_untrained(path.parent if path.name == "model" else path)
     try:
         card = Card.model_validate_json((path / "model.json").read_bytes())
         encoder = Encoder.model_validate_json((path / "encoder.json").read_bytes())
@@ -100,3 +99,14 @@ def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:
         settings, input_shape=encoder.input_shape, outputs=encoder.outputs, seed=0, private=False
     )
     return Model(module, encoder, card)
+
+
+class _Outcome(Record):
+    completed_rounds: int
+
+
+def _refuse_untrained(run: Path) -> None:
+    """A run's result says whether it trained. A `model/` that was shared has none beside it."""
+    with suppress(OSError, ValidationError):
+        if not _Outcome.model_validate_json((run / "result.json").read_bytes()).completed_rounds:
+            raise InputError(f"No round of {run} completed, so it has no trained model. Run again.")

@@ -1,39 +1,38 @@
 """What a run found and what it cost. `Result` is `result.json`."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    PrivateAttr,
-)
+from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
 
 from fedsim.dp.events import Event, event_from_dict
+from fedsim.federation.metrics import is_rare
+from fedsim.federation.statement import (
+    Description,
+    Guarantee,
+    RoundedScore,
+    Statement,
+    Terms,
+    round_up,
+)
+from fedsim.federation.statement import Epsilon as Epsilon
+from fedsim.federation.statement import Record as Record
 
 if TYPE_CHECKING:
     from fedsim.federation.model import Model
 
-# JSON has no infinity: an epsilon of null there means no guarantee.
-Epsilon = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
+# Past a quarter of the way from chance to perfect, a margin leaves nothing to learn from a score.
+_WIDEST_MARGINS = {"auc": 0.125, "accuracy": 0.125, "r2": 0.25}
+
 StoredEvent = Annotated[
     Event,
     PlainValidator(lambda value: event_from_dict(value) if isinstance(value, dict) else value),
     PlainSerializer(lambda event: event.to_dict()),
 ]
 Events = tuple[StoredEvent, ...]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class RoundRecord(Record):
@@ -83,17 +82,10 @@ class Masking(Record):
     safe: bool = True  # False if the scenario chose too few neighbours to hide each update
 
 
-class Privacy(Record):
-    """The guarantee that covers `model/`. The headline is the worst-off unit's."""
+class Privacy(Terms):
+    """The guarantee in full, for the analyst. The headline is the worst-off unit's."""
 
-    private: bool
-    not_private_because: str = ""
     epsilon: Epsilon
-    delta: float
-    unit: Literal["record", "person", "site"]
-    neighbours: str  # in words
-    noise: Literal["local", "shared", "central"]
-    holds_against: str  # in words
     target_epsilon: Epsilon | None = None
     method: str  # the accountant that gave the bound
     events: Events  # behind the headline
@@ -104,15 +96,20 @@ class Privacy(Record):
     attack_true_positive_rates: dict[float, float]  # the most, by false-positive rate
     clip_norm: float | None
     colluders: int
-    max_sites_per_person: int
     masking: Masking | None
     sites: tuple[SiteRecord, ...]
 
+    def guarantee(self) -> Guarantee:
+        """The part to share. The epsilon achieved has digits that follow from counts of rows."""
+        target = self.target_epsilon
+        epsilon = target if target and self.epsilon <= target else round_up(self.epsilon, figures=2)
+        return Guarantee(**self.model_dump(include=set(Terms.model_fields)), epsilon=epsilon)
+
 
 class NoisedScore(Record):
-    """Scores from noised sums over held-out rows. They are covered by the guarantee."""
+    """Scores from noised sums over held-out rows, with the public counts that they rest on."""
 
-    metrics: dict[str, float]  # accuracy and, for two classes, auc; or rmse and r2
+    metrics: dict[str, float]  # accuracy, and for two classes auc and mean_observed; or rmse, r2
     margins: dict[str, float]  # 95% half-widths from the noise alone
     rows: int
     epsilon: Epsilon
@@ -121,30 +118,27 @@ class NoisedScore(Record):
     edges: tuple[float, ...] = ()  # from 0 to 1
     counts: tuple[tuple[float, ...], ...] = ()
 
+    def informative(self) -> dict[str, float]:
+        """The scores that stand out of the noise, less accuracy where the outcome is rare."""
+        names = [
+            name
+            for name, widest in _WIDEST_MARGINS.items()
+            if name in self.metrics and self.margins.get(name, 0.0) <= widest
+        ]
+        if self.counts and is_rare(self.metrics):
+            names = [name for name in names if name != "accuracy"]
+        if "r2" in names:
+            names.append("rmse")
+        return {name: self.metrics[name] for name in names}
 
-class Statement(Record):
-    """Everything that may be shared: public facts and charged releases, and nothing else."""
 
-    name: str
-    status: Literal["completed", "diverged"]
-    task: Literal["classification", "regression"]
-    target: str
-    classes: tuple[str, ...]
-    columns: dict[str, str]  # kind by name
-    declared_columns: tuple[str, ...]
-    architecture: str  # in words
-    parameters: int
-    strategy: str
+class Result(Description):
+    """A finished run, for the analyst alone. `statement()` is the part that may be shared."""
+
     planned_rounds: int
     completed_rounds: int = 0
-    partition_reads_labels: bool  # building that simulated world is outside the guarantee
     privacy: Privacy
     noised_score: NoisedScore | None
-
-
-class Result(Statement):
-    """A finished run. `metrics` and `rounds` hold exact scores: they are for the analyst alone."""
-
     format: Literal[1] = 1
     metrics: dict[str, float]
     metrics_are_exact: bool = True  # False in a deployment, where they are `noised_score`'s
@@ -172,7 +166,14 @@ class Result(Statement):
         self._model, self._held_out = model, held_out
 
     def statement(self) -> Statement:
-        return Statement(**{name: getattr(self, name) for name in Statement.model_fields})
+        scores = None
+        if noised := self.noised_score:
+            scores = {
+                name: RoundedScore.of(value, noised.margins.get(name, 0.0))
+                for name, value in noised.informative().items()
+            }
+        described = self.model_dump(include=set(Description.model_fields))
+        return Statement(**described, privacy=self.privacy.guarantee(), scores=scores)
 
 
 @dataclass(frozen=True)

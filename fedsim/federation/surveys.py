@@ -62,8 +62,8 @@ def noised_score(
     costliest = min((plan.sites[s].costs.score for s in counted), key=lambda e: e.noise_multiplier)
     binary = scorecard.classes == 2
     return NoisedScore(
-        metrics=scorecard.metrics(total, rows=rows, target_deviation=scale),
-        margins=scorecard.margins(total, deviation=deviation, rows=rows, target_deviation=scale),
+        metrics=scorecard.metrics(total, target_deviation=scale),
+        margins=scorecard.margins(total, deviation=deviation, target_deviation=scale),
         rows=rows,
         epsilon=accounting.epsilon(plan.exposure.of_person([costliest]), delta=plan.delta),
         deviation=deviation,

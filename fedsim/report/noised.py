@@ -1,9 +1,9 @@
-"""What can be said of a model from noised counts of held-out rows. All of it may be shared."""
+"""What can be said of a model from noised counts of held-out rows."""
 
 import numpy as np
 
 from fedsim.federation.metrics import Floats
-from fedsim.federation.result import NoisedScore, Statement
+from fedsim.federation.result import NoisedScore, Result
 from fedsim.report.markup import shorten
 from fedsim.report.page import Block, Figures, LineChart, Series, Text, show
 from fedsim.report.wording import SCORE_NAMES, counted
@@ -20,12 +20,12 @@ def noised_figures(score: NoisedScore | None) -> dict[str, object]:
             value,
             f"± {show(score.margins[name])} from noise" if score.margins.get(name) else "",
         )
-        for name, value in score.metrics.items()
+        for name, value in score.informative().items()
     }
 
 
-def noised_quality(statement: Statement, *, threshold: float | None = None) -> list[Block]:
-    score = statement.noised_score
+def noised_quality(result: Result, *, threshold: float | None = None) -> list[Block]:
+    score = result.noised_score
     if score is None:
         return [Text("No score was released with this model.")]
     text = f"The model was scored on {counted(score.rows, 'held-out row')} that it never saw. "
@@ -37,6 +37,8 @@ def noised_quality(statement: Statement, *, threshold: float | None = None) -> l
         )
     else:
         text += "No noise was added to the scores."
+    if not score.informative():
+        text += " They were too few for any score to stand out of the noise."
     blocks: list[Block] = [Text(text)]
     if len(score.counts) != 2:
         return blocks
@@ -61,7 +63,7 @@ def noised_quality(statement: Statement, *, threshold: float | None = None) -> l
             [Series("Sensitivity", edges, true), Series("Specificity", edges, 1 - false)],
             x_range=(0, 1),
             y_range=(0, 1),
-            note=f"The positive class is “{shorten(statement.classes[-1], 60)}”.",
+            note=f"The positive class is “{shorten(result.classes[-1], 60)}”.",
         ),
     ]
     if threshold is not None and len(edges) > 2:

@@ -129,6 +129,8 @@ def _site_table(result: Result, scores: dict[str, Floats], unit: str) -> Table:
         columns["Dropouts"] = [dropouts[site.name] for site in shown]
     if is_noised(result.privacy):
         columns["Rounds charged"] = [site.rounds for site in shown]
+        columns["Steps a round"] = [site.steps if site.rows else None for site in shown]
+        columns["Sampling rate"] = [site.sampling_rate if site.rows else None for site in shown]
         columns["Noise multiplier"] = [
             site.noise_multiplier if site.rows else None for site in shown
         ]

@@ -8,7 +8,7 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.population import Features
 from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut, Result
-from fedsim.report import diagnostics, guarantee, progress
+from fedsim.report import accounting, diagnostics, guarantee, progress
 from fedsim.report.coefficients import coefficients
 from fedsim.report.noised import noised_figures, noised_quality
 from fedsim.report.page import Block, Figures, Heading, Notice, Text, write_page
@@ -35,7 +35,7 @@ def write_report(
     if held_out:
         found = diagnostics.estimates(held_out.predictions, held_out.targets, held_out.persons)
     held_out = held_out if found else None
-    blocks = [*guarantee.warnings(result), _headline(result, found), *_audience(result)]
+    blocks = [*accounting.warnings(result), _headline(result, found), *_audience(result)]
     blocks += [Heading("How good the model is")]
     if held_out:
         blocks += quality(held_out, result.classes, threshold=threshold)
@@ -48,9 +48,7 @@ def write_report(
         blocks += coefficients(encoder, weights, rows)
     blocks += [Heading("Training"), *progress.training(result)]
     blocks += [Heading("Sites"), *progress.sites(result, held_out)]
-    blocks += [Heading("Privacy"), guarantee.terms(result.privacy)]
-    if guarantee.is_noised(result.privacy):
-        blocks += guarantee.chain(result)
+    blocks += [Heading("Privacy"), *accounting.details(result)]
     if result.notes:
         blocks += [Heading("Notes on this run"), *map(Text, result.notes)]
     return write_page(

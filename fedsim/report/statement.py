@@ -1,43 +1,55 @@
 """`model/statement.html`: the guarantee, for a review board or an auditor.
 
-It is made from a `Statement` alone, which holds only public facts and charged releases.
+It is made from a `Statement` alone, which has no field for a site's name or an exact count.
 """
 
-import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsim.federation.result import Privacy, Statement
+from fedsim.dp.accounting import attack_risk_at
+from fedsim.federation.statement import Description, Guarantee, Statement
 from fedsim.report import guarantee
 from fedsim.report.markup import shorten
-from fedsim.report.noised import noised_figures, noised_quality
-from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
-from fedsim.report.text import MOST_ROWS
-from fedsim.report.wording import bound, counted, sentence
+from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Text, write_page
+from fedsim.report.wording import SCORE_NAMES, bound, counted, sentence
 
 _MOST_NAMES = 60
-# Up to this, the best membership attack is right at most three times in four.
-_REASSURING_ADVANTAGE = 0.5
+# Up to this, the best membership attack is right less than three times in four.
+_REASSURING_EPSILON = 1.0
+_DETAIL = (
+    "This folder names no site and gives no count of rows, nor anything worked out from one. A "
+    "review board can ask the analyst for report.html and result.json, which were written beside "
+    "it. They give each site's counts, sampling rate and noise, the masking, the epsilon achieved, "
+    "and every release, to check with another accountant."
+)
 
 
 def write_statement(path: str | Path, statement: Statement) -> Path:
     privacy = statement.privacy
-    noised = guarantee.is_noised(privacy)
-    figures = {
-        "Epsilon": guarantee.budget_figure(privacy),
-        "Sites": len(privacy.sites),
-        **noised_figures(statement.noised_score),
+    scores = {
+        f"{SCORE_NAMES[name]}, rounded": (
+            f"{score.value:,.12g}",
+            f"± {score.margin:,.12g} from noise and rounding",
+        )
+        for name, score in (statement.scores or {}).items()
     }
-    blocks = [*guarantee.warnings(statement), *_promise(privacy), Figures(figures)]
-    blocks += [Heading("The guarantee" if privacy.private else "Protection")]
-    blocks += [guarantee.terms(privacy)]
+    blocks = [*guarantee.warnings(statement), *_promise(privacy)]
+    blocks += [Figures({"Epsilon": guarantee.budget_figure(privacy), **scores})]
+    if guarantee.is_noised(privacy):
+        blocks += [Heading("The guarantee" if privacy.private else "Protection")]
+        blocks += [Facts(guarantee.terms(privacy, if_replaced=_if_replaced(privacy)))]
     if privacy.private:
-        blocks += [Heading("What an attacker could learn"), *guarantee.attack_limits(privacy)]
+        blocks += [Heading("What an attacker could learn"), *_attack_limits(privacy)]
+        blocks += [Heading("What is public"), _public(statement)]
         blocks += [Heading("What is not covered"), _limits(statement)]
-    blocks += [Heading("The model"), _model(statement), *noised_quality(statement)]
-    if noised:
-        blocks += [Heading("How epsilon adds up"), *guarantee.chain(statement), _recompute(privacy)]
-    blocks += [Heading("Sites"), _sites(privacy)]
+        blocks += map(Text, statement.caveats)
+    blocks += [
+        Heading("The model"),
+        _model(statement),
+        Heading("Where the detail is"),
+        Text(_DETAIL),
+    ]
     return write_page(
         path,
         kind="Privacy statement",
@@ -47,40 +59,65 @@ def write_statement(path: str | Path, statement: Statement) -> Path:
     )
 
 
-def describe(statement: Statement) -> str:
-    trainers = sum(site.rows > 0 for site in statement.privacy.sites)
-    return sentence(
-        f"{statement.architecture} that predicts “{shorten(statement.target, 80)}” from the rows "
-        f"of {counted(trainers, 'site')}, trained by {statement.strategy}"
-    )
+def describe(run: Description) -> str:
+    target = shorten(run.target, 80)
+    return sentence(f"{run.architecture} that predicts “{target}”, trained by {run.strategy}")
 
 
-def _promise(privacy: Privacy) -> list[Block]:
+def _promise(privacy: Guarantee) -> list[Block]:
     if not privacy.private:
         return []
     text = (
         f"Replacing any one {privacy.unit}'s values with a blank changes the chance of any outcome "
         f"by a factor of at most e to the power {bound(privacy.epsilon)} (epsilon), plus "
-        f"{bound(privacy.delta)} (delta). {guarantee.what_shows(privacy)} Every figure on this "
-        "page is public or carries noise."
+        f"{bound(privacy.delta)} (delta). Every figure on this page was declared or carries noise."
     )
-    if privacy.attack_advantage > _REASSURING_ADVANTAGE:
+    if privacy.epsilon > _REASSURING_EPSILON:
         return [Notice("Differentially private.", text)]
     plainly = f"Little can be learned from this model about any one {privacy.unit}'s values."
     return [Notice("Differentially private.", f"{plainly} {text}", "good")]
 
 
-def _limits(statement: Statement) -> Facts:
+def _if_replaced(privacy: Guarantee) -> str:
+    """Group privacy: a replacement is two steps, to a blank and from it."""
+    delta = privacy.delta * (1 + math.exp(min(privacy.epsilon, 700)))
+    if delta >= 1:
+        return "these two figures alone would promise nothing"
+    return f"epsilon would be at most {bound(2 * privacy.epsilon)}, at delta {bound(delta)}"
+
+
+def _attack_limits(privacy: Guarantee) -> list[Block]:
+    risk = attack_risk_at(epsilon=privacy.epsilon, delta=privacy.delta)
+    text = (
+        "These limits follow from epsilon and delta alone, so they hold for any method. The "
+        "analyst's report has this run's own, which are usually much tighter."
+    )
+    return [*guarantee.attack_limits(privacy, risk), Text(text)]
+
+
+def _public(statement: Statement) -> Facts:
     declared = "No column's range or categories were declared."
     if statement.declared_columns:
         declared = (
-            f"So is what was declared about {_listed(statement.declared_columns)}, which must "
-            "not have been read off the private rows."
+            f"That includes the range or categories of {_listed(statement.declared_columns)}."
         )
     counts = "people" if statement.privacy.unit == "person" else "rows"
+    return Facts(
+        {
+            "The scenario": "Whatever it declares, which must not have been read off the private "
+            f"rows. {declared}",
+            "The files": "Each file's format and header.",
+            "The sites": f"Which site holds a record, and each site's count of {counts}. They are "
+            "not protected, though this folder does not show them.",
+            "Nothing else": "Any kind of column, range, category, task or class that was not "
+            "declared was found under noise, and is paid for within epsilon. Where rows were dealt "
+            "to sites or held out for scoring, a secret permutation chose them.",
+        }
+    )
+
+
+def _limits(statement: Statement) -> Facts:
     limits = {
-        "Public facts": "The names and kinds of the columns, the target's classes, the sites' "
-        f"names and their counts of {counts}, and the run's settings are public. {declared}",
         "Patterns in general": "The model is meant to learn what holds across many rows. That can "
         "bear on anyone, whether or not they are in the data.",
         "Other releases": "Epsilon covers this one run. Other runs on the same rows add to it, and "
@@ -97,44 +134,27 @@ def _limits(statement: Statement) -> Facts:
 
 
 def _model(statement: Statement) -> Facts:
-    outcome, planned = "a number", counted(statement.planned_rounds, "round")
-    if statement.classes:
-        outcome = f"one of {_listed(statement.classes)}"
+    outcome = f"one of {_listed(statement.classes)}" if statement.classes else "a number"
     facts = {
         "Predicts": f"{statement.target}: {outcome}",
         "From": _listed(list(statement.columns)),
         "Form": sentence(f"{statement.architecture}; {counted(statement.parameters, 'parameter')}"),
-        "Training": f"{statement.strategy}; {statement.completed_rounds:,} of {planned} completed.",
+        "Score": _scoring(statement),
     }
     return Facts({term: fact for term, fact in facts.items() if fact})
 
 
-def _recompute(privacy: Privacy) -> Facts:
-    events = json.dumps([event.to_dict() for event in privacy.events[:_MOST_NAMES]])
-    return Facts({"To check it with another accountant": f"delta = {privacy.delta!r}; {events}"})
-
-
-def _sites(privacy: Privacy) -> Table:
-    sites = privacy.sites
-    columns = ["Site", "People" if privacy.unit == "person" else "Training rows", "Held out"]
-    if len(sites) > MOST_ROWS:
-        sites = tuple(sorted(sites, key=lambda site: -site.epsilon)[:MOST_ROWS])
-    rows: list[list[object]] = [[site.name, site.rows, site.held_out_rows] for site in sites]
-    if guarantee.is_noised(privacy):
-        columns += [
-            "Rounds charged",
-            "Steps a round",
-            "Sampling rate",
-            "Noise multiplier",
-            "Epsilon",
-        ]
-        for row, site in zip(rows, sites, strict=True):
-            plan = [site.steps, site.sampling_rate, site.noise_multiplier]
-            row += [site.rounds, *(plan if site.rows else [None] * 3), bound(site.epsilon)]
-    note = ""
-    if len(sites) < len(privacy.sites):
-        note = f"Of {len(privacy.sites):,} sites, the {len(sites):,} with the highest epsilon."
-    return Table(columns, rows, note=note)
+def _scoring(statement: Statement) -> str:
+    if statement.scores is None:
+        return "No score was released with this model."
+    if not statement.scores:
+        return "The held-out rows were too few to score the model through the noise."
+    if not guarantee.is_noised(statement.privacy):
+        return "From sums over held-out rows, with no noise."
+    return (
+        "From noised sums over held-out rows that training never saw, within the same epsilon. "
+        "Each ± holds 19 times in 20, and leaves out the luck of which rows were held out."
+    )
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Container
-from decimal import ROUND_CEILING, Decimal
 
+from fedsim.federation.statement import round_up
 from fedsim.report.diagnostics import Estimate
 from fedsim.report.markup import MISSING, scientific, show
 
@@ -32,10 +32,8 @@ def bound(value: float) -> str:
     """An upper bound such as epsilon, rounded up, so that the figure shown is true too."""
     if not math.isfinite(value) or value == 0:
         return show(value)
-    exact = Decimal(f"{value:.12g}")
-    step = Decimal(1).scaleb(exact.adjusted() - 2)
-    rounded = exact.quantize(step, ROUND_CEILING).normalize()
-    return f"{rounded:,f}" if 1e-3 <= value < 1e9 else scientific(float(rounded))
+    rounded = round_up(value, figures=3)
+    return f"{rounded:,.12g}" if 1e-3 <= value < 1e9 else scientific(rounded)
 
 
 def percent(share: float) -> str:

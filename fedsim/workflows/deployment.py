@@ -24,7 +24,7 @@ from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Engine, Scenario
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
-from fedsim.workflows.outputs import raise_if_diverged, write_outputs, write_scenario
+from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
 from fedsim.workflows.preflight import charge_budget, preflight
 
 PATIENCE = 600.0
@@ -89,7 +89,7 @@ class Deployment:
             )
         result = result.model_copy(update={"folder": folder, "notes": (*result.notes, *self.notes)})
         write_outputs(folder, result, plan)
-        raise_if_diverged(result, saved=True)
+        raise_if_failed(result, saved=True)
         return result
 
 

@@ -20,25 +20,29 @@ def write_scenario(folder: Path, plan: Plan) -> None:
 
 
 def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None = None) -> None:
-    """`result.json` comes last, so a folder that has one is whole.
+    """`result.json` comes last, so a folder that has one is whole. No round, no `model/`.
 
     A simulation's `rows` give hashed categories their names in the analyst's report.
     """
     model, settings = result.model, plan.scenario
-    model.save(folder / "model")
+    trained = result.completed_rounds > 0
+    if trained:
+        model.save(folder / "model")
     if settings.report.pages:
         from fedsim.dp.sgd import get_weights
         from fedsim.report.run_report import write_report
         from fedsim.report.statement import write_statement
 
-        linear = settings.model.kind == "linear" and settings.model.factory is None
-        write_statement(folder / "model" / "statement.html", result.statement())
+        network = settings.model
+        linear = network.kind == "linear" and network.factory is None and not network.frozen
+        if trained:
+            write_statement(folder / "model" / "statement.html", result.statement())
         write_report(
             folder / "report.html",
             result,
-            result.held_out,
+            result.held_out if trained else None,
             encoder=model.encoder,
-            weights=get_weights(model.module) if linear and not settings.model.frozen else None,
+            weights=get_weights(model.module) if linear and trained else None,
             threshold=settings.report.threshold,
             rows=rows.features if rows else None,
         )
@@ -46,10 +50,18 @@ def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None
     write_atomically(folder / "result.json", result.model_dump_json(indent=indent).encode())
 
 
-def raise_if_diverged(result: Result, *, saved: bool) -> None:
+def raise_if_failed(result: Result, *, saved: bool) -> None:
+    """Raises TrainingError if the model diverged, or no round completed."""
+    if result.status == "completed":
+        return
     if result.status == "diverged":
-        kept = f" The last good model and the spending are in {result.folder}." if saved else ""
-        raise TrainingError(f"{result.notes[0]} Lower training.learning_rate.{kept}")
+        cause = f"{result.notes[0]} Lower training.learning_rate."
+    else:
+        cause = f"No round completed, so there is no model. {result.rounds[0].reason}"
+    kept = (
+        "The last good model and the spending are" if result.completed_rounds else "The spending is"
+    )
+    raise TrainingError(f"{cause} {kept} in {result.folder}." if saved else cause)
 
 
 def load_result(folder: str | PathLike[str]) -> Result:

@@ -24,7 +24,7 @@ from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
-from fedsim.workflows.outputs import raise_if_diverged, write_outputs, write_scenario
+from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
 from fedsim.workflows.preflight import charge_budget, preflight
 
 
@@ -88,7 +88,7 @@ def execute(
         result = result.model_copy(update={"folder": folder or Path(), "notes": notes})
         if folder:
             write_outputs(folder, result, plan, rows=population.train)
-    raise_if_diverged(result, saved=save)
+    raise_if_failed(result, saved=save)
     return result
 
 

@@ -1,12 +1,15 @@
 """Each figure of a run holds for every unit, not only at the site with the largest epsilon."""
 
+from functools import partial
+
 import pandas as pd
 import pytest
 import torch
 
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget
-from fedsim.errors import BudgetExceededError, InputError
+from fedsim.errors import BudgetExceededError, InputError, TrainingError
+from fedsim.workflows.outputs import load_result
 
 UNEQUAL = {
     "data__generate__rows": 20_100,
@@ -43,9 +46,10 @@ def test_a_budget_is_charged_for_a_site_that_only_scores(simulate, tmp_path):
     assert budget.spent.epsilon >= result.privacy.epsilon > 3.9
 
 
-def test_the_headline_covers_a_person_at_several_held_out_sites(simulate):
+def test_the_headline_covers_a_person_at_several_held_out_sites(simulate, tmp_path):
     rows = pd.DataFrame({"x": range(120), "y": ["a", "b"] * 60, "site": list("abcdef") * 20})
-    result = simulate(
+    run = partial(
+        simulate,
         rows.assign(who=rows.index // 3),
         data={
             "target": "y",
@@ -58,8 +62,10 @@ def test_the_headline_covers_a_person_at_several_held_out_sites(simulate):
         privacy={"unit": "person", "max_sites_per_person": 3},
         faults__drop=[{"site": "a", "stage": "keys"}, {"site": "b", "stage": "keys"}],
     )
+    with pytest.raises(TrainingError, match="No round completed"):
+        run(out=tmp_path)
+    result = load_result(tmp_path)
     assert result.privacy.epsilon == result.noised_score.epsilon > 1.4
-    assert "untrained" in result.notes[0]
 
 
 def test_the_figure_without_masking_covers_the_held_out_score(simulate):

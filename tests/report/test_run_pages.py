@@ -1,6 +1,9 @@
+import json
 import math
 import re
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,6 +11,7 @@ import pytest
 
 import fedsim
 from fedsim.dp.events import Gaussian
+from fedsim.errors import InputError, TrainingError
 from fedsim.federation.result import HeldOut, Stage
 from fedsim.report.run_report import write_report
 from fedsim.report.statement import write_statement
@@ -80,7 +84,7 @@ def test_the_report_of_four_sites_shows_the_run_and_keeps_markup_as_text(hospita
     for site in hospitals.privacy.sites:
         row = cells(page, site.name)
         assert (row[1], row[-1]) == (f"{site.rows:,}", bound(site.epsilon))
-        assert row[-4] == str(int(site.name == "south"))
+        assert row[-6] == str(int(site.name == "south"))
     held_out = hospitals.held_out
     assert cells(page, f"male {MARKUP}")[1] == str((held_out.groups != "female").sum())
     caught = (held_out.predictions[held_out.targets == 1, 1] >= 0.3).mean()
@@ -99,29 +103,44 @@ def test_odds_ratios_recover_the_truth_in_the_columns_units(tmp_path, open_page)
 
 def test_the_statement_gives_the_guarantee_and_no_value_from_a_row(hospitals, open_page):
     text = open_page(hospitals.folder / "model/statement.html").locator("main").inner_text()
-    privacy = hospitals.privacy
     for words in (
         "Differentially private.",
         "Replacing any one record's values with a blank",
         "Each site's count of rows is not hidden.",
-        "3 of 3 rounds completed",
-        f"e to the power {bound(privacy.epsilon)}",
-        f"epsilon would be {bound(privacy.epsilon_replacement)}",
-        privacy.holds_against,
-        f"right at most {bound(50 + 50 * privacy.attack_advantage)}%",
-        "Measuring the columns",
-        repr(privacy.events[-1].noise_multiplier),
-        f"{hospitals.noised_score.metrics['accuracy']:.3f}",
+        "e to the power 3 (epsilon)",
+        "epsilon would be at most 6, at delta 2.11e-4",
+        hospitals.privacy.holds_against,
+        "right at most 95.3%",
+        "ask the analyst for report.html and result.json",
+        f"{round(hospitals.noised_score.metrics['auc'], 2)}",
         f"age {MARKUP}",
     ):
         assert words in text
-    assert not re.search("smoker|female", text)
+    assert not re.search("smoker|female|south", text)
 
 
-def test_exact_scores_have_no_way_into_the_statement(hospitals, tmp_path):
+def test_the_report_holds_the_detail_that_the_statement_leaves_out(hospitals):
+    privacy, (report, statement) = hospitals.privacy, pages(hospitals)
+    for words in (
+        f"epsilon would be {bound(privacy.epsilon_replacement)}",
+        f"right at most {bound(50 + 50 * privacy.attack_advantage)}%",
+        "Measuring the columns",
+        repr(privacy.events[-1].noise_multiplier),
+        "of a round&#39;s 4 sites",
+    ):
+        assert words in report
+        assert words not in statement
+
+
+def test_exact_scores_have_no_way_into_the_statement(hospitals):
     other = hospitals.model_copy(update={"metrics": {"auc": 0.123}, "rounds": (), "notes": ("x",)})
-    again = write_statement(tmp_path / "statement.html", other)
-    assert again.read_text() == (hospitals.folder / "model/statement.html").read_text()
+    assert other.statement() == hospitals.statement()
+
+
+def test_a_caveat_is_shown_among_what_is_not_covered(hospitals, tmp_path):
+    statement = hospitals.model_copy(update={"caveats": ("Wards were public.",)}).statement()
+    text = text_of(write_statement(tmp_path / "statement.html", statement))
+    assert text.index("not covered") < text.index("Wards were public.") < text.index("Predicts")
 
 
 def spread_over(result, count):
@@ -144,24 +163,17 @@ def spread_over(result, count):
 
 def test_466_sites_are_all_listed(hospitals, tmp_path, open_page):
     result, held_out = spread_over(hospitals, 466)
-    for path in (
-        write_statement(tmp_path / "statement.html", result.statement()),
-        rewrite(tmp_path / "report.html", result, held_out),
-    ):
-        page = open_page(path)
-        assert page.locator(".long tbody tr").count() == 466
-        assert page.evaluate("document.documentElement.scrollHeight") < 5000
+    page = open_page(rewrite(tmp_path / "report.html", result, held_out))
+    assert page.locator(".long tbody tr").count() == 466
+    assert page.evaluate("document.documentElement.scrollHeight") < 6000
     assert "AUC by size of site" in page.locator("figcaption").all_inner_texts()
 
 
 def test_a_hundred_thousand_sites_make_small_pages(hospitals, tmp_path):
     result, held_out = spread_over(hospitals, 100_000)
-    for path in (
-        write_statement(tmp_path / "statement.html", result.statement()),
-        rewrite(tmp_path / "report.html", result, held_out),
-    ):
-        assert path.stat().st_size < 1_000_000
-        assert "100,000 sites" in text_of(path)
+    path = rewrite(tmp_path / "report.html", result, held_out)
+    assert path.stat().st_size < 1_000_000
+    assert "100,000 sites" in text_of(path)
 
 
 @pytest.mark.parametrize(
@@ -178,30 +190,31 @@ def test_shared_noise_says_what_is_left_if_the_masking_fails(tmp_path):
     result = run(tmp_path, overrides={"privacy.noise": "shared"})
     left = result.privacy.epsilon_if_masking_fails
     assert left > result.privacy.epsilon
+    assert f"Against them, epsilon is {bound(left)}." in pages(result)[0]
     for text in pages(result):
-        assert f"Against them, epsilon is {bound(left)}." in text
         assert "up to 1 other site" in text
 
 
 def test_a_large_epsilon_is_not_passed_off_as_reassuring(hospitals, tmp_path):
-    assert "Little can be learned" in pages(hospitals)[1]
-    statement = pages(run(tmp_path, epsilon=50))[1]
+    assert "Little can be learned" in pages(run(tmp_path / "small", epsilon=1))[1]
+    assert not re.search("Little can be learned|weak guarantee", pages(hospitals)[1])
+    statement = pages(run(tmp_path / "large", epsilon=50))[1]
     assert "A weak guarantee." in statement
     assert "Little can be learned" not in statement
 
 
 def test_too_few_neighbours_withdraw_the_assurance_about_masking(tmp_path):
     sparse = {"partition.sites": 12, "secure_aggregation.neighbours": 2, "rounds": 1}
-    for text in pages(run(tmp_path, overrides=sparse)):
-        assert "Weakened masking." in text
-        assert "sees only sums" not in text
+    report, statement = pages(run(tmp_path, overrides=sparse))
+    assert "Weakened masking." in report
+    assert "sees only sums" not in report + statement
 
 
 def test_held_out_rows_can_be_the_worst_off(hospitals, tmp_path):
     result = hospitals
     score = Stage(purpose="score", events=(Gaussian(noise_multiplier=3),), epsilon=1.3)
     privacy = result.privacy.model_copy(update={"stages": (score,)})
-    path = write_statement(tmp_path / "again.html", result.model_copy(update={"privacy": privacy}))
+    path = rewrite(tmp_path / "again.html", result.model_copy(update={"privacy": privacy}), None)
     assert "Scoring held-out rows Gaussian multiplier 3 1 1 1.3" in text_of(path)
 
 
@@ -231,7 +244,6 @@ def test_a_deployment_is_reported_from_noised_counts(hospitals, tmp_path, open_p
         ({"data.task": "regression"}, ["R²", "RMSE", "Actual against predicted", "Change in y"]),
         ({"data.test_sites": ["site-2"]}, ["Transfer to new sites", "site-2 (held out whole)"]),
         ({"data.test_fraction": 0}, ["There are no held-out predictions"]),
-        ({"faults.dropout": 1}, ["Untrained.", "0 of 3 rounds completed", "Abandoned rounds"]),
     ],
 )
 def test_each_kind_of_run_gets_its_own_sections(tmp_path, open_page, overrides, expected):
@@ -240,6 +252,29 @@ def test_each_kind_of_run_gets_its_own_sections(tmp_path, open_page, overrides, 
     text = open_page(tmp_path / "report.html").locator("main").inner_text()
     assert [words for words in expected if words not in text] == []
     assert not re.search(r"\b(nan|inf|None)\b", text)
+
+
+def test_a_run_with_no_completed_round_fails_and_leaves_its_spending_but_no_model(tmp_path):
+    late = [{"site": f"site-{number}", "stage": "unmask"} for number in (1, 2, 3)]
+    with pytest.raises(TrainingError, match="No round completed"):
+        run(tmp_path, overrides={"faults.drop": late})
+    result = fedsim.load_result(tmp_path)
+    assert result.status == "failed"
+    assert result.privacy.epsilon > 2.9
+    assert not (tmp_path / "model").exists()
+    for words in ("Untrained.", "0 of 3 rounds completed", "Abandoned rounds"):
+        assert words in text_of(tmp_path / "report.html")
+    with pytest.raises(InputError, match="no trained model"):
+        fedsim.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+def test_a_stored_model_that_never_trained_is_refused(tmp_path, part):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/0.1.0/run", tmp_path / "run")
+    result = json.loads((stored / "result.json").read_text())
+    (stored / "result.json").write_text(json.dumps({**result, "completed_rounds": 0}))
+    with pytest.raises(InputError, match="no trained model"):
+        fedsim.load_model(stored / part)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5])

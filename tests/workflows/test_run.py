@@ -206,8 +206,11 @@ def test_a_diverging_model_stops_with_the_last_good_one(simulate, tmp_path, mask
             training__learning_rate=rate,
             secure_aggregation__enabled=masked,
         )
-    assert fedsim.load_result(tmp_path).status == "diverged"
-    assert np.isfinite(fedsim.load_model(tmp_path).predict(np.eye(4))).all()
+    result = fedsim.load_result(tmp_path)
+    assert result.status == "diverged"
+    assert (tmp_path / "model").exists() == (result.completed_rounds > 0) == (rate < 1e30)
+    if result.completed_rounds:
+        assert np.isfinite(fedsim.load_model(tmp_path).predict(np.eye(4))).all()
 
 
 def test_a_site_whose_code_raises_stops_the_run_with_its_traceback(simulate):

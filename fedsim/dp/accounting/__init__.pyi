@@ -13,3 +13,4 @@ from .renyi import zcdp_cost as zcdp_cost
 from .renyi import zcdp_for as zcdp_for
 from .risk import AttackRisk as AttackRisk
 from .risk import attack_risk as attack_risk
+from .risk import attack_risk_at as attack_risk_at

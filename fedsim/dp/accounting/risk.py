@@ -43,7 +43,7 @@ def attack_risk(
         start = round(math.log(max(near, 1e-9)))
         return min(1.0, least(at, start=start, low=-25, high=12, within=1 / 8)[1])
 
-    advantage = best(lambda epsilon, delta: delta + (1 - delta) * math.tanh(epsilon / 2), near=0.4)
+    advantage = best(_advantage, near=0.4)
     return AttackRisk(
         advantage=advantage,
         true_positive_rates={
@@ -51,6 +51,18 @@ def attack_risk(
             for rate in rates
         },
     )
+
+
+def attack_risk_at(
+    *, epsilon: float, delta: float, false_positive_rates: Iterable[float] = (0.001, 0.01, 0.1)
+) -> AttackRisk:
+    """The limits that one `epsilon` and `delta` give at each of `false_positive_rates`."""
+    rates = {rate: _true_positives(rate, epsilon, delta) for rate in false_positive_rates}
+    return AttackRisk(advantage=_advantage(epsilon, delta), true_positive_rates=rates)
+
+
+def _advantage(epsilon: float, delta: float) -> float:
+    return delta + (1 - delta) * math.tanh(epsilon / 2)
 
 
 def _true_positives(false_positives: float, epsilon: float, delta: float) -> float:

@@ -1,0 +1,80 @@
+"""What `model/` says of its run.
+
+No type here has a field for a site's name, a count of rows or sites, or anything that the planner
+derives from those: rounds, sampling rates, noise, the clip norm, events or the epsilon achieved.
+"""
+
+import math
+from decimal import ROUND_CEILING, Decimal
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+# JSON has no infinity: an epsilon of null there means no guarantee.
+Epsilon = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Terms(Record):
+    """Who is protected and from whom, as the scenario declares it."""
+
+    private: bool
+    not_private_because: str = ""
+    delta: float
+    unit: Literal["record", "person", "site"]
+    neighbours: str  # in words
+    noise: Literal["local", "shared", "central"]
+    holds_against: str  # in words
+    max_sites_per_person: int
+
+
+class Guarantee(Terms):
+    epsilon: Epsilon  # the target, or a rough upper bound where there is none
+
+
+class RoundedScore(Record):
+    """A score from noised sums, too coarse to give back the counts behind it."""
+
+    value: float
+    margin: float  # covers the noise 19 times in 20
+
+    @classmethod
+    def of(cls, value: float, margin: float) -> "RoundedScore":
+        """Keeps one figure of the margin, and at most two of the value."""
+        rounded = float(f"{value:.2g}") if abs(value) > 1 else round(value, 2) or 0.0
+        return cls(value=rounded, margin=round_up(margin + abs(rounded - value), figures=1))
+
+
+class Description(Record):
+    """What the scenario declares of a run, and what was found under noise."""
+
+    name: str
+    status: Literal["completed", "diverged", "failed"]  # failed: every round aborted
+    task: Literal["classification", "regression"]
+    target: str
+    classes: tuple[str, ...]
+    columns: dict[str, str]  # kind by name
+    declared_columns: tuple[str, ...]
+    architecture: str  # in words
+    parameters: int
+    strategy: str
+    partition_reads_labels: bool  # building that simulated world is outside the guarantee
+    caveats: tuple[str, ...] = ()  # what else is not covered; they are shared with the model
+
+
+class Statement(Description):
+    """Everything that may be shared with the model, and nothing else."""
+
+    privacy: Guarantee
+    scores: dict[str, RoundedScore] | None  # None if none was released; empty if noise hid them
+
+
+def round_up(value: float, *, figures: int) -> float:
+    """An upper bound to so many significant figures, which is then itself an upper bound."""
+    if not math.isfinite(value) or value == 0:
+        return value
+    exact = Decimal(f"{value:.12g}")
+    return float(exact.quantize(Decimal(1).scaleb(exact.adjusted() - figures + 1), ROUND_CEILING))
