@@ -155,7 +155,7 @@ def measure(table: Table, rows: pd.DataFrame, seed: int, *, plain: bool) -> dict
     else:
         classes = pd.Index(sorted(rows[TARGET].unique()))
         known, truth = (classes.get_indexer(part[TARGET]) for part in (train, test))
-        chances = pd.DataFrame(model.predict_proba(test), columns=model.classes)
+        chances = pd.DataFrame(model.predict_proba(test), columns=model.encoder.layout.classes)
         predicted = chances.reindex(columns=classes, fill_value=0).to_numpy()
         constant = np.tile(np.bincount(known) / len(known), (len(test), 1))
     inputs, new_inputs = (model.encoder.features(part).astype(float) for part in (train, test))

@@ -14,7 +14,7 @@ from fedsim.errors import InputError
 from fedsim.federation.channel import Channel, MakeSecureGrid
 from fedsim.federation.checkpoint import Checkpoints
 from fedsim.federation.evaluation import Evaluator
-from fedsim.federation.metrics import scores
+from fedsim.federation.metrics import final_scores
 from fedsim.federation.model import Card, Model
 from fedsim.federation.progress import Progress
 from fedsim.federation.result import Result
@@ -126,7 +126,7 @@ def _result(
         partition_reads_labels=bool(scenario.partition and scenario.partition.reads_labels),
         privacy=privacy,
         noised_score=progress.noised_score,
-        metrics=scores(held_out.predictions, held_out.targets) if held_out else noised,
+        metrics=final_scores(held_out.predictions, held_out.targets) if held_out else noised,
         metrics_are_exact=held_out is not None,
         rounds=tuple(progress.rounds),
         test_sites=tuple(site.name for site in plan.sites if not site.rows),

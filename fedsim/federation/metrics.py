@@ -15,7 +15,7 @@ Array = NDArray[Any]
 Floats = NDArray[np.float64]
 
 CALIBRATION_BINS = 10
-LOWER_IS_BETTER = frozenset({"loss", "rmse", "calibration_error"})
+LOWER_IS_BETTER = frozenset({"loss", "rmse", "calibration_error", "brier"})
 _LEAST_PROBABILITY = 1e-15
 # Below this share, always naming the other class is right so often that accuracy says little.
 _RARE_SHARE = 0.2
@@ -46,6 +46,33 @@ def scores(predictions: Array, targets: Array) -> dict[str, float]:
                 "auc": sum(areas) / len(areas) if areas else math.nan,
             }
     return {name: score for name, score in {**found, "loss": loss}.items() if math.isfinite(score)}
+
+
+def final_scores(predictions: Array, targets: Array) -> dict[str, float]:
+    """`scores`, with those of calibration and average precision, which a round is spared.
+
+    With many classes, average precision is the mean over the classes, the slope judges the
+    likeliest class, and there is no one mean to predict.
+    """
+    found = scores(predictions, targets)
+    if "loss" not in found:
+        return found
+    with np.errstate(all="ignore"):
+        if predictions.ndim == 1:
+            claimed, happened = predictions, targets
+        else:
+            claimed, happened = forecasts(predictions, targets)
+            precisions = [
+                precisions_at(probabilities, positive)[0].mean()
+                for probabilities, positive in one_against_rest(predictions, targets)
+            ]
+            found["average_precision"] = sum(precisions) / len(precisions) if precisions else np.nan
+            found["brier"] = squared_errors(predictions, targets).mean()
+        if predictions.ndim == 1 or predictions.shape[1] == 2:
+            found |= {"mean_predicted": claimed.mean(), "mean_observed": happened.mean()}
+        if fitted := calibration_slope(predictions, targets):
+            found["calibration_slope"] = fitted[0]
+    return {name: float(score) for name, score in found.items() if math.isfinite(score)}
 
 
 def scores_by(predictions: Array, targets: Array, parts: Array, *, count: int) -> dict[str, Floats]:
@@ -114,6 +141,53 @@ def forecasts(predictions: Array, targets: Array) -> tuple[Floats, Floats]:
     claimed = predictions[:, 1] if binary else predictions.max(axis=1)
     happened = targets == (1 if binary else predictions.argmax(axis=1))
     return claimed.astype(np.float64), happened.astype(np.float64)
+
+
+def squared_errors(predictions: Array, targets: Array) -> Floats:
+    """Each row's Brier score: of the positive class, or with many classes summed over them."""
+    given = predictions[np.arange(len(targets)), targets.astype(np.intp)]
+    summed: Floats = np.einsum("ij,ij->i", predictions, predictions) - 2 * given + 1
+    return np.asarray(summed.clip(0) / (2 if predictions.shape[1] == 2 else 1))
+
+
+def precisions_at(probabilities: Array, positive: Array) -> tuple[Floats, Array, Array]:
+    """At each positive row's probability, rising: the precision, rows flagged and threshold."""
+    thresholds = np.sort(probabilities[positive])
+    flagged = len(probabilities) - np.sort(probabilities).searchsorted(thresholds)
+    return (len(thresholds) - thresholds.searchsorted(thresholds)) / flagged, flagged, thresholds
+
+
+def calibration_slope(predictions: Array, targets: Array) -> tuple[float, Floats] | None:
+    """The slope of the outcome on the prediction (Cox 1958), and each row's influence on it.
+
+    It is logistic, on the predicted log odds, or linear for a regression. A constant has none, nor
+    do probabilities that separate the outcomes.
+    """
+    from scipy.special import expit, logit  # slow to import
+
+    linear = predictions.ndim == 1
+    claimed, happened = (predictions, targets) if linear else forecasts(predictions, targets)
+    if not linear:
+        claimed = logit(claimed.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+        hits, misses = claimed[happened == 1], claimed[happened == 0]
+        if not (
+            hits.size and misses.size and hits.min() < misses.max() > misses.min() < hits.max()
+        ):
+            return None
+    spread = float(claimed.std())
+    if not spread > 1e-9 * np.abs(claimed).max():
+        return None
+    design = np.stack([np.ones(len(claimed)), (claimed - claimed.mean()) / spread])
+    line = np.zeros(2)
+    for _ in range(50):  # Newton's method; its last Hessian gives the influences
+        fitted = line @ design if linear else expit(line @ design)
+        hessian = (design if linear else design * fitted * (1 - fitted)) @ design.T / len(claimed)
+        influences = np.linalg.pinv(hessian) @ (design * (happened - fitted))
+        step = influences.mean(axis=1)
+        if np.abs(step).max() <= 1e-9 * max(1.0, *np.abs(line)):
+            return float(line[1]) / spread, influences[1] / spread
+        line += step
+    return None
 
 
 def calibration_bin(claimed: Floats) -> NDArray[np.int64]:

@@ -1,5 +1,6 @@
 """A trained model with its encoder: what `model/` holds, and the one part of a run to share."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedsim.data.encoding import Encoder
+from fedsim.dp.discovery import OTHER
 from fedsim.errors import InputError
 from fedsim.federation.result import Epsilon, Privacy, Record
 from fedsim.models import ModelSettings, build_model, outputs_of, save_weights
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 NewRows: TypeAlias = "pd.DataFrame | NDArray[Any] | str | PathLike[str]"
+
+# Codes such as "01" and "+1" stay text, since a number would lose their spelling.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 
 
 class Card(Record):
@@ -49,14 +54,15 @@ class Model:
     card: Card
 
     @property
-    def classes(self) -> tuple[str, ...]:
-        """In the order of `predict_proba`'s columns. A regression has none."""
-        return self.encoder.layout.classes
+    def classes(self) -> tuple[Any, ...]:
+        """As `predict` gives them, in the order of `predict_proba`'s columns; or none."""
+        return tuple(_typed(self.encoder.layout.classes).tolist())
 
     def predict(self, rows: NewRows) -> NDArray[Any]:
-        """Each row's likeliest class, or its value."""
+        """Each row's value, or its likeliest class: an integer, float, boolean or text."""
         predictions = self._predictions(rows)
-        return np.array(self.classes)[predictions.argmax(axis=1)] if self.classes else predictions
+        names = self.encoder.layout.classes
+        return _typed(names)[predictions.argmax(axis=1)] if names else predictions
 
     def predict_proba(self, rows: NewRows) -> NDArray[np.float64]:
         if not self.classes:
@@ -72,6 +78,20 @@ class Model:
     def _predictions(self, rows: NewRows) -> NDArray[np.float64]:
         outputs = outputs_of(self.module, self.encoder.features(rows), classes=len(self.classes))
         return self.encoder.predictions(outputs)
+
+
+def _typed(names: tuple[str, ...]) -> NDArray[Any]:
+    """The classes in the target's own type, judged by their public names and not by any row."""
+    named = [name for name in names if name != OTHER]
+    values: dict[str, Any] = {}
+    if {name.casefold() for name in named} <= {"true", "false"}:
+        values = {name: name.casefold() == "true" for name in named}
+    elif all(_NUMBER.fullmatch(name) for name in named):
+        kind = float if any("." in name for name in named) else int
+        values = {name: kind(name) for name in named}
+    if not values or len(set(values.values())) < len(named):
+        return np.array(names)
+    return np.array([values.get(name, name) for name in names], object if OTHER in names else None)
 
 
 def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:

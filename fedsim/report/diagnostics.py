@@ -27,10 +27,6 @@ class Curves:
     false_positive_rate: Floats
     precision: Floats
 
-    @property
-    def average_precision(self) -> float:
-        return float(np.diff(self.sensitivity) @ self.precision[1:])
-
 
 def curves(probabilities: Array, positive: Array) -> Curves:
     """ROC and precision-recall, for rows of which some, but not all, are positive."""
@@ -69,12 +65,12 @@ def wilson(value: float, trials: float) -> tuple[float, float]:
 def estimates(
     predictions: Array, targets: Array, persons: Array | None = None
 ) -> dict[str, Estimate]:
-    """Each of `metrics.scores` with a 95% interval for the luck of which rows were held out.
+    """Each of `metrics.final_scores` with a 95% interval for the luck of which rows were held out.
 
     The intervals come from each row's influence on the score, which for AUC is the method of
     DeLong et al. (1988), in one pass and with no resampling. One person's rows move together.
     """
-    found = metrics.scores(predictions, targets)
+    found = metrics.final_scores(predictions, targets)
     if "loss" not in found:
         return {}
     losses, loss = metrics.losses(predictions, targets), found["loss"]
@@ -90,7 +86,66 @@ def estimates(
         result["accuracy"] = right
     if "auc" in found:
         result["auc"] = _auc_estimate(found["auc"], predictions, targets, persons)
+    if "average_precision" in found:
+        precision = found["average_precision"]
+        result["average_precision"] = _precision_estimate(precision, predictions, targets, persons)
+    result |= _calibration_estimates(found, predictions, targets, persons)
     return {name: result[name] for name in found}
+
+
+def gain_over_constant(
+    predictions: Array, targets: Array, persons: Array | None = None
+) -> Estimate | None:
+    """How far the loss is below that of the best constant for these rows, if they vary."""
+    if not len(targets) or not np.ptp(targets) or not np.isfinite(predictions).all():
+        return None
+    if predictions.ndim == 1:
+        constant = np.square(targets - targets.mean())
+    else:
+        labels = targets.astype(np.intp)
+        constant = -np.log(np.bincount(labels)[labels] / len(labels))
+    return _mean(constant - metrics.losses(predictions, targets), persons)
+
+
+def _calibration_estimates(
+    found: dict[str, float], predictions: Array, targets: Array, persons: Array | None
+) -> dict[str, Estimate]:
+    result = {}
+    if "brier" in found:
+        errors, brier = metrics.squared_errors(predictions, targets), found["brier"]
+        stretch = _stretch(errors / brier - 1, persons) if brier else 1.0
+        result["brier"] = Estimate(brier, brier / stretch, brier * stretch)
+    if predictions.ndim == 1:
+        result["mean_predicted"] = _mean(predictions, persons)
+        result["mean_observed"] = _mean(targets, persons)
+    elif predictions.shape[1] == 2 and (observed := share(targets == 1, persons)):
+        mean = _mean(predictions[:, 1], persons)
+        result["mean_predicted"] = Estimate(mean.value, max(0.0, mean.low), min(1.0, mean.high))
+        result["mean_observed"] = observed
+    if "calibration_slope" in found and (fit := metrics.calibration_slope(predictions, targets)):
+        result["calibration_slope"] = _mean(fit[0] + fit[1] - fit[1].mean(), persons)
+    return result
+
+
+def _mean(values: Array, persons: Array | None) -> Estimate:
+    mean = float(values.mean())
+    reach = Z95 * _standard_error(values - mean, persons)
+    return Estimate(mean, mean - reach, mean + reach)
+
+
+def _precision_estimate(
+    average: float, predictions: Array, targets: Array, persons: Array | None
+) -> Estimate:
+    pairs = metrics.one_against_rest(predictions, targets)
+    influence = np.zeros(len(targets))
+    for probabilities, positive in pairs:
+        precisions, flagged, thresholds = metrics.precisions_at(probabilities, positive)
+        # A row moves the precision at each threshold that flags it, and a positive adds its own.
+        reached = thresholds.searchsorted(probabilities, "right")
+        hit, miss = (np.append(0, np.cumsum((y - precisions) / flagged)) for y in (1, 0))
+        own = precisions[reached - 1] - precisions.mean()
+        influence += np.where(positive, own + hit[reached], miss[reached]) / positive.mean()
+    return _on_log_odds(average, _standard_error(influence / len(pairs), persons), pairs)
 
 
 def _auc_estimate(
@@ -103,13 +158,17 @@ def _auc_estimate(
         wins, defeats = metrics.share_below(inside, outside), metrics.share_below(outside, inside)
         influence[positive] += (wins - wins.mean()) / positive.mean()
         influence[~positive] -= (defeats - defeats.mean()) / (1 - positive.mean())
-    error = _standard_error(influence / len(pairs), persons)
+    return _on_log_odds(auc, _standard_error(influence / len(pairs), persons), pairs)
+
+
+def _on_log_odds(value: float, error: float, pairs: list[tuple[Array, Array]]) -> Estimate:
+    """The interval of a score between 0 and 1, for these classes against the rest."""
     fewest = min(min(int(positive.sum()), int((~positive).sum())) for _, positive in pairs)
     if error < 1e-12 or fewest < 5:
         # So few rows cannot show their own variance, which is at most that of `fewest` coins.
-        return Estimate(auc, *wilson(auc, fewest))
-    odds, stretch = auc / (1 - auc), math.exp(Z95 * error / (auc * (1 - auc)))
-    return Estimate(auc, odds / (odds + stretch), odds / (odds + 1 / stretch))
+        return Estimate(value, *wilson(value, fewest))
+    odds, stretch = value / (1 - value), math.exp(Z95 * error / (value * (1 - value)))
+    return Estimate(value, odds / (odds + stretch), odds / (odds + 1 / stretch))
 
 
 def _standard_error(influence: Array, persons: Array | None) -> float:

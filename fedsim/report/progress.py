@@ -10,7 +10,13 @@ from fedsim.federation.result import HeldOut, Result
 from fedsim.report.figure import left_out
 from fedsim.report.guarantee import is_noised
 from fedsim.report.page import BarChart, Block, LineChart, Series, Table, Text, show
-from fedsim.report.quality import MOST_WITH_INTERVALS, estimates_by, score_chart
+from fedsim.report.quality import (
+    MOST_WITH_INTERVALS,
+    estimates_by,
+    has_rare_class,
+    means_by,
+    score_chart,
+)
 from fedsim.report.text import MOST_ROWS
 from fedsim.report.wording import SCORE_NAMES, bound, counted, main_score, sentence
 
@@ -23,7 +29,8 @@ def training(result: Result) -> list[Block]:
     blocks: list[Block] = [Text(_progress(result))]
     if scored := [record for record in rounds if record.metrics]:
         at = [record.round for record in scored]
-        names = ("auc", "accuracy") if result.classes else ("r2",)
+        rare = len(result.classes) == 2 and metrics.is_rare(result.metrics)
+        names = ("auc",) if rare else ("auc", "accuracy") if result.classes else ("r2",)
         series = [
             Series(SCORE_NAMES[name], at, [record.metrics.get(name, np.nan) for record in scored])
             for name in names
@@ -85,6 +92,9 @@ def sites(result: Result, held_out: HeldOut | None) -> list[Block]:
         scores = metrics.scores_by(
             held_out.predictions, held_out.targets, held_out.sites, count=len(records)
         )
+        scores |= means_by(held_out, held_out.sites, len(records))
+        if has_rare_class(held_out):
+            del scores["accuracy"]
     unit = "People" if result.privacy.unit == "person" else "Training rows"
     charts: list[Block] = []
     if 1 < len(records) <= MOST_WITH_INTERVALS:
@@ -122,7 +132,7 @@ def _site_table(result: Result, scores: dict[str, Floats], unit: str) -> Table:
         "Held out": [site.held_out_rows for site in shown],
         "Weight": [f"{show(100 * site.weight)}%" for site in shown],
     }
-    for name in ("auc", "accuracy", "r2", "rmse"):
+    for name in ("auc", "accuracy", "r2", "rmse", "mean_predicted", "mean_observed"):
         if name in scores:
             columns[SCORE_NAMES[name]] = scores[name][order].tolist()
     if dropouts:

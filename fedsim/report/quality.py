@@ -12,7 +12,7 @@ from fedsim.report.diagnostics import Estimate, share
 from fedsim.report.markup import shorten
 from fedsim.report.noised import CHANCE
 from fedsim.report.page import BarChart, Block, Heatmap, LineChart, Mark, Series, Table, Text, show
-from fedsim.report.wording import SCORE_NAMES, main_score, percent, with_interval
+from fedsim.report.wording import SCORE_NAMES, main_score, percent, span, with_interval
 
 MOST_WITH_INTERVALS = 24
 _MOST_CONFUSED_CLASSES = 20
@@ -24,12 +24,35 @@ def quality(held_out: HeldOut, classes: Sequence[str], *, threshold: float) -> l
     return _binary(held_out, classes, threshold) if len(classes) == 2 else _many(held_out, classes)
 
 
+def calibration(found: Mapping[str, Estimate], *, classes: int) -> Table:
+    """Whether the predictions can be taken at their word: in the large, in slope and overall."""
+    meanings = {
+        "mean_predicted": "Should match the mean observed: calibration in the large.",
+        "mean_observed": "The share of positive rows." if classes else "The target's true mean.",
+        "calibration_slope": "Below 1 the predictions are too extreme; above 1, too timid."
+        + " It judges the likeliest class." * (classes > 2),
+        "brier": "The mean squared error of the probabilities. Lower is better.",
+    }
+    if classes == 2:
+        rate = found["mean_observed"].value
+        meanings["brier"] += f" A constant scores {show(rate * (1 - rate))}."
+    rows = [
+        [SCORE_NAMES[name], found[name].value, span(found[name]), meaning]
+        for name, meaning in meanings.items()
+        if name in found
+    ]
+    return Table(
+        ["Score", "Value", "95% interval", "How to read it"], rows, "Calibration in figures"
+    )
+
+
 def _binary(held_out: HeldOut, classes: Sequence[str], threshold: float) -> list[Block]:
     probabilities, positive = held_out.predictions[:, 1], held_out.targets == 1
     if positive.all() or not positive.any():
         return [Text("Every held-out row is of one class, so there are no curves to draw.")]
     curves, flagged = diagnostics.curves(probabilities, positive), probabilities >= threshold
     prevalence, name = float(positive.mean()), shorten(classes[1], 60)
+    average_precision = metrics.precisions_at(probabilities, positive)[0].mean()
     here = f"at {threshold:g}"
     sensitivity, false_rate = float(flagged[positive].mean()), float(flagged[~positive].mean())
     precision = float(positive[flagged].mean()) if flagged.any() else np.nan
@@ -55,7 +78,7 @@ def _binary(held_out: HeldOut, classes: Sequence[str], threshold: float) -> list
             x_range=(0, 1),
             y_range=(0, 1),
             marks=[Mark(sensitivity, precision, here, falling=True)],
-            note=f"Average precision {show(curves.average_precision)}.",
+            note=f"Average precision {show(average_precision)}.",
         ),
         _calibration(held_out, "Predicted probability", "Share that were positive"),
         _thresholds(held_out, curves, threshold),
@@ -134,16 +157,18 @@ def _many(held_out: HeldOut, classes: Sequence[str]) -> list[Block]:
             right[label] / total[label] if total[label] else None for total in (actual, guessed)
         )
         auc = metrics.scores(alone, targets == label).get("auc")
-        rows.append([name, actual[label], recall, precision, auc])
+        means = [predictions[:, label].mean(), actual[label] / len(targets)]
+        rows.append([name, actual[label], *means, recall, precision, auc])
     blocks: list[Block] = []
     if count <= _MOST_CONFUSED_CLASSES:
         confusion = np.bincount(targets * count + guesses, minlength=count**2).reshape(count, -1)
         note = "Held-out rows by true class (down) and predicted class (across)."
         blocks.append(Heatmap("Confusion", classes, classes, confusion, note=note))
+    columns = ["Class", "Rows", "Mean predicted", "Share observed"]
     return [
         *blocks,
         _calibration(held_out, "Probability of the likeliest class", "Share that were right"),
-        Table(["Class", "Rows", "Recall", "Precision", "AUC against the rest"], rows, "By class"),
+        Table([*columns, "Recall", "Precision", "AUC against the rest"], rows, "By class"),
     ]
 
 
@@ -181,6 +206,9 @@ def compare(
     table = metrics.scores_by(held_out.predictions, held_out.targets, parts, count=len(names))
     rows = table.pop("rows").astype(int)
     del table["loss"]
+    if has_rare_class(held_out):
+        del table["accuracy"]
+    table |= means_by(held_out, parts, len(names))
     found = estimates_by(held_out, parts, len(names))
     cells = [
         [
@@ -188,7 +216,7 @@ def compare(
             rows[part],
             *(
                 with_interval(found[part][score])
-                if found and score in found[part]
+                if found and score in found[part] and score != "mean_predicted"
                 else column[part]
                 for score, column in table.items()
             ),
@@ -207,6 +235,25 @@ def compare(
     if len(found) > 2:
         blocks.append(score_chart(names, found, noun=noun.lower(), classes=classes))
     return blocks
+
+
+def has_rare_class(held_out: HeldOut) -> bool:
+    binary = held_out.predictions.shape[1:] == (2,)
+    return binary and metrics.is_rare({"mean_observed": float(held_out.targets.mean())})
+
+
+def means_by(held_out: HeldOut, parts: Array, count: int) -> dict[str, metrics.Floats]:
+    """Calibration in the large within each part. Many classes have no one mean."""
+    predicted = held_out.predictions
+    if predicted.ndim == 2:
+        if predicted.shape[1] > 2:
+            return {}
+        predicted = predicted[:, 1]
+    with np.errstate(invalid="ignore"):
+        return {
+            name: np.bincount(parts, values, count) / np.bincount(parts, minlength=count)
+            for name, values in (("mean_predicted", predicted), ("mean_observed", held_out.targets))
+        }
 
 
 def estimates_by(held_out: HeldOut, parts: Array, count: int) -> list[dict[str, Estimate]]:

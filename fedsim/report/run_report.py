@@ -12,9 +12,10 @@ from fedsim.report import accounting, diagnostics, guarantee, progress
 from fedsim.report.coefficients import coefficients
 from fedsim.report.noised import noised_figures, noised_quality
 from fedsim.report.page import Block, Figures, Heading, Notice, Text, write_page
-from fedsim.report.quality import compare, quality
+from fedsim.report.quality import calibration, compare, quality
 from fedsim.report.statement import describe
-from fedsim.report.wording import SCORE_NAMES, counted, main_score, span
+from fedsim.report.verdict import no_better_than_a_constant
+from fedsim.report.wording import SCORE_NAMES, counted, headline_scores, span
 
 
 def write_report(
@@ -35,10 +36,14 @@ def write_report(
     if held_out:
         found = diagnostics.estimates(held_out.predictions, held_out.targets, held_out.persons)
     held_out = held_out if found else None
-    blocks = [*accounting.warnings(result), _headline(result, found), *_audience(result)]
+    blocks = accounting.warnings(result)
+    if result.completed_rounds and (verdict := no_better_than_a_constant(result, held_out)):
+        blocks += [Notice("Not fit for use.", verdict, "warning")]
+    blocks += [_headline(result, found), *_audience(result)]
     blocks += [Heading("How good the model is")]
     if held_out:
         blocks += quality(held_out, result.classes, threshold=threshold)
+        blocks += [calibration(found, classes=len(result.classes))]
         blocks += _comparisons(result, held_out)
     elif not _is_deployed(result):
         blocks += [Text("There are no held-out predictions to score.")]
@@ -57,12 +62,12 @@ def write_report(
 
 
 def _headline(result: Result, found: dict[str, diagnostics.Estimate]) -> Figures:
-    first, sites = main_score(found, len(result.classes)), result.privacy.sites
-    scores: dict[str, object] = {
-        SCORE_NAMES[name]: (found[name].value, f"95%: {span(found[name])}")
-        for name in sorted(found, key=lambda name: name != first)
-        if name != "loss"
-    }
+    sites, values = result.privacy.sites, {name: each.value for name, each in found.items()}
+    scores: dict[str, object] = {}
+    for name in headline_scores(values, len(result.classes)):
+        scores[SCORE_NAMES[name]] = (values[name], f"95%: {span(found[name])}")
+        if name == "average_precision":
+            scores["Base rate"] = (values["mean_observed"], "what chance would score")
     trained, tested = sum(site.rows for site in sites), sum(site.held_out_rows for site in sites)
     unit = "People in training" if result.privacy.unit == "person" else "Training rows"
     return Figures(

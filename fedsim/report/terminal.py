@@ -1,7 +1,7 @@
 """A run in the terminal: its plan, its progress and its outcome."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -12,8 +12,12 @@ from fedsim.dp import accounting
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan import wording
 from fedsim.plan.plan import Plan
+from fedsim.report.markup import shorten, show
+from fedsim.report.verdict import no_better_than_a_constant
+from fedsim.report.wording import headline_scores
 
 MOST_SITES_SHOWN = 50
+MOST_CLASSES_SHOWN = 12
 LINES_WHEN_LOGGED = 10
 
 
@@ -104,7 +108,8 @@ def live_progress(plan: Plan) -> Iterator[Callable[[RoundRecord], None]]:
         nonlocal dropouts, aborted, score
         dropouts += record.dropped or 0
         aborted += record.status == "aborted"
-        score = _scores(record.metrics, most=1) or score
+        leading = [name for name in ("auc", "accuracy", "r2", "rmse") if name in record.metrics]
+        score = _scores(record.metrics, leading[:1]) or score
         parts = [
             score,
             _epsilon(record.epsilon),
@@ -132,9 +137,11 @@ def show_result(result: Result) -> None:
         console.print(
             f"{len(aborted)} of {len(result.rounds)} rounds aborted. {printable(aborted[0].reason)}"
         )
-    if result.metrics:
-        kind = "exact, for the analyst only" if result.metrics_are_exact else "noised"
-        console.print(f"Held-out scores ({kind}): {_scores(result.metrics, most=3)}")
+    if result.classes:
+        console.print(_classes(result))
+    for line in (*_held_out_scores(result), no_better_than_a_constant(result, result.held_out)):
+        if line:
+            console.print(line)
     if privacy.private:
         console.print(
             f"Private for each {privacy.unit}: {_epsilon(privacy.epsilon)}, "
@@ -151,9 +158,41 @@ def show_result(result: Result) -> None:
     )
 
 
-def _scores(metrics: dict[str, float], *, most: int) -> str:
-    names = [name for name in ("auc", "accuracy", "r2", "rmse") if name in metrics]
-    return "  ".join(f"{name} {metrics[name]:.3f}" for name in names[:most])
+def _classes(result: Result) -> str:
+    names = [repr(shorten(name, 40)) for name in result.classes[:MOST_CLASSES_SHOWN]]
+    if len(result.classes) == 2:
+        names[1] += " (positive)"
+    if (hidden := len(result.classes) - len(names)) > 0:
+        names.append(f"and {hidden:,} more")
+    return printable(f"Classes of {result.target}: {', '.join(names)}")
+
+
+def _held_out_scores(result: Result) -> list[str]:
+    found = result.metrics
+    if not result.metrics_are_exact and result.noised_score:
+        shown = result.noised_score.informative()
+        scores = _scores(shown, list(shown)) or "the rows were too few to score through the noise"
+        return [f"Held-out scores (noised): {scores}"]
+    if not found:
+        return []
+    scores = _scores(found, headline_scores(found, len(result.classes)))
+    calibration = []
+    if "mean_predicted" in found:
+        means = show(found["mean_predicted"]), show(found["mean_observed"])
+        calibration.append("mean predicted {} against {} observed".format(*means))
+    if "calibration_slope" in found:
+        calibration.append(f"slope {found['calibration_slope']:.2f}")
+    return [
+        scores and f"Held-out scores (exact, for the analyst only): {scores}",
+        f"Calibration: {', '.join(calibration)}" if calibration else "",
+    ]
+
+
+def _scores(metrics: dict[str, float], names: Sequence[str]) -> str:
+    parts = [f"{name.replace('_', ' ')} {metrics[name]:.3f}" for name in names]
+    if names and names[0] == "average_precision":
+        parts[0] += f" (base rate {show(metrics['mean_observed'])})"
+    return "  ".join(parts)
 
 
 def _epsilon(epsilon: float) -> str:

@@ -1,8 +1,9 @@
 """Names and phrases that several pages share."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
+from fedsim.federation.metrics import is_rare
 from fedsim.federation.statement import round_up
 from fedsim.report.diagnostics import Estimate
 from fedsim.report.markup import MISSING, scientific, show
@@ -14,6 +15,11 @@ SCORE_NAMES = {
     "rmse": "RMSE",
     "loss": "Loss",
     "calibration_error": "Calibration error",
+    "average_precision": "Average precision",
+    "brier": "Brier score",
+    "calibration_slope": "Calibration slope",
+    "mean_predicted": "Mean predicted",
+    "mean_observed": "Mean observed",
 }
 
 
@@ -21,6 +27,17 @@ def main_score(available: Container[str], classes: int) -> str:
     """The score to lead with: AUC for two classes, accuracy for more, and R² for none."""
     preferred = ["auc", "accuracy"] if classes == 2 else ["accuracy"] if classes else ["r2", "rmse"]
     return next((name for name in preferred if name in available), preferred[-1])
+
+
+def headline_scores(found: Mapping[str, float], classes: int) -> list[str]:
+    """Those of these scores that suit the outcome, the one to lead with first."""
+    names = (
+        ["auc", "accuracy"] if classes == 2 else ["accuracy", "auc"] if classes else ["r2", "rmse"]
+    )
+    if classes == 2 and is_rare(found):
+        # Average precision is of the positive class, so says little when the other is the rare one.
+        names = ["average_precision", "auc"] if found["mean_observed"] < 0.5 else ["auc"]
+    return [name for name in names if name in found]
 
 
 def in_a_sentence(score: str) -> str:

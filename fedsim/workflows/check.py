@@ -12,7 +12,10 @@ from fedsim.federation.result import Result
 from fedsim.plan.files import ScenarioSource, load_scenario
 from fedsim.plan.scenario import Range, Scenario
 
-SCORES = ("accuracy", "auc", "loss", "r2", "rmse")
+SCORES = (
+    *("accuracy", "auc", "average_precision", "loss", "r2", "rmse"),
+    *("brier", "calibration_slope", "mean_predicted", "mean_observed"),
+)
 MEASURES = (*SCORES, "epsilon", "completed_rounds", "aborted_rounds", "dropouts")
 
 

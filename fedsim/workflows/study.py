@@ -17,6 +17,7 @@ from fedsim.data.population import Population
 from fedsim.engines.launch import open_engine
 from fedsim.federation.faulty_grid import FaultyGrid
 from fedsim.federation.folder import LEDGER, claim_folder
+from fedsim.federation.giveaways import giveaway_notes
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan.census import Census
 from fedsim.plan.plan import Plan
@@ -84,7 +85,8 @@ def execute(
                 held_out_rows=population.test,
                 on_round=lambda record: [listener(record) for listener in listeners],
             )
-        notes = (*result.notes, *population.notes)
+        giveaways = giveaway_notes(population.train, population.layout) if save else ()
+        notes = (*result.notes, *giveaways, *population.notes)
         result = result.model_copy(update={"folder": folder or Path(), "notes": notes})
         if folder:
             write_outputs(folder, result, plan, rows=population.train)

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
+from sklearn.linear_model import LogisticRegression
 
-from fedsim.federation.metrics import scores, scores_by
+from fedsim.federation.metrics import final_scores, scores, scores_by
 from fedsim.report import diagnostics
 
 
@@ -39,6 +40,38 @@ def test_regression_scores_match_scikit_learn():
     assert scores(predictions, targets) == pytest.approx(
         {"r2": reference.r2_score(targets, predictions), "rmse": error**0.5, "loss": error}
     )
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_calibration_scores_match_scikit_learn(classes):
+    probabilities, targets = classified(0, 2000, classes)
+    bold = probabilities**2 / (probabilities**2).sum(axis=1, keepdims=True)
+    found = final_scores(bold, targets)
+    claimed = bold[:, 1] if classes == 2 else bold.max(axis=1)
+    happened = targets == (1 if classes == 2 else bold.argmax(axis=1))
+    log_odds = np.log(claimed.clip(1e-15) / (1 - claimed).clip(1e-15))[:, None]
+    slope = LogisticRegression(C=1e12, tol=1e-10).fit(log_odds, happened).coef_.item()
+    assert found["calibration_slope"] == pytest.approx(slope, rel=1e-3)
+    assert found["calibration_slope"] == pytest.approx(0.5, abs=0.12)
+    ranked = claimed if classes == 2 else bold
+    assert found["brier"] == pytest.approx(reference.brier_score_loss(targets, ranked))
+    expected = reference.average_precision_score(targets, ranked)
+    assert found["average_precision"] == pytest.approx(expected)
+    means = [found.get("mean_predicted"), found.get("mean_observed")]
+    assert means == ([claimed.mean(), happened.mean()] if classes == 2 else [None, None])
+
+
+def test_a_regression_that_understates_shows_in_its_mean_and_slope():
+    targets = np.linspace(0, 2e6, 50)
+    found = final_scores(targets / 2, targets)
+    names = ("mean_predicted", "mean_observed", "calibration_slope")
+    assert [found[name] for name in names] == pytest.approx([5e5, 1e6, 2])
+
+
+@pytest.mark.parametrize("positive", [[0.3] * 4, [0.1, 0.2, 0.8, 0.9], [0.9, 0.5, 0.5, 0.1]])
+def test_a_constant_or_separating_model_has_no_slope(positive):
+    predictions = np.column_stack([1 - np.array(positive), positive])
+    assert "calibration_slope" not in final_scores(predictions, np.array([0, 0, 1, 1]))
 
 
 def test_undefined_scores_are_left_out():
@@ -85,7 +118,7 @@ def test_curves_match_scikit_learn(levels):
     assert found.sensitivity == pytest.approx(true)
     assert found.thresholds == pytest.approx(thresholds)
     expected = reference.average_precision_score(targets, probabilities[:, 1])
-    assert found.average_precision == pytest.approx(expected)
+    assert final_scores(probabilities, targets)["average_precision"] == pytest.approx(expected)
 
 
 def sample(seed, rows, classes):
@@ -97,7 +130,7 @@ def sample(seed, rows, classes):
 
 @pytest.mark.parametrize("classes", [1, 2, 4])
 def test_intervals_cover_the_truth_nineteen_times_in_twenty(classes):
-    truth = scores(*sample(1000, 200_000, classes))
+    truth = final_scores(*sample(1000, 200_000, classes))
     trials = [diagnostics.estimates(*sample(seed, 300, classes)) for seed in range(600)]
     for name, value in truth.items():
         covered = np.mean([trial[name].low <= value <= trial[name].high for trial in trials])

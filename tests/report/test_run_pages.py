@@ -15,6 +15,7 @@ from fedsim.errors import InputError, TrainingError
 from fedsim.federation.result import HeldOut, Stage
 from fedsim.report.run_report import write_report
 from fedsim.report.statement import write_statement
+from fedsim.report.terminal import show_result
 from fedsim.report.wording import bound
 
 MARKUP = "<b>'\"</text><script>alert(1)</script>"
@@ -275,6 +276,45 @@ def test_a_stored_model_that_never_trained_is_refused(tmp_path, part):
     (stored / "result.json").write_text(json.dumps({**result, "completed_rounds": 0}))
     with pytest.raises(InputError, match="no trained model"):
         fedsim.load_model(stored / part)
+
+
+def test_a_rare_outcome_leads_with_average_precision_and_not_accuracy(tmp_path, open_page, capsys):
+    rows = patients(4000)
+    rare = (rows["ill"] == "yes") & (np.arange(4000) % 8 == 0)
+    result = run(tmp_path, {"data": {"target": "ill"}}, data=rows.assign(ill=rare.astype(int)))
+    page = open_page(tmp_path / "report.html")
+    assert page.locator(".figures dt").all_inner_texts()[:3] == [
+        "Average precision",
+        "Base rate",
+        "AUC",
+    ]
+    assert cells(page, "Brier score")[1] == f"{result.metrics['brier']:.3f}"
+    assert cells(page, "Mean observed")[1] == f"{result.held_out.targets.mean():.3f}"
+    show_result(result)
+    shown = capsys.readouterr().out
+    assert "Classes of ill: '0', '1' (positive)" in shown
+    assert re.search(r"only\): average precision 0\.\d+ \(base rate 0\.0\d+\)  auc", shown)
+    assert "Accuracy" not in "".join(pages(result)) and "accuracy" not in shown
+
+
+@pytest.mark.parametrize(
+    ("signal", "shift", "words"),
+    [(1, 0, ""), (0, 0, "is no better than a constant"), (1, 3, "ranks rows better than chance")],
+)
+def test_a_model_that_is_no_better_than_a_constant_is_called_so(
+    hospitals, tmp_path, capsys, signal, shift, words
+):
+    rng, held_out = np.random.default_rng(1), hospitals.held_out
+    odds = np.exp(
+        signal * (2 * held_out.targets - 1) + rng.normal(size=len(held_out.targets)) + shift
+    )
+    held_out = replace(held_out, predictions=np.column_stack([1 / (1 + odds), odds / (1 + odds)]))
+    result = hospitals.model_copy()
+    result.attach(hospitals.model, held_out)
+    show_result(result)
+    for text in (capsys.readouterr().out, text_of(rewrite(tmp_path / "r.html", result, held_out))):
+        assert words in text
+        assert ("no better than a constant" in text) == bool(words)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5])
