@@ -9,7 +9,8 @@ near-duplicate columns. Names choose among the tables, and `--plain` turns priva
 A fifth of the rows are held out. Beside each run are scikit-learn's converged linear fit on the
 run's own features, and the training rows' constant. The loss is log loss, or squared error over the
 constant's. The score is AUC, or R². "Mean" is calibration in the large: the mean prediction less
-the observed rate, for the worst class; or the mean prediction over the observed mean, less one.
+the observed rate, for the worst class; or the mean prediction over the true mean, less one.
+That one is taken over all rows, since the mean of a fifth of a skewed target is itself too noisy.
 """
 
 import argparse
@@ -105,7 +106,6 @@ def scores(task: Task, truth: NDArray[Any], predicted: Floats) -> dict[str, floa
         varies = np.ptp(predicted) > 0
         return {
             "loss": float(np.mean((truth - predicted) ** 2)),
-            "mean": predicted.mean() / truth.mean() - 1,
             "slope": np.polyfit(predicted, truth, 1)[0] if varies else np.nan,
             "score": r2_score(truth, predicted),
         }
@@ -163,7 +163,9 @@ def measure(table: Table, rows: pd.DataFrame, seed: int, *, plain: bool) -> dict
         scores(table.task, truth, each)
         for each in (predicted, converged(table.task, inputs, known, new_inputs), constant)
     )
-    unit = flat["loss"] if table.task == "amount" else 1.0
+    unit = 1.0
+    if table.task == "amount":
+        unit, own["mean"] = flat["loss"], model.predict(rows).mean() / rows[TARGET].mean() - 1
     return {
         "loss": own["loss"] / unit,
         "fit loss": fit["loss"] / unit,
