@@ -1,84 +1,126 @@
 """Sites' ledgers on disk, for one run. Releases are only ever added, so spending never rewinds."""
 
 import json
+import os
 import sqlite3
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from fedsim import durable
 from fedsim.clients.ledger import EVERY_SITE, Entries, Release, State
 from fedsim.dp.events import Event, Neighbours, event_from_dict, merge, sized_for
 from fedsim.errors import InputError, ProtocolError
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from fedsim.dp.budget import Budget
 
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS run (id TEXT NOT NULL, plan TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS releases (
-    purpose TEXT, number INTEGER, site INTEGER, events TEXT NOT NULL,
-    PRIMARY KEY (purpose, number, site)) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS states (
-    site INTEGER, number INTEGER, data BLOB NOT NULL, PRIMARY KEY (site, number));
-CREATE TRIGGER IF NOT EXISTS no_edits BEFORE UPDATE ON releases
-    BEGIN SELECT RAISE(ABORT, 'releases are append-only'); END;
-CREATE TRIGGER IF NOT EXISTS no_removals BEFORE DELETE ON releases
-    BEGIN SELECT RAISE(ABORT, 'releases are append-only'); END;
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+FORMAT = 2
+LOCK_WAIT_SECONDS = 60
+
+_FORMAT_1 = (
+    "CREATE TABLE run (id TEXT NOT NULL, plan TEXT NOT NULL)",
+    """CREATE TABLE releases (
+        purpose TEXT, number INTEGER, site INTEGER, events TEXT NOT NULL,
+        PRIMARY KEY (purpose, number, site)) WITHOUT ROWID""",
+    """CREATE TABLE states (
+        site INTEGER, number INTEGER, data BLOB NOT NULL, PRIMARY KEY (site, number))""",
+    """CREATE TRIGGER no_edits BEFORE UPDATE ON releases
+        BEGIN SELECT RAISE(ABORT, 'releases are append-only'); END""",
+    """CREATE TRIGGER no_removals BEFORE DELETE ON releases
+        BEGIN SELECT RAISE(ABORT, 'releases are append-only'); END""",
+)
+# The budgets that the run was charged to, each by its path from the ledger's folder.
+_FORMAT_2 = (
+    "CREATE TABLE IF NOT EXISTS budgets (path TEXT PRIMARY KEY)",
+    "PRAGMA user_version = 2",
+)
 
 
 class Journal:
-    """A SQLite file, or memory if `path` is None, bound to the plan with the digest `plan`.
+    """A SQLite file, or memory if `path` is None. It refuses a file that has lost releases.
 
-    With `replays`, a release that is already there is not charged again. Otherwise it is refused.
+    The file is bound to the plan with the digest `plan`; None opens it whatever its plan. With
+    `replays`, a release that is already there is not charged again. Otherwise it is refused.
+    Releases are booked for `neighbours`, unless their events name their own. A folder of `tallies`
+    keeps count of them by `run_id`, so that a missing file may begin anew as another run.
     """
 
     def __init__(
         self,
         path: Path | None = None,
         *,
-        plan: str = "",
+        plan: str | None = "",
         replays: bool = False,
         neighbours: Neighbours = "add_remove",
+        tallies: Path | None = None,
     ) -> None:
-        self._replays, self._neighbours = replays, neighbours
+        self.path, self._replays, self._neighbours = path, replays, neighbours
         self._counts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
-        try:
-            self._db = sqlite3.connect(path or ":memory:")
-            self.run_id = self._open(path, plan)
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"Cannot use the ledger {path}: {error}.") from None
+        self._tally = durable.Tally(path) if path else None
+        self.size = 0  # how many releases it holds
+        with ExitStack() as on_failure, self._plain_errors():
+            if path is None:
+                self._db = sqlite3.connect(":memory:", isolation_level=None)
+            else:
+                if not path.exists():
+                    durable.Tally(path).begin()
+                self._db = durable.connect(path, create=True, timeout=LOCK_WAIT_SECONDS)
+            on_failure.callback(self.close)
+            self.run_id = self._open(plan)
+            if path and tallies:
+                self._tally = durable.Tally(path, tallies / self.run_id)
+            self._count()
+            on_failure.pop_all()
+
+    def _open(self, plan: str | None) -> str:
+        db, path = self._db, self.path
+        if (found := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+            raise InputError(f"{path} was written by a newer fedsim. Upgrade to open it.")
+        with self._transaction():
+            if durable.is_blank(db):
+                if plan is None or (self._tally and self._tally.read() != 0):
+                    raise InputError(f"The ledger {path} is empty. {durable.LOST}.")
+                for statement in _FORMAT_1:
+                    db.execute(statement)
+                db.execute("INSERT INTO run VALUES (?, ?)", (uuid.uuid4().hex, plan))
+            elif path:
+                durable.check_length(db, path)
+            run = db.execute("SELECT id, plan FROM run").fetchone()
+            if not run or db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                raise InputError(f"The ledger {path} is damaged. {durable.LOST}.")
+            if plan not in (None, run[1]):
+                raise InputError(
+                    f"{path} belongs to a run with other settings or rows. Resume it with the same "
+                    "ones (its scenario.toml has them), or start a new run in another folder."
+                )
+            for statement in _FORMAT_2 if found < 2 else ():
+                db.execute(statement)
+        # Format 1 had a write-ahead log: a second file, which network file systems cannot keep.
+        db.execute("PRAGMA journal_mode = DELETE")
+        return str(run[0])
+
+    def _count(self) -> None:
+        counted = self._tally.read() if self._tally else None
         query = "SELECT site, purpose, events, count(*) FROM releases GROUP BY 1, 2, 3"
         for site, purpose, events, count in self._db.execute(query):
             self._counts[site][purpose, events] = count
-
-    def _open(self, path: Path | None, plan: str) -> str:
-        if self._db.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
-            raise InputError(f"{path} was written by a newer fedsim. Upgrade to open it.")
-        self._db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; {_SCHEMA}")
-        with self._db:
-            insert = "INSERT INTO run SELECT ?, ? WHERE NOT EXISTS (SELECT * FROM run)"
-            self._db.execute(insert, (uuid.uuid4().hex, plan))
-        run_id, booked_plan = self._db.execute("SELECT id, plan FROM run").fetchone()
-        if booked_plan != plan:
-            self.close()
-            raise InputError(
-                f"{path} belongs to a run with other settings or rows. Resume it with the same "
-                "ones (its scenario.toml has them), or start a new run in another folder."
-            )
-        return str(run_id)
+            self.size += count
+        if self._tally:
+            self._tally.check(held=self.size, counted=counted)
+            self._tally.raise_to(self.size)
 
     def append(self, entries: Entries) -> None:
         """Returns once the entries are durable. Nothing is written if one is refused."""
         if not entries.releases and not entries.states:
             return
         added = []
-        with self._db:
+        with self._transaction():
             for site, purpose, number, events in entries.releases:
                 row = (purpose, number, site, _to_text(events, self._neighbours))
                 if self._db.execute(
@@ -92,6 +134,40 @@ class Journal:
                 self._db.execute("REPLACE INTO states VALUES (?,?,?)", (site, number, data))
         for purpose, _, site, text in added:
             self._counts[site][purpose, text] += 1
+        self.size += len(added)
+        if self._tally:
+            self._tally.raise_to(self.size)
+
+    def note_charge(self, budget: "Budget") -> None:
+        """Records that the budget has been charged for this run, under the key `run_id`."""
+        with self._transaction():
+            self._db.execute("INSERT OR IGNORE INTO budgets VALUES (?)", (self._way_to(budget),))
+
+    def check_charge(self, budget: "Budget", *, usual: bool = False) -> None:
+        """Raises InputError if the budget was charged for this run, and has forgotten it.
+
+        Format 1 noted no charges. Its releases are taken as charged to the `usual` budget.
+        """
+        noted = {path for (path,) in self._db.execute("SELECT path FROM budgets")}
+        charged = self._way_to(budget) in noted if noted else usual and self.size
+        if charged and not budget.paid(self.run_id):
+            raise InputError(
+                f"{budget.path} lacks the charge that {self.path} records, so it is an older copy "
+                f"or was made anew. {durable.LOST}, or give a new budget another name."
+            )
+
+    def _way_to(self, budget: "Budget") -> str:
+        ledger, target = (Path(each or "").resolve() for each in (self.path, budget.path))
+        return ascii(os.path.relpath(target, ledger.parent))  # a file's name may not be Unicode
+
+    def by_purpose(self) -> dict[str, int]:
+        """How many releases it holds for each purpose, over all sites."""
+        return dict(self._db.execute("SELECT purpose, count(*) FROM releases GROUP BY 1"))
+
+    def last(self, purpose: str) -> int:
+        """The highest number that any site has answered for this purpose, or -1."""
+        query = "SELECT ifnull(max(number), -1) FROM releases WHERE purpose = ?"
+        return int(self._db.execute(query, (purpose,)).fetchone()[0])
 
     def history(self, sites: Collection[int]) -> Entries:
         """Each of these sites' last release for each purpose, and its states."""
@@ -120,6 +196,21 @@ class Journal:
 
     def close(self) -> None:
         self._db.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._plain_errors(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            damaged = getattr(error, "sqlite_errorname", "") in ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+            remedy = durable.LOST if damaged else "Check that its disk has room and can be written"
+            raise InputError(f"Cannot use the ledger {self.path}: {error}. {remedy}.") from None
 
 
 @lru_cache(maxsize=4096)

@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import pkgutil
+import sqlite3
 from typing import Any
 
 import click
@@ -33,6 +34,10 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except FedsimError as error:
             raise Refusal(str(error)) from None
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (OSError, sqlite3.Error) as error:  # such as a full disk
+            raise Refusal(f"Cannot go on: {error}") from None
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(130)

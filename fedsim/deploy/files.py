@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fedsim.durable import sync_folder, write_through
 from fedsim.errors import InputError
 from fedsim.settings import Model, parse
 
@@ -33,8 +34,9 @@ def read_json(model: type[Model], path: Path) -> Model:
 def create_file(path: Path, data: bytes, *, mode: int = OWNER_ONLY) -> None:
     """Never overwrites, and is never open to more than `mode` allows."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(data)
+        write_through(file, data)
     path.chmod(mode)
+    sync_folder(path.parent)
 
 
 def check_unused(*folders: Path) -> None:

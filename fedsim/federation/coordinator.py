@@ -47,7 +47,8 @@ def coordinate(
     """
     names, timeout = plan.census.names, plan.scenario.round_timeout
     channel = Channel(grid, plan.aggregation, names=names, timeout=timeout, secure=secure)
-    checkpoints = Checkpoints(folder, plan=plan.settings_digest) if folder else None
+    booked = journal if plan.noised else None
+    checkpoints = Checkpoints(folder, plan=plan.settings_digest, journal=booked) if folder else None
     spending = Spending(plan, journal)
 
     progress = checkpoints.load(strategy) if checkpoints else None
@@ -97,7 +98,8 @@ def _result(
     evaluator: Evaluator | None,
     divergence: str,
 ) -> Result:
-    scenario, layout, privacy = plan.scenario, plan.census.layout, spending.privacy()
+    scenario, layout = plan.scenario, plan.census.layout
+    privacy = spending.privacy(progress.rounds)
     held_out = evaluator.held_out(progress.released_weights) if evaluator else None
     noised = progress.noised_score.metrics if progress.noised_score else {}
     completed = sum(record.status == "completed" for record in progress.rounds)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fedsim.durable import LOST, Tally, sync_folder
+from fedsim.durable import write_atomically as write_atomically
 from fedsim.errors import InputError
 
 RUNS = Path("runs")
 LEDGER = "ledger.sqlite"
+CHECKPOINT = "checkpoint.safetensors"
 _LOCK = ".lock"
 
 
@@ -23,6 +27,7 @@ def claim_folder(out: Path | None, *, name: str, resume: bool) -> Iterator[Path]
     try:
         folder = out or (_latest(name) if resume else _new(name))
         folder.mkdir(parents=True, exist_ok=True)
+        sync_folder(folder.parent)
         _check_free(folder, resume=resume)
         lock = FileLock(folder / _LOCK, timeout=0)
         lock.acquire()
@@ -39,20 +44,32 @@ def claim_folder(out: Path | None, *, name: str, resume: bool) -> Iterator[Path]
         lock.release()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash at any moment, `path` holds all of the old bytes or all of the new."""
-    draft = path.with_name(f".{path.name}.part")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def check_folder(out: Path | None, *, name: str, resume: bool) -> Path | None:
+    """Refuses a folder that `claim_folder` could not use, and leaves nothing behind.
+
+    Returns the folder if it holds a run to resume.
+    """
+    folder = out or (_latest(name) if resume else None)
+    try:
+        if folder and folder.exists():
+            _check_free(folder, resume=resume)
+        wanted = (folder or RUNS).absolute()
+        nearest = next(each for each in (wanted, *wanted.parents) if os.path.lexists(each))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {out or RUNS}: {error.strerror}.") from None
+    begun = folder and (folder / LEDGER).exists() and (folder / LEDGER).stat().st_size
+    return folder if begun else None
 
 
 def _check_free(folder: Path, *, resume: bool) -> None:
-    is_run = (folder / LEDGER).exists()
-    if (resume and is_run) or not any(path.name != _LOCK for path in folder.iterdir()):
+    ledger = folder / LEDGER
+    tally, is_run = Tally(ledger), ledger.exists()
+    unused = {_LOCK, *([] if tally.read() else [tally.path.name])}
+    if (resume and is_run) or all(path.name in unused for path in folder.iterdir()):
         return
+    if resume and (tally.read() or (folder / CHECKPOINT).exists()):
+        raise InputError(f"The ledger {ledger} is missing. {LOST}.")
     remedy = ", or pass --resume to continue that run" if is_run else ""
     raise InputError(
         f"{folder} is not empty, and a run never overwrites. Choose another --out{remedy}."

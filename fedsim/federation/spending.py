@@ -1,4 +1,9 @@
-"""From the journal's events to the epsilons that a run reports."""
+"""From the journal's events to the epsilons that a run reports.
+
+The accountant prices a sequence of releases that was fixed in advance. So a site pays less than its
+plan only for rounds that the scenario's own faults took from it, which follow from the seed. Where
+an output could have ended the run or left a site out, each site reports its whole plan.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +14,13 @@ from fedsim.clients.journal import Journal
 from fedsim.clients.messages import SCALES, SCORE, TRAIN
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian, sized_for
-from fedsim.federation.result import Masking, Privacy, SiteRecord, Stage
+from fedsim.federation.result import Masking, Privacy, RoundRecord, SiteRecord, Stage
 from fedsim.plan import wording
 from fedsim.plan.cohorts import survey
+from fedsim.plan.faults import Faults
 from fedsim.plan.plan import Plan
 from fedsim.plan.units import RUN_NEIGHBOURS, Spent, held_out_unit, kinds_of_unit, trained_unit
+from fedsim.strategies.choice import BY_NAME
 
 _NO_NOISE = Spent(training=(Gaussian(noise_multiplier=0.0),))
 # A ledger that version 0.1.0 began names no neighbours. Many sites have the same events.
@@ -24,14 +31,19 @@ class Spending:
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self._plan, self._journal = plan, journal
         self._leader = plan.census.trainers[0]
+        self._surveyed = frozenset(plan.surveyed)
         self._epsilons: dict[Spent, float] = {}
+        strategy = plan.scenario.strategy.name
+        built_in = plan.sums_only or (isinstance(strategy, str) and strategy.lower() in BY_NAME)
+        # A user's strategy, or a deployment's parties, may choose who takes part from the outputs.
+        self._whole_plan = not built_in or plan.aggregation.complete
 
     def so_far(self, cohort: Sequence[int]) -> float:
         """Epsilon at the site furthest through its plan, which only this cohort can change."""
         if not self._plan.noised:
             return math.inf
         self._leader = max((self._leader, *cohort), key=self._progress)
-        return self._epsilon(trained_unit(self._plan, self._spent(self._leader)))
+        return self._epsilon(trained_unit(self._plan, self._booked(self._leader)))
 
     def scorers(self) -> tuple[int, ...]:
         """Sites whose held-out score costs no more than they have spent, and so adds nothing."""
@@ -45,9 +57,16 @@ class Spending:
             ]
         return survey(sites, seed=plan.scenario.seed)
 
-    def privacy(self) -> Privacy:
+    def privacy(self, rounds: Sequence[RoundRecord]) -> Privacy:
+        """The guarantee of a run that has ended, having played these rounds."""
         plan, settings = self._plan, self._plan.scenario.privacy
+        missed = any(record.status == "aborted" or record.dropped for record in rounds)
+        if len(rounds) < plan.rounds or (missed and plan.scenario.faults == Faults()):
+            self._whole_plan = True
         spent = [self._spent(site) for site in range(len(plan.sites))]
+        if self._whole_plan and plan.noised:
+            for site in self.scorers():
+                spent[site] = spent[site]._replace(score=(plan.sites[site].costs.score,))
         units = kinds_of_unit(plan, spent) if plan.noised else [_NO_NOISE]
         worst = max(units, key=self._epsilon)
         guarantee = accounting.guarantee(worst.events, delta=plan.delta)
@@ -85,9 +104,29 @@ class Spending:
             sites=tuple(self._site(site, each, whole_weight) for site, each in enumerate(spent)),
         )
 
-    def _spent(self, site: int) -> Spent:
+    def _booked(self, site: int) -> Spent:
         booked = (self._journal.events(site, purpose) for purpose in (SCALES, TRAIN, SCORE))
         return Spent(*map(_as_a_run, booked))
+
+    def _spent(self, site: int) -> Spent:
+        """What the site has booked, and the rest of its plan if it is charged for that."""
+        spent, plan = self._booked(site), self._plan
+        if not (self._whole_plan and plan.noised):
+            return spent
+        costs, unplayed = (
+            plan.sites[site].costs,
+            self._rounds(site) - self._journal.count(site, TRAIN),
+        )
+        return Spent(
+            spent.scales or (_as_a_run(costs.scales) if site in self._surveyed else ()),
+            _as_a_run((*spent.training, *costs.training_events(unplayed, scales=False))),
+            spent.score,
+        )
+
+    def _rounds(self, site: int) -> int:
+        """How many the site is charged for."""
+        booked, plan = self._journal.count(site, TRAIN), self._plan
+        return max(booked, plan.sites[site].rounds) if self._whole_plan else booked
 
     def _epsilon(self, spent: Spent) -> float:
         if spent not in self._epsilons:
@@ -119,7 +158,7 @@ class Spending:
             rows=site.rows,
             held_out_rows=site.held_out_rows,
             weight=site.weight / whole_weight,
-            rounds=self._journal.count(number, TRAIN) if plan.noised else site.rounds,
+            rounds=self._rounds(number) if plan.noised else site.rounds,
             sampling_rate=site.costs.round.sampling_rate,
             steps=site.steps.steps,
             noise_multiplier=site.costs.round.noise_multiplier,

@@ -7,8 +7,7 @@ from itertools import pairwise
 from torch import nn
 
 from fedsim.errors import InputError
-
-MAX_WEIGHTS = 200_000_000
+from fedsim.models.settings import count_weights
 
 
 def linear(input_shape: Sequence[int], outputs: int) -> nn.Module:
@@ -23,12 +22,7 @@ def mlp(
     input_shape: Sequence[int], outputs: int, *, hidden: Sequence[int], activation: str = "relu"
 ) -> nn.Module:
     sizes = list(pairwise([math.prod(input_shape), *hidden, outputs]))
-    count = sum((inputs + 1) * width for inputs, width in sizes)
-    if count > MAX_WEIGHTS:
-        raise InputError(
-            f"This model would have {count:,} weights, and the limit is {MAX_WEIGHTS:,}. "
-            "Make model.hidden smaller, or use fewer features."
-        )
+    count_weights(math.prod(input_shape), hidden, outputs)
     layers: list[nn.Module] = [] if len(input_shape) == 1 else [nn.Flatten()]
     for inputs, width in sizes:
         layers += [nn.Linear(inputs, width), nn.Tanh() if activation == "tanh" else nn.ReLU()]

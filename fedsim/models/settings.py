@@ -1,14 +1,28 @@
 """The [model] section of a scenario. Nothing here imports torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from fedsim.errors import InputError
 from fedsim.settings import Settings
 
 Width = Annotated[int, Field(ge=1, le=1 << 20, strict=True)]
+MAX_WEIGHTS = 200_000_000
+
+
+def count_weights(inputs: int, hidden: Sequence[int], outputs: int) -> int:
+    """The weights of these dense layers. Raises InputError if there are too many to build."""
+    count = sum((before + 1) * width for before, width in pairwise([inputs, *hidden, outputs]))
+    if count > MAX_WEIGHTS:
+        raise InputError(
+            f"This model could have {count:,} weights, and the limit is {MAX_WEIGHTS:,}. "
+            "Make model.hidden smaller, or use fewer features."
+        )
+    return count
 
 
 class ModelSettings(Settings):
@@ -35,6 +49,12 @@ class ModelSettings(Settings):
         default=(),
         description="The names of layers or parameters that keep their starting weights.",
     )
+
+    def dense_weights(self, inputs: int, outputs: int) -> int:
+        """`count_weights` of a linear model or an `mlp`. Any other must be built, and gives 0."""
+        if self.factory is not None or self.kind not in ("linear", "mlp"):
+            return 0
+        return count_weights(inputs, self.hidden if self.kind == "mlp" else (), outputs)
 
     @model_validator(mode="before")
     @classmethod

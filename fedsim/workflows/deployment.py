@@ -25,7 +25,7 @@ from fedsim.plan.scenario import Engine, Scenario
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
 from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
-from fedsim.workflows.preflight import charge_budget, preflight
+from fedsim.workflows.preflight import charge_budget, check_start, preflight
 
 PATIENCE = 600.0
 # Sites have paid for the whole plan, so its rounds must not all be lost to one lasting fault.
@@ -74,9 +74,9 @@ class Deployment:
         # A release that is asked for again after a crash is refused, and so is not booked twice.
         journal = Journal(folder / LEDGER, plan=f"deployed {plan.digest}", replays=True)
         with closing(journal):
-            charge_budget(plan, run_id=journal.run_id)
             write_atomically(folder / FILE_NAME, self.proposal.text.encode())
             write_scenario(folder, plan)
+            charge_budget(plan, journal)
             grid = SiteGrid(self.sites, plan, self.proposal, journal)
             result = coordinate(
                 plan,
@@ -123,6 +123,7 @@ def propose(
         census = earlier.census if earlier else sites.census(layout)
         plan = make_plan(scenario, census, deployed=True)
         preflight(plan)
+        check_start(plan, out=folder or out, resume=resume)
         proposal = Proposal.of(plan, run=earlier.run if earlier else uuid.uuid4().hex)
         if earlier is None:
             sites.propose(proposal)

@@ -1,17 +1,29 @@
 """Checks that need more than the plan, made before any worker starts or anything is spent."""
 
+import socket
+from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 
+from fedsim.clients.journal import Journal
 from fedsim.data.encoding import fit_encoder
+from fedsim.data.encoding.fitting import widest_input
 from fedsim.dp import accounting
+from fedsim.dp.budget import Budget, Charge
+from fedsim.dp.budget.rules import Amount
 from fedsim.engines.ray_runtime import worker_count
-from fedsim.errors import InputError
+from fedsim.errors import BudgetExceededError, InputError
+from fedsim.federation.folder import LEDGER, check_folder
 from fedsim.plan.plan import Plan
 from fedsim.plan.units import RUN_NEIGHBOURS, planned_units
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
+
+CONNECT_SECONDS = 10
 
 
 def preflight(plan: Plan) -> None:
@@ -31,38 +43,91 @@ def preflight(plan: Plan) -> None:
             "model.weights fit one encoding of the columns, but undeclared columns are encoded "
             "anew in each run. Declare bounds or categories for all in [data.columns]."
         )
+    layout = plan.census.layout
+    model.dense_weights(widest_input(layout, rows=sum(plan.census.rows)), layout.outputs)
     own_parts = (model.factory, model.weights, model.frozen, scenario.training.loss)
     if any(own_parts) or model.kind == "cnn" or scenario.engine.device != "cpu":
         from fedsim.plan.learner import check_learner
 
         # The true encoder comes from noised sums. One from no rows has a plausible width.
         blank = [np.zeros(query.size) for query in plan.scale_queries]
-        layout = plan.census.layout
         check_learner(plan, fit_encoder(layout, rows=1, answers=blank, deviation=1e6))
 
 
-def charge_budget(plan: Plan, *, run_id: str) -> None:
+def check_start(plan: Plan, *, out: Path | None, resume: bool, save: bool = True) -> None:
+    """Refuses a run that its folder, its budget or its cluster would. It changes nothing."""
+    scenario = plan.scenario
+    earlier = check_folder(out, name=scenario.name, resume=resume) if save else None
+    if budget := _budget_of(plan):
+        with closing(
+            Journal(earlier and earlier / LEDGER, plan=None if earlier else "")
+        ) as journal:
+            journal.check_charge(budget)
+            _spend(plan, budget, key=journal.run_id, dry_run=True)
+    if scenario.engine.name == "ray" and scenario.engine.address:
+        _check_cluster(scenario.engine.address)
+
+
+def check_room(plans: Iterable[Plan]) -> None:
+    """Refuses runs that their budgets could not all pay for. It charges nothing."""
+    totals: dict[Path | None, Amount] = {}
+    for plan in plans:
+        if budget := _budget_of(plan):
+            cost, left = _spend(plan, budget, key=None, dry_run=True).cost, budget.remaining
+            totals[budget.path] = totals.get(budget.path, Amount()) + Amount.of(cost)
+            if not Amount.of(left).covers(totals[budget.path]):
+                raise BudgetExceededError(
+                    f"These runs together need more than the {left} that {budget.path} has left. "
+                    f"One costs {cost}. Run fewer settings or seeds. Nothing was charged."
+                )
+
+
+def charge_budget(plan: Plan, journal: Journal) -> None:
     """Charges the whole plan to the scenario's budget, once however often the run is resumed."""
-    path = plan.scenario.privacy.budget
-    if path is None:
-        return
+    if budget := _budget_of(plan):
+        journal.check_charge(budget)
+        _spend(plan, budget, key=journal.run_id)
+        journal.note_charge(budget)
+
+
+def _budget_of(plan: Plan) -> Budget | None:
+    if (path := plan.scenario.privacy.budget) is None:
+        return None
     if not plan.noised or plan.reproducible:
         raise InputError("privacy.budget cannot cover a run with no noise, or a reproducible one.")
-    from fedsim.dp.budget import Budget
+    return Budget.open(path)
 
-    budget, description = Budget.open(path), f"fedsim run {plan.scenario.name}"
-    price = (
+
+def _spend(plan: Plan, budget: Budget, *, key: str | None, dry_run: bool = False) -> Charge:
+    # The unit that is dearest as the run states it need not be so at the budget's own prices.
+    replacing = budget.statement().neighbours == "replace"
+    price = partial(
         accounting.zcdp_cost
         if budget.rule == "zcdp"
-        else partial(accounting.epsilon, delta=plan.delta)
+        else partial(accounting.epsilon, delta=plan.delta),
+        neighbours="replace" if replacing else RUN_NEIGHBOURS,
     )
-    dearest = max(sorted((unit.events for unit in planned_units(plan)), key=repr), key=price)
-    unit = plan.scenario.privacy.unit
-    budget.spend(
-        dearest,
-        description=description,
+    return budget.spend(
+        max(sorted((unit.events for unit in planned_units(plan)), key=repr), key=price),
+        description=f"fedsim run {plan.scenario.name}",
         delta=plan.delta,
         neighbours=RUN_NEIGHBOURS,
-        unit=unit,
-        key=run_id,
+        unit=plan.scenario.privacy.unit,
+        key=key,
+        dry_run=dry_run,
     )
+
+
+def _check_cluster(address: str) -> None:
+    """Ray itself tries a dead address for minutes. It alone can judge "auto" and "local"."""
+    if address in ("auto", "local"):
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("it is not HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), timeout=CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"engine.address: cannot join a Ray cluster at {address}: {error}. Nothing was charged."
+        ) from None

@@ -26,7 +26,7 @@ from fedsim.plan.scenario import Scenario
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
 from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
-from fedsim.workflows.preflight import charge_budget, preflight
+from fedsim.workflows.preflight import charge_budget, check_start, preflight
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ def execute(
     plan, population, scenario = study.plan, study.population, study.plan.scenario
     listeners = [each for each in (on_round, load_object(scenario.callback)) if each]
     strategy = strategy_of(plan)
+    check_start(plan, out=out, resume=resume, save=save)
     with ExitStack() as stack:
         folder = None
         if save:
@@ -70,12 +71,12 @@ def execute(
         identity = plan.settings_digest + (fingerprint(population) if save else "")
         journal = Journal(folder and folder / LEDGER, plan=identity, replays=plan.reproducible)
         stack.callback(journal.close)
-        charge_budget(plan, run_id=journal.run_id)
         if folder:
             write_scenario(folder, plan)
         with _engine(study, journal) as grid:
             from fedsim.federation.coordinator import coordinate
 
+            charge_budget(plan, journal)  # last, once nothing else can refuse the run
             result = coordinate(
                 plan,
                 FaultyGrid(tap(grid), plan),

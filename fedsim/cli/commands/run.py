@@ -37,6 +37,7 @@ def command(
     from fedsim.plan.files import parse_overrides
     from fedsim.plan.units import planned_epsilon
     from fedsim.report.terminal import live_progress, show_plan, show_result
+    from fedsim.workflows.preflight import check_start
     from fedsim.workflows.run import assemble
     from fedsim.workflows.study import execute, prepare
 
@@ -47,6 +48,7 @@ def command(
     scenario, _ = assemble(source, overrides=overrides, **table_settings)
     study = prepare(scenario, reproducible=reproducible)
     if dry_run:
+        check_start(study.plan, out=out, resume=resume)
         show_plan(study.plan, epsilon=planned_epsilon(study.plan))
         return
     with live_progress(study.plan) as on_round:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsim.data.encoding.columns import (
+    CALENDAR,
     CategoryEncoding,
     ColumnEncoding,
     Floats,
@@ -90,9 +91,7 @@ def fit_encoder(
     counts: dict[str, list[Floats]] = {name: [] for name in names}
     for name, answer in zip([*names, *_numbers(layout, names)], answers, strict=False):
         counts[name].append(answer)
-    texts = max(1, list(layout.columns.values()).count("text"))
-    room = (MOST_VALUES // max(rows, 1) - len(layout.columns)) // texts
-    most_features = max(LEAST_CATEGORIES, min(MOST_CATEGORIES, room))
+    most_features = _most_features(layout, rows)
     columns: list[ColumnEncoding] = []
     for name in _in_order(layout):
         kind, declared = layout.columns[name], layout.declaration(name)
@@ -119,6 +118,28 @@ def fit_encoder(
     elif not layout.classes and (bounds := layout.declaration(layout.target).bounds):
         target = _declared_scale(bounds)
     return Encoder(layout=layout, columns=tuple(columns), target=target)
+
+
+def widest_input(layout: Layout, *, rows: int) -> int:
+    """The most features that an encoder for this many rows can make, whatever the answers."""
+    if layout.array:
+        return math.prod(layout.array.shape)
+    most_features, width = _most_features(layout, rows), 0
+    for name, kind in layout.columns.items():
+        declared = layout.declaration(name)
+        if declared.categories:
+            width += len(declared.categories) + 2  # another value, and none
+        elif kind == "text":
+            width += most_features + min(FOLDS, most_features)
+        else:
+            width += (2 if declared.bounds else 3) + (len(CALENDAR) if kind == "date" else 0)
+    return width
+
+
+def _most_features(layout: Layout, rows: int) -> int:
+    texts = max(1, list(layout.columns.values()).count("text"))
+    room = (MOST_VALUES // max(rows, 1) - len(layout.columns)) // texts
+    return max(LEAST_CATEGORIES, min(MOST_CATEGORIES, room))
 
 
 def _in_order(layout: Layout) -> list[str]:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ import tomli_w
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import Field
 
+from fedsim.clients.journal import Journal
 from fedsim.deploy.federation import FILE_NAME, Card, Federation, Name
 from fedsim.deploy.files import check_unused, create_file, create_folder, exclusively, read_json
 from fedsim.deploy.keys import load_signing_key, new_node_key, public_text, save_key
@@ -18,10 +20,12 @@ from fedsim.deploy.site.node_folder import GROUP_READS, NodeFolder
 from fedsim.deploy.site.policy import Policy
 from fedsim.dp.budget import Budget
 from fedsim.errors import InputError
-from fedsim.federation.folder import write_atomically
+from fedsim.federation.folder import LEDGER, write_atomically
 from fedsim.settings import Settings, parse, read_toml
 
 DEFAULT_DELTA = 1e-4  # ten runs at the usual 1e-5
+USUAL_BUDGET = Path("budget.sqlite")
+TALLIES = ".tallies"  # apart from the runs, so that restoring a run's folder does not restore them
 
 
 class SiteSettings(Settings):
@@ -31,7 +35,7 @@ class SiteSettings(Settings):
     name: Name = Field(description="The site's name, which is public.")
     table: Path = Field(description="Its rows: a table, or an .npz of `features` and `targets`.")
     budget: Path = Field(
-        default=Path("budget.sqlite"), description="The cap over all runs; see `fedsim budget`."
+        default=USUAL_BUDGET, description="The cap over all runs; see `fedsim budget`."
     )
     node_folder: Path = Field(description="What the SuperNode may read.")
     device: str = Field(default="cpu", description='Where it trains: "cpu" or "cuda".')
@@ -115,17 +119,38 @@ class SiteFolder:
         return load_signing_key(self.path / "signing.key")
 
     def budget(self) -> Budget:
-        """Never made anew: a site that has lost its budget does not start."""
+        """Never made anew: a site that has lost its budget, or charges from it, does not start."""
         budget = Budget.open(self.path / self.settings.budget)
         if budget.rule != "basic":
             raise InputError(f"{budget.path} has the {budget.rule} rule, and a site needs basic.")
-        unit, protected = self.settings.policy.unit, budget.statement().unit
+        statement = budget.statement()
+        if statement.neighbours == "add_remove" and not statement.may_weaken:
+            raise InputError(
+                f"{budget.path} protects adding or removing a unit, but a site reveals how many it "
+                "has. Name another in site.toml, made with `--neighbours blank`."
+            )
+        unit, protected = self.settings.policy.unit, statement.unit
         if protected not in (None, unit):
             raise InputError(
                 f"The policy protects each {unit}, but {budget.path} each {protected}. Name "
                 "another budget in site.toml."
             )
+        for path in self.ledgers():
+            try:
+                journal = self.journal(path)
+            except InputError:  # that run is refused, and the budget has its whole cost
+                continue
+            with closing(journal):
+                journal.check_charge(budget, usual=self.settings.budget == USUAL_BUDGET)
         return budget
+
+    def ledgers(self) -> list[Path]:
+        """Each run's ledger, oldest run first."""
+        return sorted(self.runs.glob(f"*/{LEDGER}"), key=lambda path: path.stat().st_mtime)
+
+    def journal(self, ledger: Path) -> Journal:
+        """One of `ledgers`, opened. Raises InputError if it has lost releases."""
+        return Journal(ledger, plan=None, tallies=self.path / TALLIES)
 
     def federation(self) -> Federation:
         if not (self.path / FILE_NAME).exists():

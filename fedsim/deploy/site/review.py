@@ -1,6 +1,5 @@
 """What a site's operator is shown: before joining a federation, and of what has been spent."""
 
-import sqlite3
 from contextlib import closing
 
 from fedsim.clients.messages import SCALES, SCORE, TRAIN
@@ -8,7 +7,6 @@ from fedsim.deploy.envelopes import plain
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.holdings import Holdings
-from fedsim.federation.folder import LEDGER
 
 
 def review(folder: SiteFolder, federation: Federation) -> str:
@@ -37,10 +35,9 @@ def review(folder: SiteFolder, federation: Federation) -> str:
 def releases(folder: SiteFolder) -> dict[str, dict[str, int]]:
     """How many releases of each purpose each run's ledger holds, oldest run first."""
     counts = {}
-    for path in sorted(folder.runs.glob(f"*/{LEDGER}"), key=lambda path: path.stat().st_mtime):
-        with closing(sqlite3.connect(path)) as ledger:
-            rows = ledger.execute("SELECT purpose, count(*) FROM releases GROUP BY 1")
-            counts[path.parent.name] = dict(rows)
+    for path in folder.ledgers():
+        with closing(folder.journal(path)) as journal:
+            counts[path.parent.name] = journal.by_purpose()
     return counts
 
 

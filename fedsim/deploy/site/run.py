@@ -13,10 +13,12 @@ from fedsim.deploy.envelopes import MAX_REASON, Answer, Question, content_of
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.proposal import FILE_NAME, Proposal
 from fedsim.deploy.site.consent import Consent
+from fedsim.deploy.site.folder import TALLIES
 from fedsim.deploy.site.guard import SiteGuard
 from fedsim.deploy.site.holdings import Holdings
 from fedsim.deploy.sums import Contexts, cost_of
 from fedsim.dp.budget import Budget
+from fedsim.durable import sync_folder
 from fedsim.errors import BudgetExceededError, InputError, ProtocolError
 from fedsim.federation.folder import LEDGER, write_atomically
 from fedsim.plan.plan import Plan
@@ -48,7 +50,7 @@ class SiteRun:
         runs: Path,
     ) -> None:
         self._proposal, self._budget, self._site = proposal, budget, consent.site
-        self._folder = runs / proposal.run
+        self._folder, self._tallies = runs / proposal.run, runs.with_name(TALLIES)
         try:
             self._plan = consent.plan(proposal)
             self._price = consent.price(self._plan)
@@ -112,41 +114,51 @@ class SiteRun:
 
     def _open_journal(self) -> Journal:
         try:
-            return Journal(self._folder / LEDGER, plan=self._binding)
+            self._tallies.mkdir(exist_ok=True)
+            return Journal(self._folder / LEDGER, plan=self._binding, tallies=self._tallies)
         except InputError as error:
             logger.warning("%s", error)
             raise ProtocolError(
-                "The site began a run with this id under another plan, federation or table."
+                "The site began a run with this id under another plan, federation or table, or its "
+                "ledger of that run has lost releases."
             ) from None
 
     def _check_affordable(self) -> None:
         """Early, so that no other site spends on a run that this one would leave."""
-        key = self._journal and self._journal.run_id
-        if key and any(getattr(entry, "key", None) == key for entry in self._budget.entries()):
-            return
-        left, price = self._budget.remaining, self._price
-        if price.events and (price.epsilon > left.epsilon or price.delta > left.delta):
+        try:
+            if self._price.events:
+                self._charge(dry_run=True)
+        except ProtocolError:
             self.close()
-            raise self._past_the_cap()
+            raise
+
+    def _charge(self, *, dry_run: bool = False) -> None:
+        try:
+            if self._journal:
+                self._journal.check_charge(self._budget)
+            # The key is the ledger's own, so a run whose ledger is gone is charged again.
+            self._budget.spend(
+                self._price.events,
+                description=f"fedsim run {self.name}",
+                delta=self._price.delta,
+                neighbours=RUN_NEIGHBOURS,
+                unit=self._plan.scenario.privacy.unit,
+                key=self._journal.run_id if self._journal else None,
+                dry_run=dry_run,
+            )
+        except BudgetExceededError:
+            raise self._past_the_cap() from None
 
     def _before_release(self, message: Message) -> None:
         if self._journal is None:
             self._folder.mkdir(parents=True, exist_ok=True)
+            sync_folder(self._folder.parent)
+            sync_folder(self._folder.parent.parent)
             write_atomically(self._folder / FILE_NAME, self._proposal.text.encode())
             self._journal = self._open_journal()
         if not self._charged:
-            try:
-                # The key is the ledger's own, so a run whose ledger is gone is charged again.
-                self._budget.spend(
-                    self._price.events,
-                    description=f"fedsim run {self.name}",
-                    delta=self._price.delta,
-                    neighbours=RUN_NEIGHBOURS,
-                    unit=self._plan.scenario.privacy.unit,
-                    key=self._journal.run_id,
-                )
-            except BudgetExceededError:
-                raise self._past_the_cap() from None
+            self._charge()
+            self._journal.note_charge(self._budget)
             self._charged = True
         purpose = message.metadata.message_type
         cost = cost_of(self._plan, self._site, purpose)

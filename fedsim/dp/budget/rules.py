@@ -50,6 +50,12 @@ class Amount:
         return f"{self.loss} {self.delta}"
 
     @classmethod
+    def of(cls, cost: "Cost") -> "Amount":
+        if cost.rho is not None:
+            return cls(exact(cost.rho))
+        return cls(exact(cost.epsilon), exact(cost.delta))
+
+    @classmethod
     def parse(cls, text: str) -> "Amount":
         loss, delta = text.split()
         return cls(Fraction(loss), Fraction(delta))

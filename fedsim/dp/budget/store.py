@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from fedsim import durable
 from fedsim.errors import FedsimError, InputError
 
 FORMAT = 1
@@ -46,22 +47,30 @@ class Store:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._memory = None if path else _Memory()
+        self._tally = durable.Tally(path) if path else None
 
     @contextmanager
     def transaction(
         self, *, write: bool = False, create: bool = False, keep: bool = True
     ) -> Iterator[sqlite3.Connection]:
         """All or nothing, alone among writers, and on disk before the block is left."""
+        tally = self._tally
+        counted = tally.read() if tally else None
         try:
             with self._connection(create) as db, db:
                 db.row_factory = sqlite3.Row
                 db.execute("BEGIN IMMEDIATE" if write or create else "BEGIN")
-                if create and not db.execute("SELECT 1 FROM sqlite_schema").fetchone():
-                    _lay_out(db)
+                if durable.is_blank(db):
+                    self._begin(db, create=create)
                 self._check_format(db)
+                if self.path and tally:
+                    durable.check_length(db, self.path)
+                    tally.check(held=_entries(db), counted=counted)
                 yield db
                 if not keep:
-                    db.rollback()
+                    db.execute("ROLLBACK")
+                    return
+                held = _entries(db)
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 raise FedsimError(
@@ -69,6 +78,8 @@ class Store:
                     f"{LOCK_WAIT_SECONDS} s. Nothing was charged; try again."
                 ) from None
             raise InputError(f"Cannot use {self.path} as a budget: {error}.") from None
+        if tally:
+            tally.raise_to(held)
 
     @contextmanager
     def _connection(self, create: bool) -> Iterator[sqlite3.Connection]:
@@ -76,18 +87,22 @@ class Store:
             with self._memory.lock:
                 yield self._memory.connection()
             return
-        assert self.path
-        if not create and not self.path.exists():
-            raise InputError(
-                f"There is no budget at {self.path}. Make one with `fedsim budget create`."
-            )
+        assert self.path and self._tally
+        if not self.path.exists():
+            if not create:
+                remedy = (
+                    "Put it back" if self._tally.read() else "Make one with `fedsim budget create`"
+                )
+                raise InputError(f"There is no budget at {self.path}. {remedy}.")
+            self._tally.begin()
         # A connection for each transaction is safe across threads and forks, and sees a lost file.
-        uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
-        opened = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
-        with closing(opened) as db:
-            db.execute("PRAGMA synchronous = EXTRA")  # FULL could undo a commit on power loss
-            db.execute("PRAGMA fullfsync = ON")
+        with closing(durable.connect(self.path, create=create, timeout=LOCK_WAIT_SECONDS)) as db:
             yield db
+
+    def _begin(self, db: sqlite3.Connection, *, create: bool) -> None:
+        if not create or (self._tally and self._tally.read() != 0):
+            raise InputError(f"The budget {self.path} is empty. {durable.LOST}, or name another.")
+        _lay_out(db)
 
     def _check_format(self, db: sqlite3.Connection) -> None:
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
@@ -117,6 +132,10 @@ class _Memory:
 
     def __getstate__(self) -> object:
         raise InputError(self._REMEDY)
+
+
+def _entries(db: sqlite3.Connection) -> int:
+    return int(db.execute("SELECT ifnull(max(number), 0) FROM entries").fetchone()[0])
 
 
 def _lay_out(db: sqlite3.Connection) -> None:

@@ -18,13 +18,14 @@ from fedsim.report.sweep.page import write_sweep_page
 from fedsim.report.sweep.tables import FEDERATED, SweepTables
 from fedsim.report.wording import counted
 from fedsim.workflows.baselines import baseline_scenario, chosen
+from fedsim.workflows.preflight import check_room
 from fedsim.workflows.run import assemble
 from fedsim.workflows.study import prepare
 from fedsim.workflows.sweep import tidy
 from fedsim.workflows.sweep.composition import compose
 from fedsim.workflows.sweep.grid import Setting, Vary, settings_of
 from fedsim.workflows.sweep.journal import Journal, Outcome
-from fedsim.workflows.sweep.trials import ARRANGEMENTS, Bench, Trial, digest_inputs
+from fedsim.workflows.sweep.trials import ARRANGEMENTS, Bench, Trial, digest_inputs, plan_of
 
 _TABLES = ("runs", "rounds", "sites", "groups", "joining")
 
@@ -80,10 +81,11 @@ def sweep(
         outcomes[outcome.key] = outcome
         progress(len(outcomes), len(trials))
 
+    pending = [trial for key, trial in trials.items() if key not in outcomes]
+    charged = (trial for trial in pending if trial.scenario.privacy.budget)
+    check_room(plan_of(trial, bench.population(trial)) for trial in charged)
     progress(reused, len(trials))
-    _run(
-        [trial for key, trial in trials.items() if key not in outcomes], bench, base.engine, record
-    )
+    _run(pending, bench, base.engine, record)
 
     entries = [(labels, outcomes[trial.key]) for labels, trial in design]
     found = Sweep(
@@ -93,7 +95,7 @@ def sweep(
         rounds=tidy.rounds_table(entries),
         sites=tidy.parts_table([(labels, each.sites) for labels, each in entries], noun="site"),
         groups=tidy.parts_table([(labels, each.groups) for labels, each in entries], noun="group"),
-        composed=compose(journal.outcomes),
+        composed=compose(journal.spent),
         folder=folder,
         reused=reused,
     )

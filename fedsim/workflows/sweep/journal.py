@@ -1,12 +1,16 @@
 """The append-only record of a sweep's runs: what resumes it, and what its epsilon comes from."""
 
+import csv
 import json
 import math
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ValidationError
 
+from fedsim import durable
 from fedsim.errors import InputError
 from fedsim.federation.result import Epsilon, Events, Record
 
@@ -44,33 +48,69 @@ class Outcome(Record):
 
 
 class Journal:
-    """One line of JSON a run. Nothing is ever removed, so what was spent stays counted."""
+    """One line of JSON a run. Nothing is ever removed, so what was spent stays counted.
+
+    What each run with noise cost is also in a file of its own, written first. So a run whose line
+    is lost is made again, and `spent` has it twice. A folder that has lost both is refused.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            lines = path.read_bytes().splitlines() if path.exists() else []
-            self.outcomes = [Outcome.model_validate_json(line) for line in lines if _is_whole(line)]
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        except ValidationError:
-            raise InputError(
-                f"{path} was not written by this version's sweep. Choose another folder."
-            ) from None
+        self.path, self._spending = path, path.with_name("spending.jsonl")
+        self._tally = durable.Tally(self._spending)
+        counted = self._tally.read()
+        self.outcomes, self.spent = _read(path), _read(self._spending)
+        booked, self._unbooked = Counter(each.key for each in self.spent), []
+        for outcome in filter(lambda each: each.spending, self.outcomes):
+            booked[outcome.key] -= 1
+            if booked[outcome.key] < 0:
+                self._unbooked.append(outcome)
+        self._tally.check(held=len(self.spent) + len(self._unbooked), counted=counted)
+        if counted is None:  # version 0.1.0 kept no tally, but its table names its last runs
+            self._check_against(path.with_name("runs.csv"))
 
     def finished(self) -> dict[str, Outcome]:
         return {outcome.key: outcome for outcome in self.outcomes if not outcome.error}
 
     def add(self, *outcomes: Outcome) -> None:
-        """With no outcomes, only checks that the file can be written."""
-        try:
+        """With no outcomes, only checks that the files can be written, and completes `spent`."""
+        with durable.writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab") as file:
-                # A line opens with its break, which parts it from one that a kill cut short.
-                file.writelines(f"\n{each.model_dump_json()}".encode() for each in outcomes)
-        except OSError as error:
-            raise InputError(f"Cannot write {self.path}: {error.strerror}.") from None
+        kept = {"key", "seconds", "private", "epsilon", "spending"}
+        costs = [
+            Outcome(**{name: getattr(each, name) for name in kept})
+            for each in (*self._unbooked, *outcomes)
+            if each.spending
+        ]
+        _append(self._spending, costs)
+        self.spent, self._unbooked = self.spent + costs, []
+        self._tally.raise_to(len(self.spent))
+        _append(self.path, outcomes)
         self.outcomes += outcomes
+
+    def _check_against(self, table: Path) -> None:
+        if not (table.exists() and self.path.exists()):
+            return
+        with table.open(encoding="utf-8", errors="replace", newline="") as file:
+            named = {row.get("run") for row in csv.DictReader(file) if row.get("private") == "True"}
+        if named - {None, *(each.key for each in (*self.outcomes, *self.spent))}:
+            raise InputError(f"{self.path} lacks runs that {table} has. {durable.LOST}.")
+
+
+def _read(path: Path) -> list[Outcome]:
+    try:
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        return [Outcome.model_validate_json(line) for line in lines if _is_whole(line)]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValidationError:
+        raise InputError(
+            f"{path} was not written by this version's sweep. Choose another folder."
+        ) from None
+
+
+def _append(path: Path, outcomes: Iterable[Outcome]) -> None:
+    # A line opens with its break, which parts it from one that a kill cut short.
+    durable.append(path, "".join(f"\n{each.model_dump_json()}" for each in outcomes).encode())
 
 
 def _is_whole(line: bytes) -> bool:

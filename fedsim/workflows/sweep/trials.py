@@ -22,6 +22,7 @@ from fedsim.federation.result import Result
 from fedsim.plan.files import load_scenario, plain_values
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
+from fedsim.plan.units import planned_epsilon
 from fedsim.workflows import baselines
 from fedsim.workflows.study import execute, prepare
 from fedsim.workflows.sweep.composition import spending_of
@@ -116,7 +117,7 @@ class Bench:
             train = _each_alone if trial.arrangement == "alone" else _together
             found = train(trial, population)
         except TrainingError as error:
-            found = {"error": str(error)}
+            found = {"error": str(error), **_planned_cost(trial, population)}
         return Outcome(key=trial.key, seconds=time.perf_counter() - start, **found)
 
 
@@ -134,6 +135,23 @@ def _together(trial: Trial, population: Population) -> dict[str, Any]:
         "rounds": [{"round": each.round, **each.metrics} for each in result.rounds if each.metrics],
         **_scores(population, predictions, np.ones(len(order), bool)),
     }
+
+
+def plan_of(trial: Trial, population: Population) -> Plan:
+    """The plan of a trial that is one run, federated or pooled."""
+    arranged = baselines.pooled(population)[0] if trial.arrangement == "pooled" else population
+    return prepare(trial.scenario, arranged, reproducible=trial.reproducible).plan
+
+
+def _planned_cost(trial: Trial, population: Population) -> dict[str, Any]:
+    """That a run failed depends on its rows too, so it costs all that it had planned."""
+    if trial.arrangement == "alone":  # which has no noise
+        return {}
+    plan = plan_of(trial, population)
+    if not plan.noised:
+        return {}
+    private = not trial.reproducible
+    return {"private": private, "epsilon": planned_epsilon(plan), "spending": spending_of(plan)}
 
 
 def _each_alone(trial: Trial, population: Population) -> dict[str, Any]:
