@@ -17,6 +17,11 @@ class Refusal(click.ClickException):
     exit_code = 2
 
 
+def _as_text(message: str) -> str:
+    """A message may quote a user's file, whose control characters must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+
+
 class Commands(click.Group):
     """Finds commands in `fedsim.cli.commands`, and turns our errors into one message."""
 
@@ -33,11 +38,15 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except FedsimError as error:
-            raise Refusal(str(error)) from None
+            raise Refusal(_as_text(str(error))) from None
         except BrokenPipeError:
             raise  # click ends quietly
         except (OSError, sqlite3.Error) as error:  # such as a full disk
-            raise Refusal(f"Cannot go on: {error}") from None
+            raise Refusal(_as_text(f"Cannot go on: {error}")) from None
+        except click.ClickException as error:
+            if type(error) is not click.ClickException:  # a misuse, which quotes only arguments
+                raise
+            raise click.ClickException(_as_text(error.message)) from None
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(130)

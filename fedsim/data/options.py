@@ -6,6 +6,13 @@ from pydantic import Field
 
 from fedsim.settings import Settings
 
+# What a table's file may end in. Its format is told by its content.
+TABLE_SUFFIXES = frozenset({
+    ".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data", ".json", ".jsonl", ".ndjson",
+    ".parquet", ".pq", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".dta", ".sav", ".zsav",
+    ".sas7bdat", ".xpt", ".gz", ".bz2", ".xz", ".zst", ".zip", ".arff",
+})  # fmt: skip
+
 
 class ReadingOptions(Settings):
     """How to read a file, where the file itself leaves it open."""

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from fedsim.data.pool import Pool
 from fedsim.data.population import Indices, Layout
 from fedsim.data.reading import Hints, find_column, kind_of, read_tables
-from fedsim.data.reading.tables import Source
 from fedsim.data.settings import MAX_SITES, DataSettings
 from fedsim.data.splits import Keys, keys_of
 from fedsim.data.targets import merge_labels, read_target
@@ -148,38 +146,6 @@ def site_pool(path: Path, data: DataSettings, *, name: str, layout: Layout) -> P
             )
         pool = replace(pool, features=features)
     return replace(pool, layout=layout)
-
-
-def read_features(source: Source | NDArray[Any], layout: Layout) -> pd.DataFrame:
-    """The layout's feature columns of any table, under its names and of its kinds."""
-    names = layout.feature_columns
-    if isinstance(source, np.ndarray | list):
-        source = pd.DataFrame(source)
-        if all(isinstance(name, int) for name in source.columns):
-            if source.shape[1] != len(names):
-                raise InputError(f"The model takes {len(names)} columns, not {source.shape[1]}.")
-            source.columns = pd.Index(names)
-    if isinstance(source, pd.DataFrame) and _is_prepared(source, layout):
-        return source
-    hints = Hints(
-        names=layout.names,
-        decimal=layout.decimal,
-        day_first=layout.day_first,
-        columns=layout.fixed_columns(),
-        expected=names,
-        only=names,
-        keep_empty_rows=True,
-    )
-    read = read_tables({"The table": source}, hints)
-    found = [find_column(name, read.header, context=read.label) for name in names]
-    table = read.table[found].set_axis(list(names), axis=1)
-    table.attrs["notes"] = read.notes
-    return table
-
-
-def _is_prepared(table: pd.DataFrame, layout: Layout) -> bool:
-    """Whether reading would change nothing that an encoder sees."""
-    return tuple(table.columns) == layout.feature_columns and table.attrs.get(PREPARED, False)
 
 
 def name_codes(column: "pd.Series[Any]", *, most: int, key: str) -> tuple[tuple[str, ...], Indices]:

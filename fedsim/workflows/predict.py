@@ -6,19 +6,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedsim.data.options import ReadingOptions
 from fedsim.data.reading import find_column, read_table
 from fedsim.errors import InputError
 from fedsim.federation.model import Model
 
 
-def predict_table(model: Model, path: Path, *, keep: Sequence[str] = ()) -> pd.DataFrame:
+def predict_table(
+    model: Model, path: Path, *, keep: Sequence[str] = (), reading: ReadingOptions | None = None
+) -> pd.DataFrame:
     """A row for each of the table's: the columns to `keep`, the prediction, and probabilities."""
     layout = model.encoder.layout
     if not layout.feature_columns:
         raise InputError(
             "This model takes images or tokens: pass arrays to fedsim.load_model(...)."
         )
-    rows = model.encoder.read(path)
+    rows = model.encoder.read(path, reading)
     if model.classes:
         probabilities = model.predict_proba(rows)
         columns = {
@@ -30,7 +33,12 @@ def predict_table(model: Model, path: Path, *, keep: Sequence[str] = ()) -> pd.D
     predictions = pd.DataFrame(columns)
     if keep:
         kept = read_table(
-            path, names=layout.names, only=keep, expected=keep, verbatim=keep, keep_empty_rows=True
+            path,
+            **(reading or ReadingOptions()).given(),
+            only=keep,
+            expected=(*layout.feature_columns, *keep),
+            verbatim=keep,
+            keep_empty_rows=True,
         )
         names = [find_column(name, list(kept.columns), context=str(path)) for name in keep]
         predictions = pd.concat([kept[names].reset_index(drop=True), predictions], axis=1)

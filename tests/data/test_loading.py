@@ -206,7 +206,7 @@ def test_a_mistake_names_its_key_and_remedy(options, message):
 def test_site_files_are_named_and_checked(tmp_path):
     files = [tmp_path / name for name in ("north.csv", "south.csv")]
     patients().to_csv(files[0], index=False)
-    patients().assign(note="extra").to_csv(files[1], index=False)
+    patients()[:7].assign(note="extra").to_csv(files[1], index=False)
     assert load(files=files, ignore=["note"]).site_names == ("north", "south")
     with pytest.raises(InputError, match=r"south.csv has a column 'note'"):
         load(files=files)

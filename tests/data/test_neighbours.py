@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsim.data.loading import load_population, load_site
-from fedsim.data.reading import Hints, read_table, read_tables
+from fedsim.data.reading import Hints, read_raw, read_table
 from fedsim.data.settings import DataSettings
 from fedsim.dp.cells.conventions import Votes
 from fedsim.dp.schema import Column
@@ -69,7 +69,7 @@ def test_any_first_row_leaves_the_others_as_they_are(data, cells, sep, tmp_path_
         try:
             readings.add(tuple(read_table(save(path, [cell, *others], sep=sep)).value[1:]))
         except InputError as error:
-            assert "Set data.d" in str(error)
+            assert "(data.d" in str(error)
     assert len(readings) <= 1
 
 
@@ -84,31 +84,26 @@ def test_a_time_zone_applies_to_its_own_cell(tmp_path):
     assert read_table(save(tmp_path / "t.csv", cells)).value.dt.hour.tolist() == [15, 12]
 
 
-@pytest.mark.parametrize("footer", [b"", b"Source: the ward\n"], ids=["regular", "irregular"])
 @pytest.mark.parametrize(("most", "one"), [("utf-8", "cp1252"), ("cp1252", "utf-8")])
-def test_each_cell_is_decoded_by_itself(most, one, footer, tmp_path):
+def test_a_row_in_another_encoding_stops_the_reading(most, one, tmp_path):
     path = tmp_path / "t.csv"
-    path.write_bytes(
-        ("n,ward\n" + "1,Zürich\n" * 299).encode(most) + "2,Genève\n".encode(one) + footer
-    )
-    table = read_table(path)
-    assert table.ward.tolist() == ["Zürich"] * 299 + ["Genève"]
-    assert "Windows-1252" in table.attrs["notes"][-1]
+    others = ("n,ward\n" + "1,Zürich\n" * 299).encode(most)
+    path.write_bytes(others + "2,Genève\n".encode(most))
+    assert read_table(path).ward.tolist() == ["Zürich"] * 299 + ["Genève"]
+    path.write_bytes(others + "2,Genève\n".encode(one))
+    with pytest.raises(InputError, match=r"UTF-8 in some places.*--encoding"):
+        read_table(path)
     with pytest.raises(InputError, match="cannot be read as utf-8"):
         read_table(path, encoding="utf-8")
 
 
 @pytest.mark.parametrize("last", ["00.20", "V1"])
-def test_codes_keep_their_spelling_when_another_site_makes_them_text(last, tmp_path):
-    sources = {
-        "north": save(tmp_path / "north.csv", ["00.10"] * 5 + [last]),
-        "south": save(tmp_path / "south.csv", ["V57"] * 5),
-    }
-    assert (
-        read_tables(sources, Hints()).table.value.tolist() == ["00.10"] * 5 + [last] + ["V57"] * 5
-    )
+def test_codes_keep_their_spelling_whatever_the_other_cells_are(last, tmp_path):
+    path = save(tmp_path / "north.csv", ["00.10"] * 5 + [last])
+    raw = read_raw({"north": path}, Hints()).raw
+    assert raw.column("value", "text").tolist() == ["00.10"] * 5 + [last]
     declared = {"value": Column(categories=("00.10", "V1"))}
-    assert read_table(sources["north"], columns=declared).value[0] == "00.10"
+    assert read_table(path, columns=declared).value[0] == "00.10"
 
 
 @pytest.mark.parametrize("most_cells", [0, 100])

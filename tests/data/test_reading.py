@@ -46,7 +46,7 @@ SAVED = {
     "semicolons": text(sep=";"),
     "tabs": text(sep="\t"),
     "pipes": text(sep="|"),
-    "spaces": text(sep=" ", na_rep="NA"),
+    "spaces": text(sep=" ", na_rep="#N/A"),
     "windows line ends": text(lineterminator="\r\n"),
     "old mac line ends": text(lineterminator="\r"),
     "byte order mark": CSV.encode("utf-8-sig"),
@@ -62,7 +62,7 @@ SAVED = {
     "currency": costs(lambda cost: f"${cost:,.2f}" if cost > 0 else f"(${-cost:,.2f})"),
     "percent": costs(lambda cost: f"{cost * 100:.0f}%"),
     "unicode minus": costs(lambda cost: str(cost).replace("-", "\u2212")),
-    "question marks": text(na_rep="?"),
+    "question marks": costs(str).replace("40,,", "40,?,"),
     "spreadsheet errors": text(na_rep="#N/A"),
     "day first": text(date_format="%d/%m/%Y"),
     "month first": text(date_format="%m/%d/%y"),
@@ -75,11 +75,10 @@ SAVED = {
     "comments": "# exported, by, the, ward, system\n" + CSV + "# end\n",
     "header as a comment": "# made by NumPy\n# " + CSV,
     "separator line": "sep=;\n" + text(sep=";"),
-    "units": HEADER + "years,EUR,,,\n" + BODY,
+    "units in brackets": HEADER + "(years),[EUR],,,\n" + BODY,
     "blank lines": HEADER + "\n".join(LINES) + "\n  \n",
     "empty rows": CSV + ",,,,\n" * 3,
     "repeated header": HEADER + "".join(LINES[:9]) + HEADER + "".join(LINES[9:]),
-    "total": CSV + "Total,99,,,\n",
     "footer": CSV + "\nSource: the ward\n",
     "padded footer": CSV + "Source: the ward,,,,\n",
     "trailing separator": CSV.replace("\n", ",\n"),
@@ -130,7 +129,8 @@ def test_utf_8_is_never_taken_for_another_encoding(word, saved):
 
 def test_another_code_page_can_be_named(saved):
     path = saved("n,name\n1,Москва\n".encode("cp1251"))
-    assert "data.encoding" in read_table(path).attrs["notes"][0]
+    with pytest.raises(InputError, match=r"--encoding \(data.encoding\)"):
+        read_table(path)
     assert read_table(path, encoding="cp1251").name[0] == "Москва"
     with pytest.raises(InputError, match="cannot be read as utf-8"):
         read_table(path, encoding="utf-8")
@@ -139,11 +139,17 @@ def test_another_code_page_can_be_named(saved):
 def test_a_file_without_a_header_keeps_its_first_row(saved):
     assert_is_the_table(read_table(saved(BODY), names=list(TABLE)))
     assert_is_the_table(read_table(saved(CSV), names=list(TABLE)))
-    assert read_table(saved(BODY)).shape == TABLE.shape
-    assert list(read_table(saved("y,n\nn,y\ny,y\nn,n\n" * 3), expected=["y"])) == [
-        "column_1",
-        "column_2",
-    ]
+    assert read_table(saved(BODY), header=False).shape == TABLE.shape
+    assert read_table(saved(BODY), expected=["column_5"]).shape == TABLE.shape
+    assert_is_the_table(read_table(saved("a,b,c,d,e\n" + BODY), names=list(TABLE), header=True))
+    for content in (
+        BODY,
+        "y,n\nn,y\ny,y\nn,n\n" * 3,
+        "Ann,F\nBo,M\nCy,F\n",
+        ">89,1\n" + "5,2\n" * 9,
+    ):
+        with pytest.raises(InputError, match=r"line 1, may be a row .* --no-header .* --names"):
+            read_table(saved(content), expected=["y"])
     with pytest.raises(InputError, match=r"has 2 columns, but .* has 5"):
         read_table(saved(BODY), names=["a", "b"])
 
@@ -156,7 +162,7 @@ def test_a_ragged_row_is_named_by_its_line(line, saved):
 
 
 def test_a_header_with_too_few_names_is_refused(saved):
-    with pytest.raises(InputError, match="line 2: 3 values, where the table has 2"):
+    with pytest.raises(InputError, match="3 values in a row, and 2 names"):
         read_table(saved("a,y\n1,2,3\n1,5,6\n"))
 
 
@@ -176,7 +182,7 @@ def test_an_open_quote_does_not_swallow_the_rows_below(saved):
         (b"", "is empty"),
         (HEADER, "has no rows"),
         (b"PAR1 broken", "not a readable Parquet"),
-        (b"PK\x03\x04 broken", "not a readable workbook"),
+        (b"PK\x03\x04 broken", "not a zip file"),
         (np.random.default_rng(0).bytes(3000), "not a table"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -193,13 +199,13 @@ def test_a_missing_file_names_its_near_match(saved):
 
 def test_ambiguous_values_are_not_guessed(saved):
     dates = saved("day,n\n01/01/2024,1\n01/02/2024,2\n")
-    with pytest.raises(InputError, match=r"'01/02/2024' in row 2 .* data.day_first"):
+    with pytest.raises(InputError, match=r"'01/02/2024' in row 2 .*data.day_first"):
         read_table(dates)
     assert read_table(dates, day_first=True).day[1].month == 2
     assert read_table(dates, day_first=False).day[1].month == 1
     for mark, other in (",.", ".,"):
         numbers = saved(f"cost;n\n1{mark}234;1\n12;2\n")
-        with pytest.raises(InputError, match=r"in row 1 .* data.decimal"):
+        with pytest.raises(InputError, match=r"in row 1 .*data.decimal"):
             read_table(numbers)
         assert read_table(numbers, decimal=mark).cost[0] == 1.234
         assert read_table(numbers, decimal=other).cost[0] == 1234
@@ -224,7 +230,7 @@ def test_declarations_decide_kinds_and_missing_values(saved):
         "chol": Column(missing=(0, "lost")),
         "region": Column(categories=("NA", "EU")),
     }
-    table = read_table(saved("zip,chol,region\n01234,0,NA\n9,lost,EU\n9,5,?\n"), columns=columns)
+    table = read_table(saved("zip,chol,region\n01234,0,NA\n9,lost,EU\n9,5,\n"), columns=columns)
     assert table.zip[0] == "01234"
     assert table.chol.isna().tolist() == [True, True, False]
     assert table.region.isna().tolist() == [False, False, True]
@@ -239,7 +245,9 @@ def test_files_may_differ_in_form_and_in_the_order_and_spelling_of_columns(saved
         "south": saved(south.to_csv(index=False, sep=";", decimal=","), "south.csv"),
     }
     assert_is_the_table(read_tables(sources, Hints()).table)
-    sources["west"] = saved(TABLE.rename(columns={"ward": "wards"}).to_csv(index=False), "west.csv")
+    sources["west"] = saved(
+        TABLE.rename(columns={"ward": "wards"}).assign(cost=7).to_csv(index=False), "west.csv"
+    )
     with pytest.raises(InputError, match=r"west.csv has no column 'ward'. Did you mean 'wards'"):
         read_tables(sources, Hints())
 
@@ -293,4 +301,102 @@ def test_published_files_load_as_they_are(real_data):
         "stroke-trial/IST.csv": (19435, 112),
     }
     present = {name: shape for name, shape in shapes.items() if (real_data / name).exists()}
-    assert {name: read_table(real_data / name).shape for name in present} == present
+    tables = {
+        name: read_table(real_data / name, header=None if ".csv" in name else False)
+        for name in present
+    }
+    assert {name: table.shape for name, table in tables.items()} == present
+
+
+@pytest.mark.parametrize(
+    ("content", "remedy"),
+    [
+        (HEADER + "years,EUR,,,\n" + BODY, {"skip_rows": 1}),
+        (CSV + "Total,99,,,\n", {"skip_footer": 1}),
+        (CSV + "Total,99,,,\nMean,3,,,\n\nSource: the ward,,,,\n", {"skip_footer": 3}),
+        (CSV + f"{TABLE.age.sum()},{TABLE.cost.sum()},,,\n", {"skip_footer": 1}),
+    ],
+    ids=["units", "total", "summary", "sums"],
+)
+def test_units_and_totals_stop_the_reading_and_name_the_remedy(content, remedy, saved):
+    ((key, count),) = remedy.items()
+    with pytest.raises(InputError, match=rf"--{key.replace('_', '-')} {count} \(data.{key}"):
+        read_table(saved(content))
+    assert_is_the_table(read_table(saved(content), **remedy))
+    assert len(read_table(saved(content), **{key: 0})) == ROWS + count
+
+
+@pytest.mark.parametrize("last", ["", "Unknown,50,no\n"])
+def test_no_row_is_dropped_for_saying_total(last, saved):
+    content = "procedure,age,ill\n" + "Partial,61,no\n" * 30 + "Total,70,yes\n" * 30 + last
+    assert (read_table(saved(content)).procedure == "Total").sum() == 30
+
+
+def test_a_table_of_text_needs_no_setting(saved):
+    content = "Survey\n\nward,smoker,y\n" + "A,yes,y\nB,no,n\n" * 4 + "Source: the ward,,\n"
+    assert read_table(saved(content), expected=["y"]).shape == (8, 3)
+
+
+def test_a_header_may_hold_numbers_if_a_declared_name_vouches_for_it(saved):
+    path = saved("2019,2020,ill\n1,2,yes\n3,4,no\n")
+    with pytest.raises(InputError, match="--header"):
+        read_table(path)
+    for hints in ({"expected": ["ill"]}, {"header": True}):
+        assert list(read_table(path, **hints)) == ["2019", "2020", "ill"]
+
+
+def test_a_mark_is_missing_among_numbers_and_a_value_in_text(saved):
+    table = read_table(saved("n,test,country,symptom\n1,+,NA,None\n-,-,DE,cough\nNA,,?,#N/A\n"))
+    assert table.notna().sum().to_dict() == {"n": 1, "test": 2, "country": 3, "symptom": 2}
+
+
+def test_a_column_must_be_numbers_in_every_file_or_in_none(saved):
+    south = TABLE.assign(age=(TABLE.age + 1).astype(str) + " years", cost=1)
+    sources = {"north": saved(CSV, "north.csv"), "south": saved(south.to_csv(), "south.csv")}
+    with pytest.raises(
+        InputError, match=r"'age' holds numbers in .*north.csv.* not in .*south.csv"
+    ):
+        read_tables(sources, Hints())
+    with pytest.raises(InputError, match=r"south.csv, column 'age' holds numbers with a unit"):
+        read_table(sources["south"])
+    assert len(read_tables(sources, Hints(columns={"age": Column(kind="text")})).table) == 2 * ROWS
+    assert read_table(saved("dose,n\n" + "10 mg,1\n20 mg,2\n" * 9)).dose.nunique() == 2
+
+
+@pytest.mark.parametrize("form", ["copy", "shuffled", "parquet", "frame", "extended", "renumbered"])
+def test_the_same_rows_twice_are_refused(form, saved):
+    shuffled = TABLE.sample(frac=1, random_state=0).iloc[:, ::-1]
+    again = {
+        "copy": lambda: saved(CSV, "again.csv"),
+        "shuffled": lambda: saved(
+            shuffled.to_csv(sep=";", decimal=",", date_format="%d.%m.%Y"), "again.csv"
+        ),
+        "parquet": lambda: saved(shuffled.to_parquet(), "again.parquet"),
+        "frame": lambda: shuffled,
+        "extended": lambda: pd.concat(
+            [TABLE, TABLE[:5].assign(age=range(5), cost=0.5, seen=pd.date_range("2001", periods=5))]
+        ),
+        "renumbered": lambda: TABLE.assign(age=TABLE.age + 1000),
+    }[form]()
+    with pytest.raises(InputError, match=r"table.csv and .*again.* hold the same rows"):
+        read_tables({"first": saved(CSV), "again": again}, Hints(only=["ill"]))
+
+
+@pytest.mark.parametrize(("sites", "rows"), [(2, 3), (40, 6), (3, 60), (2, 3000)])
+@pytest.mark.parametrize("width", [1, 3, 12])
+def test_rows_that_are_alike_by_chance_are_not_refused(sites, rows, width):
+    rng = np.random.default_rng(0)
+    frames = {
+        str(site): pd.DataFrame(rng.integers(0, 2, (rows, width))).assign(number=range(rows))
+        for site in range(sites)
+    }
+    assert len(read_tables(frames, Hints()).table) == sites * rows
+
+
+def test_a_workbook_with_several_tables_asks_which(tmp_path):
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        TABLE.to_excel(book, sheet_name="North", index=False)
+        TABLE[:-1].to_excel(book, sheet_name="South", index=False)
+    with pytest.raises(InputError, match=r"'North', 'South'.*--sheet"):
+        read_table(tmp_path / "book.xlsx")
+    assert_is_the_table(read_table(tmp_path / "book.xlsx", sheet="North"))

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fedsim.cli.options import reading_options
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from fedsim.data.options import ReadingOptions
     from fedsim.dp.attacks import Anonymity, Linkage
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -37,6 +39,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option("--found", "found_file", type=_FILE, help="A new file for the people found.")
 @click.option("--page", type=_FILE, help="A new HTML file for the figures and charts.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@reading_options
 def command(
     table: Path,
     quasi: tuple[str, ...],
@@ -47,10 +50,12 @@ def command(
     found_file: Path | None,
     page: Path | None,
     as_json: bool,
+    reading: "ReadingOptions",
 ) -> None:
     """Measure how easily a table's rows can be tied to people.
 
-    Gives k-anonymity, class sizes and l-diversity and, with --outside, who is uniquely found.
+    Gives k-anonymity, class sizes and l-diversity and, with --outside, who is uniquely found. The
+    reading options apply to both tables.
     """
     from fedsim.data.reading import find_column, read_table
     from fedsim.data.writing import write_table
@@ -64,7 +69,7 @@ def command(
     for path in filter(None, (found_file, page)):
         if path.exists() or not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: name a new file in a folder that exists.")
-    rows = read_table(table, expected=quasi, verbatim=identifiers)
+    rows = read_table(table, expected=quasi, verbatim=identifiers, **reading.given())
 
     def column(name: str) -> str:
         return find_column(name, list(rows.columns), context=str(table))
@@ -74,7 +79,9 @@ def command(
     without = unique_without_each(rows, names) if len(found.quasi_identifiers) > 1 else {}
     linked = None
     if outside:
-        linked = link(rows, _outside(outside, names, dropped), on=names, identifiers=dropped)
+        linked = link(
+            rows, _outside(outside, names, dropped, reading), on=names, identifiers=dropped
+        )
         if found_file:
             write_table(linked.people.reset_index(drop=True), found_file)
     if page:
@@ -89,12 +96,14 @@ def command(
         click.echo(printable(f"{name:27} {fact}"))
 
 
-def _outside(path: Path, names: list[str], identifiers: list[str]) -> "pd.DataFrame":
+def _outside(
+    path: Path, names: list[str], identifiers: list[str], reading: "ReadingOptions"
+) -> "pd.DataFrame":
     """With the shared columns spelt as in the first table."""
     from fedsim.data.reading import find_column, read_table
     from fedsim.data.reading.names import match_column
 
-    rows = read_table(path, expected=names, verbatim=identifiers)
+    rows = read_table(path, expected=names, verbatim=identifiers, **reading.given())
     header = list(rows.columns)
     spelt = {find_column(name, header, context=str(path)): name for name in names}
     spelt |= {match_column(name, header) or name: name for name in identifiers}

@@ -1,6 +1,12 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+from fedsim.cli.options import reading_options
+
+if TYPE_CHECKING:
+    from fedsim.data.options import ReadingOptions
 
 
 @click.command()
@@ -11,7 +17,15 @@ import click
 )
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy this column, such as an ID.")
 @click.option("--factory", metavar="MODULE:NAME", help="What built the model, if it is your own.")
-def command(run: Path, table: Path, out: Path, keep: tuple[str, ...], factory: str | None) -> None:
+@reading_options
+def command(
+    run: Path,
+    table: Path,
+    out: Path,
+    keep: tuple[str, ...],
+    factory: str | None,
+    reading: "ReadingOptions",
+) -> None:
     """Apply a trained model to new rows.
 
     RUN is a run's folder, or its model/. The output has a row for each of TABLE's, in order.
@@ -24,7 +38,7 @@ def command(run: Path, table: Path, out: Path, keep: tuple[str, ...], factory: s
 
     if out.resolve() == table.resolve():
         raise InputError(f"--out would replace {table}. Choose another file.")
-    predictions = predict_table(load_model(run, factory=factory), table, keep=keep)
+    predictions = predict_table(load_model(run, factory=factory), table, keep=keep, reading=reading)
     write_table(predictions, out)
     for note in predictions.attrs["notes"]:
         click.echo(f"Note: {printable(note)}", err=True)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.encoding.columns import ColumnEncoding, Effect, Scale
+from fedsim.data.options import ReadingOptions
 from fedsim.data.population import ArrayForm, Features, Layout
 from fedsim.errors import InputError
 from fedsim.settings import Settings
@@ -67,11 +68,16 @@ class Encoder(Settings):
             features[start : start + step] = block.T
         return features
 
-    def read(self, rows: "Features | str | PathLike[str]") -> "pd.DataFrame":
-        """The feature columns of new rows, under the names and of the kinds that were fitted."""
-        from fedsim.data.tables import read_features  # pandas is slow to import
+    def read(
+        self, rows: "Features | str | PathLike[str]", reading: ReadingOptions | None = None
+    ) -> "pd.DataFrame":
+        """The feature columns of new rows, under the names and of the kinds that were fitted.
 
-        return read_features(rows, self.layout)
+        `reading` says what a file of `rows` leaves open, such as its decimal mark.
+        """
+        from fedsim.data.new_rows import read_features  # pandas is slow to import
+
+        return read_features(rows, self.layout, reading)
 
     def targets(self, targets: NDArray[Any]) -> NDArray[Any]:
         """Class indices, or float32 values in deviations from the centre."""

@@ -1,88 +1,154 @@
-"""From a grid of text to a table: collecting its columns, and dropping rows that are not data."""
+"""From a grid of text to columns of cells."""
 
-import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from fedsim.data.reading.heading import Heading, Record
+from fedsim.data.reading.heading import COMMENT, Heading, Line, Record, filled, sample_size
 from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.names import match_column
-from fedsim.dp.cells import spellings
-from fedsim.dp.cells.spellings import Strings
-from fedsim.dp.cells.words import Cells, Sheet, Words
-
-# Yields the rows in batches, each an array of strings for every column position asked for.
-Batches = Callable[[Sequence[int]], Iterator[Sequence[Strings]]]
+from fedsim.data.reading.names import Header, match_columns
+from fedsim.data.reading.rows import Batch, RowFilter, check_for_totals, check_for_units
+from fedsim.data.reading.sheet import Sheet
+from fedsim.dp.cells.columns import Origin, Part
+from fedsim.dp.cells.spellings import Spellings, Strings, matches
+from fedsim.dp.cells.words import Cells, Words
+from fedsim.errors import InputError
 
 CELLS_A_BATCH = 500_000
-TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale?):?", re.IGNORECASE)
-COMMON_MARKS = ("", "?", "NA", "N/A", "NULL", "null", "n/a", ".", "-")
+COMMON_MARKS = pa.array(("", "?", "NA", "N/A", "NULL", "null", "n/a", ".", "-"))
 
 
-def wanted_columns(header: Sequence[str], hints: Hints) -> list[int]:
-    only = None if hints.only is None else {match_column(name, header) for name in hints.only}
-    skipped = {match_column(name, header) for name in hints.skip}
-    kept = [i for i, name in enumerate(header) if name not in skipped and name in (only or [name])]
-    return kept or [0]
+def batches_of(
+    lines: Iterable[Line], heading: Heading, hints: Hints, label: str
+) -> Iterator[Batch]:
+    """The lines below the header, less those that the user has said to skip."""
+    lines = (line for line in lines if line[0] >= heading.first_line)
+    deque(islice((line for line in lines if filled(line[1])), hints.skip_rows or 0), maxlen=0)
+    if hints.skip_footer:
+        lines = _without_last(lines, hints.skip_footer)
+    records = _of_one_width(lines, len(heading.names), label)
+    while batch := list(islice(records, max(250, CELLS_A_BATCH // len(heading.names)))):
+        yield [pa.array(column, pa.string()) for column in zip(*batch, strict=True)]
 
 
-def batches_of(records: Iterable[Record], positions: Sequence[int]) -> Iterator[Sequence[Strings]]:
-    records = iter(records)
-    while batch := list(islice(records, max(100, CELLS_A_BATCH // (max(positions) + 1)))):
-        columns = list(zip(*batch, strict=True))
-        yield [pa.array(columns[position], pa.string()) for position in positions]
+def _without_last(lines: Iterable[Line], count: int) -> Iterator[Line]:
+    held: deque[list[Line]] = deque()  # each line that is not empty, with the empty ones after it
+    for line in lines:
+        if any(map(str.strip, line[1])):
+            held.append([line])
+            yield from held.popleft() if len(held) > count else ()
+        elif held:
+            held[-1].append(line)
+
+
+def _of_one_width(lines: Iterable[Line], width: int, label: str) -> Iterator[Record]:
+    """Stops at a ragged row. A line of one cell may follow the table, and a comment any row."""
+    lone: Line | None = None
+    for line, record in lines:
+        if len(record) != width:
+            if not (places := filled(record)) or COMMENT.match(record[0]):
+                continue
+            if len(record) > width > places[-1]:
+                record = record[:width]
+            elif len(record) == 1 and sum(map(str.isalpha, record[0])) > 2:
+                lone = lone or (line, record)
+                continue
+        if len(record) != width or (lone and filled(record)):
+            line, record = lone or (line, record)
+            raise InputError(
+                f"{label}, line {line}: {len(record)} value{'s' * (len(record) > 1)}, where the "
+                f"table has {width} columns. Correct the line, and put quotes round any value that "
+                "holds the separator. Skip a footer with --skip-footer (data.skip_footer)."
+            )
+        yield record
 
 
 def read_grid(
-    heading: Heading, batches: Batches, hints: Hints, *, decimal: str | None, label: str
+    heading: Heading,
+    batches: Callable[[], Iterable[Batch]],
+    usual_decimal: Callable[[Sequence[Record]], str | None],
+    hints: Hints,
+    label: str,
 ) -> Sheet:
-    """Collects the wanted columns, and drops empty rows, repeated headers, totals and footers."""
+    """Collects the wanted columns. `usual_decimal` finds the mark that the first rows favour."""
     names = heading.names
-    wanted = wanted_columns(names, hints)
-    # The first columns show which rows are totals and footers.
-    positions = sorted({0, *wanted})
-    text = {place for place in positions if hints.is_text(names[place])}
-    cells = _collect(batches, positions, text, decimal)
-    if late := [place for place in positions if place not in cells]:
-        cells |= _collect(batches, late, late, decimal)
-    data = _data_rows(
-        [(names[place], cells[place]) for place in positions],
-        len(names),
-        keep_empty=hints.keep_empty_rows,
-    )
-    sheet = Sheet([], {}, int(data.sum()), decimal, list(heading.notes), from_text=True)
-    if (odd := len(data) - sheet.rows) > 0:
-        sheet.notes.append(f"{label}: {odd:,} empty, header, total or footer rows were skipped.")
-    for place, name in enumerate(names):
-        column = cells.pop(place, None)
-        if column is not None and odd:
-            column = column[data]
-        if place in heading.unnamed and (column is None or _is_filler(column)):
-            continue
-        sheet.header.append(name)
-        if column is not None and place in wanted:
-            sheet.columns[name] = column
-    return sheet
+    header = Header(filter(None, names))
+    rows = RowFilter(heading, hints, label)
+    sample, data = _peek(rows(_with_unnamed_empty(batches(), heading, label)), len(names))
+    if not sample:
+        return Sheet(header, {}, 0)
+    check_for_units(sample, hints, label)
+    decimal = hints.decimal or usual_decimal(sample)
+    origin = Origin(label, decimal, hints.decimal, hints.day_first)
+
+    wanted = hints.wanted(header)
+    places = [place for place, name in enumerate(names) if name in wanted or not place]
+    # A column with a part to play, such as a target of 0 and 1, is often asked for as text.
+    named = match_columns((n for n in hints.expected if not hints.declaration(n)), header)
+    text = {
+        place
+        for place in places
+        if hints.is_text(names[place])
+        or (names[place] in named and len({row[place] for row in sample}) <= 20)
+    }
+    cells = _collect(data, places, text, decimal)
+    if late := [place for place in places if place not in cells]:
+        cells |= _collect(RowFilter(heading, hints, label)(batches()), late, set(late), decimal)
+    Spellings.pool([each.distinct for each in cells.values() if isinstance(each, Words)])
+    parts = {names[place]: Part(cells[place], origin) for place in places}
+    check_for_totals(list(parts.values()), rows.notes_at_end, hints, label)
+
+    notes = list(heading.notes)
+    if rows.dropped:
+        notes.append(f"{label}: {rows.dropped:,} empty rows, remarks or headers were skipped.")
+    if not names[0] and any(row[0].strip() for row in sample):
+        notes.append(f"{label}: the first column has no name, and was left out as row labels.")
+    columns = {name: part for name, part in parts.items() if name in wanted}
+    return Sheet(header, columns, rows.kept, notes)
+
+
+def _peek(batches: Iterator[Batch], width: int) -> tuple[list[Record], Iterator[Batch]]:
+    """The first rows, and then all the batches."""
+    sample: list[Record] = []
+    seen: list[Batch] = []
+    while (lacking := sample_size(width) - len(sample)) and (batch := next(batches, None)):
+        sample += zip(*(column[:lacking].to_pylist() for column in batch), strict=True)
+        seen.append(batch)
+    return sample, chain(seen, batches)
+
+
+def _with_unnamed_empty(batches: Iterable[Batch], heading: Heading, label: str) -> Iterator[Batch]:
+    """A column with no name is left out whatever it holds, so only row labels may be in one."""
+    unnamed = [place for place, name in enumerate(heading.names) if place and not name]
+    for batch in batches:
+        for place in unnamed:
+            if (used := matches(batch[place], r"[^\pZ\s]")).any():
+                raise InputError(
+                    f"{label}: column {place + 1} has no name in the header, but holds "
+                    f"{batch[place][used.argmax()].as_py()[:40]!r}. Name it, or remove it. If the "
+                    "file has no header, pass --no-header (data.header = false)."
+                )
+        yield batch
 
 
 def _collect(
-    batches: Batches, positions: Sequence[int], text: Collection[int], decimal: str | None
+    batches: Iterable[Batch], places: Sequence[int], text: Collection[int], decimal: str | None
 ) -> dict[int, Cells]:
-    """Keeps plain numbers as floats from the start, so that a large file is never held as text.
+    """Keeps plain numbers as floats from the start, which is smaller and faster than as text.
 
     A column in which text turns up after the first batch is left out, to be read again.
     """
     words: dict[int, list[Any]] = {place: [] for place in text}
-    numbers = {place: pa.BufferOutputStream() for place in positions if place not in words}
+    numbers = {place: pa.BufferOutputStream() for place in places if place not in words}
     marked: set[int] = set()
-    for batch in batches(positions):
-        for place, strings in zip(positions, batch, strict=True):
+    for batch in batches:
+        for place in places:
+            strings = batch[place]
             if place in numbers:
                 floats = None if place in marked else _plain_numbers(strings, decimal)
                 if floats is None:
@@ -100,7 +166,7 @@ def _collect(
 
 def _without_marks(strings: Strings) -> Strings:
     strings = pc.ascii_trim_whitespace(strings)
-    return pc.if_else(pc.is_in(strings, pa.array(COMMON_MARKS)), None, strings)
+    return pc.if_else(pc.is_in(strings, COMMON_MARKS), None, strings)
 
 
 def _plain_numbers(strings: Strings, decimal: str | None) -> Any:
@@ -113,43 +179,3 @@ def _plain_numbers(strings: Strings, decimal: str | None) -> Any:
         return strings.cast(pa.float64())
     except pa.ArrowInvalid:
         return None
-
-
-def _blank(cells: Cells) -> NDArray[np.bool_]:
-    if isinstance(cells, Words):
-        return spellings.among(cells.distinct, spellings.MISSING)[cells.codes]
-    return np.isnan(cells)
-
-
-def _data_rows(
-    columns: Sequence[tuple[str, Cells]], width: int, *, keep_empty: bool
-) -> NDArray[np.bool_]:
-    filled = np.zeros(len(columns[0][1]), np.int32)
-    heading = np.full(len(filled), width > 1)
-    for name, cells in columns:
-        blank = _blank(cells)
-        filled += ~blank
-        if isinstance(cells, Words):
-            blank |= spellings.among(cells.distinct, (name.lower(),))[cells.codes]
-        heading &= blank
-    # When few columns are read, a row that is blank in them may well be data.
-    data = ~heading | (filled == 0) if keep_empty or len(columns) < width else ~heading
-    first = columns[0][1]
-    if isinstance(first, Words) and width > 2:
-        for row in np.flatnonzero(data)[:0:-1][:20]:
-            text = first.distinct[first.codes[row]].as_py()
-            is_note = filled[row] == 1 < len(columns) and " " in text and not keep_empty
-            if not (is_note or TOTAL.fullmatch(text)):
-                break
-            data[row] = False
-    return data
-
-
-def _is_filler(cells: Cells) -> bool:
-    """Whether a column without a name is empty, or only numbers the rows."""
-    if _blank(cells).all():
-        return True
-    if isinstance(cells, Words):
-        numbers = spellings.parse_numbers(cells.distinct, cells.counts(), declared=".", usual=None)
-        cells = numbers[cells.codes]
-    return bool((cells % 1 == 0).all() and len(np.unique(cells)) == len(cells))

@@ -1,139 +1,218 @@
-"""Finding a table's header among the first lines of a file."""
+"""Finding a table's header. The rows below it can stop the reading, but not move the header."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice, zip_longest
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.names import UNNAMED, match_column, name_key, tidy_name
-from fedsim.dp.cells import spellings
+from fedsim.data.reading.names import (
+    Header,
+    is_numbered,
+    match_column,
+    match_columns,
+    name_key,
+    numbered_names,
+    tidy_name,
+)
+from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT
+from fedsim.dp.cells.spellings import spellings_of
 from fedsim.errors import InputError
 
 Record = Sequence[str]
+Line = tuple[int, Record]  # a record, and the number of the line on which it starts
 
-SAMPLE_RECORDS = 200
-MAX_COLUMNS = 20_000
+MAX_COLUMNS = 50_000
+MOST_TITLES = 30
+COMMENT = re.compile(r'"?sep=.?"?$|#[#!]|#\s(?!of\b)|#$|//\s|```\w*$')
+HEADER_REMEDY = (
+    "If it has no header, pass --no-header (data.header = false) or name its columns with --names "
+    "(data.names). If that line is the header, pass --header (data.header = true)."
+)
 
 
 @dataclass(frozen=True)
 class Heading:
-    names: list[str]
-    first_row: int  # the index of the first record of data
-    unnamed: frozenset[int] = frozenset()
+    names: list[str]  # empty for a column that the header leaves unnamed
+    first_line: int  # the first that may hold data
+    record: Record = ()  # the header as it is written
     notes: tuple[str, ...] = ()
 
 
-def find_heading(sample: Sequence[Record], hints: Hints, *, label: str) -> Heading:
-    """Skips titles, blank lines and a row of units, and tells a header from a row of data."""
-    filled = {i: sum(bool(cell.strip()) for cell in record) for i, record in enumerate(sample)}
-    used = [index for index, count in filled.items() if count]
-    if not used:
-        raise InputError(f"{label} is empty. Give it rows, or leave it out.")
-    width = commonest(len(sample[index]) for index in used)
-    if width > MAX_COLUMNS:
-        raise InputError(f"{label} has {width:,} columns; at most {MAX_COLUMNS:,} can be read.")
-    typical = commonest(filled[index] for index in used)
-    candidates = [i for i in used if filled[i] >= min(typical, max(2, typical * 0.6))]
-    marked = _first_marked(sample, candidates, [*hints.expected, *(hints.names or ())])
-    wide = [index for index in candidates if len(sample[index]) >= width - 1]
-    top = (wide or candidates)[0] if marked is None else marked
-    rows = [index for index in used if index > top and len(sample[index]) == width]
-    below = [sample[index] for index in rows]
-    has_header = marked is not None or _is_header(sample[top], below)
-    if not has_header:
-        top = next(index for index in used if len(sample[index]) == width or index == top)
-    notes = [f"{label}: what stands above row {top + 1} was skipped."] if top > used[0] else []
-    first_row = top + has_header
-    if has_header and rows[:1] == [first_row] and _is_units(below):
-        notes.append(f"{label}: the row below the header was taken for units, and skipped.")
-        first_row += 1
+def sample_size(width: int) -> int:
+    return max(20, min(200, 200_000 // width))
 
-    if hints.names and marked is None:
-        if len(hints.names) != width:
-            raise InputError(f"data.names has {len(hints.names)} columns, but {label} has {width}.")
-        given = list(hints.names)
-    elif has_header:
-        given = _padded(sample[top], width, below)
-    else:
-        given = [f"{UNNAMED}{place}" for place in range(1, width + 1)]
-        notes.append(f"{label} has no header; its columns are {given[0]} to {given[-1]}.")
-    names = [name or f"{UNNAMED}{place}" for place, name in enumerate(given, 1)]
-    unnamed = frozenset(place for place, name in enumerate(given) if not name)
-    return Heading(_distinct(names, hints, label), first_row, unnamed, tuple(notes))
+
+def filled(record: Record) -> list[int]:
+    return [place for place, cell in enumerate(record) if cell.strip(" \t\r\n\xa0\0\x1a")]
 
 
 def commonest(values: Iterable[int]) -> int:
     """The largest of the most frequent values."""
     counts = Counter(values)
-    return max(counts, key=lambda value: (counts[value], value))
+    return max(counts, key=lambda value: (counts[value], value), default=0)
 
 
-def _first_marked(
-    sample: Sequence[Record], candidates: Sequence[int], expected: Sequence[str]
-) -> int | None:
-    """The first of the top rows with the most expected names, if any has one."""
-    keys = {name_key(name) for name in expected if not name.isdigit()}
-    hits = {i: len(keys & set(map(name_key, sample[i]))) for i in candidates[:20] if keys}
-    best = max(hits, key=hits.__getitem__, default=None)
-    if best is None or not hits[best]:
-        return None
-    # A target called "y" is also a value in many a row.
-    recurs = sum(count == hits[best] for count in hits.values()) > max(2, len(hits) // 4)
-    return None if recurs else best
+def kinds_of(records: Sequence[Record], width: int) -> NDArray[np.int8]:
+    """The kind of each cell, with short records padded."""
+    cells = [cell for record in records for cell in [*record, *[""] * width][:width]]
+    return spellings_of(cells).kinds.reshape(len(records), width)
 
 
-def _is_header(top: Record, below: Sequence[Record]) -> bool:
-    if not below or len(top) != len(below[0]) or list(top) == list(map(str, range(len(top)))):
+def are_quantities(kinds: NDArray[np.int8]) -> NDArray[np.bool_]:
+    """Which columns mostly hold numbers or dates."""
+    quantities = np.isin(kinds, (NUMBER, DATE)).sum(axis=0)
+    return np.asarray(quantities > 0.8 * (kinds != MISSING).sum(axis=0))
+
+
+def find_heading(lines: Iterable[Line], hints: Hints, *, label: str) -> Heading:
+    """Skips comments and titles, and stops if the first row could be either header or data."""
+    comments, sample = _first_lines(lines)
+    if not sample:
+        raise InputError(f"{label} is empty. Give it rows, or leave it out.")
+    widths = [len(record) for _, record in sample]
+    width = commonest(each for each in widths if each > 1 or 2 * widths.count(1) > len(widths))
+    if width > MAX_COLUMNS:
+        raise InputError(f"{label} has {width:,} columns; at most {MAX_COLUMNS:,} can be read.")
+    if comments and (names := _commented_header(comments[-1][1], width)):
+        sample.insert(0, (comments[-1][0], names))
+    if hints.names and len(hints.names) != width:
+        raise InputError(
+            f"--names (data.names) has {len(hints.names)} columns, but {label} has {width}."
+        )
+    records = [record for _, record in sample]
+    top = _top_row(records, width, hints)
+    line, record = sample[top]
+    if _is_declared_headless(record, hints, label):
+        # Any line of the table's width may be a row, however empty, so none is a title.
+        start = next(number for number, each in sample if len(each) == width)
+        return Heading(list(hints.names or numbered_names(width)), start)
+    below = [row for row in records[top + 1 :] if len(row) == width and row != record]
+    if hints.header is None and (doubt := _doubt(record, below, hints)):
+        raise InputError(
+            f"{label}, line {line}, may be a row of data and not a header: {doubt}. {HEADER_REMEDY}"
+        )
+    names = list(hints.names or _padded(record, width, below, label))
+    notes = (f"{label}: what stands above line {line} was skipped.",) if top else ()
+    first_line = next((number for number, _ in sample[top + 1 :]), line + 1)
+    return Heading(_distinct(names, hints, label), first_line, record, notes)
+
+
+def _first_lines(lines: Iterable[Line]) -> tuple[list[Line], list[Line]]:
+    """The comments at the top, and a sample of the lines that follow."""
+    comments: list[Line] = []
+    used = (line for line in lines if any(map(str.strip, line[1])))
+    for line in used:
+        if not COMMENT.match(line[1][0]):
+            start = [line, *islice(used, MOST_TITLES)]
+            more = sample_size(commonest(len(record) for _, record in start))
+            return comments, [*start, *islice(used, max(0, more - MOST_TITLES))]
+        comments.append(line)
+    return comments, []
+
+
+def _commented_header(record: Record, width: int) -> Record | None:
+    """The names in "# a,b,c", as NumPy writes a header."""
+    names = [record[0].removeprefix("# "), *record[1:]]
+    whole = len(filled(names)) == len(names) == width > 1
+    return names if whole and not any(name[0] in " #" for name in names) else None
+
+
+def _top_row(records: Sequence[Record], width: int, hints: Hints) -> int:
+    """The first record that is no title, or the first such that has every expected name."""
+    fills = np.zeros((len(records) + 1, width), np.int32)
+    for row, record in zip(fills, records, strict=False):
+        row[filled(record[:width])] = 1
+    # A column counts once two lines fill it, and content under no name stops the reading. So no
+    # one row can turn a header into a title.
+    used = (np.cumsum(fills[::-1], axis=0)[::-1] > 1).sum(axis=1)
+    candidates = [
+        place
+        for place, record in enumerate(records[:MOST_TITLES])
+        if not _is_title(record, width, used[place + 1])
+    ] or [0]
+    if hints.expected:
+        for place in candidates:
+            header = Header(map(tidy_name, records[place]))
+            if all(match_column(name, header) for name in hints.expected):
+                return place
+    return candidates[0]
+
+
+def _is_title(record: Record, width: int, columns_below: int) -> bool:
+    places = filled(record)
+    if len(record) < width - 1 or (places or [0])[-1] >= width:
         return True
-    words, numbers = _words_above_numbers([top, *below])
-    if words or numbers:
-        return bool(words)
-    recurring = [any(row[place] == cell for row in below) for place, cell in enumerate(top)]
-    return sum(recurring) < len(top) / 2
+    if len(record) == width - 1 and any(re.search(r"^\s|^[\d/.: -]+$", c) for c in record[1:]):
+        return True  # "Admissions, 2024"
+    return 2 * len(places) <= columns_below and (width, places) != (2, [1])
 
 
-def _is_units(records: Sequence[Record]) -> bool:
-    words, numbers = _words_above_numbers(records)
-    return words >= 2 and not numbers
+def _is_declared_headless(top: Record, hints: Hints, label: str) -> bool:
+    if hints.header is not None:
+        return not hints.header
+    cells = [tidy_name(cell) for cell in top]
+    if not hints.names:
+        declared = {*hints.expected, *hints.columns, *(hints.only or ())}
+        numbered = set(filter(is_numbered, declared))
+        return bool(numbered) and not match_columns(numbered, cells)
+    ours, theirs = (list(map(name_key, names)) for names in (hints.names, cells))
+    if ours != theirs and 2 * len(set(ours) & set(theirs)) > len(ours):
+        raise InputError(
+            f"{label} has a header of its own, which differs from --names (data.names). Leave the "
+            "names out, or pass --header (data.header = true) to have them replace it."
+        )
+    return ours != theirs
 
 
-def _words_above_numbers(records: Sequence[Record]) -> tuple[int, int]:
-    """Of the columns of numbers or dates, how many have a word on top, and how many a number."""
-    cells = spellings.tidy(pa.array([cell for record in records for cell in record], pa.string()))
-    shape = (len(records), len(records[0]))
-    quantity: NDArray[np.bool_] = spellings.are_quantities(cells).reshape(shape)
-    present = ~spellings.among(cells, spellings.NO_QUANTITY).reshape(shape)
-    numeric = quantity[1:].sum(axis=0) > 0.8 * present[1:].sum(axis=0)
-    return int((numeric & present[0] & ~quantity[0]).sum()), int((numeric & quantity[0]).sum())
+def _doubt(top: Record, below: Sequence[Record], hints: Hints) -> str | None:
+    """Why `top` may be a row like those below it."""
+    cells = [tidy_name(cell) for cell in top]
+    kinds = kinds_of([top, *below], len(top))
+    recurring = {
+        cell
+        for cell, column in zip(cells, zip_longest(*below, fillvalue=""), strict=False)
+        if cell and cell in map(str.strip, column)
+    }
+    expected = match_columns((name for name in hints.expected if not name.isdigit()), cells)
+    quantities = np.isin(kinds[0], (NUMBER, DATE))
+    if quantities.any():
+        counts_up = len(cells) > 2 and cells == list(map(str, range(len(cells))))
+        vouched = expected - recurring or (counts_up and not recurring)
+        return None if vouched else f"it holds {cells[quantities.argmax()][:40]!r}"
+    if not (kinds[0] == TEXT).any():
+        return "it names nothing"
+    # A column "smoker" may well hold "smoker", which matters less where words head numbers.
+    allowed = (are_quantities(kinds[1:]) & (kinds[0] == TEXT)).any()
+    if len(recurring - expected) > allowed or recurring == set(filter(None, cells)):
+        return f"{min(recurring)[:40]!r} is also a value in its column"
+    return None
 
 
-def _padded(header: Record, width: int, below: Sequence[Record]) -> list[str]:
+def _padded(header: Record, width: int, below: Sequence[Record], label: str) -> list[str]:
     """A name, or nothing, for each column of the rows."""
-    given = [tidy_name(cell) for cell in header]
-    has_row_names = len({row[0] for row in below}) == len(below) > 1
-    if (
-        len(given) == width - 1
-        and has_row_names
-        and sum(bool(row[-1].strip()) for row in below) > 1
-    ):
-        given.insert(0, "")  # R leaves its row names without a heading
-    while len(given) > width and not given[-1]:
-        given.pop()
-    if not any(cell.strip() for row in below for cell in row[len(given) :]):
-        given += [""] * (width - len(given))
-    return ["" if name.startswith("Unnamed: ") else name for name in given]
+    given = ["" if re.match(r"Unnamed: \d", cell) else tidy_name(cell) for cell in header[:width]]
+    if len(given) == width - 1 and any(row[-1].strip() for row in below):
+        # R gives its row names no heading, and leaves no cell empty.
+        if len({row[0] for row in below if row[-1].strip()}) < max(2, len(below)):
+            raise InputError(
+                f"{label} has {width} values in a row, and {width - 1} names in its header. "
+                "Give each column a name."
+            )
+        given.insert(0, "")
+    return given + [""] * (width - len(given))
 
 
 def _distinct(names: Sequence[str], hints: Hints, label: str) -> list[str]:
     seen: Counter[str] = Counter()
     result = []
     for name in names:
-        seen[name] += 1
+        seen[name] += bool(name)
         if seen[name] > 1 and match_column(name, hints.expected):
             raise InputError(f"{label} has two columns named {name!r}. Rename or remove one.")
-        result.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+        result.append(name if seen[name] < 2 else f"{name} ({seen[name]})")
     return result

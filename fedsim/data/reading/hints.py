@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from fedsim.data.reading.names import name_key
+from fedsim.data.reading.names import match_columns, name_key
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column
 
 
@@ -26,7 +26,7 @@ class Hints:
     only: Sequence[str] | None = None
     skip: Sequence[str] = ()
     keep_empty_rows: bool = False  # so that results line up with the source
-    verbatim: Sequence[str] = ()  # columns of names: always text, in which "NA" is a name
+    verbatim: Sequence[str] = ()  # columns of names: always text, so that 007 is not 7
 
     def declaration(self, name: str) -> Column | None:
         return self.columns.get(name) or self._declared.get(name_key(name))
@@ -35,11 +35,22 @@ class Hints:
         return self.columns.get(EVERY_OTHER_NUMBER) or Column()
 
     def is_verbatim(self, name: str) -> bool:
-        return name_key(name) in map(name_key, self.verbatim)
+        return name_key(name) in self._verbatim
 
     def is_text(self, name: str) -> bool:
         declared = self.declaration(name)
-        return self.is_verbatim(name) or (declared is not None and declared.kind == "text")
+        if declared is None or self.is_verbatim(name):
+            return self.is_verbatim(name)
+        return declared.kind == "text" or any(isinstance(c, str) for c in declared.categories or ())
+
+    def wanted(self, header: Sequence[str]) -> set[str]:
+        """The columns to read. There is always one, by which to count the rows."""
+        chosen = set(header) if self.only is None else match_columns(self.only, header)
+        return chosen - match_columns(self.skip, header) or set(header[:1])
+
+    @cached_property
+    def _verbatim(self) -> set[str]:
+        return set(map(name_key, self.verbatim))
 
     @cached_property
     def _declared(self) -> dict[str, Column]:

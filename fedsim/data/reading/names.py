@@ -2,40 +2,79 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
+from fedsim.dp.cells.spellings import STORED_NUMBER
 from fedsim.errors import InputError, suggest
 
 UNNAMED = "column_"
+_NOT_IN_A_NAME = re.compile(rf"[\ufeff\u200b{STORED_NUMBER}]|^'(?=[=+@-])")
+_BETWEEN_WORDS = re.compile(r"[\s_.-]+")
+
+
+class Header(tuple[str, ...]):
+    """Names, among which one is found in constant time."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._exact
+
+    def spelt_like(self, name: str) -> list[str]:
+        return self._by_key.get(name_key(name), [])
+
+    @cached_property
+    def _exact(self) -> frozenset[str]:
+        return frozenset(self)
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self:
+            found.setdefault(name_key(name), []).append(name)
+        return found
 
 
 def tidy_name(name: object) -> str:
-    text = unicodedata.normalize("NFC", str(name))
-    return " ".join(re.sub(r"\ufeff|^'(?=[=+@-])", "", text).split())
+    return " ".join(_NOT_IN_A_NAME.sub("", unicodedata.normalize("NFC", str(name))).split())
 
 
 def name_key(name: str) -> str:
     """What "Blood Pressure", "blood_pressure" and "blood-pressure" have in common."""
-    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
+    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", name).casefold()) or name
+
+
+def numbered_names(count: int) -> list[str]:
+    return [f"{UNNAMED}{place}" for place in range(1, count + 1)]
+
+
+def is_numbered(name: str) -> bool:
+    """Whether this is what a column is called in a file with no header."""
+    return re.fullmatch(rf"{UNNAMED}\d+", name) is not None
 
 
 def match_column(name: str, header: Sequence[str]) -> str | None:
     """The column of this name, or the only one that is another spelling of it."""
     if name in header:
         return name
-    keys = (name_key(name), name_key(UNNAMED + name))
-    alike = [column for column in header if name_key(column) in keys]
+    index = header if isinstance(header, Header) else Header(header)
+    alike = index.spelt_like(name) + index.spelt_like(UNNAMED + name)
     return alike[0] if len(alike) == 1 else None
+
+
+def match_columns(names: Iterable[str], header: Sequence[str]) -> set[str]:
+    """Those of the header's columns that `names` stand for."""
+    index = Header(header)
+    return {found for name in names if (found := match_column(name, index)) is not None}
 
 
 def find_column(name: str, header: Sequence[str], *, context: str) -> str:
     """As `match_column`, with an error that starts with `context` and names the near match."""
     if (found := match_column(name, header)) is not None:
         return found
-    if all(column.startswith(UNNAMED) for column in header):
+    if header and all(map(is_numbered, header)):
         hint = (
             f" It has no header, so its columns are {header[0]} to {header[-1]}. "
-            "Use those, or list their names in data.names."
+            "Use those, or list their names with --names (data.names)."
         )
     else:
         listed = ", ".join(header[:30]) + (", ..." if len(header) > 30 else "")

@@ -2,23 +2,27 @@
 
 import ctypes
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fedsim.data.reading.checks import check_columns
 from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.names import find_column, match_column
+from fedsim.data.reading.names import Header, find_column, match_column
+from fedsim.data.reading.repeats import check_for_repeats
+from fedsim.data.reading.sheet import Sheet
 from fedsim.data.reading.sources import read_sheet
 from fedsim.dp.cells import RawTable
-from fedsim.dp.cells.kinds import Part, whole_if_possible
-from fedsim.dp.cells.words import Cells, Sheet
-from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Kind, Schema
+from fedsim.dp.cells.columns import Part
+from fedsim.dp.cells.words import EXACT_IN_A_FLOAT
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Kind, Schema
 from fedsim.errors import InputError
 
 Source = str | PathLike[str] | pd.DataFrame
@@ -64,51 +68,48 @@ def read_table(source: Source, **hints: Any) -> pd.DataFrame:
 def read_tables(sources: Mapping[str, Source], hints: Hints) -> Reading:
     """As `read_raw`, with the kinds that the exact cells have. Those kinds are not private."""
     read = read_raw(sources, hints)
-    columns: dict[str, Any] = {}
-    for name, kind in read.raw.exact_kinds().items():
-        column = read.raw.column(name, kind)
-        columns[name] = whole_if_possible(column.to_numpy()) if kind == "number" else column
+    table = read.raw.typed(read.raw.exact_kinds())
+    columns = {
+        name: _whole_if_possible(read.raw, column) if column.dtype == np.float64 else column
+        for name, column in table.items()
+    }
     table = pd.DataFrame(columns, copy=False)
     return Reading(table, read.lengths, read.header, read.label, read.notes)
 
 
 def read_raw(sources: Mapping[str, Source], hints: Hints) -> RawReading:
-    """Stacks tables whose columns agree but for order and spelling.
+    """Stacks the cells of `sources`, each a file or a DataFrame under a name, as `hints` say.
 
-    Each file may have its own format.
+    Each may have its own format, and its columns in any order and spelling.
     """
+    labels = [n if isinstance(s, pd.DataFrame) else str(Path(s)) for n, s in sources.items()]
+    if twice := [label for label, count in Counter(labels).items() if count > 1]:
+        raise InputError(f"{twice[0]} is given twice, so its rows would be too. Give it once.")
+    # A few columns cannot show whether two sources hold the same rows.
+    asked = hints if len(sources) == 1 else replace(hints, only=None, skip=())
     sheets: dict[str, Sheet] = {}
-    for name, given in sources.items():
-        source = given if isinstance(given, pd.DataFrame) else Path(given)
-        label = str(source) if isinstance(source, Path) else name
-        sheets[label] = sheet = read_sheet(source, hints, label=label)
+    for label, source in zip(labels, sources.values(), strict=True):
+        given = source if isinstance(source, pd.DataFrame) else Path(source)
+        sheets[label] = sheet = read_sheet(given, asked, label=label)
         if not sheet.rows or not sheet.columns:
             raise InputError(f"{label} has no rows. Give it some, or leave it out.")
-    first_label, first = next(iter(sheets.items()))
-    notes = [note for sheet in sheets.values() for note in sheet.notes]
-    matches = {label: _align(first_label, first, label, sheet) for label, sheet in sheets.items()}
-    parts = {
-        name: [
-            Part(
-                label,
-                sheet.columns[own := matches[label][name]],
-                sheet.decimal,
-                hints.decimal,
-                hints.day_first,
-                partial(_spelt, label, own, hints) if sheet.from_text else None,
-            )
-            for label, sheet in sheets.items()
-        ]
-        for name in first.columns
-    }
+    if len(sheets) > 1:
+        check_for_repeats(list(sheets.values()), labels)
+        for sheet in sheets.values():
+            wanted = hints.wanted(sheet.header)
+            sheet.columns = {name: part for name, part in sheet.columns.items() if name in wanted}
+    first = sheets[labels[0]]
+    aligned = [_align(labels[0], first, label, sheet) for label, sheet in sheets.items()]
+    parts = {name: [each[name] for each in aligned] for name in first.columns}
     declared = {name: each for name in parts if (each := hints.declaration(name))}
     lengths = tuple(sheet.rows for sheet in sheets.values())
     schema = Schema(columns=declared | {EVERY_OTHER_NUMBER: hints.wildcard()})
     raw = RawTable(parts, sum(lengths), schema, set(filter(hints.is_verbatim, parts)))
-    raw.notes += notes
+    raw.notes += (note for sheet in sheets.values() for note in sheet.notes)
+    check_columns(raw)
     release_memory()
-    header = tuple(dict.fromkeys([*first.header, *_skipped_elsewhere(first, sheets)]))
-    return RawReading(raw, lengths, header, first_label)
+    header = Header(dict.fromkeys([*first.header, *_skipped_elsewhere(first, sheets)]))
+    return RawReading(raw, lengths, header, labels[0])
 
 
 def kind_of(column: "pd.Series[Any]") -> Kind:
@@ -124,25 +125,37 @@ def release_memory() -> None:
         trim(0)
 
 
-def _spelt(path: str, name: str, hints: Hints) -> Cells:
-    """Reads a file again if a column of text was taken for numbers, so that 00.10 is not 0.1."""
-    columns = {**hints.columns, name: Column(kind="text")}
-    return read_sheet(Path(path), replace(hints, columns=columns), label=path).columns[name]
+def _whole_if_possible(raw: RawTable, column: "pd.Series[float]") -> "pd.Series[Any]":
+    """Integers where every value is one. Long keys keep the digits that a float would lose."""
+    values = column.to_numpy()
+    if any((np.rint(each) != each)[~np.isnan(each)].any() for each in (values[:64], values)):
+        return column
+    if (np.abs(values) < EXACT_IN_A_FLOAT).all():
+        return column.astype(np.int64)
+    if not (np.abs(values) >= EXACT_IN_A_FLOAT).any():
+        return column
+    spelt = raw.column(str(column.name), "text").where(column.notna())
+    try:
+        exact = pd.Series(pa.array(spelt.astype("str")).cast(pa.int64()), dtype="int64[pyarrow]")
+    except pa.ArrowInvalid:
+        return column
+    return exact.astype("Int64" if exact.hasnans else "int64")
 
 
-def _align(first_label: str, first: Sheet, label: str, sheet: Sheet) -> dict[str, str]:
-    theirs = list(sheet.columns)
+def _align(first_label: str, first: Sheet, label: str, sheet: Sheet) -> dict[str, Part]:
+    theirs = Header(sheet.columns)
     matches = {
         name: find_column(name, theirs, context=f"Unlike {first_label}, {label}")
         for name in first.columns
     }
-    if extra := [name for name in theirs if name not in matches.values()]:
+    if extra := sorted(set(theirs) - set(matches.values())):
         raise InputError(
-            f"{label} has a column {extra[0]!r} that {first_label} lacks. Add it to data.ignore."
+            f"{label} has a column {extra[0]!r} that {first_label} lacks. Leave it out, with "
+            "--ignore (data.ignore) or from the file."
         )
     if len(theirs) < len(matches):
         raise InputError(f"{label} has fewer columns than {first_label}. Give both the same.")
-    return matches
+    return {name: sheet.columns[own] for name, own in matches.items()}
 
 
 def _skipped_elsewhere(first: Sheet, sheets: Mapping[str, Sheet]) -> list[str]:

@@ -1,7 +1,8 @@
 """How numbers, dates and missing values are written as text."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,18 @@ from fedsim.dp.cells.conventions import Votes
 
 Strings = Any  # a pyarrow array of strings
 
-# Missing in any column. In text, "none" and "unknown" are answers.
+NO_VALUE, NUMBER, DATE, TEXT = range(4)
+
+# Missing in any column: nothing, and a spreadsheet's errors.
+EMPTY = ("", "#n/a", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!")
+# Missing among numbers and dates. In text, NA may be Namibia and - a negative result.
 MISSING = (
-    "", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "\\n", "-", "--", ".",
-    "\u2013", "\u2014", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!",
+    *EMPTY, "?", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n", "-", "--", ".",
+    "\u2013", "\u2014",
 )  # fmt: skip
 NOT_A_QUANTITY = ("none", "nil", "missing", "unknown", "not available", "n.d.", "nd", "..", "*")
-NO_QUANTITY = MISSING + NOT_A_QUANTITY
+# Goes before a number that its source stored as one, whose point no convention can question.
+STORED_NUMBER = "\ufdd0"
 
 _GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{2,3}})*{0}\d{{3}}"
 _NUMBER = r"^[+-]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:e[+-]?\d+)?$|^[+-]?inf(?:inity)?$"
@@ -47,13 +53,84 @@ class AmbiguousError(Exception):
         self.position, self.remedy = position, remedy
 
 
+class Spellings:
+    """Distinct cells, and what each can mean by itself."""
+
+    def __init__(self, given: Strings) -> None:
+        self._given = given
+        self._pool: tuple[Spellings, slice] | None = None
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    @staticmethod
+    def pool(many: Sequence["Spellings"]) -> None:
+        """Has short lists examined together, since compiling a pattern costs more than using it."""
+        short = [each for each in many if len(each) < 5000]
+        if len(short) > 1:
+            whole, start = Spellings(pa.concat_arrays([each._given for each in short])), 0
+            for each in short:
+                each._pool = whole, slice(start, start := start + len(each))
+
+    @cached_property
+    def strings(self) -> Strings:
+        if self._pool:
+            return self._pool[0].strings[self._pool[1]]
+        return tidy(self._given)
+
+    @cached_property
+    def kinds(self) -> NDArray[np.int8]:
+        if self._pool:
+            return self._pool[0].kinds[self._pool[1]]
+        kinds = np.where(np.isnan(self.numbers).all(axis=1), TEXT, NUMBER).astype(np.int8)
+        others = self.strings.filter(kinds == TEXT)
+        tests = [among(others, MISSING + NOT_A_QUANTITY), _are_dates(others)]
+        kinds[kinds == TEXT] = np.select(tests, [NO_VALUE, DATE], TEXT)
+        return kinds
+
+    @cached_property
+    def numbers(self) -> NDArray[np.float64]:
+        """Each value with a decimal point and with a decimal comma, or NaN where it fits none."""
+        if self._pool:
+            return self._pool[0].numbers[self._pool[1]]
+        bare = _only_where(self.strings, r"[^\d.,-]|.-", _bare)
+        values = np.full((len(bare), 2), np.nan)
+        for place, (mark, pattern) in enumerate(_NUMBER_WITH.items()):
+            fits = matches(bare, pattern)
+            plain = pc.replace_substring(bare.filter(fits), _OTHER_MARK[mark], "")
+            values[fits, place] = pc.replace_substring(plain, mark, ".").cast(pa.float64())
+        values[_mask(pc.ends_with(self.strings, "%"))] /= 100
+        stored = _mask(pc.starts_with(self._given, STORED_NUMBER))
+        values[stored, 1] = values[stored, 0]
+        return values
+
+    def fit(self, mark: str) -> NDArray[np.bool_]:
+        """Which are numbers under this decimal mark, of those to which the mark matters."""
+        point, comma = self.numbers.T
+        return np.asarray((point != comma) & ~np.isnan(point if mark == "." else comma))
+
+    def under(self, mark: str | None) -> NDArray[np.float64]:
+        """The values. One that fits only the other mark is clear by itself."""
+        first, second = self.numbers.T[:: -1 if mark == "," else 1]
+        return np.asarray(np.where(np.isnan(first), second, first))
+
+
+def spellings_of(cells: Sequence[str]) -> Spellings:
+    return Spellings(pa.array(cells, pa.string()))
+
+
 def tidy(strings: Strings) -> Strings:
     """Without padding, invisible characters, or guards against a spreadsheet's formulas."""
+    return pc.utf8_trim_whitespace(_only_where(strings, r"[^ -~]|['=]", _without_oddities))
+
+
+def _without_oddities(strings: Strings) -> Strings:
     full_width = pc.match_substring_regex(strings, r"[\x{ff01}-\x{ff5e}]")
     strings = pc.if_else(full_width, *(pc.utf8_normalize(strings, f) for f in ("NFKC", "NFC")))
-    strings = pc.replace_substring_regex(strings, r"[\x00\x{ad}\x{200b}\x{feff}]", "")
+    invisible = rf"[\x00\x1a\x{{ad}}\x{{200b}}\x{{feff}}{STORED_NUMBER}]"
+    strings = pc.replace_substring_regex(strings, invisible, "")
     strings = pc.utf8_trim_whitespace(pc.replace_substring(strings, "\xa0", " "))
-    return pc.replace_substring_regex(strings, r"""(?s)^'([=+@-].*)$|^="([^"]*)"$""", r"\1\2")
+    return pc.replace_substring_regex(strings, r"""(?s)^'([=+@\d-].*)$|^="([^"]*)"$""", r"\1\2")
 
 
 def among(strings: Strings, values: tuple[str, ...]) -> NDArray[np.bool_]:
@@ -62,57 +139,34 @@ def among(strings: Strings, values: tuple[str, ...]) -> NDArray[np.bool_]:
 
 def decimal_mark(records: Sequence[Sequence[str]], *, usual: str, presumed: bool) -> str | None:
     """The mark that a file's records favour, if they do. Each has one vote."""
-    cells = pa.array([cell for record in records for cell in record], pa.string())
+    cells = spellings_of([cell for record in records for cell in record])
     owners = np.repeat(np.arange(len(records)), [len(record) for record in records])
-    fits = _marks_that_fit(_bare(tidy(cells)))
     ours, theirs = (
-        np.bincount(owners, fits[mark], len(records)) for mark in (usual, _OTHER_MARK[usual])
+        np.bincount(owners, cells.fit(mark), len(records)) for mark in (usual, _OTHER_MARK[usual])
     )
     votes = Votes(int(np.sign(ours - theirs).sum()), int(((ours == theirs) & (ours > 0)).sum()))
     kept = votes.keep_usual(presumed=presumed)
     return None if kept is None else usual if kept else _OTHER_MARK[usual]
 
 
-def are_quantities(strings: Strings) -> NDArray[np.bool_]:
-    """Which values look like numbers or dates."""
-    return are_numbers(strings) | are_dates(strings)
-
-
-def are_dates(strings: Strings) -> NDArray[np.bool_]:
-    return _matches(pc.utf8_lower(strings), f"{_DATE}|{_YEAR_LAST}")
-
-
-def are_numbers(strings: Strings) -> NDArray[np.bool_]:
-    return _matches(_bare(strings), "|".join(_NUMBER_WITH.values()))
+def _are_dates(strings: Strings) -> NDArray[np.bool_]:
+    return matches(pc.utf8_lower(strings), f"{_DATE}|{_YEAR_LAST}")
 
 
 def parse_numbers(
-    strings: Strings, rows: NDArray[np.int64], *, declared: str | None, usual: str | None
+    cells: Spellings, rows: NDArray[np.int64], *, declared: str | None, usual: str | None
 ) -> NDArray[np.float64]:
-    """NaN for what is not a number. `rows` counts the rows that have each string.
+    """NaN for what is not a number. `rows` counts the rows that have each spelling.
 
     A value such as 1.234 takes the declared mark, or else the column's if that is clear, or else
     the file's `usual` one if the column does not speak against it.
     """
-    bare = _bare(strings)
-    fits = {mark: _matches(bare, pattern) for mark, pattern in _NUMBER_WITH.items()}
-    marked = _marks_that_fit(bare)
-    mark = declared or _mark_of_column(marked, rows, usual)
-    if mark is None and (open_ := marked["."] & marked[","]).any():
-        remedy = 'could have decimals or thousands. Set data.decimal to "," or "."'
+    fits = {mark: cells.fit(mark) for mark in ".,"}
+    mark = declared or _mark_of_column(fits, rows, usual)
+    if mark is None and (open_ := fits["."] & fits[","] & (rows > 0)).any():
+        remedy = 'could have decimals or thousands. Set --decimal (data.decimal) to "," or "."'
         raise AmbiguousError(int(open_.argmax()), remedy)
-    values = np.full(len(strings), np.nan)
-    # A value that fits only the other mark was typed by another hand, and is clear by itself.
-    for decimal, group in (".,", ",.") if mark == "," else (",.", ".,"):
-        plain = pc.replace_substring(bare.filter(fits[decimal]), group, "")
-        values[fits[decimal]] = pc.replace_substring(plain, decimal, ".").cast(pa.float64())
-    return np.where(_matches(strings, "%$"), values / 100, values)
-
-
-def _marks_that_fit(bare: Strings) -> dict[str, NDArray[np.bool_]]:
-    """Under each decimal mark, which values are numbers with a point or a comma in them."""
-    marked = _matches(bare, "[.,]")
-    return {mark: marked & _matches(bare, pattern) for mark, pattern in _NUMBER_WITH.items()}
+    return cells.under(mark)
 
 
 def _mark_of_column(
@@ -130,13 +184,15 @@ def parse_dates(
 ) -> NDArray[np.datetime64]:
     """NaT for what is not a date. Times with a zone are given in UTC."""
     lower = pc.utf8_lower(strings)
-    if (year_last := _matches(lower, _YEAR_LAST)).any():
+    if (year_last := matches(lower, _YEAR_LAST)).any():
         lower = pc.if_else(
             _have_day_first(lower, year_last, rows, day_first),
             *(pc.replace_substring_regex(lower, _YEAR_LAST, o) for o in _TO_MONTH_FIRST),
         )
     lower = pc.replace_substring_regex(lower, r"^(\d+)/(\d+)/(\d{4})", r"\3-\1-\2")
-    texts = pd.Series(pc.utf8_upper(lower), dtype="str").where(are_dates(strings))
+    # One time in nanoseconds would narrow the range of years that pandas takes for all.
+    lower = pc.replace_substring_regex(lower, r"(:\d\d\.\d{6})\d+", r"\1")
+    texts = pd.Series(pc.utf8_upper(lower), dtype="str").where(_are_dates(strings))
     dates = np.full(len(texts), np.datetime64("NaT", "us"))
     with warnings.catch_warnings(action="ignore"):  # pandas warns of zones it does not know
         for form in ("ISO8601", "mixed"):  # the second is a hundred times slower
@@ -157,15 +213,15 @@ def _have_day_first(
     )
     day_first: NDArray[np.bool_] = first > 12
     open_ = (first <= 12) & (second <= 12) & (first != second)
-    dotted = _matches(dates, r"^\d+\.")
+    dotted = matches(dates, r"^\d+\.")
     # Dates with points have the day first almost everywhere, so they are settled apart.
     for alike, presumed in ((dotted, True), (~dotted, False)):
         votes = Votes.of(second <= 12, first <= 12, rows * (alike & (first != second)))
         order = votes.keep_usual(presumed=presumed) if declared is None else declared
         if order is None and (alike & open_).any():
             remedy = (
-                "could have the day or the month first. Set data.day_first to true or false, or "
-                "write dates as 2024-12-31"
+                "could have the day or the month first. Pass --day-first or --month-first "
+                "(data.day_first), or write dates as 2024-12-31"
             )
             raise AmbiguousError(int((alike & open_).argmax()), remedy)
         day_first[alike & open_] = bool(order)
@@ -186,7 +242,13 @@ def _bare(strings: Strings) -> Strings:
     return strings
 
 
-def _matches(strings: Strings, pattern: str) -> NDArray[np.bool_]:
+def _only_where(strings: Strings, pattern: str, change: Callable[[Strings], Strings]) -> Strings:
+    """Spares a slow `change` the strings that it would leave alone."""
+    odd = pc.match_substring_regex(strings, pattern)
+    return pc.replace_with_mask(strings, odd, change(strings.filter(odd)))
+
+
+def matches(strings: Strings, pattern: str) -> NDArray[np.bool_]:
     return _mask(pc.match_substring_regex(strings, pattern))
 
 

@@ -7,16 +7,22 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsim.dp.cells import spellings
-from fedsim.dp.cells.kinds import Part, convert_column, marks_of, settle_kind
-from fedsim.dp.cells.words import Words, cells_of
-from fedsim.dp.schema import Kind, Schema
+from fedsim.dp.cells.columns import Origin, Part, categories
+from fedsim.dp.cells.spellings import DATE, NO_VALUE, NOT_A_QUANTITY, NUMBER, Spellings, among
+from fedsim.dp.cells.words import Words, cells_of, kind_of_type
+from fedsim.dp.schema import Column, Kind, Schema
+from fedsim.errors import InputError
 
-MISSING, NUMBER, DATE, TEXT = range(4)
+LEAST_SHARE_OF_KIND = 0.9
+_UNDECLARED = Column()
 
 
 class RawTable:
-    """Cells that can be read as any kind. `notes` are for the analyst only."""
+    """Cells that can be read as any kind, each by itself.
+
+    `parts` has each column's share from every source, and `verbatim` names columns that are always
+    text. `notes` quote cells, and are for the analyst only.
+    """
 
     def __init__(
         self,
@@ -27,22 +33,35 @@ class RawTable:
     ) -> None:
         self.names = tuple(parts)
         self.notes: list[str] = []
-        self._parts, self._rows, self._schema, self._verbatim = parts, rows, schema, verbatim
+        self.parts = parts
+        self._rows, self._schema, self._verbatim = rows, schema, verbatim
+        cells = (part.cells for column in parts.values() for part in column)
+        Spellings.pool([each.distinct for each in cells if isinstance(each, Words)])
+        self._stacked = {name: _stack(column) for name, column in parts.items() if len(column) > 1}
 
     @classmethod
     def of(cls, frame: pd.DataFrame, schema: Schema | None = None) -> "RawTable":
         """The cells of `frame`, under its own column names, with what `schema` declares."""
+        origin = Origin("The table")
         parts = {
-            str(name): [Part("The table", cells_of(each), ".")] for name, each in frame.items()
+            str(name): [Part(cells_of(each), origin, kind_of_type(each.dtype, inferred=True))]
+            for name, each in frame.items()
         }
+        if len(parts) < frame.shape[1]:
+            twice = frame.columns[frame.columns.map(str).duplicated()][0]
+            raise InputError(f"The table has two columns named {twice!r}. Rename or remove one.")
         return cls(parts, len(frame), schema or Schema())
 
     def __len__(self) -> int:
         return self._rows
 
+    def declaration(self, name: str) -> Column:
+        """What is declared of this column by name."""
+        return self._schema.columns.get(name, _UNDECLARED)
+
     def declared_kind(self, name: str) -> Kind | None:
-        """The kind that declarations settle, without a look at any cell."""
-        declared = self._schema.column(name, numeric=False)
+        """The kind that declarations or the sources' schemas settle, without a look at any cell."""
+        declared = self.declaration(name)
         if name in self._verbatim:
             return "text"
         if declared.kind:
@@ -50,43 +69,71 @@ class RawTable:
         if declared.categories:
             worded = any(isinstance(value, str | bool) for value in declared.categories)
             return "text" if worded else "number"
-        return "number" if declared.bounds else None
+        stored = {part.kind for part in self.parts[name]}
+        return "number" if declared.bounds else stored.pop() if len(stored) == 1 else None
 
     def cell_kinds(self, name: str) -> NDArray[np.int8]:
-        """MISSING, NUMBER, DATE or TEXT for each row, by its own cell."""
-        marks = spellings.NO_QUANTITY + marks_of(self._schema.column(name, numeric=False))
-        found = []
-        for cells in (part.cells for part in self._parts[name]):
-            if isinstance(cells, Words):
-                strings = cells.distinct
-                tests = [
-                    spellings.among(strings, marks),
-                    spellings.are_numbers(strings),
-                    spellings.are_dates(strings),
-                ]
-                found.append(np.select(tests, [MISSING, NUMBER, DATE], TEXT)[cells.codes])
-            else:
-                kind = DATE if cells.dtype.kind == "M" else NUMBER
-                found.append(np.where(pd.isna(cells), MISSING, kind))
-        return np.concatenate(found).astype(np.int8)
+        """MISSING, NUMBER, DATE or TEXT for each row. A mark such as NA counts as MISSING."""
+        return np.concatenate([part.kinds(self.declaration(name)) for part in self.parts[name]])
 
     def column(self, name: str, kind: Kind) -> "pd.Series[Any]":
-        """Floats, times in UTC or categories. A cell that does not fit is missing."""
-        declared = self._schema.column(name, numeric=kind == "number")
-        values = convert_column(
-            name, self._parts[name], kind, declared, self.notes, verbatim=name in self._verbatim
-        )
-        return pd.Series(values, name=name, copy=False)
+        """The column as floats, times in UTC or categories. A cell that does not fit is missing."""
+        return pd.Series(self._values(name, kind), name=name, copy=False)
 
     def typed(self, kinds: Mapping[str, Kind]) -> pd.DataFrame:
-        """These columns as these kinds. Plain numbers are shared, not copied."""
-        columns = {name: self.column(name, kind) for name, kind in kinds.items()}
+        """These columns as these kinds. Plain numbers are shared with this table, not copied."""
+        columns = {name: self._values(name, kind) for name, kind in kinds.items()}
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self)), copy=False)
 
     def exact_kinds(self) -> dict[str, Kind]:
-        """The kind of nine tenths of each column's cells. This is not private."""
+        """The declared kinds, or else those of nine tenths of the cells. This is not private."""
         return {
-            name: self.declared_kind(name)
-            or settle_kind([p.cells for p in parts], self._schema.column(name, numeric=False))
-            for name, parts in self._parts.items()
+            name: self.declared_kind(name) or exact_kind(parts, self.declaration(name))
+            for name, parts in self.parts.items()
         }
+
+    def _values(self, name: str, kind: Kind) -> "NDArray[Any] | pd.Categorical":
+        declared, parts = self._schema.column(name, numeric=kind == "number"), self.parts[name]
+        if kind == "text":
+            return categories(parts, declared)
+        stacked = self._stacked.get(name)
+        if kind == "number" and stacked is not None and not declared.missing:
+            return stacked
+        pieces = [part.quantities(name, kind, declared) for part in parts]
+        for part, values in zip(parts, pieces, strict=True):
+            if isinstance(part.cells, Words):
+                self._note_misfits(name, kind, part, np.isnan(values), declared)
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def _note_misfits(
+        self, name: str, kind: Kind, part: Part, missing: NDArray[np.bool_], declared: Column
+    ) -> None:
+        if (unread := missing & (part.kinds(declared) != NO_VALUE)).any():
+            note = (
+                f"{part.origin.label}, column {name!r}: {unread.sum():,} non-{kind}s count as "
+                f"missing, such as {part.quote(int(unread.argmax()))}."
+            )
+            if note not in self.notes:
+                self.notes.append(note)
+
+
+def exact_kind(parts: Sequence[Part], declared: Column) -> Kind:
+    """The kind of nine tenths of the cells that have a value."""
+    counts = np.sum([np.bincount(part.kinds(declared), minlength=4) for part in parts], axis=0)
+    if not (present := counts.sum() - counts[NO_VALUE]):
+        words = (part.cells for part in parts if isinstance(part.cells, Words))
+        answers = any(among(each.distinct.strings, NOT_A_QUANTITY).any() for each in words)
+        return "text" if answers else "number"
+    if counts[DATE] >= LEAST_SHARE_OF_KIND * present:
+        return "date"
+    return "number" if counts[NUMBER] >= LEAST_SHARE_OF_KIND * present else "text"
+
+
+def _stack(parts: Sequence[Part]) -> NDArray[np.float64] | None:
+    """Moves the parts' floats into one array, so that the column is never held twice."""
+    if any(isinstance(part.cells, Words) or part.cells.dtype != np.float64 for part in parts):
+        return None
+    whole, start = np.concatenate([np.asarray(part.cells) for part in parts]), 0
+    for part in parts:
+        part.cells = whole[start : (start := start + len(part.cells))]
+    return whole

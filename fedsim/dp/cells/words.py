@@ -1,7 +1,9 @@
-"""One source's column, before its kind is settled."""
+"""A column's cells as they came: stored numbers and times, or else text."""
 
+import datetime
+import decimal
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,39 +11,36 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsim.dp.cells import spellings
-from fedsim.dp.cells.spellings import Strings
-from fedsim.dp.queries.axes import spelling_of
+from fedsim.dp.cells.spellings import STORED_NUMBER, Spellings, spellings_of
+from fedsim.dp.schema import Kind
+
+EXACT_IN_A_FLOAT = 2**53
+# pandas chooses among these by the values, so that one cell can change a column's.
+_INFERRED = ("int64", "uint64", "float64", "bool", "datetime64")
 
 
 @dataclass(frozen=True)
 class Words:
     """A column of text as `distinct[codes]`, so that each spelling is parsed once."""
 
-    distinct: Strings
-    codes: NDArray[np.int32]
+    distinct: Spellings
+    codes: NDArray[np.integer[Any]]
 
     @classmethod
     def of(cls, chunks: Sequence[Any]) -> Self:
         """From dictionary-encoded Arrow arrays without nulls."""
-        if not chunks:
-            return cls(pa.array([], pa.string()), np.zeros(0, np.int32))
-        whole = pa.chunked_array(chunks).unify_dictionaries().combine_chunks()
-        return cls(spellings.tidy(whole.dictionary), whole.indices.to_numpy())
+        whole = chunks[0] if len(chunks) == 1 else pa.chunked_array(chunks).combine_chunks()
+        return cls(Spellings(whole.dictionary), whole.indices.to_numpy())
 
     @classmethod
     def of_values(cls, values: "pd.Series[Any] | NDArray[Any]") -> Self:
-        codes, distinct = pd.factorize(values)
-        texts = [text_of(value) for value in distinct.tolist()]
-        strings = spellings.tidy(pa.array([*texts, ""], pa.string()))
-        return cls(strings, (codes % len(strings)).astype(np.int32))
+        """From values of one type, each spelt as a delimited file would have it."""
+        codes, distinct = pd.Series(values, copy=False).factorize()
+        texts = [*map(text_of, np.asarray(distinct) if _is_single(distinct) else distinct), ""]
+        return cls(spellings_of(texts), (codes % len(texts)).astype(np.int32))
 
     def __len__(self) -> int:
         return len(self.codes)
-
-    def __getitem__(self, rows: Any) -> "Words":
-        used, codes = np.unique(self.codes[rows], return_inverse=True)
-        return Words(self.distinct.take(used), codes.astype(np.int32))
 
     def counts(self) -> NDArray[np.int64]:
         return np.bincount(self.codes, minlength=len(self.distinct))
@@ -51,39 +50,87 @@ class Words:
 Cells = NDArray[Any] | Words
 
 
-@dataclass
-class Sheet:
-    """A source's whole header, and the cells of the columns that were wanted."""
-
-    header: list[str]
-    columns: dict[str, Cells]
-    rows: int
-    decimal: str | None = "."  # for a column that could take either; None if nothing says
-    notes: list[str] = field(default_factory=list)
-    from_text: bool = False  # so its numbers had spellings, which are lost
-
-
 def text_of(value: object) -> str:
-    """A typed cell as the text that a delimited file would hold."""
-    if isinstance(value, float):
-        return "" if np.isnan(value) else spelling_of(value)
+    """A typed cell as text, by that cell alone."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if value is None or value is pd.NA or value is pd.NaT:
+        return ""
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return text_of(pd.Timedelta(value) / pd.Timedelta(days=1))
+    if isinstance(value, pd.Period):
+        return text_of(value.start_time)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return "" if value is None else str(value).encode(errors="replace").decode()
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, np.float16 | np.float32):
+        value = float(widened(np.array([value]))[0])
+    if isinstance(value, float | decimal.Decimal):
+        text = str(value).lower()
+        whole, _, decimals = text.partition(".")
+        if decimals.strip("0"):
+            return STORED_NUMBER + text
+        return "" if "nan" in text else "0" if whole == "-0" else whole
+    try:
+        return text_of(str(value))
+    except ValueError:  # an integer of thousands of digits
+        return ""
+
+
+def widened(values: NDArray[Any]) -> NDArray[np.float64]:
+    """As float64. A single-precision 0.1 becomes 0.1, and not 0.10000000149."""
+    exact = wide = values.astype(np.float64, copy=False)
+    if _is_single(values):
+        with np.errstate(all="ignore"):
+            order = np.floor(np.log10(np.abs(exact))).clip(-15, 5)
+            for digits in (7, 6) if values.dtype == np.float32 else (3,):
+                scale = 10.0 ** (digits - 1 - order)
+                short = np.rint(exact * scale) / scale
+                wide = np.where(short.astype(values.dtype) == values, short, wide)
+    return wide
 
 
 def cells_of(column: "pd.Series[Any]") -> Cells:
-    if column.dtype.kind == "M":
-        if column.dt.tz is not None:
-            column = column.dt.tz_convert(None)
-        return column.to_numpy("datetime64[us]", na_value=np.datetime64("NaT"))
-    if column.dtype.kind == "m":
-        return np.asarray(column.to_numpy() / np.timedelta64(1, "D"))
-    if column.dtype.kind in "iu" and not column.hasnans:
+    """A column of any pandas or Arrow type. Durations are numbers of days."""
+    dtype = column.dtype
+    if isinstance(dtype, pd.PeriodDtype):
+        return cells_of(column.dt.start_time)
+    if isinstance(dtype, pd.SparseDtype):
+        return cells_of(pd.Series(np.asarray(column)))
+    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_dictionary(stored := dtype.pyarrow_dtype):
+        return cells_of(column.astype(pd.ArrowDtype(stored.value_type)))
+    if dtype.kind in "Mm":
+        times = pa.array(column)
+        if dtype.kind == "m":
+            return np.asarray(times.to_numpy(zero_copy_only=False) / np.timedelta64(1, "D"))
+        return np.asarray(times.to_numpy(zero_copy_only=False), "datetime64[us]")
+    if dtype.kind in "iu" and not column.hasnans:
         return column.to_numpy()
-    if column.dtype.kind in "iuf":
-        single = column.dtype == np.float32
-        return column.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
-    if column.dtype == object:  # may hold lists, and both 1 and True
-        column = column.map(text_of, na_action="ignore")
+    if dtype.kind in "iuf":
+        width: Any = getattr(dtype, "numpy_dtype", dtype) if dtype.kind == "f" else np.float64
+        values = column.to_numpy(width, na_value=np.nan)
+        if dtype.kind == "f" or not (np.abs(values) >= EXACT_IN_A_FLOAT).any():
+            return values
+    elif not isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and dtype.kind not in "bU":
+        # Objects may be lists, or 1 beside True, which compare equal.
+        column = pd.Series(list(map(text_of, column.tolist())), dtype=object)
     return Words.of_values(column)
+
+
+def kind_of_type(dtype: Any, *, inferred: bool) -> Kind | None:
+    """The kind that a type settles. Text may spell numbers or dates, and so settles none.
+
+    A DataFrame's types may have been `inferred` from its values, unlike those in a file's schema.
+    """
+    if inferred and isinstance(dtype, np.dtype) and dtype.name.startswith(_INFERRED):
+        return None
+    if dtype.kind == "M" or isinstance(dtype, pd.PeriodDtype):
+        return "date"
+    if dtype.kind in "iufm" or dtype.type is decimal.Decimal:
+        return "number"
+    return "text" if dtype.kind == "b" else None
+
+
+def _is_single(values: Any) -> bool:
+    return bool(values.dtype.kind == "f" and values.dtype.itemsize < 8)

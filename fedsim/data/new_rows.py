@@ -1,0 +1,50 @@
+"""New rows, read as the columns that a model was fitted to."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedsim.data.options import ReadingOptions
+from fedsim.data.population import Layout
+from fedsim.data.reading import Hints, find_column, read_raw
+from fedsim.data.reading.tables import Source
+from fedsim.data.tables import PREPARED
+from fedsim.errors import InputError
+
+
+def read_features(
+    source: Source | NDArray[Any], layout: Layout, reading: ReadingOptions | None = None
+) -> pd.DataFrame:
+    """The layout's feature columns of any table, under its names and of its kinds.
+
+    Conventions belong to a file, so `source` is read by its own evidence and by `reading`, and not
+    as the training files were.
+    """
+    names = layout.feature_columns
+    if isinstance(source, np.ndarray | list):
+        source = pd.DataFrame(source)
+        if all(isinstance(name, int) for name in source.columns):
+            if source.shape[1] != len(names):
+                raise InputError(f"The model takes {len(names)} columns, not {source.shape[1]}.")
+            source.columns = pd.Index(names)
+    if isinstance(source, pd.DataFrame) and _is_prepared(source, layout):
+        return source
+    hints = Hints(
+        **(reading or ReadingOptions()).given(),
+        columns=layout.fixed_columns(),
+        expected=names,
+        only=names,
+        keep_empty_rows=True,
+    )
+    read = read_raw({"The table": source}, hints)
+    found = [find_column(name, read.header, context=read.label) for name in names]
+    table = read.raw.typed(read.raw.exact_kinds())[found].set_axis(list(names), axis=1)
+    table.attrs["notes"] = read.notes
+    return table
+
+
+def _is_prepared(table: pd.DataFrame, layout: Layout) -> bool:
+    """Whether reading would change nothing that an encoder sees."""
+    return tuple(table.columns) == layout.feature_columns and table.attrs.get(PREPARED, False)

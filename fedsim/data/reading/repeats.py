@@ -1,0 +1,114 @@
+"""The same rows in two sources, which would put each of their people at twice the risk."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedsim.data.reading.names import match_column
+from fedsim.data.reading.sheet import Sheet
+from fedsim.dp.cells import DATE, MISSING, NUMBER
+from fedsim.dp.cells.columns import Part
+from fedsim.dp.cells.spellings import AmbiguousError, parse_dates
+from fedsim.dp.cells.words import Words, widened
+from fedsim.errors import InputError
+
+Hashes = NDArray[np.uint64]
+
+LEAST_SHARED_ROWS = 10
+
+
+def check_for_repeats(sheets: Sequence[Sheet], labels: Sequence[str]) -> None:
+    """Stops if two sources share more rows than chance explains, in any order or format."""
+    columns = [
+        [sheet.columns[own] for sheet, own in zip(sheets, names, strict=True) if own is not None]
+        for name in sheets[0].header
+        if None not in (names := [match_column(name, sheet.header) for sheet in sheets])
+    ]
+    lengths = np.array([sheet.rows for sheet in sheets])
+    owners = np.repeat(np.arange(len(labels)), lengths)
+    whole, unkeyed = np.zeros((2, len(owners)), np.uint64)
+    for parts in columns:
+        values = [_values(part) for part in parts]
+        hashes = pd.util.hash_array(np.concatenate(values))
+        whole = pd.util.hash_array(whole) ^ hashes
+        if not all(map(_counts_rows, values)):
+            unkeyed = pd.util.hash_array(unkeyed) ^ hashes
+    pair = _copies(whole, lengths, len(columns)) or _overlap(unkeyed, owners, lengths)
+    if pair:
+        raise InputError(
+            f"{labels[pair[0]]} and {labels[pair[1]]} hold the same rows, and a row that is used "
+            "twice has less privacy than is stated. Leave one of them out, or remove those rows."
+        )
+
+
+def _values(part: Part) -> NDArray[np.float64]:
+    """A number for each cell, the same however the cell is stored."""
+    cells = part.cells if part.labels is None else part.labels
+    if isinstance(cells, Words):
+        distinct, origin = cells.distinct, part.origin
+        texts = pc.utf8_lower(distinct.strings).to_numpy(zero_copy_only=False)
+        values = (pd.util.hash_array(texts, categorize=False) >> 11).astype(np.float64)
+        numbers = distinct.under(origin.decimal or origin.usual_decimal)
+        values = np.select(
+            [distinct.kinds == NUMBER, distinct.kinds == MISSING], [numbers, np.nan], values
+        )
+        if (dated := distinct.kinds == DATE).any():
+            strings, counts = distinct.strings.filter(dated), cells.counts()[dated]
+            try:
+                dates = parse_dates(strings, counts, day_first=origin.day_first)
+            except AmbiguousError:
+                dates = parse_dates(strings, counts, day_first=True)
+            values[dated] = _seconds(dates)
+        values = values[cells.codes]
+    else:
+        values = _seconds(cells) if cells.dtype.kind == "M" else widened(cells)
+    mantissas, exponents = np.frexp(values)  # formats keep different numbers of digits
+    return np.where(
+        np.isnan(values), -np.inf, np.ldexp(np.rint(mantissas * 2**34), exponents - 34) + 0.0
+    )
+
+
+def _seconds(times: NDArray[np.datetime64]) -> NDArray[np.float64]:
+    return np.asarray(np.floor((times - np.datetime64(0, "s")) / np.timedelta64(1, "s")))
+
+
+def _counts_rows(values: NDArray[np.float64]) -> bool:
+    """Whether a column may be a site's own numbering or calendar, which other sites repeat."""
+    return all(
+        (each == np.rint(each)).all() and len(pd.unique(each)) == len(each)
+        for each in (values[:100], values)
+    )
+
+
+def _copies(rows: Hashes, lengths: NDArray[np.int64], width: int) -> tuple[int, int] | None:
+    """Two sources that are wholly alike, and too varied to be so by chance."""
+    seen: dict[bytes, int] = {}
+    for place, (start, stop) in enumerate(pairwise(np.cumsum([0, *lengths]))):
+        own = rows[start:stop]
+        variety = (len(pd.unique(own)) - 1) * width
+        if variety >= 8 + 2 * np.log2(len(lengths)):
+            own = np.sort(own)
+        elif not variety or len(own) < 20 + 2 * np.log2(len(lengths)):
+            continue
+        if (first := seen.setdefault(own.tobytes(), place)) != place:
+            return first, place
+    return None
+
+
+def _overlap(
+    rows: Hashes, owners: NDArray[np.int64], lengths: NDArray[np.int64]
+) -> tuple[int, int] | None:
+    """Two sources whose rows pair up far more often than those within one source do."""
+    order = np.argsort(rows, kind="stable")
+    _, starts, counts = np.unique(rows[order], return_index=True, return_counts=True)
+    first, second = (owners[order[starts[counts == 2] + step]] for step in (0, 1))
+    by_chance = ((first == second).sum() + 3) / max(1, (lengths * (lengths - 1) / 2).sum())
+    pairs, shared = np.unique(np.c_[first, second][first != second], axis=0, return_counts=True)
+    sizes = lengths[pairs]
+    least = np.maximum(4 * by_chance * sizes.prod(axis=1), sizes.min(axis=1) / 10)
+    found = pairs[shared >= least.clip(LEAST_SHARED_ROWS)]
+    return (int(found[0, 0]), int(found[0, 1])) if len(found) else None
