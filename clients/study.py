@@ -38,7 +38,11 @@ class StudySites:
         return plan.rows * plan.steps.sampling_rate * plan.steps.steps + _WORK_A_SITE
 
     def only(self, ids: Sequence[int]) -> Self:
-        return replace(self, ids=ids, train=self.train.of_sites(ids), test=self.test.of_sites(ids))
+        # The callback stays with the coordinator, and may hold what cannot be sent to a worker.
+        plan = replace(self.plan, scenario=self.plan.scenario.model_copy(update={"callback": None}))
+        return replace(
+            self, plan=plan, ids=ids, train=self.train.of_sites(ids), test=self.test.of_sites(ids)
+        )
 
     def host(
         self, history: Entries, guard: Callable[[Plan, Ledger], PlanGuard] = PlanGuard

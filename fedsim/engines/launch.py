@@ -28,17 +28,21 @@ def open_engine(
         meanwhile()
         yield LocalGrid(sites, journal)
         return
-    from fedsim.engines.ray_runtime import allowed_cores, ray_session, worker_count
+    from fedsim.engines.ray_runtime import allowed_cores, is_private, ray_session, worker_count
 
     most, address = len(sites.ids), settings.address
     workers = 0 if address else worker_count(settings.workers, most=most)
     with ray_session(workers=workers, address=address):
         from fedsim.engines.ray_grid import RayGrid
+        from fedsim.engines.ray_placement import places
 
         workers = workers or worker_count(settings.workers, most=most, address=address)
-        spare_cores = not (one_thread or address or settings.workers)
+        spare_cores = is_private() and not (one_thread or settings.workers)
         threads = allowed_cores() // workers if spare_cores else 1
-        with closing(RayGrid(sites, journal, workers=workers, threads=threads)) as grid:
+        with (
+            places(workers, settings.device) as options,
+            closing(RayGrid(sites, journal, workers=options, threads=threads)) as grid,
+        ):
             meanwhile()
             grid.wait_until_ready()
             yield grid

@@ -53,20 +53,30 @@ class RayGrid(ExchangeGrid):
     sites, and is started again from their data and the journal.
 
     Replies pass only once their entries are in the journal, so a dead worker has released nothing
-    that is not booked.
+    that is not booked. `workers` holds each one's actor options.
     """
 
     def __init__(
-        self, sites: Sites, journal: Journal | None = None, *, workers: int, threads: int = 1
+        self,
+        sites: Sites,
+        journal: Journal | None = None,
+        *,
+        workers: Sequence[dict[str, Any]],
+        threads: int = 1,
     ) -> None:
         super().__init__()
         self._sites, self._journal, self._threads = sites, journal or Journal(), threads
-        self._hosted = balance(sites, workers)
+        self._hosted = balance(sites, len(workers))
+        self._options = workers
         self._worker_of = {site: w for w, hosted in enumerate(self._hosted) for site in hosted}
         self._actors: dict[int, Any] = {}
         self._loading: dict[int, Any] = {}
-        for worker in range(len(self._hosted)):
-            self._start(worker)
+        try:
+            for worker in range(len(self._hosted)):
+                self._start(worker)
+        except BaseException:
+            self.close()
+            raise
 
     def get_node_ids(self) -> Sequence[int]:
         return self._sites.ids
@@ -113,13 +123,13 @@ class RayGrid(ExchangeGrid):
 
     def _start(self, worker: int) -> None:
         hosted = self._hosted[worker]
-        actor = ray.remote(Worker).options(num_cpus=1, scheduling_strategy="SPREAD")
+        actor = ray.remote(Worker).options(**self._options[worker])
         self._actors[worker] = actor.remote([*map(os.path.abspath, sys.path)], self._threads)
         try:
             self._loading[worker] = self._actors[worker].load.remote(
                 self._sites.only(hosted), self._journal.history(hosted)
             )
-        except (TypeError, pickle.PicklingError) as error:
+        except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise InputError(
                 f"Your code cannot be sent to a Ray worker ({str(error).splitlines()[0]:.200}). "
                 'Name it by an import path, or use the "local" engine.'

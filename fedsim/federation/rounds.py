@@ -2,6 +2,7 @@
 
 import math
 import random
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -27,6 +28,8 @@ from fedsim.strategies.mean import senders_of
 
 # No working model has a weight this many times its largest at the start, or than 1.
 DIVERGED_AT = 1e4
+
+_SEEDING = threading.RLock()  # runs in other threads share the `random` module
 
 OnRound = Callable[[RoundRecord], object]
 
@@ -110,13 +113,15 @@ class RoundLoop:
                 self._journal.append(Entries([release]))
             except ProtocolError:  # it was played before a crash, and its noise is gone
                 return [], None
-        generator_state = random.getstate()
-        random.seed(f"{plan.scenario.seed} {number}")  # Flower's strategies sample with this
-        try:
-            arrays, config = pack({VALUES: weights}), ConfigRecord()
-            messages = list(self._strategy.configure_train(number, arrays, config, self._channel))
-        finally:
-            random.setstate(generator_state)
+        with _SEEDING:
+            generator_state = random.getstate()
+            random.seed(f"{plan.scenario.seed} {number}")  # Flower's strategies sample with this
+            try:
+                arrays, config = pack({VALUES: weights}), ConfigRecord()
+                asked = self._strategy.configure_train(number, arrays, config, self._channel)
+                messages = list(asked)
+            finally:
+                random.setstate(generator_state)
         replies = self._channel.send_and_receive(messages)
         return replies, self._strategy.aggregate_train(number, list(replies))[0]
 

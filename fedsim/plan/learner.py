@@ -41,7 +41,8 @@ def check_learner(plan: Plan, encoder: Encoder) -> None:
     from fedsim.models import check_model
 
     scenario, array = plan.scenario, encoder.layout.array
-    find_device(scenario.engine.device)
+    if scenario.engine.name == "local" or scenario.engine.address is None:
+        find_device(scenario.engine.device)  # a cluster's GPUs need not be on this machine
     module = module_of(plan, encoder)
     if scenario.model.factory is not None or scenario.training.loss is not None:
         check_model(

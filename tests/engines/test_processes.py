@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -104,6 +105,120 @@ def test_an_interrupted_run_leaves_no_process(tmp_path, environment, moment, int
     assert processes_of(process) == []
 
 
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
+def test_a_run_that_alone_is_killed_ends_quietly_and_takes_ray_along(tmp_path, environment, ending):
+    command = [*RUN, "hospitals", "--set", "rounds=5000", "--workers", "1", "--out", tmp_path / "a"]
+    with subprocess.Popen(
+        command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        while process.poll() is None and not training_has_begun(tmp_path / "a", process):
+            time.sleep(0.05)
+        arguments = " ".join(word for each in processes_of(process) for word in each.cmdline())
+        (folder,) = set(re.findall(r"--temp[-_]dir=(\S+)", arguments))
+        process.send_signal(ending)
+        errors = process.communicate(timeout=60)[1]
+    deadline = time.monotonic() + 10
+    while processes_of(process) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert processes_of(process) == []
+    assert not Path(folder).exists()
+    assert process.returncode in (-signal.SIGKILL, 128 + signal.SIGTERM)
+    assert not re.search(r"Traceback|SIGTERM|PC: @", errors)
+
+
+def run_program(program, environment, folder, *runner):
+    (folder / "program.py").write_text(program)
+    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    command = [*runner, sys.executable, "program.py"]
+    subprocess.run(command, env=environment | on_loopback, cwd=folder, check=True, timeout=280)
+
+
+SMALL_RUN = """
+import os, sys, ray, fedsim
+from ray._private.node import Node
+
+def train(name, **options):
+    scenario = {"rounds": 2, "data": {"generate": {"rows": 200, "features": 2}}}
+    assert fedsim.run(scenario, sites=2, out=name, **options).completed_rounds == 2
+
+def start_own_ray(**resources):
+    Node.start_api_server = lambda *_, **__: None  # it would ask the cloud's metadata addresses
+    ray.init(address="local", include_dashboard=False, **resources)
+"""
+
+
+@pytest.mark.slow
+def test_runs_in_threads_share_a_ray_that_outlives_the_thread_that_started_it(
+    tmp_path, environment
+):
+    program = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+started, joined = threading.Event(), threading.Event()
+options = {"callback": lambda _: (started.set(), joined.wait(120))}
+first = threading.Thread(target=train, args=["first"], kwargs=options)
+first.start()
+started.wait(120)
+with ThreadPoolExecutor() as pool:
+    pool.submit(train, "second", callback=lambda _: (joined.set(), first.join())).result()
+assert fedsim.load_result("first").completed_rounds == 2
+assert not ray.is_initialized()
+
+start_own_ray(num_cpus=1)  # which fedsim's token must not outlast
+assert not ray._private.authentication.authentication_utils.is_token_auth_enabled()
+assert not os.path.exists(os.path.expanduser("~/.ray/auth_token"))
+"""
+    run_program(SMALL_RUN + program, environment, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_callers_ray_serves_with_few_cores_or_none_free_and_lends_its_gpu(tmp_path, environment):
+    program = """
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+from fedsim.clients.flower_apps import FlowerSites
+from fedsim.engines.launch import open_engine
+from fedsim.plan.scenario import Engine
+
+start_own_ray(num_cpus=1, num_gpus=1)
+train("one core")
+busy = ray.remote(num_cpus=1)(type("Busy", (), {})).remote()
+ray.get(busy.__ray_ready__.remote())
+train("no core")
+
+app = ClientApp()
+
+@app.query()
+def visible(message, context):
+    found = ConfigRecord({"gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "")})
+    return Message(RecordDict({"found": found}), reply_to=message)
+
+for device, expected in [("cuda", "0"), ("cpu", "")]:
+    with open_engine(Engine(device=device), FlowerSites(app, range(2))) as grid:
+        replies = grid.send_and_receive(Message(RecordDict(), site, "query") for site in range(2))
+    assert [reply.content["found"]["gpus"] for reply in replies] == [expected] * 2
+assert ray.is_initialized()
+"""
+    run_program(SMALL_RUN + program, environment, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+def test_under_uv_ray_copies_nothing_of_the_working_folder(tmp_path, environment):
+    program = """
+from fedsim.engines.ray_runtime import ray_session
+
+with ray_session(workers=1):
+    assert not ray.get_runtime_context().runtime_env
+    assert ray.get(ray.remote(lambda: os.getcwd()).remote()) == os.getcwd()
+"""
+    runner = "uv", "run", "--offline", "--no-project", "--python", sys.executable
+    run_program(SMALL_RUN + program, environment, tmp_path, *runner)
+
+
 @pytest.mark.slow
 def test_twenty_runs_in_one_process_leave_nothing_behind(simulate):
     def interrupt(record):
@@ -142,7 +257,4 @@ alone = fedsim.run("hospitals", engine="local", reproducible=True)
 assert np.abs(get_weights(shared.model.module) - get_weights(alone.model.module)).max() < 1e-6
 assert shared.privacy == alone.privacy
 """
-    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    subprocess.run(
-        [sys.executable, "-c", program], env=environment | on_loopback, cwd=tmp_path, check=True
-    )
+    run_program(program, environment, tmp_path)

@@ -2,14 +2,18 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 
 from fedsim.engines.grid import WrappedGrid
 from fedsim.engines.ray_grid import balance
-from fedsim.engines.ray_runtime import allowed_cores, ray_session
+from fedsim.engines.ray_runtime import _short_folder, allowed_cores, ray_session
 
 pytestmark = pytest.mark.skipif(allowed_cores() < 2, reason="needs two cores")
 
@@ -42,7 +46,10 @@ def test_every_engine_and_worker_count_gives_the_same_model(simulate, weights_of
 def test_a_lost_worker_is_dropouts_and_its_sites_come_back(simulate, weights_of, tmp_path, fault):
     def die_once_asked(weights, start):
         # The worker that hosts the three smaller sites, in the middle of its training.
-        if len(weights) > 1 and (tmp_path / "now").exists():
+        with (tmp_path / str(os.getpid())).open("a") as calls:
+            calls.write(".")
+            has_several_sites = calls.tell() > 4  # a site takes two steps a round
+        if has_several_sites and (tmp_path / "now").exists():
             (tmp_path / "now").unlink()
             os.kill(os.getpid(), fault)
         return weights * 0
@@ -76,6 +83,42 @@ def test_a_lost_worker_is_dropouts_and_its_sites_come_back(simulate, weights_of,
     expected = simulate(**settings, faults__drop=drops)
     np.testing.assert_allclose(weights_of(result), weights_of(expected), atol=1e-6)
     assert result.privacy.sites == expected.privacy.sites
+
+
+def test_a_client_without_the_token_is_refused():
+    # The call that every client makes first, here to the Ray that this file started.
+    program = """
+import sys, grpc
+from ray.core.generated import gcs_service_pb2 as messages, gcs_service_pb2_grpc as services
+
+stub = services.InternalKVGcsServiceStub(grpc.insecure_channel(sys.argv[1]))
+shown = [("authorization", f"Bearer {token}") for token in sys.stdin.read().split()]
+try:
+    stub.InternalKVKeys(messages.InternalKVKeysRequest(), timeout=20, metadata=shown)
+    print("ANSWERED")
+except grpc.RpcError as error:
+    print(error.code().name)
+"""
+
+    def outcome(token):
+        command = [sys.executable, "-c", program, ray.get_runtime_context().gcs_address]
+        return subprocess.check_output(command, input=token, text=True).strip()
+
+    token = ray.get(ray.remote(lambda: os.environ["RAY_AUTH_TOKEN"]).remote())
+    assert (outcome(""), outcome(token)) == ("UNAUTHENTICATED", "ANSWERED")
+    assert token not in os.environ.values()
+    stored = Path.home() / ".ray" / "auth_token"
+    assert not stored.exists() or token not in stored.read_text()
+
+
+@pytest.mark.parametrize("unusable", ["/no/such", "/tmp/" + "long" * 20])
+def test_rays_folder_is_one_that_can_hold_its_sockets(monkeypatch, unusable):
+    monkeypatch.setenv("TMPDIR", "/var/tmp")
+    with _short_folder() as folder:
+        assert Path(folder).parent == Path("/var/tmp")
+    monkeypatch.setenv("TMPDIR", unusable)
+    with _short_folder() as folder:
+        assert Path(folder).parent == Path("/tmp")
 
 
 def test_workers_get_about_equal_work():

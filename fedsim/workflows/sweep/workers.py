@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from fedsim.engines.ray_placement import places
 from fedsim.errors import FedsimError, InputError
 from fedsim.workflows.sweep.journal import Outcome
 from fedsim.workflows.sweep.trials import Bench, Trial
@@ -31,9 +32,26 @@ def run_on_ray(
     trials: Sequence[Trial], supplied: Any, *, workers: int, record: Callable[[Outcome], None]
 ) -> None:
     """Needs a `ray_session`. A worker that dies fails its trial, and another takes its place."""
-    actor = ray.remote(Worker).options(num_cpus=1)
+    devices = [trial.scenario.engine.device for trial in trials]
+    with places(workers, max(devices, key=lambda device: device != "cpu")) as options:
+        _run(trials, supplied, options, record)
+
+
+def _run(
+    trials: Sequence[Trial],
+    supplied: Any,
+    options: Sequence[dict[str, Any]],
+    record: Callable[[Outcome], None],
+) -> None:
     arguments = [*sys.path, str(Path.cwd())], ray.put(supplied)
-    idle: list[Any] = [actor.remote(*arguments) for _ in range(workers)]
+    place_of: dict[Any, dict[str, Any]] = {}
+
+    def start(place: dict[str, Any]) -> Any:
+        worker = ray.remote(Worker).options(**place).remote(*arguments)
+        place_of[worker] = place
+        return worker
+
+    idle = [start(place) for place in options]
     waiting, busy = deque(trials), dict[Any, tuple[Any, Trial]]()
     try:
         while waiting or busy:
@@ -51,7 +69,7 @@ def run_on_ray(
                 reason = "Its worker died. If memory ran out, lower engine.workers."
                 outcome = Outcome(key=trial.key, error=reason, seconds=0)
                 ray.kill(idle.pop())
-                idle.append(actor.remote(*arguments))
+                idle.append(start(place_of.pop(worker)))
             record(outcome)
     finally:
         for worker in (*idle, *(worker for worker, _ in busy.values())):
@@ -61,7 +79,7 @@ def run_on_ray(
 def _send(worker: Any, trial: Trial) -> Any:
     try:
         return worker.run.remote(trial)
-    except (TypeError, PicklingError):
+    except (TypeError, RuntimeError, PicklingError):
         raise InputError(
             "An object in the scenario cannot be sent to a Ray worker. Name it by an import path, "
             'or use the "local" engine.'
