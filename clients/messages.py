@@ -33,6 +33,7 @@ CONTROL = "control"
 VALUES = "values"
 WEIGHT = "num-examples"
 PROXIMAL_MU = "proximal-mu"
+LEARNING_RATES = ("lr", "learning-rate", "learning_rate")  # Flower's examples use all three
 COUNTED_ROUND = "counted-round"
 CLIP_NORM = "clip-norm"
 
@@ -57,6 +58,17 @@ def number_of(message: Message) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10):
         raise ProtocolError("The request does not say which round it belongs to.")
     return int(text)
+
+
+def learning_rate_of(message: Message) -> float | None:
+    """The rate that the strategy asks for. It acts after the noise, so any is as private."""
+    config = message.content.get(CONFIG)
+    rates = [config[key] for key in LEARNING_RATES if key in config] if config else []
+    if not rates:
+        return None
+    if len(rates) > 1 or not isinstance(rates[0], int | float) or not 1e-20 <= rates[0] <= 1e6:
+        raise ProtocolError("The learning rate, 'lr', must be one number from 1e-20 to 1e6.")
+    return float(rates[0])
 
 
 def failure(message: Message, code: Failure, reason: str) -> Message:

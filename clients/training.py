@@ -134,11 +134,12 @@ class Training:
     def _job(self, message: Message, control: Control | None = None) -> Job:
         site = message.metadata.dst_node_id
         steps = self._plan.sites[site].steps
+        rate = wire.learning_rate_of(message)
         return Job(
             self._examples.shard(site),
             steps,
             self._stream_for(message),
-            self._plan.learning_rates(wire.number_of(message), steps.steps),
+            rate or self._plan.learning_rates(wire.number_of(message), steps.steps),
             None if control is None else control.offset,
         )
 

@@ -13,6 +13,8 @@ from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.fedprox import FedProx
+from fedsim.strategies.mean_only import needs_only_mean
+from fedsim.strategies.reuse import begin_run
 from fedsim.strategies.scaffold import Scaffold
 
 BY_NAME: dict[str, type[Strategy]] = {
@@ -26,13 +28,6 @@ BY_NAME: dict[str, type[Strategy]] = {
     "trimmed_mean": flower.FedTrimmedAvg,
     "krum": flower.Krum,
 }
-
-# A subclass is not listed by its base, since Flower's median is a subclass of its FedAvg.
-NEED_ONLY_MEAN = (
-    *(FedAvg, FedProx, Scaffold),
-    *(flower.FedAvg, flower.FedProx, flower.FedAvgM),
-    *(flower.FedAdam, flower.FedYogi, flower.FedAdagrad),
-)
 
 
 @contextmanager
@@ -81,6 +76,7 @@ def _build(plan: Plan) -> Strategy:
         )
     chosen = (BY_NAME.get(name.lower()) or load_object(name)) if isinstance(name, str) else name
     if isinstance(chosen, Strategy):
+        begin_run(chosen)
         return chosen
     try:
         strategy = chosen(**{**_options(chosen, plan), **settings.options})
@@ -120,8 +116,9 @@ def _options(chosen: object, plan: Plan) -> dict[str, Any]:
 
 def _check(strategy: Strategy, plan: Plan) -> None:
     scenario, name = plan.scenario, type(strategy).__name__
-    declared = scenario.strategy.needs_only_mean or getattr(strategy, "needs_only_mean", False)
-    if plan.aggregation.masked and not (declared or type(strategy) in NEED_ONLY_MEAN):
+    if scenario.strategy.needs_only_mean:
+        vars(strategy)["needs_only_mean"] = True  # where `SecureGrid` finds it too
+    if plan.aggregation.masked and not needs_only_mean(strategy):
         own = (
             ""
             if type(strategy) in BY_NAME.values()

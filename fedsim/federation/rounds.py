@@ -25,6 +25,8 @@ from fedsim.federation.surveys import server_stream
 from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan.plan import Plan
 from fedsim.strategies.mean import senders_of
+from fedsim.strategies.requests import check_requests
+from fedsim.strategies.reuse import end_run
 
 # No working model has a weight this many times its largest at the start, or than 1.
 DIVERGED_AT = 1e4
@@ -54,6 +56,12 @@ class RoundLoop:
 
     def run(self, progress: Progress, on_round: OnRound) -> None:
         """Plays the rounds left. After a DivergedError, `progress` is the last good one."""
+        try:
+            self._run(progress, on_round)
+        finally:
+            end_run(self._strategy)
+
+    def _run(self, progress: Progress, on_round: OnRound) -> None:
         for number in range(len(progress.rounds) + 1, self._plan.rounds + 1):
             started = time.perf_counter()
             try:
@@ -122,6 +130,7 @@ class RoundLoop:
                 messages = list(asked)
             finally:
                 random.setstate(generator_state)
+        check_requests(messages, clips_updates=plan.scenario.privacy.unit == "site")
         replies = self._channel.send_and_receive(messages)
         return replies, self._strategy.aggregate_train(number, list(replies))[0]
 

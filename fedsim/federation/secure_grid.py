@@ -1,5 +1,6 @@
 """Secure aggregation as a Grid: a strategy sends its messages, and gets one reply, their mean."""
 
+import inspect
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
 from fedsim.clients.flattening import Form, check_alike, form_from_text, length_of, mean_reply
@@ -26,11 +28,27 @@ from fedsim.engines.grid import WrappedGrid
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.aggregation import Aggregation
 from fedsim.secagg import RoundAborted, Server, decode
+from fedsim.strategies.mean_only import needs_only_mean
 
 logger = logging.getLogger(__name__)
 
 # Masked inputs are asked for in waves of about this size, and summed as they come.
 WAVE_BYTES = 1 << 28
+
+
+def _check_calling_strategy() -> None:
+    """Flower never tells a Grid which strategy uses it, so that is read from the call stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("start", "configure_train", "configure_evaluate"):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, Strategy) and not needs_only_mean(caller):
+                raise InputError(
+                    f"{type(caller).__name__} may read each client's own update, but SecureGrid "
+                    "gives only their weighted mean. Run it without SecureGrid or, if that mean "
+                    "is all that it needs, give it the attribute needs_only_mean = True."
+                )
+        frame = frame.f_back
 
 
 class MaskedRound:
@@ -94,6 +112,7 @@ class SecureGrid(WrappedGrid):
 
     The one reply holds the survivors' weighted mean of every array and metric, and their whole
     weight under `weight_key`. If too few survive it is an error; if none has weight there is none.
+    A strategy that may need more than that mean gets an InputError.
 
     `context` names what sites' signatures are bound to, given a round's first message. `roster`
     holds their signing keys.
@@ -112,7 +131,12 @@ class SecureGrid(WrappedGrid):
         self._aggregation = aggregation or Aggregation()
         self._weight_key, self._context, self._roster = weight_key, context, roster
 
+    def get_node_ids(self) -> Iterable[int]:
+        _check_calling_strategy()
+        return super().get_node_ids()
+
     def exchange(self, messages: Sequence[Message], timeout: float | None) -> list[Message]:
+        _check_calling_strategy()
         by_site = {message.metadata.dst_node_id: message for message in messages}
         if len(by_site) < len(messages):
             raise InputError("A masked round takes one message for each site.")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.serverapp import strategy
 from flwr.serverapp.strategy import FedAvg
 from scipy import stats
 
@@ -14,6 +15,7 @@ from fedsim.clients.masking import MASKED, masking_mod, stage_of
 from fedsim.clients.messages import MASKING, VALUES, Failure
 from fedsim.engines.grid import WrappedGrid
 from fedsim.engines.local import LocalGrid
+from fedsim.errors import InputError
 from fedsim.federation import secure_grid
 from fedsim.federation.secure_grid import SecureGrid
 from fedsim.plan.aggregation import Aggregation
@@ -141,6 +143,43 @@ def test_flowers_own_strategy_and_loop_run_over_it():
     grid = SecureGrid(network([[1.0], [2.0], [6.0]], [2, 1, 1]))
     result = FedAvg(fraction_evaluate=0).start(grid, ArrayRecord(), num_rounds=2)
     assert result.arrays["w"].numpy() == pytest.approx([2.5])
+
+
+class Picky(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        return super().aggregate_train(server_round, list(replies)[:2])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(strategy.FedMedian, strategy.FedTrimmedAvg, strategy.Krum, strategy.MultiKrum),
+        *(strategy.Bulyan, Picky),
+        lambda: strategy.DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1.0, 1.0, 3),
+    ],
+)
+def test_a_strategy_that_may_need_single_updates_is_refused_before_any_is_asked_for(make):
+    sites = network([[1.0], [1.0], [60.0]], [1, 1, 1])
+    with pytest.raises(InputError, match="only their weighted mean"):
+        make().start(SecureGrid(sites), ArrayRecord(), num_rounds=1)
+    with pytest.raises(InputError, match="only their weighted mean"):
+        make().configure_train(1, ArrayRecord(), ConfigRecord(), SecureGrid(sites))
+    assert sites.seen == []
+
+
+def test_a_subclass_runs_if_it_only_configures_or_says_that_the_mean_will_do():
+    class Scheduled(FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            config["lr"] = 1 / server_round
+            return super().configure_train(server_round, arrays, config, grid)
+
+    class Declared(Picky):
+        needs_only_mean = True
+
+    for kind in (Scheduled, Declared):
+        grid = SecureGrid(network([[1.0], [2.0], [6.0]], [1, 1, 1]))
+        result = kind(fraction_evaluate=0).start(grid, ArrayRecord(), num_rounds=1)
+        assert result.arrays["w"].numpy() == pytest.approx([3.0])
 
 
 def test_pushed_messages_can_be_pulled():
