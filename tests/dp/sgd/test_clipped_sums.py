@@ -193,7 +193,14 @@ def hidden_by_zeros():
     return case
 
 
+def trained_norm():
+    norm = nn.BatchNorm1d(4)
+    norm(torch.randn(8, 4) + 2)
+    return dense(lambda m, x: m.b(m.norm(m.a(x))), norm=norm.eval())
+
+
 CASES = {
+    "trained statistics": ("LayerByLayer", trained_norm),
     "packed sequences": ("OneAtATime", lambda: text(packed, rnn=nn.GRU(8, 8))),
     "rows sorted by length": ("LayerByLayer", lambda: text(sorted_by_length)),
     "fault hidden by zero weights": ("Vectorised", hidden_by_zeros),
