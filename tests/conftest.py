@@ -81,3 +81,18 @@ def cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = CliRunner(catch_exceptions=False)
     return lambda *arguments: runner.invoke(main, [str(each) for each in arguments])
+
+
+@pytest.fixture(params=["missing", "emptied", "halved", "cut short", "older"])
+def lose(request):
+    """`lose(path, older)` damages a file in each way in turn. `older` is an earlier copy."""
+
+    def lose(path, older):
+        whole = path.read_bytes()
+        left = {"emptied": b"", "halved": whole[: len(whole) // 2], "cut short": whole[:-30]}
+        if request.param == "missing":
+            path.unlink()
+        else:
+            path.write_bytes(left.get(request.param, older))
+
+    return lose

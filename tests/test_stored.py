@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from fedsim.deploy.site.review import releases
 from fedsim.deploy.site.site import Site
 from fedsim.dp import synthetic
 from fedsim.dp.budget import Budget
+from fedsim.errors import InputError
 from fedsim.workflows.deployment import deploy
 
 STORED = Path(__file__).parent / "stored"
@@ -128,3 +131,32 @@ def test_a_budget_that_holds_a_run_no_longer_claims_adding_or_removing(release):
     statement = Budget.open(release / "budget.sqlite").statement()
     assert (statement.neighbours, statement.entries[-1].neighbours) == ("blank", "blank")
     assert {event.neighbours for event in statement.entries[-1].events} == {"blank"}
+
+
+def test_a_killed_run_that_has_lost_its_write_ahead_log_is_refused(folders):
+    (folders / "killed" / "ledger.sqlite-wal").unlink()
+    with pytest.raises(InputError, match="latest copy"):
+        fedsim.run(folders / "killed" / "scenario.toml", out=folders / "killed", resume=True)
+
+
+def test_a_checkpoint_is_checked_against_its_ledger_by_its_rounds(release):
+    folder = release / "interrupted"
+    (folder / "rounds.jsonl").unlink()
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as db:
+        db.executescript("DROP TRIGGER no_removals; DELETE FROM releases WHERE number > 1")
+    with pytest.raises(InputError, match="older copy"):
+        fedsim.run(folder / "scenario.toml", out=folder, resume=True)
+
+
+def test_a_sweep_whose_table_has_runs_that_its_journal_lacks_is_refused(folders):
+    shutil.copy(folders / "sweep-interrupted" / "journal.jsonl", folders / "sweep")
+    with pytest.raises(InputError, match="lacks runs"):
+        fedsim.sweep(folders / "sweep.toml", seeds=1, out=folders / "sweep")
+
+
+def test_a_site_whose_budget_was_made_anew_does_not_start(folders):
+    site = SiteFolder(folders / "deployment" / "east")
+    (site.path / "budget.sqlite").unlink()
+    Budget(10, 1e-4, path=site.path / "budget.sqlite")
+    with pytest.raises(InputError, match="lacks the charge"):
+        Site(site)

@@ -120,9 +120,8 @@ class Checkpoints:
         # A line that is out of sequence may be damaged, and so is no evidence.
         played = [each for number, each in logged.items() if number == 1 or number - 1 in logged]
         played += [header.last_round] if header and header.last_round else []
-        older = journal.last(TRAIN) < max(
-            (r.round for r in played if r.participants != 0), default=-1
-        )
+        answered = [r.round for r in played if r.status == "completed" and r.participants != 0]
+        older = journal.last(TRAIN) < max(answered, default=-1)
         if header:
             older |= header.ledger not in (None, journal.run_id) or journal.size < header.releases
             older |= header.noised_score is not None and journal.last(SCORE) < 0

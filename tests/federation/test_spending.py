@@ -6,9 +6,11 @@ import pandas as pd
 import pytest
 import torch
 
+import fedsim
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget
 from fedsim.errors import BudgetExceededError, InputError, TrainingError
+from fedsim.strategies.fedavg import FedAvg
 from fedsim.workflows.outputs import load_result
 
 UNEQUAL = {
@@ -106,3 +108,36 @@ def test_a_runs_events_are_for_blanks_and_cost_more_under_replacement(simulate, 
     events = [*privacy.events, *privacy.sites[0].held_out_events, *budget.entries()[0].events]
     assert {event.neighbours for event in events} == {"blank"}
     assert budget.spent.epsilon == pytest.approx(privacy.epsilon_replacement)
+
+
+class StopsAsking(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        asked = super().configure_train(server_round, arrays, config, grid)
+        return asked if server_round == 1 else []
+
+
+def test_a_strategy_that_could_stop_a_run_does_not_lower_its_epsilon(simulate):
+    own = {
+        "strategy__name": StopsAsking,
+        "strategy__needs_only_mean": True,
+        "faults__dropout": 0.01,
+    }
+    result = simulate(**own)
+    assert result.completed_rounds == 1
+    assert result.privacy == simulate().privacy
+
+
+def test_a_diverged_run_reports_the_epsilon_of_its_plan(simulate, tmp_path):
+    with pytest.raises(TrainingError, match="diverged"):
+        simulate(rounds=9, training__learning_rate=1e9, out=tmp_path)
+    result = fedsim.load_result(tmp_path)
+    assert len(result.rounds) < 8
+    assert result.privacy == simulate(rounds=9).privacy
+
+
+def test_rounds_that_the_scenario_takes_from_a_site_are_not_charged(simulate):
+    drops = [{"site": "site-1", "round": number, "stage": "keys"} for number in (2, 3)]
+    first, *others = simulate(faults__drop=drops).privacy.sites
+    assert (first.rounds, [site.rounds for site in others]) == (1, [3] * 3)
+    assert first.epsilon < others[0].epsilon - 0.5
+    assert accounting.epsilon(first.held_out_events, delta=1e-5) <= first.epsilon

@@ -212,6 +212,15 @@ def test_neither_editing_the_cap_nor_removing_the_ledger_resets_it(run):
         predict_vertical(run, banks(20))
 
 
+def test_a_ledger_that_has_lost_scores_does_not_reset_the_cap(run, lose):
+    ledger = run / "ledger.sqlite"
+    older = ledger.read_bytes()
+    predict_vertical(run, banks(20), skip_spent=True)
+    lose(ledger, older)
+    with pytest.raises(InputError, match=r"latest copy|without its ledger"):
+        predict_vertical(run, banks(20), skip_spent=True)
+
+
 def test_a_party_refuses_requests_that_would_use_a_person_twice():
     data = DataSettings(target="default")
     parties = read_parties(party_files(banks(200)), data, key="id", label_holder=None)[0]
