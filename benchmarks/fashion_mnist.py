@@ -15,7 +15,8 @@ from fedsim.data.settings import DataSettings
 from fedsim.dp.sgd import OptimiserSettings, Recipe, train_private
 from fedsim.models import ModelSettings, build_model, outputs_of
 from fedsim.plan.files import load_scenario
-from fedsim.workflows.study import execute, prepare
+from fedsim.workflows.preparation import prepare
+from fedsim.workflows.study import execute
 
 EPSILON, DELTA = 3.0, 1e-5
 RECIPE = Recipe(

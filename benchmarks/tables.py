@@ -29,8 +29,9 @@ from fedsim.data.named.catalogue import STROKE_FEATURES
 from fedsim.data.population import Population
 from fedsim.data.reading import read_table
 from fedsim.data.settings import DataSettings
+from fedsim.workflows.preparation import prepare
 from fedsim.workflows.run import assemble
-from fedsim.workflows.study import execute, prepare
+from fedsim.workflows.study import execute
 
 # Each table's options, and the AUC of pooled, non-private logistic regression.
 REAL = {

@@ -3,10 +3,13 @@
 import hashlib
 
 from flwr.app import Array, Message
+from pydantic import ValidationError
 
 from fedsim.clients.ledger import Ledger
-from fedsim.clients.masking import Guard
-from fedsim.clients.messages import MASKING, SCALES, SCORE, TRAIN, number_of
+from fedsim.clients.masking import Guard, field_of, stage_of
+from fedsim.clients.messages import CONFIG, MASKING, MEASUREMENTS, SCALES, SCORE, TRAIN, number_of
+from fedsim.dp.discovery.counts import CELLS_A_CALL
+from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.errors import ProtocolError
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.plan import Plan
@@ -57,6 +60,7 @@ class PlanGuard(SumGuard):
     def __init__(self, plan: Plan, ledger: Ledger) -> None:
         super().__init__(plan.aggregation, ledger)
         self._plan = plan
+        self._allowances: dict[int, PrivacyFilter] = {}
         self._cohort: tuple[int, frozenset[int]] = (0, frozenset())
 
     def admit(self, message: Message, terms: RoundTerms | None) -> None:
@@ -65,7 +69,7 @@ class PlanGuard(SumGuard):
         if purpose == TRAIN:
             planned = 1 <= number <= plan.rounds and site in self._eligible(number)
         elif purpose == SCALES:
-            planned = number == 0 and site in plan.surveyed
+            planned = plan.deployed and site in plan.surveyed
         else:
             planned = (purpose, number) == (SCORE, 0) and plan.scenario.privacy.unit != "site"
         if not planned:
@@ -75,6 +79,33 @@ class PlanGuard(SumGuard):
         if shared and terms is not None and terms.cohort_size != plan.cohorts.size:
             raise ProtocolError("The round's cohort is not the size that the noise is shared by.")
         super().admit(message, terms)
+        if purpose == SCALES and stage_of(message) in (None, "input"):
+            self._check_counts(message)
+
+    def allowance(self, site: int) -> PrivacyFilter:
+        """What the site has left for column discovery, in which a multiplier of 1 takes it all."""
+        return self._allowances[site]
+
+    def _check_counts(self, message: Message) -> None:
+        site, layout = message.metadata.dst_node_id, self._plan.census.layout
+        if not number_of(message):
+            self._allowances[site] = PrivacyFilter(rho=0.5)
+        if site not in self._allowances:  # it has restarted, and cannot tell what is left
+            raise ProtocolError("The site missed the start of column discovery.")
+        try:
+            asked = MEASUREMENTS.validate_json(field_of(message, "json", str, record=CONFIG))
+        except ValidationError:
+            raise ProtocolError("The request's queries are malformed.") from None
+        columns = {column for each in asked for column in each.query.columns}
+        if not (asked and columns <= {*layout.feature_columns, layout.target}):
+            raise ProtocolError("The request's queries are not of the plan's columns.")
+        if sum(each.query.size for each in asked) > CELLS_A_CALL:
+            raise ProtocolError("The request's queries are too large.")
+        noises = [each.noise_multiplier for each in asked]
+        if not all(0.5 < noise < 1e6 for noise in noises) or not self.allowance(site).affords(
+            [noise**-2 for noise in noises]
+        ):
+            raise ProtocolError("The request's queries cost more than the plan leaves for them.")
 
     def _eligible(self, number: int) -> frozenset[int]:
         if self._cohort[0] != number:

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
 from numpy.typing import NDArray
+from pydantic import ConfigDict, TypeAdapter
 
+from fedsim.dp.queries import Measurement
 from fedsim.errors import ProtocolError
 
 # Message types.
@@ -36,6 +38,9 @@ PROXIMAL_MU = "proximal-mu"
 LEARNING_RATES = ("lr", "learning-rate", "learning_rate")  # Flower's examples use all three
 COUNTED_ROUND = "counted-round"
 CLIP_NORM = "clip-norm"
+
+
+MEASUREMENTS = TypeAdapter(tuple[Measurement, ...], config=ConfigDict(defer_build=True))
 
 
 class Failure(IntEnum):

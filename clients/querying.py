@@ -7,23 +7,19 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from flwr.app import Message
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
 
 from fedsim.clients.answers import noised_reply, secret_stream
 from fedsim.clients.guards import SumGuard
 from fedsim.clients.host import Host
 from fedsim.clients.ledger import Entries, Ledger
 from fedsim.clients.masking import Masking, field_of
-from fedsim.clients.messages import CONFIG, MEASURE, number_of
+from fedsim.clients.messages import CONFIG, MEASURE, MEASUREMENTS, number_of
 from fedsim.dp.events import merge
-from fedsim.dp.queries import Measurement
 from fedsim.dp.queries.rows import CodedTable
 from fedsim.plan.aggregation import Aggregation
 
 if TYPE_CHECKING:
     import pandas as pd
-
-MEASUREMENTS = TypeAdapter(tuple[Measurement, ...])
 
 
 @dataclass(frozen=True, kw_only=True)

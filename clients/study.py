@@ -1,4 +1,4 @@
-"""The sites of a training run. They release column scales, then updates, then a held-out score."""
+"""The sites of a training run. They release column counts, updates and a held-out score."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from fedsim.clients.host import Host
 from fedsim.clients.ledger import Entries, Ledger
 from fedsim.clients.masking import Answer, Masking, field_of
 from fedsim.clients.scorecard import Scorecard
-from fedsim.data.encoding import Encoder, fit_encoder
+from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.events import Gaussian
 from fedsim.dp.queries.rows import CodedTable
@@ -32,6 +32,7 @@ class StudySites:
     ids: Sequence[int]
     train: Rows
     test: Rows
+    encoder: Encoder | None  # None where the requests will bring it
 
     def work(self, site: int) -> float:
         plan = self.plan.sites[site]
@@ -58,32 +59,29 @@ class _Answers:
     def __init__(self, sites: StudySites, ledger: Ledger, guard: PlanGuard) -> None:
         self._sites, self._plan, self._ledger, self._guard = sites, sites.plan, ledger, guard
         self._encoder_text: str | None = None
-        self._prepare("" if not self._plan.scale_queries else None)
+        if sites.encoder:
+            self._prepare(sites.encoder)
 
-    def _prepare(self, encoder_text: str | None) -> None:
+    def _prepare(self, encoder: Encoder) -> None:
         # Here rather than at the top, so that a coordinator need not import Opacus.
         from fedsim.clients.training import Training
 
-        if encoder_text == self._encoder_text:
-            return
-        plan, layout = self._plan, self._plan.census.layout
-        if encoder_text:
-            self._encoder = Encoder.model_validate_json(encoder_text)
-            if self._encoder.layout != layout:
-                raise ProtocolError("The request's encoder is for other columns than the plan's.")
-        else:
-            self._encoder = fit_encoder(layout, rows=0, answers=(), deviation=0.0)
+        if encoder.layout != self._plan.census.layout:
+            raise ProtocolError("The request's encoder is for other columns than the plan's.")
+        self._encoder = encoder
         self._train: Answer = Training(
-            plan, self._sites.train, self._encoder, self._ledger, self._stream
+            self._plan, self._sites.train, encoder, self._ledger, self._stream
         )
-        self._encoder_text = encoder_text
 
     def __call__(self, messages: Sequence[Message]) -> list[Message]:
         purposes = {message.metadata.message_type for message in messages}
         if purposes == {wire.SCALES}:
-            return self._scales(messages)
-        if self._plan.scale_queries:
-            self._prepare(field_of(messages[0], "json", str, record=wire.ENCODER))
+            return self._discover(messages)
+        if self._sites.encoder is None:
+            text = field_of(messages[0], "json", str, record=wire.ENCODER)
+            if text != self._encoder_text:
+                self._prepare(Encoder.model_validate_json(text))
+                self._encoder_text = text
         if purposes == {wire.SCORE}:
             return self._score(messages)
         if purposes == {wire.TRAIN}:
@@ -93,20 +91,23 @@ class _Answers:
     def _stream(self, message: Message) -> SecretStream:
         return secret_stream(self._plan.scenario.seed if self._plan.reproducible else None, message)
 
-    def _scales(self, messages: Sequence[Message]) -> list[Message]:
-        asked = [message.metadata.dst_node_id for message in messages]
-        rows = self._one_row_a_unit(self._sites.train.of_sites(asked))
-        order = np.sort(asked)
-        table = CodedTable(
-            rows.table(self._plan.census.layout), np.searchsorted(order, rows.sites), len(order)
+    def _discover(self, messages: Sequence[Message]) -> list[Message]:
+        """Counts for column discovery. A site books its whole allowance for them at the first."""
+        asked = wire.MEASUREMENTS.validate_json(
+            field_of(messages[0], "json", str, record=wire.CONFIG)
         )
-        steps = np.hstack([query.steps(table) for query in self._plan.scale_queries])
-        return [
-            self._release(message, steps[row], self._plan.sites[site].costs.scales)
-            for message, site, row in zip(
-                messages, asked, np.searchsorted(order, asked), strict=True
-            )
-        ]
+        shares, replies = [each.noise_multiplier**-2 for each in asked], []
+        for message in messages:
+            site, number = message.metadata.dst_node_id, wire.number_of(message)
+            events = self._plan.sites[site].costs.discovery
+            self._ledger.book(site, wire.SCALES, number, () if number else events)
+            self._guard.allowance(site).pay(shares)
+            rows = self._one_row_a_unit(self._sites.train.of_sites([site]))
+            table = CodedTable(rows.table(self._plan.census.layout))
+            noise = self._plan.discovery_noise(site) * self._guard.noise_share(site)
+            parts = [(each.query.steps(table)[0], each.noise_multiplier * noise) for each in asked]
+            replies.append(noised_reply(message, parts, self._stream(message)))
+        return replies
 
     def _score(self, messages: Sequence[Message]) -> list[Message]:
         from fedsim.clients.examples import span_of

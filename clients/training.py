@@ -141,6 +141,7 @@ class Training:
             self._stream_for(message),
             rate or self._plan.learning_rates(wire.number_of(message), steps.steps),
             None if control is None else control.offset,
+            public_size=self._plan.sites[site].rows,  # blanks are counted, and add nothing
         )
 
     def _train(self, messages: list[Message], weights: Vector, jobs: list[Job]) -> Vector:

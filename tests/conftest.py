@@ -41,13 +41,15 @@ SMALL = {
 def small_study():
     """Plans a quick study of four sites. `small_study(privacy__epsilon=1)` overrides a key."""
     from fedsim.plan.files import load_scenario
-    from fedsim.workflows.study import prepare
+    from fedsim.workflows.preparation import prepare
 
-    def make(rows=None, *, reproducible=False, **settings):
+    def make(rows=None, *, reproducible=False, earlier=None, **settings):
         overrides = {key.replace("__", "."): value for key, value in settings.items()}
         if rows is not None:
             overrides = {"data.generate": None, "partition": None, **overrides}
-        return prepare(load_scenario(SMALL, overrides), rows, reproducible=reproducible)
+        return prepare(
+            load_scenario(SMALL, overrides), rows, reproducible=reproducible, earlier=earlier
+        )
 
     return make
 
@@ -58,7 +60,7 @@ def simulate(small_study):
     from fedsim.workflows.study import execute
 
     def run(rows=None, *, out=None, resume=False, tap=lambda grid: grid, **settings):
-        study = small_study(rows, **settings)
+        study = small_study(rows, earlier=out if resume else None, **settings)
         return execute(study, save=out is not None, out=out, resume=resume, tap=tap)
 
     return run

@@ -31,7 +31,8 @@ def test_a_study_ends_in_a_page(name, tmp_path):
 
 def test_the_four_hospitals_beat_flambys_fedavg_at_epsilon_one(real_data):
     from fedsim.plan.files import load_scenario
-    from fedsim.workflows.study import execute, prepare
+    from fedsim.workflows.preparation import prepare
+    from fedsim.workflows.study import execute
 
     scenarios = [load_scenario("heart", {"seed": s, "engine.name": "local"}) for s in range(10)]
     results = [execute(prepare(each, reproducible=True), save=False) for each in scenarios]

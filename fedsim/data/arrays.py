@@ -1,15 +1,16 @@
 """Features that come as arrays: vectors that are already scaled, images and tokens."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.pool import Pool
-from fedsim.data.population import ArrayForm, Layout
+from fedsim.data.pool import Pool, declared_layout
+from fedsim.data.population import ArrayForm
 from fedsim.data.settings import DataSettings
-from fedsim.data.targets import read_target
+from fedsim.data.targets import classes_of, declared_classes
 from fedsim.errors import InputError
 
 BRIGHTEST = 255.0
@@ -34,12 +35,22 @@ def array_pool(pairs: Mapping[str, tuple[Any, Any]], data: DataSettings) -> Pool
         for part in zip(*parts.values(), strict=True)
     )
     name = data.target or "y"
-    target = read_target(*np.unique(labels, return_inverse=True), name=name, data=data)
-    layout = Layout(
-        array=form, target=name, task=target.task, classes=target.classes, declared=data.columns
-    )
+    layout = declared_layout(data, target=name, array=form, declared=data.columns)
     sites = np.repeat(np.arange(len(parts)), [len(labels) for _, labels in parts.values()])
-    return Pool(features, target.values, layout, tuple(parts), sites)
+    pool = Pool(features, labels, layout, data, tuple(parts), sites)
+    if data.task == "regression":
+        if labels.dtype.kind not in "biuf":
+            raise InputError(f'The target {name!r} is text, so data.task cannot be "regression".')
+        return replace(pool, targets=labels.astype(np.float64))
+    if declared_classes(data, name):
+        distinct, codes = np.unique(labels, return_inverse=True)
+        return replace(pool, targets=classes_of(distinct.tolist(), layout, data)[codes])
+    import pandas as pd  # it is slow to import, and declared classes do without
+
+    from fedsim.dp.cells import RawTable
+
+    raw = RawTable.of(pd.DataFrame({name: labels}))
+    return replace(pool, targets=raw, may_be_indices=labels.dtype.kind in "iu")
 
 
 def _form_of(features: NDArray[Any]) -> ArrayForm:
@@ -50,7 +61,10 @@ def _form_of(features: NDArray[Any]) -> ArrayForm:
 
 
 def _checked(name: str, features: Any, targets: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    features, targets = np.asarray(features), np.asarray(targets)
+    try:
+        features, targets = np.asarray(features), np.asarray(targets)
+    except ValueError:
+        raise InputError(f"{name}: the examples differ in length. Pad them to one shape.") from None
     if targets.shape[1:] == (1,):
         targets = targets[:, 0]
     if features.ndim < 2 or targets.shape != features.shape[:1] or not features.size:

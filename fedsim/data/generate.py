@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.pool import Pool, partition_pool, site_index
+from fedsim.data.dealing import partition_pool, site_index
+from fedsim.data.pool import Pool
 from fedsim.data.population import ArrayForm, Indices, Layout
 from fedsim.data.settings import DataSettings, GenerateSettings, PartitionSettings
 from fedsim.data.shuffling import Shuffle
@@ -56,7 +57,7 @@ def generate_pool(data: DataSettings, partition: PartitionSettings, *, seed: int
     if partition.reads_labels:
         targets = _label(features, different, settings, layout, seed)
     keys = None if persons is None else persons.astype(np.uint64)
-    pool = Pool(features, targets, layout, persons=keys, groups=groups)
+    pool = Pool(features, targets, layout, data, persons=keys, groups=groups)
     pool = partition_pool(
         replace(pool, test_rows=settings.test_rows), partition, Shuffle(seed=seed)
     )

@@ -1,15 +1,17 @@
 """From a scenario's [data] and [partition] to the rows of every site."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedsim.data.arrays import array_pool
+from fedsim.data.dealing import Dealing, partition_pool, split_pool
+from fedsim.data.discovery import exact_layout
 from fedsim.data.generate import generate_pool
 from fedsim.data.named import data_set
-from fedsim.data.pool import Pool, partition_pool, split_pool
-from fedsim.data.population import Layout, Population
+from fedsim.data.pool import Pool
+from fedsim.data.population import Population
 from fedsim.data.settings import DataSettings, PartitionSettings
 from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError
@@ -18,18 +20,35 @@ from fedsim.errors import InputError
 def load_population(
     data: DataSettings, partition: PartitionSettings | None, *, seed: int, supplied: Any = None
 ) -> Population:
-    """Reads or makes the rows, gives each a site, and holds some out.
+    """Every site's rows, as whoever holds them all sees them. Nothing here is private.
+
+    The arguments are those of `deal_rows`, but the rows are dealt and split by the `seed`, and
+    their kinds and classes are read with no noise.
+    """
+    dealing = deal_rows(data, partition, Shuffle(seed=seed), supplied=supplied)
+    return dealing.population(exact_layout(dealing.pool))
+
+
+def deal_rows(
+    data: DataSettings,
+    partition: PartitionSettings | None,
+    shuffle: Shuffle,
+    *,
+    supplied: Any = None,
+    adapt: Callable[[Pool], Pool] = lambda pool: pool,
+) -> Dealing:
+    """Reads or makes the rows that `data` names, gives each a site, and holds some out.
 
     `supplied` takes the place of the scenario's source: a DataFrame or a pair of arrays
     (features, targets), or a mapping or list of either with one for each site. Several tables are
-    a site each unless a site column or a partition says otherwise. One table with neither is
-    dealt to five sites at random.
+    a site each unless a site column or the `partition` says otherwise. One table with neither is
+    dealt to five sites. `adapt` may change the pool before it is dealt.
     """
     if partition is not None and data.site_column is not None:
         raise InputError("Give data.site_column or a [partition] (--sites), not both.")
-    if supplied is None and data.generate is not None:
-        pool = generate_pool(data, partition or PartitionSettings(), seed=seed)
-        return split_pool(pool, data, Shuffle(seed=seed))
+    if supplied is None and data.generate is not None:  # such rows follow from the seed anyway
+        pool = generate_pool(data, partition or PartitionSettings(), seed=shuffle.seed)
+        return split_pool(pool, Shuffle(seed=shuffle.seed))
     if supplied is not None:
         pool = _supplied_pool(supplied, data)
     elif data.dataset is not None:
@@ -40,29 +59,11 @@ def load_population(
         pool = _table_pool(by_site_name(data.files), data)
     else:
         raise InputError("There are no rows: give data.files, data.dataset or data.generate.")
+    pool = adapt(pool)
     has_sites = len(pool.site_names) > 1 or data.site_column or isinstance(supplied, Mapping | list)
     if partition is not None or not has_sites:
-        pool = partition_pool(pool, partition or PartitionSettings(), Shuffle(seed=seed))
-    population = split_pool(pool, data, Shuffle(seed=seed))
-    if _is_table(pool.features):
-        from fedsim.data.reading.tables import release_memory
-
-        del pool
-        release_memory()
-    return population
-
-
-def load_site(
-    data: DataSettings, path: Path, *, name: str, layout: Layout, seed: int
-) -> Population:
-    """One site's own file, read against the layout that all sites agreed on.
-
-    The site holds out the same rows as it does in a simulation with the same seed.
-    """
-    from fedsim.data.tables import site_pool
-
-    alone = data.model_copy(update={"test_sites": ()})
-    return split_pool(site_pool(path, data, name=name, layout=layout), alone, Shuffle(seed=seed))
+        pool = partition_pool(pool, partition or PartitionSettings(), shuffle)
+    return split_pool(pool, shuffle)
 
 
 def _table_pool(sources: Mapping[str, Any], data: DataSettings) -> Pool:

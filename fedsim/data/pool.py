@@ -1,89 +1,108 @@
-"""Rows as a source gives them, and their division into sites and into training and test rows."""
+"""Rows as a source gives them, before they are dealt, split and given kinds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.partitions import bands_of, deal
-from fedsim.data.population import Features, Indices, Layout, Population, Rows
-from fedsim.data.settings import DataSettings, PartitionSettings
-from fedsim.data.shuffling import Shuffle
-from fedsim.data.splits import Keys, Mask, hold_out_persons, hold_out_rows
-from fedsim.errors import InputError, suggest
+from fedsim.data.population import Features, Indices, Layout
+from fedsim.data.settings import DataSettings
+from fedsim.data.splits import Keys
+from fedsim.data.targets import arranged, declared_classes, read_targets
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fedsim.dp.cells import RawTable
+
+Doubt = Literal["kinds", "classes"]
+
+PREPARED = "fedsim_prepared"
+MOST_CELLS_IN_DOUBLE_PRECISION = 5_000_000
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Rows in their source's order. The last `test_rows`, if stated, are its own test set."""
+    """Rows in their source's order. The last `test_rows`, if stated, are its own test set.
 
-    features: Features
-    targets: NDArray[Any]
+    `layout` has what is declared, and stand-ins for the rest: numbers, and two classes. Features
+    and targets that are no RawTable have been read by it already. `may_be_indices` is for a target
+    of an integer type, which is how PyTorch's users number many classes.
+    """
+
+    features: "RawTable | Features"
+    targets: "RawTable | NDArray[Any]"
     layout: Layout
+    data: DataSettings
     site_names: tuple[str, ...] = ()
     sites: Indices | None = None
     persons: Keys | None = None
     groups: NDArray[np.str_] | None = None
     test_rows: int | None = None
+    may_be_indices: bool = False
     notes: tuple[str, ...] = ()
 
+    def __len__(self) -> int:
+        return len(self.targets)
 
-def partition_pool(pool: Pool, settings: PartitionSettings, shuffle: Shuffle) -> Pool:
-    """Deals the rows to sites. A source's own test rows go to the sites in like proportions."""
-    dealt = len(pool.targets) - (pool.test_rows or 0)
-    persons = None if pool.persons is None else pool.persons[:dealt]
-    sites = deal(settings, pool.targets[:dealt], persons=persons, shuffle=shuffle)
-    if pool.test_rows:
-        rng = np.random.default_rng([shuffle.seed, *b"test rows"])
-        bands = bands_of(pool.targets) if settings.reads_labels else np.zeros(len(pool.targets))
-        followed = np.empty(pool.test_rows, np.int64)
-        for band in np.unique(bands[dealt:]):
-            alike, tests = sites[bands[:dealt] == band], bands[dealt:] == band
-            followed[tests] = rng.choice(alike if len(alike) else sites, tests.sum())
-        if pool.persons is not None:
-            _, first, person = np.unique(
-                pool.persons[dealt:], return_index=True, return_inverse=True
-            )
-            followed = followed[first][person]
-        sites = np.concatenate([sites, followed])
-    return replace(pool, site_names=settings.site_names, sites=sites)
+    @property
+    def raw_features(self) -> "RawTable | None":
+        return None if hasattr(self.features, "shape") else self.features
 
+    @property
+    def doubts(self) -> tuple[Doubt, ...]:
+        """What only the rows can tell of the layout."""
+        raw, data, layout = self.raw_features, self.data, self.layout
+        kinds = raw is not None and not all(map(raw.declared_kind, layout.columns))
+        known = data.task == "regression" or declared_classes(data, layout.target)
+        doubts: dict[Doubt, bool] = {
+            "kinds": kinds,
+            "classes": not (known or isinstance(self.targets, np.ndarray)),
+        }
+        return tuple(doubt for doubt, holds in doubts.items() if holds)
 
-def split_pool(pool: Pool, data: DataSettings, shuffle: Shuffle) -> Population:
-    """Holds rows out, and orders both parts by site and person."""
-    assert pool.sites is not None
-    named = [site_index(name, pool.site_names, key="data.test_sites") for name in data.test_sites]
-    held = _held_out(pool, pool.sites, data, shuffle) | np.isin(pool.sites, named)
-    persons = None
-    if pool.persons is not None:
-        persons = np.unique(pool.persons, return_inverse=True)[1]
-        held = np.isin(persons, persons[held])
-    if held.all():
-        raise InputError(
-            "No rows are left to train on. Name fewer data.test_sites, or lower data.test_fraction."
-        )
-    order = np.lexsort((pool.sites,) if persons is None else (persons, pool.sites))
-    rows = Rows(pool.features, pool.targets, pool.sites, persons, pool.groups)
-    train, test = rows.take(order[~held[order]]), rows.take(order[held[order]])
-    test_sites = tuple(np.flatnonzero(train.counts(len(pool.site_names)) == 0).tolist())
-    notes = pool.notes
-    if unasked := len(test_sites) - len(set(named)):
-        notes += (f"{unasked:,} sites only test the model, as all their persons are held out.",)
-    return Population(pool.site_names, train, test, pool.layout, test_sites, notes)
+    def targets_by(self, layout: Layout) -> NDArray[Any]:
+        """Each row's value, NaN if it has none; or its class, negative if it has none."""
+        if isinstance(self.targets, np.ndarray):
+            return self.targets
+        return read_targets(self.targets, layout, self.data)
+
+    def features_by(self, layout: Layout) -> Features:
+        """Each row's features, with the columns of the layout's kinds."""
+        if self.raw_features is None:
+            return cast(Features, self.features)
+        coded = {name for name, column in layout.declared.items() if column.categories}
+        features = _typed(self.raw_features, layout, exact=coded)
+        features.attrs[PREPARED] = True
+        return features
 
 
-def site_index(name: str, names: Sequence[str], *, key: str) -> int:
-    if name not in names:
-        hint = suggest(name, names[:1000]) or f" The first sites are: {', '.join(names[:5])}."
-        raise InputError(f"{key}: there is no site {name!r}.{hint}")
-    return names.index(name)
+def declared_layout(data: DataSettings, *, target: str, **facts: Any) -> Layout:
+    """The layout of a `Pool`. `facts` are its other fields."""
+    if data.task == "regression":
+        return Layout(target=target, task="regression", **facts)
+    listed = declared_classes(data, target)
+    classes = arranged(listed, data, target) if listed else ("0", "1")
+    return Layout(target=target, task="classification", classes=classes, **facts)
 
 
-def _held_out(pool: Pool, sites: Indices, data: DataSettings, shuffle: Shuffle) -> Mask:
-    if pool.test_rows is not None:
-        return np.arange(len(sites)) >= len(sites) - pool.test_rows
-    if pool.persons is not None:
-        return hold_out_persons(pool.persons, fraction=data.test_fraction, shuffle=shuffle)
-    return hold_out_rows(sites, pool.site_names, fraction=data.test_fraction, shuffle=shuffle)
+def has_target(targets: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.isfinite(targets) if targets.dtype.kind == "f" else targets >= 0
+
+
+def _typed(raw: "RawTable", layout: Layout, *, exact: Collection[str]) -> "pd.DataFrame":
+    """Halves the precision of a large table's numbers, but for those that must stay `exact`."""
+    import pandas as pd
+
+    if len(raw) * len(layout.columns) <= MOST_CELLS_IN_DOUBLE_PRECISION:
+        return raw.typed(layout.columns)
+    halved = [n for n, kind in layout.columns.items() if kind == "number" and n not in exact]
+    # One block, unlike many columns, goes back to the system when it is freed.
+    block, largest = np.empty((len(halved), len(raw)), np.float32), np.finfo(np.float32).max
+    for values, name in zip(block, halved, strict=True):
+        values[:] = raw.column(name, "number").to_numpy(np.float64).clip(-largest, largest)
+    numbers = pd.DataFrame(block.T, columns=halved, copy=False)
+    others = raw.typed({name: kind for name, kind in layout.columns.items() if name not in numbers})
+    return pd.concat([numbers, others], axis=1)[list(layout.columns)]

@@ -116,6 +116,13 @@ class Rows:
             owners = owners[first]
         return np.bincount(owners, minlength=sites)
 
+    def one_a_unit(self, unit: str) -> Indices:
+        """The places of the rows that stand for their record, person or site: each one's first."""
+        owners = {"person": self.persons, "site": self.sites}.get(unit)
+        if owners is None:
+            return np.arange(len(self))
+        return np.sort(np.unique(owners, return_index=True)[1])
+
     def table(self, layout: Layout) -> "pd.DataFrame":
         """The table that queries run on: the feature columns, and the target by its name."""
         import pandas as pd

@@ -1,28 +1,29 @@
 """From sites' tables to one pool: which column plays which part."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+from numpy.typing import NDArray
 
-from fedsim.data.pool import Pool
+from fedsim.data.pool import PREPARED as PREPARED
+from fedsim.data.pool import Pool, declared_layout
 from fedsim.data.population import Indices, Layout
-from fedsim.data.reading import Hints, find_column, kind_of, read_tables
+from fedsim.data.reading import Hints, find_column, read_raw
 from fedsim.data.settings import MAX_SITES, DataSettings
 from fedsim.data.splits import Keys, keys_of
-from fedsim.data.targets import merge_labels, read_target
+from fedsim.data.targets import check_labels, merge_labels
+from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT, RawTable
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column
 from fedsim.errors import InputError
 
-PREPARED = "fedsim_prepared"
 BLANK = "(blank)"
 MAX_GROUPS = 200
-MOST_CELLS_IN_DOUBLE_PRECISION = 5_000_000
+MOST_LABELS_COMPARED = 5000
 
 
 def with_keys_as_text(columns: Mapping[str, Column], name: str) -> dict[str, Column]:
@@ -47,15 +48,10 @@ def hints_for(data: DataSettings) -> Hints:
     )
 
 
-def table_pool(
-    sources: Mapping[str, Path | pd.DataFrame],
-    data: DataSettings,
-    *,
-    agreed_classes: tuple[str, ...] = (),
-) -> Pool:
+def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -> Pool:
     """One pool from the sites' tables. Without a site column, each table is a site."""
-    read = read_tables(sources, hints_for(data))
-    table, notes = read.table, read.notes
+    read = read_raw(sources, hints_for(data))
+    raw, notes = read.raw, read.notes
 
     def column(name: str, key: str) -> str:
         return find_column(name, read.header, context=f"data.{key}: {read.label}")
@@ -80,72 +76,77 @@ def table_pool(
         for name, declaration in data.columns.items()
     }
 
+    data = data.model_copy(update={"columns": declared})
     site_names, sites = tuple(sources), np.repeat(np.arange(len(sources)), read.lengths)
-    known = (table[target_name].notna() & ~table[target_name].isin([np.inf, -np.inf])).to_numpy()
-    if not known.all():
-        for name, rows in zip(sources, np.bincount(sites, known), strict=True):
-            if not rows:
-                raise InputError(f"{name} has no row with a value for {target_name!r}.")
-        notes += (f"{(~known).sum():,} rows with no {target_name!r} were left out.",)
-        table, sites = table[known].reset_index(drop=True), sites[known]
+    _check_target(raw, target_name, data, dict(zip(sources, read.lengths, strict=True)))
     if site is not None:
-        site_names, sites = name_codes(table[site], most=MAX_SITES, key="site_column")
+        site_names, sites = name_codes(raw.column(site, "text"), most=MAX_SITES, key="site_column")
     groups = None
     if group is not None:
-        group_names, codes = name_codes(table[group], most=MAX_GROUPS, key="group_column")
-        groups = np.array(group_names)[codes]
-
-    if kind_of(table[target_name]) == "date":
-        raise InputError(f"The target {target_name!r} holds dates. Choose numbers or classes.")
-    codes, distinct = table[target_name].factorize()
-    data = data.model_copy(update={"columns": declared})
-    target = read_target(
-        np.asarray(distinct), codes, name=target_name, data=data, agreed=agreed_classes
-    )
-    layout = Layout(
-        columns={name: kind_of(table[name]) for name in chosen},
+        names, codes = name_codes(raw.column(group, "text"), most=MAX_GROUPS, key="group_column")
+        groups = np.array(names)[codes]
+    kept = {*chosen, target_name, EVERY_OTHER_NUMBER}
+    layout = declared_layout(
+        data,
         target=target_name,
-        task=target.task,
-        classes=target.classes,
+        columns={name: raw.declared_kind(name) or "number" for name in chosen},
+        declared={name: declaration for name, declaration in declared.items() if name in kept},
         names=data.names,
         decimal=data.decimal,
         day_first=data.day_first,
-        declared={
-            name: declaration
-            for name, declaration in declared.items()
-            if name in (*chosen, target_name, EVERY_OTHER_NUMBER)
-        },
     )
-    persons = None if person is None else _person_keys(table[person])
-    features = _features(table, chosen, exact=[n for n, c in declared.items() if c.categories])
-    return Pool(features, target.values, layout, site_names, sites, persons, groups, notes=notes)
+    persons = None
+    if person is not None:
+        persons = _person_keys(raw.column(person, "text"), raw.cell_kinds(target_name) != MISSING)
+    return Pool(raw, raw, layout, data, site_names, sites, persons, groups, notes=notes)
+
+
+def _check_target(raw: RawTable, name: str, data: DataSettings, lengths: Mapping[str, int]) -> None:
+    """Stops at a target that is plainly not what was meant. Nothing here shapes the run."""
+    kinds = raw.cell_kinds(name)
+    counts = np.bincount(kinds, minlength=4)
+    if counts[DATE] > counts[NUMBER] + counts[TEXT]:
+        raise InputError(f"The target {name!r} holds dates. Choose numbers or classes.")
+    if data.task == "regression" and counts[TEXT] > counts[NUMBER]:
+        raise InputError(f'The target {name!r} is text, so data.task cannot be "regression".')
+    worded = counts[TEXT] > counts[NUMBER] / 9 or not counts[NUMBER]
+    column, labels, start = raw.column(name, "text" if worded else "number"), {}, 0
+    for file, rows in lengths.items():
+        distinct = column.iloc[start : (start := start + rows)].dropna().unique()
+        labels[file] = {*map(spelling_of, distinct[:MOST_LABELS_COMPARED].tolist())}
+        if not labels[file] and not kinds[start - rows : start].any():
+            raise InputError(f"{file} has no row with a value for {name!r}.")
+        labels[file] = labels[file] or {
+            *raw.column(name, "text").iloc[start - rows : start].dropna()
+        }
+    check_labels(labels, data, name)
 
 
 def site_pool(path: Path, data: DataSettings, *, name: str, layout: Layout) -> Pool:
     """One site's file, with the agreed kinds and classes in place of those it would suggest."""
-    agreed = data.model_copy(
-        update={
-            "target": layout.target,
-            "task": layout.task,
-            "features": layout.feature_columns,
-            "ignore": (),
-            "site_column": None,
-            "columns": layout.fixed_columns(),
-        }
-    )
-    pool = table_pool({name: path}, agreed, agreed_classes=layout.classes)
-    assert isinstance(pool.features, pd.DataFrame)
+    agreed = {
+        "target": layout.target,
+        "task": layout.task,
+        "classes": (layout.classes or None) if data.positive is None else data.classes,
+        "positive": None,  # which one site's rows may lack
+        "features": layout.feature_columns,
+        "ignore": (),
+        "site_column": None,
+        "columns": layout.fixed_columns(),
+    }
+    pool = table_pool({name: path}, data.model_copy(update=agreed))
+    pool = replace(pool, data=pool.data.model_copy(update={"positive": data.positive}))
     if layout.array:
+        table = pool.features_by(pool.layout)
         with np.errstate(over="ignore"):
-            features = pool.features.to_numpy(np.float32)
+            pool = replace(pool, features=np.asarray(table, np.float32))
         # A large table's numbers come clipped to the largest that single precision holds.
-        if not (np.abs(features) < np.finfo(np.float32).max).all():
+        if not (np.abs(np.asarray(table)) < np.finfo(np.float32).max).all():
             raise InputError(
                 f"{path} has missing or infinite values, which the agreed layout does not allow. "
                 "Fill them in."
             )
-        pool = replace(pool, features=features)
-    return replace(pool, layout=layout)
+    return replace(pool, layout=layout, targets=pool.targets_by(layout))
 
 
 def name_codes(column: "pd.Series[Any]", *, most: int, key: str) -> tuple[tuple[str, ...], Indices]:
@@ -158,30 +159,11 @@ def name_codes(column: "pd.Series[Any]", *, most: int, key: str) -> tuple[tuple[
     return merge_labels([*distinct.tolist(), BLANK], codes % (len(distinct) + 1))
 
 
-def _person_keys(column: "pd.Series[Any]") -> Keys:
+def _person_keys(column: "pd.Series[Any]", has_target: NDArray[np.bool_]) -> Keys:
     codes, distinct = column.factorize()
-    if (codes < 0).any():
+    if nameless := ((codes < 0) & has_target).sum():
         raise InputError(
-            f"data.person_column: {(codes < 0).sum():,} rows have no {column.name!r}, so they "
-            "cannot be protected with their person's other rows. Fill them in or remove them."
+            f"data.person_column: {nameless:,} rows have no {column.name!r}, so they cannot be "
+            "protected with their person's other rows. Fill them in or remove them."
         )
-    return keys_of(map(spelling_of, distinct.tolist())).take(codes)
-
-
-def _features(
-    table: pd.DataFrame, chosen: Sequence[str], *, exact: Collection[str]
-) -> pd.DataFrame:
-    """Moves the chosen columns out of `table`, halving the precision of a large one's numbers."""
-    if len(table) * len(chosen) <= MOST_CELLS_IN_DOUBLE_PRECISION:
-        features = table[list(chosen)]
-    else:
-        halved = [name for name in chosen if kind_of(table[name]) == "number" and name not in exact]
-        # One block, unlike many columns, goes back to the system when it is freed.
-        block, largest = np.empty((len(halved), len(table)), np.float32), np.finfo(np.float32).max
-        for values, name in zip(block, halved, strict=True):
-            values[:] = table.pop(name).to_numpy(np.float64).clip(-largest, largest)
-            pa.default_memory_pool().release_unused()
-        numbers = pd.DataFrame(block.T, columns=halved, copy=False)
-        features = pd.concat([numbers, table], axis=1)[list(chosen)]
-    features.attrs[PREPARED] = True
-    return features
+    return keys_of([*map(spelling_of, distinct.tolist()), ""]).take(codes)

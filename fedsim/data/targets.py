@@ -1,33 +1,24 @@
-"""The task, the classes and each row's target."""
+"""A target's classes in their order, and each row's target by its own cell."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.population import Indices
-from fedsim.data.settings import MAX_CLASSES, DataSettings, Task
-from fedsim.dp.queries.axes import spelling_of
+from fedsim.data.population import Indices, Layout
+from fedsim.data.settings import MAX_CLASSES, DataSettings
+from fedsim.dp.discovery.labels import OTHER, is_mark, is_pair, label_key
 from fedsim.errors import InputError, suggest
 
-MOST_NUMBERS_AS_CLASSES = 20
-NEGATIVE = re.compile(r"(no|not|non|none|neg|negative|normal|healthy|false|control|nein)\b")
+if TYPE_CHECKING:
+    from fedsim.dp.cells import RawTable
 
-
-@dataclass(frozen=True)
-class Target:
-    task: Task
-    classes: tuple[str, ...]
-    values: NDArray[Any]
-
-
-def label_key(value: object) -> str:
-    """What two spellings of one label share. Adult's test file ends each with a full stop."""
-    return spelling_of(str(value).strip().removesuffix("."))
+NEGATIVE = re.compile(r"(no|not|non|none|neg|negative|normal|healthy|false|control|nein)\b|-$")
+NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+BLANK, UNLISTED = -1, -2  # in place of a class: no label, and one that is not among the classes
 
 
 def merge_labels(distinct: Sequence[object], codes: Indices) -> tuple[tuple[str, ...], Indices]:
@@ -44,83 +35,130 @@ def merge_labels(distinct: Sequence[object], codes: Indices) -> tuple[tuple[str,
     return names, np.array([index.get(key, -1) for key in keys], np.int64)[codes]
 
 
-def read_target(
-    distinct: NDArray[Any],
-    codes: Indices,
-    *,
-    name: str,
-    data: DataSettings,
-    agreed: tuple[str, ...] = (),
-) -> Target:
-    """The target of rows whose values are `distinct[codes]`, none of them missing.
-
-    `agreed` are the classes that a deployment has fixed; one site may lack some of them.
-    """
+def declared_classes(data: DataSettings, name: str) -> tuple[str, ...]:
+    """The classes that the scenario lists for the target `name`, if any."""
     declared = data.columns.get(name)
-    stated = agreed or data.classes or (declared.categories if declared else None)
-    numeric = distinct.dtype.kind in "iuf"
-    if _task(distinct, data, has_classes=bool(stated)) == "regression":
-        if not numeric:
-            raise InputError(f'The target {name!r} is text, so data.task cannot be "regression".')
-        return Target("regression", (), distinct.astype(np.float64)[codes])
-    if len(distinct) > 4 * MAX_CLASSES:
-        raise _too_many_classes(name, len(distinct))
-    found, codes = merge_labels(distinct.tolist(), codes)
-    classes = tuple(map(_display, stated)) if stated else found
-    places = {label_key(label): place for place, label in enumerate(classes)}
-    listed = data.positive if isinstance(data.positive, tuple) else (data.positive,)
-    if data.positive is not None and agreed:
-        places = dict.fromkeys(map(label_key, found), 0) | dict.fromkeys(map(label_key, listed), 1)
-    elif data.positive is not None:
-        classes, places = _against_the_rest(classes, listed, name)
-    elif not stated and len(classes) == 2 and NEGATIVE.match(label_key(classes[1])):
-        classes, places = classes[::-1], {key: 1 - place for key, place in places.items()}
+    listed = data.classes or (declared.categories if declared else None) or ()
+    return () if data.task == "regression" else tuple(map(_display, listed))
+
+
+def arranged(labels: Sequence[str], data: DataSettings, name: str) -> tuple[str, ...]:
+    """The classes for these declared or found labels, with the positive one last."""
+    classes = tuple(labels)
+    if not declared_classes(data, name):
+        known = {label_key(each): _display(each) for each in (*_positives(data), *labels)}
+        keys = sorted(known, key=lambda key: (key == OTHER, _natural_order(key)))
+        classes = tuple(known[key] for key in keys)
+        if len(classes) == 2 and NEGATIVE.match(keys[1]):
+            classes = classes[::-1]
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"The target {name!r} has over {MAX_CLASSES:,} classes. Choose another target, or for "
+            'numbers set data.task = "regression".'
+        )
+    if data.positive is not None:
+        return _against_the_rest(classes, data, name)
     if len(classes) < 2:
         raise InputError(
-            f"The target {name!r} is {classes[0]!r} in every row, so there is nothing to learn."
+            f"No class of {name!r} stands out from the noise: the rows are too few for this "
+            "epsilon, or their labels all differ. List the classes in data.classes, or set "
+            'data.task = "regression".'
         )
-    if len(classes) > MAX_CLASSES:
-        raise _too_many_classes(name, len(classes))
-    for label in found:
-        if label_key(label) not in places:
+    return classes
+
+
+def read_targets(raw: "RawTable", layout: Layout, data: DataSettings) -> NDArray[Any]:
+    """Each row's value, NaN if it has none; or its class, `BLANK` or `UNLISTED`."""
+    name = layout.target
+    labels = (*declared_classes(data, name), *map(_display, _positives(data)))
+    if data.positive is None:
+        labels = layout.classes
+    elif layout.classes[0] != f"not {layout.classes[1]}":
+        labels += layout.classes[:1]
+    if all(NUMBER.fullmatch(label) for label in labels if label != OTHER):
+        column = raw.column(name, "number")
+        column = column.where(np.isfinite(column))
+    else:
+        column = raw.column(name, "text")
+    if not layout.classes:
+        return column.to_numpy(np.float64)
+    codes, distinct = column.factorize()
+    return np.append(classes_of(distinct.tolist(), layout, data), BLANK).take(codes)
+
+
+def classes_of(labels: Sequence[object], layout: Layout, data: DataSettings) -> Indices:
+    """Each label's class. One that is not among declared classes stops the reading."""
+    name, declared = layout.target, declared_classes(data, layout.target)
+    places = {label_key(label): place for place, label in enumerate(layout.classes)}
+    others = places.get(OTHER, UNLISTED)
+    if data.positive is not None:
+        places = dict.fromkeys(map(label_key, (*declared, layout.classes[0])), 0)
+        places, others = places | dict.fromkeys(map(label_key, _positives(data)), 1), 0
+
+    def place_of(label: str) -> int:
+        if label_key(label) in places:
+            return places[label_key(label)]
+        if is_mark(label):
+            return BLANK
+        if declared:
             raise InputError(
-                f"The target {name!r} has the value {label!r}, which is not among its classes "
-                f"({', '.join(classes[:20])}). Correct it, or list it in data.classes."
+                f"The target {name!r} has the value {_display(label)!r}, which is not among its "
+                f"classes ({', '.join(declared[:20])}). Correct it, or list it in data.classes."
             )
-    return Target("classification", classes, np.array([places[label_key(x)] for x in found])[codes])
+        return others
+
+    return np.array([place_of(str(label)) for label in labels], np.int64)
 
 
-def _task(distinct: NDArray[Any], data: DataSettings, *, has_classes: bool) -> Task:
-    if data.task:
-        return data.task
-    if has_classes or data.positive is not None or distinct.dtype.kind not in "iuf":
-        return "classification"
-    few_whole = len(distinct) <= MOST_NUMBERS_AS_CLASSES and not (distinct % 1).any()
-    return "classification" if few_whole or len(distinct) <= 2 else "regression"
+def check_labels(labels_by_file: Mapping[str, set[str]], data: DataSettings, name: str) -> None:
+    """Refuses a positive class that no row has, and files that write one outcome in two ways."""
+    if declared_classes(data, name) or data.task == "regression":
+        return
+    everywhere = sorted({label for labels in labels_by_file.values() for label in labels})
+    for label in _positives(data):
+        if label_key(label) not in map(label_key, everywhere):
+            raise _no_such_class(label, everywhere, name)
+    if len(_positives(data)) > 1:
+        return
+    ways: dict[frozenset[str] | bool, str] = {}
+    for file, labels in labels_by_file.items():
+        keys = frozenset(label_key(label) for label in labels if label == "-" or not is_mark(label))
+        numbers = {bool(NUMBER.fullmatch(key)) for key in keys}
+        if is_pair(keys):
+            ways.setdefault(keys, file)
+        if len(numbers) == 1:
+            ways.setdefault(numbers.pop(), file)
+    for kind in (bool, frozenset):
+        files = [file for way, file in ways.items() if isinstance(way, kind)]
+        if len(files) > 1:
+            first, second = (", ".join(sorted(labels_by_file[file])[:5]) for file in files[:2])
+            raise InputError(
+                f"The target {name!r} is {first} in {files[0]}, but {second} in {files[1]}. Use "
+                "the same labels in every file, or list the positive ones in data.positive."
+            )
 
 
-def _against_the_rest(
-    classes: tuple[str, ...], listed: Sequence[object], name: str
-) -> tuple[tuple[str, ...], dict[str, int]]:
-    keys = [label_key(label) for label in classes]
-    for label in listed:
-        if label_key(label) not in keys:
-            hint = suggest(str(label), classes) or f" It has: {', '.join(classes[:20])}."
-            raise InputError(f"data.positive: the target {name!r} has no class {label!r}.{hint}")
-    positive = {label_key(label) for label in listed}
+def _positives(data: DataSettings) -> tuple[object, ...]:
+    if data.positive is None:
+        return ()
+    return data.positive if isinstance(data.positive, tuple) else (data.positive,)
+
+
+def _against_the_rest(classes: tuple[str, ...], data: DataSettings, name: str) -> tuple[str, str]:
+    positive = {label_key(label) for label in _positives(data)}
+    for label in _positives(data):
+        if label_key(label) not in map(label_key, classes):
+            raise _no_such_class(label, classes, name)
     rest = [label for label in classes if label_key(label) not in positive]
-    if not rest or not positive:
+    if not positive or (not rest and declared_classes(data, name)):
         raise InputError("data.positive must name some of the classes, but not all of them.")
     chosen = " or ".join(label for label in classes if label_key(label) in positive)
-    negative = rest[0] if len(rest) == 1 else f"not {chosen}"
-    return (negative, chosen), {key: int(key in positive) for key in keys}
+    return rest[0] if len(rest) == 1 and rest != [OTHER] else f"not {chosen}", chosen
 
 
-def _too_many_classes(name: str, count: int) -> InputError:
-    return InputError(
-        f"The target {name!r} has {count:,} distinct values, and at most {MAX_CLASSES:,} classes "
-        'are allowed. Choose another target, or for numbers set data.task = "regression".'
-    )
+def _no_such_class(label: object, classes: Sequence[str], name: str) -> InputError:
+    hint = suggest(str(label), classes) or f" It has: {', '.join(classes[:20])}."
+    return InputError(f"data.positive: the target {name!r} has no class {label!r}.{hint}")
 
 
 def _display(value: object) -> str:

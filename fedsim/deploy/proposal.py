@@ -41,7 +41,7 @@ class Proposal(Settings):
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # in a run of format 1, sites split their rows by the public seed
     run: str = Field(pattern=r"^[0-9a-f]{32}$")
     settings: dict[str, Any]
     census: Census

@@ -8,11 +8,11 @@ from flwr.app import Message
 
 from fedsim.clients import messages as wire
 from fedsim.clients.flattening import Form, Part
-from fedsim.clients.masking import stage_of
+from fedsim.clients.ledger import Release
+from fedsim.clients.masking import field_of, stage_of
 from fedsim.clients.scorecard import Scorecard
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal
-from fedsim.dp.events import Gaussian
 from fedsim.plan.plan import Plan
 
 NONCE_BYTES = 16
@@ -28,29 +28,37 @@ def sites_of(plan: Plan, purpose: str, number: int) -> Sequence[int]:
     if purpose == wire.TRAIN:
         return plan.cohorts.eligible(number)
     if purpose == wire.SCALES:
-        return plan.surveyed
+        return sorted(plan.surveyed)
     return [site for site, each in enumerate(plan.sites) if each.held_out_rows]
 
 
 def following(plan: Plan, purpose: str, number: int) -> tuple[str, int] | None:
-    """The sum that comes after this one."""
-    if purpose == wire.SCORE:
+    """The sum that comes after this one, if the plan says."""
+    if purpose != wire.TRAIN:
         return None
     if number < plan.rounds:
         return wire.TRAIN, number + 1
     return None if plan.scenario.privacy.unit == "site" else (wire.SCORE, 0)
 
 
-def cost_of(plan: Plan, site: int, purpose: str) -> Gaussian:
-    costs = plan.sites[site].costs
-    return {wire.TRAIN: costs.round, wire.SCALES: costs.scales, wire.SCORE: costs.score}[purpose]
+def release_for(plan: Plan, request: Message) -> Release:
+    """What answering costs its site. Column discovery is paid for whole, at its first sum."""
+    site, purpose = request.metadata.dst_node_id, request.metadata.message_type
+    costs, number = plan.sites[site].costs, wire.number_of(request)
+    events = {
+        wire.TRAIN: (costs.round,),
+        wire.SCALES: () if number else costs.discovery,
+        wire.SCORE: (costs.score,),
+    }
+    return Release(site, purpose, number, events[purpose])
 
 
 def form_of(plan: Plan, request: Message) -> Form:
     """What the answer to this request must consist of, whatever any site says of its own."""
     purpose, names = request.metadata.message_type, [wire.VALUES]
     if purpose == wire.SCALES:
-        size = sum(query.size for query in plan.scale_queries)
+        asked = field_of(request, "json", str, record=wire.CONFIG)
+        size = sum(each.query.size for each in wire.MEASUREMENTS.validate_json(asked))
     elif purpose == wire.SCORE:
         size = Scorecard.of(plan).size
     else:

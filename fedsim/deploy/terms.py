@@ -8,8 +8,11 @@ from typing import Self
 
 from pydantic import Field
 
+from fedsim.data.loading import deal_rows
 from fedsim.data.population import Layout
+from fedsim.data.samples import layout_of_sample
 from fedsim.data.settings import DataSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.dp.schema import EVERY_OTHER_NUMBER
 from fedsim.errors import InputError
 from fedsim.plan.scenario import Scenario
@@ -24,16 +27,14 @@ _OPEN = {"features", "ignore", "columns"}
 class DataTerms(Settings):
     data: DataSettings
     layout: Layout
-    seed: int = Field(ge=0, lt=2**63)  # of the split into training and held-out rows
+    seed: int = Field(ge=0, lt=2**63)  # of the split of persons, which all sites must share
 
     @classmethod
     def of(cls, scenario: Scenario, layout: Layout | None = None) -> Self:
-        """The layout comes from the scenario's own rows, or else from its declarations."""
+        """The layout comes from the scenario's sample of rows, or else from its declarations."""
         data = scenario.data
         if layout is None and (data.files or data.dataset or data.generate):
-            from fedsim.data.loading import load_population
-
-            layout = load_population(data, scenario.partition, seed=scenario.seed).layout
+            layout = layout_of_sample(deal_rows(data, scenario.partition, Shuffle(seed=0)).pool)
         layout = layout or _declared_layout(data)
         return cls(data=_reading(scenario), layout=layout, seed=scenario.seed)
 
@@ -126,5 +127,5 @@ def _declared_layout(data: DataSettings) -> Layout:
     table = pd.DataFrame([row | {data.target: value} for value in classes or (0.5, 1.5)])
     plain = data.model_copy(update={"site_column": None, "group_column": None, "names": None})
     table = table.assign(**{data.person_column: "someone"} if data.person_column else {})
-    layout = table_pool({"data.columns": table}, plain).layout
+    layout = layout_of_sample(table_pool({"data.columns": table}, plain))
     return layout.model_copy(update={"names": data.names})

@@ -55,10 +55,13 @@ class PrivacyFilter:
             return _ROUNDING
         return 1 / (2 * self.rho * noise_multiplier**2) if noise_multiplier else math.inf
 
+    def affords(self, shares: Sequence[float]) -> bool:
+        return all(share > 0 for share in shares) and math.fsum(shares) <= self.left + _ROUNDING
+
     def pay(self, shares: Sequence[float]) -> None:
         """Takes all the shares, or raises BudgetExceededError and takes none."""
         cost = math.fsum(shares)
-        if not (all(share > 0 for share in shares) and cost <= self.left + _ROUNDING):
+        if not self.affords(shares):
             raise BudgetExceededError(
                 f"A release asked for {cost:.3g} of its allowance, with {self.left:.3g} left."
             )

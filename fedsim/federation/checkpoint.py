@@ -161,3 +161,12 @@ def _checksum(texts: dict[str, str], arrays: Arrays) -> str:
         checksum = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), checksum)
         checksum = zlib.crc32(array.data, checksum)
     return f"{checksum:08x}"
+
+
+def saved_encoder(folder: Path) -> Encoder | None:
+    """The encoder of the folder's checkpoint, if it has one that can be read."""
+    try:
+        with safetensors.safe_open(folder / CHECKPOINT, "np") as file:
+            return Encoder.model_validate_json(file.metadata()["encoder"])
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, OSError):
+        return None

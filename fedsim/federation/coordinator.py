@@ -7,6 +7,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fedsim.clients.journal import Journal
+from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.repair import layer_changes
@@ -36,14 +37,16 @@ def coordinate(
     strategy: Strategy,
     journal: Journal,
     folder: Path | None,
+    encoder: Encoder | None = None,
     held_out_rows: Rows | None = None,
     on_round: OnRound = lambda _: None,
     secure: MakeSecureGrid = SecureGrid,
 ) -> Result:
     """Carries on from the checkpoint in `folder`, if there is one.
 
-    `journal` must hold each release by the time its reply arrives. `held_out_rows` are a
-    simulation's, for exact scores. If the model diverges, the result has the last good one.
+    `journal` must hold each release by the time its reply arrives. The `encoder` and the
+    `held_out_rows`, for exact scores, are a simulation's. If the model diverges, the result has the
+    last good one.
     """
     names, timeout = plan.census.names, plan.scenario.round_timeout
     channel = Channel(grid, plan.aggregation, names=names, timeout=timeout, secure=secure)
@@ -52,7 +55,7 @@ def coordinate(
     spending = Spending(plan, journal)
 
     progress = checkpoints.load(strategy) if checkpoints else None
-    encoder = progress.encoder if progress else agree_on_encoder(plan, channel)
+    encoder = progress.encoder if progress else encoder or agree_on_encoder(plan, channel)
     module = module_of(plan, encoder)
     first_weights = get_weights(module)
     if progress is None:
@@ -61,7 +64,7 @@ def coordinate(
             checkpoints.save(progress, strategy)
     elif progress.weights.shape != first_weights.shape:
         raise InputError(f"The checkpoint in {folder} is of another model than the scenario's.")
-    if plan.scale_queries:
+    if plan.deployed and plan.surveyed:
         channel.encoder_json = encoder.model_dump_json()
     evaluator = Evaluator(held_out_rows, encoder, module) if held_out_rows else None
 
@@ -126,6 +129,7 @@ def _result(
         planned_rounds=plan.rounds,
         completed_rounds=completed,
         partition_reads_labels=bool(scenario.partition and scenario.partition.reads_labels),
+        caveats=wording.caveats(plan, progress.encoder),
         privacy=privacy,
         noised_score=progress.noised_score,
         metrics=final_scores(held_out.predictions, held_out.targets) if held_out else noised,

@@ -18,6 +18,8 @@ from fedsim.errors import InputError
 RUNS = Path("runs")
 LEDGER = "ledger.sqlite"
 CHECKPOINT = "checkpoint.safetensors"
+SCENARIO = "scenario.toml"
+PREPARATION = "preparation.json"
 _LOCK = ".lock"
 
 
@@ -65,7 +67,7 @@ def check_folder(out: Path | None, *, name: str, resume: bool) -> Path | None:
 def _check_free(folder: Path, *, resume: bool) -> None:
     ledger = folder / LEDGER
     tally, is_run = Tally(ledger), ledger.exists()
-    unused = {_LOCK, *([] if tally.read() else [tally.path.name])}
+    unused = {_LOCK, PREPARATION, *([] if tally.read() else [tally.path.name])}
     if (resume and is_run) or all(path.name in unused for path in folder.iterdir()):
         return
     if resume and (tally.read() or (folder / CHECKPOINT).exists()):

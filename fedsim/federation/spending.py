@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import SCALES, SCORE, TRAIN
 from fedsim.dp import accounting
-from fedsim.dp.events import Gaussian, sized_for
+from fedsim.dp.events import Event, Gaussian, sized_for
 from fedsim.federation.result import Masking, Privacy, RoundRecord, SiteRecord, Stage
 from fedsim.plan import wording
 from fedsim.plan.cohorts import survey
@@ -118,8 +118,8 @@ class Spending:
             self._rounds(site) - self._journal.count(site, TRAIN),
         )
         return Spent(
-            spent.scales or (_as_a_run(costs.scales) if site in self._surveyed else ()),
-            _as_a_run((*spent.training, *costs.training_events(unplayed, scales=False))),
+            spent.scales or (costs.discovery if site in self._surveyed else ()),
+            _as_a_run((*spent.training, *costs.training_events(unplayed, discovery=False))),
             spent.score,
         )
 
@@ -179,10 +179,11 @@ class Spending:
     def _if_unmasked(self, units: Sequence[Spent]) -> float:
         """Epsilon against a server that sees each site's own share of the noise, and no more."""
         plan = self._plan
-        sharers = (len(plan.surveyed), plan.cohorts.size, len(self.scorers()))
+        sharers = (len(plan.surveyed) * plan.deployed, plan.cohorts.size, len(self.scorers()))
 
-        def alone(event: object, sites: int) -> Gaussian:
-            assert isinstance(event, Gaussian)
+        def alone(event: Event, sites: int) -> Event:
+            if not (sites and isinstance(event, Gaussian)):
+                return event
             share = plan.aggregation.site_share(sites)
             return replace(event, noise_multiplier=event.noise_multiplier * share)
 

@@ -1,20 +1,21 @@
-"""The two one-off sums of a run: column scales before training, and a held-out score after it."""
+"""A run's sums beside training: column discovery before it, and a held-out score after it."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
-import numpy as np
 from flwr.app import RecordDict
 
 from fedsim.clients.messages import ARRAYS, SCALES, SCORE, VALUES, pack
 from fedsim.clients.scorecard import Scorecard
-from fedsim.data.encoding import Encoder, fit_encoder
+from fedsim.data.encoding import Encoder, find_encoder, unmeasured_encoder
 from fedsim.dp import accounting
+from fedsim.dp.discovery import NoisyCounts
+from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.federation.channel import Channel
 from fedsim.federation.progress import Progress
 from fedsim.federation.result import NoisedScore
+from fedsim.federation.site_sums import SiteSum
 from fedsim.plan.plan import Plan
 
 
@@ -25,23 +26,21 @@ def server_stream(plan: Plan, *labels: str | int) -> SecretStream:
 
 
 def agree_on_encoder(plan: Plan, channel: Channel) -> Encoder:
-    """The encoder, from what is declared and from noised histograms of the other columns."""
-    layout = plan.census.layout
-    if not plan.scale_queries:
-        return fit_encoder(layout, rows=0, answers=(), deviation=0.0)
-    noise = {s: plan.exposure.noise_multiplier(plan.sites[s].costs.scales) for s in plan.surveyed}
+    """A deployment's encoder, from what is declared and from the sites' noisy counts."""
+    layout, sites = plan.census.layout, sorted(plan.surveyed)
+    if not sites:
+        return unmeasured_encoder(layout)
+    noise = {site: plan.discovery_noise(site) for site in sites}
+    total = SiteSum(channel, SCALES, noise, first=0, stream_for=lambda _: SecretStream())
+    counts = NoisyCounts(total, PrivacyFilter(rho=0.5), sites=len(sites))
     try:
-        total, deviation, sites = channel.noisy_total(
-            SCALES, 0, noise, RecordDict(), stream=server_stream(plan, SCALES)
-        )
+        rows = plan.census.units(sites, unit=plan.scenario.privacy.unit)
+        return find_encoder(layout, counts, rows=rows)
     except ProtocolError as error:
         raise TrainingError(
-            f"The columns' scales could not be measured, so no training was done. {error} What "
-            "was released stays charged; start a new run."
+            f"The columns could not be measured, so no training was done. {error} What was "
+            "released stays charged; start a new run."
         ) from None
-    ends = list(accumulate(query.size for query in plan.scale_queries))
-    rows = plan.census.units(sites, unit=plan.scenario.privacy.unit)
-    return fit_encoder(layout, rows=rows, answers=np.split(total, ends[:-1]), deviation=deviation)
 
 
 def noised_score(

@@ -6,6 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from fedsim.data.dealing import Dealing
+from fedsim.data.encoding import undeclared_columns
+from fedsim.data.pool import Doubt
 from fedsim.data.population import Indices, Layout, Population
 from fedsim.errors import InputError
 from fedsim.plan.scenario import Privacy
@@ -19,19 +22,31 @@ class Census(Settings):
     rows: tuple[int, ...]
     held_out_rows: tuple[int, ...]
     layout: Layout
+    # What a simulation finds of the layout under noise. No event may depend on what it finds.
+    discovered: tuple[Doubt, ...] = ()
 
     @classmethod
-    def of(cls, population: Population, privacy: Privacy) -> Self:
-        by_person = privacy.unit == "person"
-        if by_person:
-            check_persons(population, most_sites=privacy.max_sites_per_person)
-        sites = len(population.site_names)
+    def of(cls, rows: Population | Dealing, privacy: Privacy) -> Self:
+        """A population's layout counts as declared. A dealing's has stand-ins for its doubts."""
+        by_person, sites = privacy.unit == "person", len(rows.site_names)
+        if by_person and rows.train.persons is None:
+            raise InputError(
+                'privacy.unit = "person" needs data.person_column, to tell whose row is whose.'
+            )
         return cls(
-            names=population.site_names,
-            rows=tuple(population.train.counts(sites, persons=by_person).tolist()),
-            held_out_rows=tuple(population.test.counts(sites, persons=by_person).tolist()),
-            layout=population.layout,
+            names=rows.site_names,
+            rows=tuple(rows.train.counts(sites, persons=by_person).tolist()),
+            held_out_rows=tuple(rows.test.counts(sites, persons=by_person).tolist()),
+            layout=rows.layout if isinstance(rows, Population) else rows.pool.layout,
+            discovered=() if isinstance(rows, Population) else rows.pool.doubts,
         )
+
+    def with_layout(self, layout: Layout) -> Self:
+        return self.model_copy(update={"layout": layout})
+
+    @property
+    def needs_discovery(self) -> bool:
+        return bool(self.discovered or undeclared_columns(self.layout))
 
     @cached_property
     def trainers(self) -> tuple[int, ...]:
@@ -41,22 +56,6 @@ class Census(Settings):
     def units(self, sites: Sequence[int], *, unit: str) -> int:
         """How many units of privacy these sites train on."""
         return len(sites) if unit == "site" else sum(self.rows[site] for site in sites)
-
-
-def check_persons(population: Population, *, most_sites: int) -> None:
-    """Refuses a simulated world in which the declared facts about persons are false."""
-    train, test = population.train, population.test
-    if train.persons is None or test.persons is None:
-        raise InputError(
-            'privacy.unit = "person" needs data.person_column, to tell whose row is whose.'
-        )
-    if np.isin(test.persons, train.persons).any():
-        raise InputError(
-            "Someone has rows both in a site of data.test_sites and in a site that trains, so "
-            "that site is not held out. Remove it from data.test_sites."
-        )
-    persons, sites = np.r_[train.persons, test.persons], np.r_[train.sites, test.sites]
-    check_sites_per_person(persons, sites, most_sites=most_sites)
 
 
 def check_sites_per_person(persons: Indices, sites: Indices, *, most_sites: int) -> None:

@@ -3,30 +3,39 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from fedsim.dp import accounting
-from fedsim.dp.events import Event, Gaussian, merge
+from fedsim.dp.events import ApproximateDP, Event, Gaussian, merge, sized_for
 from fedsim.plan.scenario import Privacy
 
 # Held-out rows are disjoint from training rows, so their score adds nothing to a site's epsilon
 # while it costs less than the training did. Half leaves room for a site's missed rounds.
 SCORE_SHARE = 0.5
+# Of delta: the chance that discovery names a value which only one unit holds. Unlike the rest of
+# delta that would be a plain leak, so it is kept far below one in a million rows.
+THRESHOLD_SHARE = 1e-5
+
+
+# What column discovery may use: nothing, noisy sums, or thresholds on the values present too.
+Discovery = Literal["none", "sums", "thresholds"]
 
 
 @dataclass(frozen=True)
 class Costs:
-    """What one site books for a round, for its column scales, and for its held-out score."""
+    """What one site books for a round, for column discovery, and for its held-out score."""
 
     round: Gaussian
-    scales: Gaussian
+    discovery: tuple[Event, ...]
     score: Gaussian
 
-    def __post_init__(self) -> None:
-        for name, event in vars(self).items():  # a run shows each site's exact counts
-            object.__setattr__(self, name, replace(event, neighbours="blank"))
+    def __post_init__(self) -> None:  # a run shows each site's exact counts
+        for name in ("round", "score"):
+            object.__setattr__(self, name, replace(getattr(self, name), neighbours="blank"))
+        object.__setattr__(self, "discovery", sized_for("blank", self.discovery))
 
-    def training_events(self, rounds: int, *, scales: bool) -> tuple[Event, ...]:
-        measured = [self.scales] if scales else []
+    def training_events(self, rounds: int, *, discovery: bool) -> tuple[Event, ...]:
+        measured = self.discovery if discovery else ()
         return merge([*measured, replace(self.round, count=self.round.count * rounds)])
 
 
@@ -69,9 +78,9 @@ class Workload:
 
 
 def calibrate_costs(
-    workloads: Sequence[Workload], *, privacy: Privacy, target: float | None, scale_queries: int
+    workloads: Sequence[Workload], *, privacy: Privacy, target: float | None, discovery: Discovery
 ) -> dict[Workload, Costs]:
-    """The least noise at which each workload, with the scales, stays within `target`.
+    """The least noise at which each workload, with discovery, stays within `target`.
 
     With no target, training has the scenario's noise and the rest is sized to what that costs.
     """
@@ -89,26 +98,30 @@ def calibrate_costs(
         least = Gaussian(sampling_rate=rate, noise_multiplier=given, count=steps)
         epsilon = accounting.epsilon([least], delta=delta)
 
-    def unsampled(share: float, count: int) -> Gaussian:
-        if epsilon == math.inf or not count:
-            return Gaussian(noise_multiplier=0.0, count=count)
+    def unsampled(share: float) -> Gaussian:
+        if epsilon == math.inf:
+            return Gaussian(noise_multiplier=0.0)
         noise = accounting.calibrate(
             target_epsilon=max(share * epsilon, 1e-3 if target is None else 0),
             delta=delta,
-            steps=count * exposure.copies,
+            steps=exposure.copies,
         )
-        return Gaussian(noise_multiplier=noise, count=count)
+        return Gaussian(noise_multiplier=noise)
 
-    scales = unsampled(privacy.preprocessing_share, scale_queries)
-    score = unsampled(SCORE_SHARE, 1)
+    found: tuple[Event, ...] = (
+        () if discovery == "none" else (unsampled(privacy.preprocessing_share),)
+    )
+    if discovery == "thresholds" and epsilon < math.inf:
+        found += (ApproximateDP(epsilon=0, delta=THRESHOLD_SHARE * delta),)
+    score = unsampled(SCORE_SHARE)
     noises = [given] * len(distinct)
     if target is not None and target < math.inf:
         noises = accounting.calibrate_many(
-            requests, target_epsilon=target, delta=delta, alongside=exposure.of_person([scales])
+            requests, target_epsilon=target, delta=delta, alongside=exposure.of_person(found)
         )
     return {
         each: Costs(
-            Gaussian(sampling_rate=rate, noise_multiplier=noise, count=each.steps), scales, score
+            Gaussian(sampling_rate=rate, noise_multiplier=noise, count=each.steps), found, score
         )
         for each, (rate, _), noise in zip(distinct, requests, noises, strict=True)
     }

@@ -14,7 +14,7 @@ from typing import Literal
 
 from fedsim.dp.accounting.gaussian import gaussian_noise_for
 
-USUAL_DELTA = 1e-5
+DEFAULT_DELTA = 1e-5  # one that followed from the count of rows would give that count away
 
 # The drift allowed in a weight, and the largest steady learning rate. A linear model's are divided
 # by the square root of its inputs; its regression rate by their number, which bounds the curvature.
@@ -39,6 +39,7 @@ class Facts:
     sites: int
     cohort: int
     features: int  # columns before encoding
+    undeclared: int  # of those, the ones with neither bounds nor categories
     outputs: int
     model: str  # linear, mlp, cnn or factory
     epsilon: float  # inf without DP
@@ -119,13 +120,15 @@ def _noise(facts: Facts) -> float:
     if facts.epsilon == math.inf:
         return 0.0
     units = facts.sites if facts.unit == "site" else facts.rows
-    once = gaussian_noise_for(epsilon=facts.epsilon, delta=USUAL_DELTA)
+    once = gaussian_noise_for(epsilon=facts.epsilon, delta=DEFAULT_DELTA)
     return once * facts.noise_factor * math.sqrt(facts.sites / facts.cohort) / units
 
 
 def _preprocessing_share(facts: Facts, noise: float) -> float:
     """Of epsilon. Gaussian costs add in squares, so a quarter adds only 4% to training's noise."""
-    return _rounded(min(0.35, max(0.15, 3.5 * (noise * math.sqrt(facts.features)) ** 0.5)))
+    return _rounded(
+        min(0.35, max(0.15, 3.5 * (noise * math.sqrt(max(facts.undeclared, 2))) ** 0.5))
+    )
 
 
 def _clarity(facts: Facts, noise: float) -> float:
@@ -186,7 +189,7 @@ def _sampling_rate(facts: Facts, steps: int) -> float:
         return min(0.2, max(256, 16 * facts.cohort) / rows)
     if facts.is_private_per_step:
         # Below a noise multiplier of about 1, sampling saves less noise than it loses rows.
-        once = gaussian_noise_for(epsilon=facts.epsilon, delta=USUAL_DELTA)
+        once = gaussian_noise_for(epsilon=facts.epsilon, delta=DEFAULT_DELTA)
         batch = max(batch, min(rows / (once * math.sqrt(steps)), 8 * examples / steps))
     return 1.0 if batch > rows / 2 else batch / rows
 

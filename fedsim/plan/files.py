@@ -9,12 +9,22 @@ from typing import Any
 from pydantic import BaseModel
 
 from fedsim.errors import InputError, suggest
-from fedsim.plan.scenario import RIVALS, Scenario
+from fedsim.plan.scenario import RIVALS, Scenario, Training
 from fedsim.settings import parse, read_toml
 
 BUNDLED = Path(__file__).parent.parent / "scenarios"
 
 ScenarioSource = str | Path | Mapping[str, Any] | Scenario
+
+
+_PLANNERS_CHOICES = {
+    "training": [
+        key
+        for key, field in Training.model_fields.items()
+        if field.default is None and key not in ("loss", "correction")
+    ],
+    "privacy": ["delta", "clip_norm", "preprocessing_share"],
+}
 
 
 def bundled_names() -> list[str]:
@@ -153,3 +163,18 @@ def _split_key(key: str) -> list[str]:
         name, table = next(iter(table.items()))
         parts.append(name)
     return parts or [key]
+
+
+def with_earlier_choices(scenario: Scenario, earlier: Mapping[str, Any]) -> Scenario:
+    """Fills what the planner would choose from the `earlier` settings of the run being resumed.
+
+    So a run carries on as it began, even under a release whose defaults differ.
+    """
+    chosen = {"rounds": scenario.rounds or earlier.get("rounds")}
+    for section, keys in _PLANNERS_CHOICES.items():
+        given, stored = getattr(scenario, section), earlier.get(section, {})
+        for key in keys:
+            alike = next((pair for pair in RIVALS[section] if key in pair), (key,))
+            if key in stored and all(getattr(given, each) is None for each in alike):
+                chosen[f"{section}.{key}"] = stored[key]
+    return load_scenario(scenario, chosen)

@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.dp.events import Event
-from fedsim.dp.queries import Query
+from fedsim.dp.events import Event, Gaussian
 from fedsim.dp.sgd.settings import OptimiserSettings, StepPlan, learning_rates
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.census import Census
@@ -46,8 +45,8 @@ class Plan:
     sites: tuple[SitePlan, ...]
     cohorts: Cohorts
     aggregation: Aggregation
-    scale_queries: tuple[Query, ...]
-    surveyed: tuple[int, ...]  # the sites that answer them
+    surveyed: frozenset[int]  # the sites whose rows column discovery reads, if there is any
+    deployed: bool  # so that the sites answer discovery's sums, where a simulation has all the rows
     rounds: int
     delta: float
     reproducible: bool
@@ -97,10 +96,16 @@ class Plan:
     def _schedules(self) -> dict[int, NDArray[np.float64]]:
         return {}
 
+    def discovery_noise(self, site: int) -> float:
+        """The noise that a deployed site adds to a count which takes its whole allowance."""
+        booked = self.sites[site].costs.discovery[0]
+        assert isinstance(booked, Gaussian)
+        return self.exposure.noise_multiplier(booked)
+
     def planned_events(self, site: int) -> tuple[Event, ...]:
         """What the site's training rows will have cost if it misses no round."""
         plan = self.sites[site]
-        return plan.costs.training_events(plan.rounds, scales=site in self.surveyed)
+        return plan.costs.training_events(plan.rounds, discovery=site in self.surveyed)
 
     @cached_property
     def settings_digest(self) -> str:

@@ -1,21 +1,17 @@
 """Makes the plan from a scenario and the public facts about its data."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 
-from fedsim.data.encoding import scale_queries
-from fedsim.dp import accounting
-from fedsim.dp.queries import Query
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts, survey
-from fedsim.plan.costs import Costs, Exposure, Workload, calibrate_costs
+from fedsim.plan.costs import Costs, Discovery, Exposure, Workload, calibrate_costs
 from fedsim.plan.plan import Plan, SitePlan
-from fedsim.plan.resolve import DEFAULT_EPSILON, aggregation_of, cohort_size_of, resolve
+from fedsim.plan.resolve import aggregation_of, cohort_size_of, resolve
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.weightings import SiteFacts, weigh
 
@@ -25,9 +21,17 @@ Batching = tuple[float, int]  # the sampling rate, and the steps in a round
 
 
 def make_plan(
-    scenario: Scenario, census: Census, *, reproducible: bool = False, deployed: bool = False
+    scenario: Scenario,
+    census: Census,
+    *,
+    reproducible: bool = False,
+    deployed: bool = False,
+    thresholds: bool = True,
 ) -> Plan:
-    """Raises InputError for whatever is wrong with the settings. Nothing is read or spent."""
+    """Raises InputError for whatever is wrong with the settings. Nothing is read or spent.
+
+    With `thresholds`, a simulation's column discovery gets a sliver of delta to name values by.
+    """
     aggregation = aggregation_of(scenario, census, deployed=deployed)
     scenario = resolve(scenario, census, aggregation)
     assert scenario.rounds is not None and scenario.privacy.delta is not None
@@ -37,12 +41,15 @@ def make_plan(
         seed=scenario.seed,
         secret_rate=scenario.strategy.fraction if scenario.secret_cohorts else None,
     )
-    surveyed = survey(cohorts.candidates, seed=scenario.seed)
-    queries = _scale_queries(scenario, census, aggregation, surveyed)
+    surveyed, discovery = _discovery(
+        census, scenario.seed, deployed=deployed, thresholds=thresholds
+    )
+    if surveyed and deployed:
+        aggregation.check(len(surveyed))
 
     rounds = cohorts.rounds_by_site(scenario.rounds)
     batching = _batching(scenario, census)
-    costs = _costs(scenario, census, _workloads(scenario, batching, rounds), len(queries))
+    costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery)
     steps = _step_plans(scenario, aggregation, cohorts.size, batching, costs)
     facts = [
         SiteFacts(name, rows, *batches, cost.round.noise_multiplier)
@@ -70,28 +77,22 @@ def make_plan(
         ),
         cohorts=cohorts,
         aggregation=aggregation,
-        scale_queries=queries,
-        surveyed=surveyed if queries else (),
+        surveyed=frozenset(surveyed),
+        deployed=deployed,
         rounds=scenario.rounds,
         delta=scenario.privacy.delta,
         reproducible=reproducible,
     )
 
 
-def _scale_queries(
-    scenario: Scenario, census: Census, aggregation: Aggregation, surveyed: tuple[int, ...]
-) -> tuple[Query, ...]:
-    privacy, noise = scenario.privacy, 0.0
-    assert privacy.delta is not None and privacy.preprocessing_share is not None
-    rows = census.units(surveyed, unit=privacy.unit)
-    if not scale_queries(census.layout, rows=rows):
-        return ()
-    aggregation.check(len(surveyed))
-    if privacy.epsilon != math.inf:
-        epsilon = privacy.preprocessing_share * (privacy.epsilon or DEFAULT_EPSILON)
-        noise = accounting.calibrate(target_epsilon=epsilon, delta=privacy.delta)
-    noise *= aggregation.noise_factor(len(surveyed))
-    return scale_queries(census.layout, rows=rows, noise=noise)
+def _discovery(
+    census: Census, seed: int, *, deployed: bool, thresholds: bool
+) -> tuple[tuple[int, ...], Discovery]:
+    if not census.needs_discovery:
+        return (), "none"
+    if deployed:
+        return survey(census.trainers, seed=seed), "sums"
+    return census.trainers, "thresholds" if thresholds else "sums"
 
 
 def _needs_one_rate(scenario: Scenario) -> bool:
@@ -135,7 +136,7 @@ def _workloads(
 
 
 def _costs(
-    scenario: Scenario, census: Census, workloads: list[Workload], queries: int
+    scenario: Scenario, census: Census, workloads: list[Workload], discovery: Discovery
 ) -> list[Costs]:
     privacy = scenario.privacy
     own_targets = privacy.site_epsilon if privacy.clip_norm else {}  # none when DP is off
@@ -144,7 +145,7 @@ def _costs(
     for target, workload in zip(targets, workloads, strict=True):
         by_target[target].append(workload)
     costs = {
-        target: calibrate_costs(group, privacy=privacy, target=target, scale_queries=queries)
+        target: calibrate_costs(group, privacy=privacy, target=target, discovery=discovery)
         for target, group in by_target.items()
     }
     return [costs[target][workload] for target, workload in zip(targets, workloads, strict=True)]

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypeVar
 
+from fedsim.data.population import Layout
+from fedsim.dp.schema import EVERY_OTHER_NUMBER
 from fedsim.errors import InputError, suggest
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.census import Census
-from fedsim.plan.defaults import Facts, Recipe, recommend
+from fedsim.plan.defaults import DEFAULT_DELTA, Facts, Recipe, recommend
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
 
@@ -49,12 +52,18 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
     _check_privacy(scenario)
     if scenario.privacy.unit == "site" or scenario.one_step_a_round:
         _check_summed(scenario)
-    recipe = recommend(_facts(scenario, census, aggregation))
+    facts = _facts(scenario, census, aggregation)
+    if "classes" in census.discovered:
+        # Events that are composed as a whole must be fixed before the first of them answers.
+        fixed = recommend(replace(facts, outputs=2))
+        schedule = {key: getattr(fixed, key) for key in ("rounds", "local_steps", "sampling_rate")}
+        facts = replace(facts, **schedule)
+    recipe = recommend(facts)
     return scenario.model_copy(
         update={
             "rounds": scenario.rounds or recipe.rounds,
             "training": _training(scenario, recipe),
-            "privacy": _privacy(scenario, census, recipe),
+            "privacy": _privacy(scenario, recipe),
             "secure_aggregation": _fill(scenario.secure_aggregation, enabled=aggregation.masked),
         }
     )
@@ -78,6 +87,9 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Fact
         sites=len(census.trainers),
         cohort=cohort,
         features=census.layout.feature_count,
+        undeclared=0
+        if EVERY_OTHER_NUMBER in census.layout.declared
+        else len(census.layout.columns.keys() - _described(census.layout)),
         outputs=census.layout.outputs,
         model="factory" if scenario.model.factory else str(scenario.model.kind),
         epsilon=privacy.epsilon or DEFAULT_EPSILON,
@@ -93,6 +105,10 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Fact
         clip_norm=privacy.clip_norm,
         fixed_noise=privacy.noise_multiplier is not None,
     )
+
+
+def _described(layout: Layout) -> set[str]:
+    return {name for name, each in layout.declared.items() if each.bounds or each.categories}
 
 
 def _training(scenario: Scenario, recipe: Recipe) -> Settings:
@@ -126,15 +142,13 @@ def _training(scenario: Scenario, recipe: Recipe) -> Settings:
     )
 
 
-def _privacy(scenario: Scenario, census: Census, recipe: Recipe) -> Settings:
+def _privacy(scenario: Scenario, recipe: Recipe) -> Settings:
     privacy = scenario.privacy
     if privacy.noise_multiplier is None:
         privacy = _fill(privacy, epsilon=DEFAULT_EPSILON)
-    rows = sum(census.rows) + sum(census.held_out_rows)
-    units = len(census.names) if privacy.unit == "site" else rows
     privacy = _fill(
         privacy,
-        delta=min(1e-5, 0.1 / units),
+        delta=DEFAULT_DELTA,
         clip_norm=recipe.clip_norm,
         preprocessing_share=recipe.preprocessing_share,
     )

@@ -142,13 +142,14 @@ class Privacy(Settings):
         default=None,
         gt=0,
         lt=1,
-        description="By default the smaller of 1e-5 and a tenth of one over the count of units.",
+        description="The chance that the bound by epsilon fails: 1e-5 by default.",
     )
     clip_norm: float | None = Field(
         default=None, ge=1e-6, le=1e6, description="The most that one unit adds to a step."
     )
     unit: Literal["record", "person", "site"] = Field(
-        default="record", description="What is protected."
+        default="record",
+        description="What is protected. With a data.person_column it is a person by default.",
     )
     noise: Literal["local", "shared", "central"] = Field(
         default="local",
@@ -162,7 +163,7 @@ class Privacy(Settings):
         default={}, description="A target of their own for named sites, under local noise."
     )
     max_sites_per_person: int = Field(
-        default=1, ge=1, le=100, description="At how many sites one person may have rows."
+        default=1, ge=1, le=100, description="At how many sites one person's rows count."
     )
     clip_quantile: float | None = Field(
         default=None,
@@ -175,7 +176,7 @@ class Privacy(Settings):
         default=None,
         gt=0,
         le=0.9,
-        description="The share of epsilon for measuring undeclared columns.",
+        description="The share of epsilon for finding what was not declared.",
     )
     budget: str | None = Field(
         default=None,
@@ -248,7 +249,7 @@ class Scenario(Settings):
         default=0,
         ge=0,
         lt=2**63,
-        description="Fixes the public choices: split, partition, first weights, cohorts, faults.",
+        description="Fixes the public choices: first weights, cohorts, faults and generated rows.",
     )
     round_timeout: float = Field(
         default=3600.0,
@@ -283,6 +284,15 @@ class Scenario(Settings):
         """Whether cohorts are secret Poisson samples, which only a trusted server can draw."""
         privacy = self.privacy
         return privacy.unit == "site" and privacy.noise == "central" and self.strategy.fraction < 1
+
+    @model_validator(mode="after")
+    def _protect_named_persons(self) -> Self:
+        if self.data.person_column and "unit" not in self.privacy.model_fields_set:
+            given = {key: getattr(self.privacy, key) for key in self.privacy.model_fields_set}
+            # It stays unset, so that it follows the column if that is later overridden.
+            privacy = Privacy.model_construct(set(given), **given, unit="person")
+            object.__setattr__(self, "privacy", privacy)
+        return self
 
     @model_validator(mode="after")
     def _refuse_rivals(self) -> Self:

@@ -36,7 +36,7 @@ def trained_unit(plan: Plan, site: Spent) -> Spent:
     if exposure.copies == exposure.sensitivity == 1:
         return Spent(site.scales, site.training)
     # All sites then make the same releases, so none of the person's has made more than the most.
-    scales = exposure.of_person([plan.sites[0].costs.scales])
+    scales = exposure.of_person(plan.sites[0].costs.discovery)
     if exposure.copies > 1:
         return Spent(scales, exposure.of_person(site.training))
     rounds = (
@@ -64,7 +64,7 @@ def kinds_of_unit(plan: Plan, sites: Iterable[Spent]) -> list[Spent]:
 
 def planned_units(plan: Plan) -> list[Spent]:
     """The kinds of unit, if no site misses a round."""
-    surveyed, scored = set(plan.surveyed), plan.scenario.privacy.unit != "site"
+    surveyed, scored = plan.surveyed, plan.scenario.privacy.unit != "site"
     distinct = {
         (site.costs, site.rounds, number in surveyed, scored and site.held_out_rows > 0)
         for number, site in enumerate(plan.sites)
@@ -73,8 +73,8 @@ def planned_units(plan: Plan) -> list[Spent]:
         plan,
         (
             Spent(
-                (costs.scales,) if measured else (),
-                costs.training_events(rounds, scales=False),
+                costs.discovery if measured else (),
+                costs.training_events(rounds, discovery=False),
                 (costs.score,) if held_out else (),
             )
             for costs, rounds, measured, held_out in distinct

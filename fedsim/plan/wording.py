@@ -1,5 +1,6 @@
 """A plan's guarantee in plain words, for the terminal, the result and the pages alike."""
 
+from fedsim.data.encoding import Encoder
 from fedsim.plan.plan import Plan
 
 _UNITS = {
@@ -48,6 +49,21 @@ def holds_against(plan: Plan) -> str:
     return (
         f"Anyone who sees the model, but not the server, which is trusted to add the noise.{secret}"
     )
+
+
+def caveats(plan: Plan, encoder: Encoder) -> tuple[str, ...]:
+    """What else a reader of this run's guarantee must know."""
+    if encoder.format == 1:
+        return (
+            "This run began under fedsim 0.1.0, which read the kinds and classes without noise and "
+            "split the rows by the seed. The guarantee starts after that.",
+        )
+    if plan.surveyed and not plan.deployed and plan.scenario.privacy.noise != "central":
+        return (
+            "This was a simulation, which holds all the rows. It found what was not declared of "
+            "the columns in one place, with that noise added once and charged to every site.",
+        )
+    return ()
 
 
 def architecture(plan: Plan) -> str:

@@ -75,11 +75,11 @@ def show_plan(plan: Plan, *, epsilon: float) -> None:
         f"Model: {wording.architecture(plan)}; {training.optimizer} at a rate of "
         f"{training.learning_rate:.3g}; clip norm {plan.scenario.privacy.clip_norm}."
     )
-    if plan.scale_queries and plan.noised:
-        scales = accounting.epsilon([plan.sites[plan.surveyed[0]].costs.scales], delta=plan.delta)
+    if plan.surveyed and plan.noised:
+        events = plan.sites[min(plan.surveyed)].costs.discovery
         console.print(
-            f"Each epsilon includes measuring {len(plan.scale_queries)} undeclared columns, which "
-            f"alone costs {scales:.3f}."
+            "Each epsilon includes finding what was not declared of the columns, which alone "
+            f"costs {accounting.epsilon(events, delta=plan.delta):.3f}."
         )
     if reason := wording.not_private_because(plan):
         console.print(f"NOT PRIVATE. {reason}")

@@ -1,6 +1,5 @@
 """A party's rows, and the private part of the model that it fits on them."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,12 +7,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsim.data.encoding import Encoder, fit_encoder, scale_queries
+from fedsim.data.encoding import Encoder, find_encoder
 from fedsim.data.population import Indices, Layout
 from fedsim.data.splits import Keys
+from fedsim.dp.discovery import TableCounts
 from fedsim.dp.floats import Floats
 from fedsim.dp.privacy_filter import PrivacyFilter
-from fedsim.dp.queries import CodedTable
 from fedsim.dp.queries.sums import BETWEEN_CELLS
 from fedsim.dp.randomness import SecretStream
 from fedsim.settings import Settings
@@ -50,25 +49,9 @@ def places_of(keys: Keys, among: Keys) -> Indices:
 def measure_encoder(
     layout: Layout, table: pd.DataFrame, privacy_filter: PrivacyFilter, stream: SecretStream
 ) -> Encoder:
-    cost = {"sensitivity": BETWEEN_CELLS.l2, "share": mechanisms.SCALES_SHARE}
-    queries = scale_queries(
-        layout, rows=len(table), noise=mechanisms.deviation_of(privacy_filter, **cost)
-    )
-    cost["sensitivity"] = math.hypot(*(query.replacement_sensitivity.l2 for query in queries))
-    rows = CodedTable(table)
-    exact = [query.steps(rows)[0] for query in queries]
-    noised = (
-        mechanisms.release(np.concatenate(exact), privacy_filter, stream, **cost)
-        if exact
-        else np.empty(0)
-    )
-    answers = np.split(noised, np.cumsum([query.size for query in queries], dtype=int))[:-1]
-    return fit_encoder(
-        layout,
-        rows=len(table),
-        answers=answers,
-        deviation=mechanisms.deviation_of(privacy_filter, **cost),
-    )
+    privacy_filter.pay([mechanisms.SCALES_SHARE])
+    rho = privacy_filter.rho * mechanisms.SCALES_SHARE / BETWEEN_CELLS.l2**2
+    return find_encoder(layout, TableCounts(table, PrivacyFilter(rho=rho), stream), rows=len(table))
 
 
 def encode(encoder: Encoder, table: pd.DataFrame) -> NDArray[Any]:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.data.discovery import exact_layout
 from fedsim.data.options import ReadingOptions
+from fedsim.data.pool import Pool, declared_layout, has_target
 from fedsim.data.population import Layout
 from fedsim.data.reading import find_column, kind_of, read_table
 from fedsim.data.reading.names import match_column
@@ -16,7 +18,7 @@ from fedsim.data.reading.tables import Source
 from fedsim.data.settings import DataSettings
 from fedsim.data.splits import Keys, keys_of
 from fedsim.data.tables import PREPARED
-from fedsim.data.targets import read_target
+from fedsim.dp.cells import RawTable
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import EVERY_OTHER_NUMBER
@@ -172,13 +174,13 @@ def _targets(column: "pd.Series[float]", data: DataSettings) -> tuple[Floats, tu
     known = (column.notna() & ~column.isin([np.inf, -np.inf])).to_numpy()
     if not known.any() or kind_of(column) == "date":
         raise InputError(f"The target {column.name!r} has no numbers or classes. Choose another.")
-    codes, distinct = column[known].factorize()
-    found = read_target(np.asarray(distinct), codes, name=str(column.name), data=data)
+    raw, name = RawTable.of(column.to_frame()), str(column.name)
+    pool = Pool(np.empty((len(raw), 0)), raw, declared_layout(data, target=name), data)
+    found = exact_layout(pool)
     if len(found.classes) > 2:
         raise InputError(
             f"The target {column.name!r} has {len(found.classes)} classes, and a vertical model "
             "takes two. Name the --positive ones, or for a quantity pass --task regression."
         )
-    targets = np.full(len(column), np.nan)
-    targets[known] = found.values
-    return targets, found.classes
+    targets = pool.targets_by(found)
+    return np.where(has_target(targets), targets, np.nan), found.classes

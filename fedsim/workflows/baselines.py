@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.data.dealing import Dealing
 from fedsim.data.population import Indices, Population, Rows
 from fedsim.errors import InputError, suggest
 from fedsim.plan.files import load_scenario
@@ -100,20 +101,22 @@ def _at_one_site(rows: Rows) -> tuple[Rows, Indices]:
     return replace(rows, sites=np.zeros(len(rows), np.int64)), order
 
 
-def thinned(population: Population, fraction: float, *, seed: int) -> Population:
+def thinned(dealing: Dealing, fraction: float) -> Dealing:
     """That share of each site's training rows, or people, and at least one; the same held out.
 
     A smaller share is part of a larger one, and the choice reads no value.
     """
     if fraction == 1:
-        return population
-    rows = population.train
+        return dealing
+    rows, shuffle = dealing.train, dealing.shuffle
     starts = np.ones(len(rows), bool)
     if rows.persons is not None:
         starts[1:] = (np.diff(rows.sites) != 0) | (np.diff(rows.persons) != 0)
     sites = rows.sites[starts]
-    order = np.lexsort((np.random.default_rng([seed, *b"thin"]).random(len(sites)), sites))
+    public = np.random.default_rng([shuffle.seed, *b"thin"]).random(len(sites))
+    lots = shuffle.lots("thin", len(sites))
+    order = np.lexsort((public if lots is None else lots, sites))
     ranks = np.empty(len(sites), np.int64)
     ranks[order] = np.arange(len(sites)) - sites.searchsorted(sites)
     kept = ranks < np.maximum(1, np.round(fraction * np.bincount(sites)))[sites]
-    return replace(population, train=rows.take(np.flatnonzero(kept[np.cumsum(starts) - 1])))
+    return replace(dealing, train=rows.take(np.flatnonzero(kept[np.cumsum(starts) - 1])))

@@ -77,7 +77,8 @@ def load_checkable(source: ScenarioSource, overrides: Mapping[str, Any] | None =
 
 def check(scenario: ScenarioSource, overrides: Mapping[str, Any] | None = None) -> Outcome:
     """Runs the scenario with noise from its seed, and writes nothing."""
-    from fedsim.workflows.study import execute, prepare
+    from fedsim.workflows.preparation import prepare
+    from fedsim.workflows.study import execute
 
     loaded, started = load_checkable(scenario, overrides), time.perf_counter()
     try:

@@ -18,7 +18,7 @@ from fedsim.errors import InputError, TrainingError
 from fedsim.federation.folder import LEDGER, claim_folder, write_atomically
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan.faults import Faults
-from fedsim.plan.files import ScenarioSource, load_scenario
+from fedsim.plan.files import ScenarioSource, load_scenario, with_earlier_choices
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Engine, Scenario
@@ -118,6 +118,7 @@ def propose(
         earlier = None
         if folder and (folder / FILE_NAME).exists():
             earlier = read_json(Proposal, folder / FILE_NAME)
+            scenario = with_earlier_choices(scenario, earlier.settings)
         courier = courier or stack.enter_context(_flower(coordinator))
         sites = RemoteSites(federation, coordinator.signing_key, courier, patience=patience)
         census = earlier.census if earlier else sites.census(layout)

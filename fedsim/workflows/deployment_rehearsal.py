@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.loading import by_site_name, load_population
+from fedsim.data.dealing import Dealing
+from fedsim.data.loading import by_site_name, deal_rows
 from fedsim.data.population import Population, Rows
+from fedsim.data.samples import layout_of_sample
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
-from fedsim.data.splits import hold_out_rows
 from fedsim.deploy.address import LOOPBACK, free_port
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.flower.environment import QUIET
@@ -49,7 +50,8 @@ def cast(
     scenario: Scenario, folder: Path, *, policy: Mapping[str, Any] | None = None, runs: int = 1
 ) -> Cast:
     """Sets a federation up under `folder`. Each site's policy and budget allow just these runs."""
-    population = load_population(scenario.data, scenario.partition, seed=scenario.seed)
+    dealing = deal_rows(scenario.data, scenario.partition, Shuffle.fresh(scenario.seed))
+    population = dealing.population(layout_of_sample(dealing.pool))
     names = population.site_names
     if len(names) > MOST_SITES:
         raise InputError(
@@ -63,9 +65,9 @@ def cast(
         tables = list(by_site_name(data.files).values())
     else:
         layout = layout.model_copy(update={"names": None})
-        data = _data_for_copies(data, population)
+        data = _data_for_copies(data, population, _held_out_share(data, dealing))
         scenario = scenario.model_copy(update={"data": data, "partition": None})
-        tables = [_copy(population, site, scenario, folder) for site in range(len(names))]
+        tables = [_copy(population, site, folder) for site in range(len(names))]
     terms = DataTerms.of(scenario, layout)
     sites = [
         SiteFolder.create(
@@ -158,7 +160,7 @@ def _policy_for(plan: Plan, data: DataSettings) -> dict[str, Any]:
     }
 
 
-def _data_for_copies(data: DataSettings, population: Population) -> DataSettings:
+def _data_for_copies(data: DataSettings, population: Population, held_out: float) -> DataSettings:
     layout = population.layout
     if layout.array and population.train.persons is not None and not layout.feature_columns:
         raise InputError("A site's arrays cannot say whose row is whose. Use a table.")
@@ -168,36 +170,28 @@ def _data_for_copies(data: DataSettings, population: Population) -> DataSettings
         classes=layout.classes or None,
         columns=layout.declared,
         person_column=None if population.train.persons is None else PERSON,
-        test_fraction=_held_out_share(data, population),
+        test_fraction=held_out,
         test_sites=data.test_sites,
     )
 
 
-def _held_out_share(data: DataSettings, population: Population) -> float:
+def _held_out_share(data: DataSettings, dealing: Dealing) -> float:
     """The scenario's, unless its source came with test rows of its own."""
-    train, test = population.train, population.test
-    if train.persons is not None or data.test_sites:
-        return data.test_fraction
-    owners, names = np.concatenate([train.sites, test.sites]), population.site_names
-    usual = hold_out_rows(owners, names, fraction=data.test_fraction, shuffle=Shuffle(seed=0)).sum()
-    return data.test_fraction if usual == len(test) else len(test) / len(owners)
+    pool = dealing.pool
+    return data.test_fraction if pool.test_rows is None else pool.test_rows / len(pool)
 
 
-def _copy(population: Population, site: int, scenario: Scenario, folder: Path) -> Path:
-    """Writes a site's rows, in an order in which it holds out those that a simulation does."""
+def _copy(population: Population, site: int, folder: Path) -> Path:
     import pandas as pd
 
-    layout, name = population.layout, population.site_names[site]
+    layout = population.layout
     parts: list[Rows] = [rows.of_sites([site]) for rows in (population.train, population.test)]
-    owners, fraction = np.zeros(sum(map(len, parts)), np.int64), scenario.data.test_fraction
-    held = hold_out_rows(owners, [name], fraction=fraction, shuffle=Shuffle(seed=scenario.seed))
-    order = np.argsort(np.argsort(held, kind="stable"))
     if not layout.feature_columns:
         path = folder / f"site{site}.npz"
-        targets = np.concatenate([rows.targets for rows in parts])[order]
+        targets = np.concatenate([rows.targets for rows in parts])
         np.savez(
             path,
-            features=np.concatenate([rows.features for rows in parts])[order],
+            features=np.concatenate([rows.features for rows in parts]),
             targets=np.array(layout.classes)[targets] if layout.classes else targets,
         )
         return path
@@ -206,5 +200,5 @@ def _copy(population: Population, site: int, scenario: Scenario, folder: Path) -
         for rows in parts
     ]
     path = folder / f"site{site}.parquet"
-    pd.concat(tables, ignore_index=True).take(order).to_parquet(path, index=False)
+    pd.concat(tables, ignore_index=True).to_parquet(path, index=False)
     return path

@@ -11,8 +11,8 @@ import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.messages import CONFIG, MEASURE
-from fedsim.clients.querying import MEASUREMENTS, QuerySites
+from fedsim.clients.messages import CONFIG, MEASURE, MEASUREMENTS
+from fedsim.clients.querying import QuerySites
 from fedsim.data.population import Indices
 from fedsim.data.site_tables import SiteTables
 from fedsim.dp.events import Event, Neighbours

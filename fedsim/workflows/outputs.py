@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from fedsim.data.population import Rows
 from fedsim.errors import InputError, TrainingError
-from fedsim.federation.folder import write_atomically
+from fedsim.federation.folder import SCENARIO, write_atomically
 from fedsim.federation.result import Result
 from fedsim.plan.files import plain_values
 from fedsim.plan.plan import Plan
@@ -16,7 +16,7 @@ from fedsim.plan.plan import Plan
 
 def write_scenario(folder: Path, plan: Plan) -> None:
     """The scenario with every default filled in. Running it again makes the same plan."""
-    write_atomically(folder / "scenario.toml", tomli_w.dumps(plain_values(plan.scenario)).encode())
+    write_atomically(folder / SCENARIO, tomli_w.dumps(plain_values(plan.scenario)).encode())
 
 
 def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None = None) -> None:

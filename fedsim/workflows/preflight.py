@@ -1,5 +1,6 @@
 """Checks that need more than the plan, made before any worker starts or anything is spent."""
 
+import math
 import socket
 from collections.abc import Iterable
 from contextlib import closing
@@ -7,11 +8,8 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import numpy as np
-
 from fedsim.clients.journal import Journal
-from fedsim.data.encoding import fit_encoder
-from fedsim.data.encoding.fitting import widest_input
+from fedsim.data.encoding import undeclared_columns, unmeasured_encoder
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget, Charge
 from fedsim.dp.budget.rules import Amount
@@ -38,20 +36,18 @@ def preflight(plan: Plan) -> None:
     }.items():
         if plugin is not None and not callable(load_object(plugin)):
             raise InputError(f"{key} must name a function, not {plugin!r}.")
-    if model.weights and plan.scale_queries:
+    if model.weights and undeclared_columns(plan.census.layout):
         raise InputError(
             "model.weights fit one encoding of the columns, but undeclared columns are encoded "
             "anew in each run. Declare bounds or categories for all in [data.columns]."
         )
-    layout = plan.census.layout
-    model.dense_weights(widest_input(layout, rows=sum(plan.census.rows)), layout.outputs)
+    widest = unmeasured_encoder(plan.census.layout, rows=sum(plan.census.rows))
+    model.dense_weights(math.prod(widest.input_shape), widest.outputs)
     own_parts = (model.factory, model.weights, model.frozen, scenario.training.loss)
     if any(own_parts) or model.kind == "cnn" or scenario.engine.device != "cpu":
         from fedsim.plan.learner import check_learner
 
-        # The true encoder comes from noised sums. One from no rows has a plausible width.
-        blank = [np.zeros(query.size) for query in plan.scale_queries]
-        check_learner(plan, fit_encoder(layout, rows=1, answers=blank, deviation=1e6))
+        check_learner(plan, widest)
 
 
 def check_start(plan: Plan, *, out: Path | None, resume: bool, save: bool = True) -> None:

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from fedsim.data.population import Population
 from fedsim.errors import InputError
 from fedsim.plan.files import load_scenario
 from fedsim.plan.scenario import Scenario
@@ -48,7 +49,9 @@ def run(
     `model` is a built-in kind or a function that returns an `nn.Module`, and `strategy` a name or
     a Flower `Strategy`. `overrides` sets any key, such as `{"training.batch_size": 32}`.
     """
-    from fedsim.workflows.study import execute, prepare
+    from fedsim.federation.folder import check_folder
+    from fedsim.workflows.preparation import prepare
+    from fedsim.workflows.study import execute
 
     is_kind = isinstance(model, str) and ":" not in model
     shorthands = {
@@ -71,8 +74,11 @@ def run(
         epsilon=epsilon,
         overrides={**given, **(overrides or {})},
     )
-    study = prepare(loaded, supplied, reproducible=reproducible)
+    if isinstance(supplied, Population):
+        raise InputError("A Population's kinds and classes were read for free. Pass its source.")
     folder = None if out is None else Path(out)
+    earlier = check_folder(folder, name=loaded.name, resume=resume)
+    study = prepare(loaded, supplied, reproducible=reproducible, earlier=earlier)
     if not progress:
         return execute(study, out=folder, resume=resume)
     from fedsim.report.terminal import live_progress

@@ -1,52 +1,28 @@
-"""A simulation in two steps: `prepare` checks and plans it, and `execute` spends and trains."""
+"""Runs a prepared simulation: spends, trains and writes its folder."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from flwr.serverapp import Grid
 
 from fedsim.clients.journal import Journal
+from fedsim.clients.ledger import Entries, Release
+from fedsim.clients.messages import SCALES
 from fedsim.clients.study import StudySites
 from fedsim.data.fingerprint import fingerprint
-from fedsim.data.loading import load_population
-from fedsim.data.population import Population
 from fedsim.engines.launch import open_engine
 from fedsim.federation.faulty_grid import FaultyGrid
 from fedsim.federation.folder import LEDGER, claim_folder
 from fedsim.federation.giveaways import giveaway_notes
 from fedsim.federation.result import Result, RoundRecord
-from fedsim.plan.census import Census
 from fedsim.plan.plan import Plan
-from fedsim.plan.planner import make_plan
-from fedsim.plan.scenario import Scenario
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
 from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
-from fedsim.workflows.preflight import charge_budget, check_start, preflight
-
-
-@dataclass(frozen=True)
-class Study:
-    plan: Plan
-    population: Population
-
-
-def prepare(scenario: Scenario, data: Any = None, *, reproducible: bool = False) -> Study:
-    """Reads the rows and makes the plan. Every mistake in the settings is raised here.
-
-    `data` takes the place of the scenario's source: a Population, or what `load_population` takes.
-    """
-    population = data
-    if not isinstance(data, Population):
-        seed = scenario.seed
-        population = load_population(scenario.data, scenario.partition, seed=seed, supplied=data)
-    plan = make_plan(scenario, Census.of(population, scenario.privacy), reproducible=reproducible)
-    preflight(plan)
-    return Study(plan, population)
+from fedsim.workflows.preflight import charge_budget, check_start
+from fedsim.workflows.preparation import Study
 
 
 def execute(
@@ -63,10 +39,12 @@ def execute(
     listeners = [each for each in (on_round, load_object(scenario.callback)) if each]
     strategy = strategy_of(plan)
     check_start(plan, out=out, resume=resume, save=save)
+    encoder = study.encoder
     with ExitStack() as stack:
         folder = None
         if save:
             folder = stack.enter_context(claim_folder(out, name=scenario.name, resume=resume))
+            study.keep(folder)
         # Rows are held out by position, so other rows or another order must not continue a run.
         identity = plan.settings_digest + (fingerprint(population) if save else "")
         journal = Journal(folder and folder / LEDGER, plan=identity, replays=plan.reproducible)
@@ -77,12 +55,14 @@ def execute(
             from fedsim.federation.coordinator import coordinate
 
             charge_budget(plan, journal)  # last, once nothing else can refuse the run
+            _book_discovery(plan, journal)
             result = coordinate(
                 plan,
                 FaultyGrid(tap(grid), plan),
                 strategy=strategy,
                 journal=journal,
                 folder=folder,
+                encoder=encoder,
                 held_out_rows=population.test,
                 on_round=lambda record: [listener(record) for listener in listeners],
             )
@@ -95,10 +75,19 @@ def execute(
     return result
 
 
+def _book_discovery(plan: Plan, journal: Journal) -> None:
+    sites = [site for site in sorted(plan.surveyed) if not journal.count(site, SCALES)]
+    if plan.noised:
+        releases = (Release(site, SCALES, 0, plan.sites[site].costs.discovery) for site in sites)
+        journal.append(Entries(list(releases)))
+
+
 @contextmanager
 def _engine(study: Study, journal: Journal) -> Iterator[Grid]:
     plan, population = study.plan, study.population
-    sites = StudySites(plan, range(len(plan.sites)), population.train, population.test)
+    sites = StudySites(
+        plan, range(len(plan.sites)), population.train, population.test, study.encoder
+    )
     with open_engine(
         plan.scenario.engine,
         sites,

@@ -141,8 +141,9 @@ def _train_tvae(
     """An ordinary federated run, whose model is the autoencoder. Only its decoder is kept."""
     from fedsim.dp.synthetic.neural import cell_shares, export, own_loss
     from fedsim.dp.synthetic.tvae import Autoencoder
+    from fedsim.workflows.preparation import prepare
     from fedsim.workflows.run import assemble
-    from fedsim.workflows.study import execute, prepare
+    from fedsim.workflows.study import execute
 
     domain = task.domain
     plan = cost.training or settings.plain_plan(domain.rows)

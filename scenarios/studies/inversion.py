@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.data.encoding import fit_encoder
+from fedsim.data.encoding import unmeasured_encoder
 from fedsim.data.named import data_set
 from fedsim.dp.randomness import SecretStream
 from fedsim.plan.files import load_scenario
 from fedsim.report.audit.sections import inversion_blocks
 from fedsim.report.page import Block, Heading, Text, write_page
 from fedsim.workflows.audit.probes import Probes
-from fedsim.workflows.study import prepare
+from fedsim.workflows.preparation import prepare
 
 NOISE_MULTIPLIER = 1.0
 MODELS = {"mlp": "A dense network", "cnn": "A convolutional network"}
@@ -32,7 +32,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         scenario = load_scenario({"data": {"dataset": images.name}, "model": {"kind": kind}})
         study = prepare(scenario, population, reproducible=True)
         population = study.population
-        encoder = fit_encoder(population.layout, rows=0, answers=(), deviation=0.0)
+        encoder = unmeasured_encoder(population.layout)
         probes = Probes.of(study, encoder, np.random.default_rng(0))
         findings = [
             probes.invert("bare", stream=stream),

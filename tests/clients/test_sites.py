@@ -43,12 +43,15 @@ def open_sites(small_study):
         study = small_study(
             rows,
             data__test_fraction=0,
+            data__classes=[0, 1],
             model__factory=probe,
             training__loss=first_output,
             **settings,
         )
         journal, population = Journal(), study.population
-        hosted = StudySites(study.plan, range(sites), population.train, population.test)
+        hosted = StudySites(
+            study.plan, range(sites), population.train, population.test, study.encoder
+        )
         return study.plan, LocalGrid(hosted, journal), journal
 
     return make

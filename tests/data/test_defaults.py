@@ -24,6 +24,7 @@ def facts(**given):
         "noise_factor": 5**0.5,
         "one_step_a_round": False,
         "masked": True,
+        "undeclared": given.get("features", 10),
     }
     return Facts(**usual | given)
 

@@ -8,11 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.loading import load_population, load_site
+from fedsim.data.dealing import split_pool
+from fedsim.data.loading import load_population
 from fedsim.data.settings import DataSettings, PartitionSettings
+from fedsim.data.shuffling import Shuffle
 from fedsim.data.site_tables import read_site_tables
+from fedsim.data.tables import site_pool
 from fedsim.errors import InputError
 from fedsim.settings import parse
+
+
+def load_site(data, path, *, name, layout, seed):
+    pool = site_pool(path, data, name=name, layout=layout)
+    return split_pool(pool, Shuffle(seed=seed)).population(layout)
 
 
 def patients(rows=120, seed=0):
@@ -157,7 +165,7 @@ def test_the_group_column_follows_its_rows_and_stays_a_feature():
     ("labels", "options", "classes", "indices"),
     [
         ([">50K", "<=50K.", "<=50K", "<=50K"], {}, ("<=50K", ">50K"), [1, 0, 0, 0]),
-        (["Yes", "yes ", "Yes", "NO"], {}, ("NO", "Yes"), [1, 1, 1, 0]),
+        (["Yes", "yes ", "Yes", "NO"], {}, ("No", "Yes"), [1, 1, 1, 0]),
         ([True, False, True, True], {}, ("false", "true"), [1, 0, 1, 1]),
         (["fraud", "not fraud"] * 2, {}, ("not fraud", "fraud"), [1, 0, 1, 0]),
         (["None", "Mild"] * 2, {}, ("None", "Mild"), [0, 1, 0, 1]),
@@ -179,7 +187,7 @@ def test_classes_have_the_positive_one_last(labels, options, classes, indices):
 def test_rows_without_a_target_are_left_out_with_a_note(labels):
     population = load([pd.DataFrame({"x": range(3), "ill": labels})], test_fraction=0)
     assert population.train.features.x.tolist() == [0, 2]
-    assert "1 rows with no 'ill'" in population.notes[0]
+    assert "1 rows have no 'ill'" in population.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -281,7 +289,7 @@ def test_separate_test_rows_keep_each_person_at_one_site():
 
 
 def test_a_large_table_keeps_its_columns_in_single_precision(monkeypatch):
-    monkeypatch.setattr("fedsim.data.tables.MOST_CELLS_IN_DOUBLE_PRECISION", 10)
+    monkeypatch.setattr("fedsim.data.pool.MOST_CELLS_IN_DOUBLE_PRECISION", 10)
     features = load([patients().assign(huge=1e300)], test_fraction=0).train.features
     assert list(features) == ["row", "hospital", "person", "sex", "huge"]
     assert features.row.dtype == np.float32
@@ -292,10 +300,10 @@ def test_a_large_table_keeps_its_columns_in_single_precision(monkeypatch):
 def test_generated_rows_need_no_pandas_and_bundled_sets_no_scikit_learn():
     script = """
 import sys
-from fedsim.data.encoding import fit_encoder
+from fedsim.data.encoding import unmeasured_encoder
 from fedsim.data.loading import DataSettings, load_population
 population = load_population(DataSettings(generate={}), None, seed=0)
-encoder = fit_encoder(population.layout, rows=1, answers=[], deviation=0)
+encoder = unmeasured_encoder(population.layout)
 encoder.features(population.train.features)
 load_population(DataSettings(dataset="digits"), None, seed=0)
 sys.exit(bool({"pandas", "sklearn", "torch"} & set(sys.modules)))

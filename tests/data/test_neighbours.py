@@ -8,12 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.loading import load_population, load_site
+from fedsim.data.dealing import split_pool
+from fedsim.data.loading import load_population
 from fedsim.data.reading import Hints, read_raw, read_table
 from fedsim.data.settings import DataSettings
+from fedsim.data.shuffling import Shuffle
+from fedsim.data.tables import site_pool
 from fedsim.dp.cells.conventions import Votes
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
+
+
+def load_site(data, path, *, name, layout, seed):
+    pool = site_pool(path, data, name=name, layout=layout)
+    return split_pool(pool, Shuffle(seed=seed)).population(layout)
 
 
 def save(path, cells, *, sep=","):
@@ -109,7 +117,7 @@ def test_codes_keep_their_spelling_whatever_the_other_cells_are(last, tmp_path):
 @pytest.mark.parametrize("most_cells", [0, 100])
 @pytest.mark.parametrize("cell", ["", "inf", "-inf", "1e39"])
 def test_an_array_layout_refuses_what_is_not_finite(cell, most_cells, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsim.data.tables.MOST_CELLS_IN_DOUBLE_PRECISION", most_cells)
+    monkeypatch.setattr("fedsim.data.pool.MOST_CELLS_IN_DOUBLE_PRECISION", most_cells)
     arrays = np.zeros((20, 2)), np.arange(20) % 2
     layout = load_population(DataSettings(), None, seed=0, supplied=arrays).layout
     (tmp_path / "own.csv").write_text(f"x1,x2,y\n1,2,0\n{cell},2,1\n")

@@ -7,7 +7,7 @@ from flwr.app import Message, RecordDict
 
 from fedsim.clients import messages as wire
 from fedsim.clients.journal import Journal
-from fedsim.data.encoding import fit_encoder
+from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.sites import RemoteSites
 from fedsim.deploy.envelopes import Request
@@ -120,8 +120,7 @@ class Coordinator:
 
     def questions(self, number=1, *, purpose=wire.TRAIN, cohort=None):
         layout, content = self.plan.census.layout, RecordDict()
-        blank = [np.zeros(query.size) for query in self.plan.scale_queries]
-        encoder = fit_encoder(layout, rows=1, answers=blank, deviation=1e6)
+        encoder = unmeasured_encoder(layout)
         content[wire.ARRAYS] = wire.pack({wire.VALUES: get_weights(module_of(self.plan, encoder))})
         self.encoder, everyone = encoder, range(len(self.plan.sites))
         return [Message(content, s, purpose, group_id=str(number)) for s in cohort or everyone]

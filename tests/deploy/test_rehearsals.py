@@ -24,7 +24,8 @@ from fedsim.plan.files import load_scenario, plain_values
 from fedsim.workflows.deployment import deploy
 from fedsim.workflows.deployment_rehearsal import rehearsal
 from fedsim.workflows.outputs import load_result
-from fedsim.workflows.study import execute, prepare
+from fedsim.workflows.preparation import prepare
+from fedsim.workflows.study import execute
 
 FEDSIM = [sys.executable, "-m", "fedsim"]
 

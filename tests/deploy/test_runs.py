@@ -1,5 +1,7 @@
 """Whole deployed runs, with the sites in this process."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from torch import nn
@@ -16,9 +18,12 @@ from fedsim.dp.sgd import get_weights
 from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.models import save_weights
 from fedsim.plan.files import load_scenario
+from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Scenario
-from fedsim.workflows.study import execute, prepare
+from fedsim.workflows.preparation import prepare
+from fedsim.workflows.study import execute
 
+CLASSES = {"data.classes": ["no", "yes"]}
 PERSONS = {"data.person_column": "patient", "data.ignore": None, "privacy.unit": "person"}
 
 
@@ -44,9 +49,13 @@ class Killed(BaseException):
     ids="+".join,
 )
 def test_a_study_runs_unchanged_at_the_cost_that_the_simulation_states(federate, overrides):
-    local = federate(**overrides)
+    task = {"data.task": "regression"} if "data.target" in overrides else CLASSES
+    local = federate(**task, **overrides)
     deployed = local.run()
-    study = prepare(load_scenario(local.cast.scenario, {"engine.name": "local"}))
+    scenario = load_scenario(local.cast.scenario, {"engine.name": "local"})
+    # A deployment takes the kinds as declared, and has no thresholds to name values by.
+    study = prepare(scenario, load_population(scenario.data, None, seed=0))
+    study = replace(study, plan=make_plan(scenario, study.plan.census, thresholds=False))
     simulated = execute(study, save=False)
     assert {record.status for record in deployed.rounds} == {"completed"}
     assert [r.participants for r in deployed.rounds] == [r.participants for r in simulated.rounds]
@@ -60,10 +69,18 @@ def test_a_study_runs_unchanged_at_the_cost_that_the_simulation_states(federate,
     assert [(s.steps, s.costs) for s in own.sites] == [(s.steps, s.costs) for s in study.plan.sites]
 
 
+def test_a_deployments_noised_score_is_that_of_its_held_out_rows(federate):
+    local = federate(**{"privacy.noise_multiplier": 0.02, "training.sampling_rate": 1.0})
+    deployed = local.run()
+    held = [site._holdings.test for site in local.sites.values()]
+    right = [deployed.model.predict_proba(rows.features).argmax(1) == rows.targets for rows in held]
+    assert deployed.metrics["accuracy"] == pytest.approx(np.concatenate(right).mean(), abs=0.03)
+
+
 def test_the_model_is_the_simulations_but_for_the_noise(federate):
     settings = {"privacy.noise_multiplier": 0.02, "training.sampling_rate": 1.0, "rounds": 3}
     settings |= {"training.learning_rate": 0.5, "training.local_steps": 4, "privacy.clip_norm": 1.0}
-    local = federate(**settings)
+    local = federate(**settings, **CLASSES, **{"data.test_fraction": 0})
     deployed = local.run()
     simulated = execute(
         prepare(load_scenario(local.cast.scenario, {"engine.name": "local"})), save=False
@@ -71,20 +88,19 @@ def test_the_model_is_the_simulations_but_for_the_noise(federate):
     weights = get_weights(simulated.model.module)
     assert np.abs(weights).max() > 0.3
     assert get_weights(deployed.model.module) == pytest.approx(weights, abs=0.003)
-    assert deployed.metrics["accuracy"] == pytest.approx(simulated.metrics["accuracy"], abs=0.03)
 
 
 @pytest.mark.parametrize("data", [{"generate": {"rows": 90}}, {"dataset": "digits"}], ids=str)
-def test_a_rehearsals_sites_hold_out_the_simulations_rows(federate, data):
+def test_a_sites_split_follows_from_its_own_key_and_stays(federate, data):
     scenario = load_scenario({"data": data, "partition": {"sites": 3}, "seed": 5, "rounds": 1})
-    local, population = (
-        federate(scenario),
-        load_population(scenario.data, scenario.partition, seed=5),
+    local = federate(scenario)
+    federation, table = local.cast.coordinator.federation, local.cast.sites[1].table
+    first, again, other = (
+        Holdings.read(table, federation, site=1, policy=Policy(), key=key * 32).test.features
+        for key in (b"a", b"a", b"b")
     )
-    federation, expected = local.cast.coordinator.federation, population.test.of_sites([1])
-    held = Holdings.read(local.cast.sites[1].table, federation, site=1, policy=Policy()).test
-    assert np.array_equal(held.features, expected.features)
-    assert np.array_equal(held.targets, expected.targets)
+    assert np.array_equal(first, again)
+    assert len(first) == len(other) and not np.array_equal(first, other)
     assert local.run().rounds[0].participants == 3
 
 
@@ -99,9 +115,10 @@ def test_a_rehearsal_holds_out_as_many_rows_as_a_source_with_its_own_test_set(fe
 def test_keys_and_shares_cost_no_exchange_after_the_first_round(federate, noise, each):
     local = federate(**{"privacy.noise": noise, "data.columns": None})
     local.run()
-    sums = 1 + 4 + 1  # scales, rounds, score
-    assert local.exchanges == 2 + 2 + each * sums  # counts and consent; the first keys and shares
-    assert local.released(0) == {SCALES: 1, TRAIN: 4, SCORE: 1}
+    found = local.released(0)[SCALES]
+    assert local.released(0) == {SCALES: found, TRAIN: 4, SCORE: 1}
+    # Counts and consent; discovery, whose next sum is not known; the first keys and shares.
+    assert local.exchanges == 2 + (2 + each) * found + 2 + each * (4 + 1)
 
 
 def test_every_key_that_bears_on_a_site_is_shared_with_it():

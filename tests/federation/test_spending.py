@@ -55,6 +55,7 @@ def test_the_headline_covers_a_person_at_several_held_out_sites(simulate, tmp_pa
         rows.assign(who=rows.index // 3),
         data={
             "target": "y",
+            "classes": ["a", "b"],
             "site_column": "site",
             "person_column": "who",
             "test_sites": list("def"),

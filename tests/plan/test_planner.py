@@ -35,7 +35,7 @@ def test_no_settings_mean_epsilon_three_local_noise_and_masking():
     plan = plan_for([100, 100, 100])
     assert 2.97 < spent(plan, 0) <= 3
     assert (plan.delta, plan.aggregation.noise, plan.aggregation.masked) == (1e-5, "local", True)
-    assert plan_for([500_000, 500_000]).delta == pytest.approx(1e-7)
+    assert plan_for([500_000, 500_000]).delta == 1e-5  # or it would give the count away
 
 
 def test_the_rate_that_is_sampled_is_the_rate_that_is_booked():

@@ -71,7 +71,7 @@ def test_two_keys_that_say_the_same_are_refused():
 
 
 def test_the_resolved_scenario_makes_the_same_plan(small_study):
-    from fedsim.workflows.study import prepare
+    from fedsim.workflows.preparation import prepare
 
     plan = small_study(training={}, rounds=None, privacy={}).plan
     again = load_scenario(tomllib.loads(tomli_w.dumps(plain_values(plan.scenario))))

@@ -4,6 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedsim.dp.discovery import TableCounts
+from fedsim.dp.queries.noisy_sum import add_noise
+from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.engines.grid import WrappedGrid
 
 
@@ -22,10 +25,30 @@ def table():
 
 @pytest.mark.parametrize("target", ["back", "stay"])
 @pytest.mark.parametrize("noise", ["local", "central"])
-def test_a_row_reaches_the_model_folder_only_through_charged_replies(
-    simulate, tmp_path, target, noise
+def test_a_row_reaches_the_model_folder_only_through_charged_answers(
+    simulate, tmp_path, monkeypatch, target, noise
 ):
-    recorded = []
+    recorded, released = [], []
+
+    def recording(steps, **terms):
+        released.append((steps, terms["deviation"], add_noise(steps, **terms)))
+        return released[-1][2]
+
+    def replaying(steps, **terms):
+        before, deviation, answer = next(to_replay)
+        assert terms["deviation"] == deviation
+        assert np.abs(steps - before).sum(axis=-1).max() <= 2 * STEPS_PER_UNIT
+        return answer
+
+    def common(counts, axis, share):
+        counts.filter.pay([share])
+        return {} if axis.numeric else {"A": 120.0, "B": 120.0}
+
+    monkeypatch.setattr(TableCounts, "above_threshold", common)
+
+    def discover_by(noise):
+        for module in ("privacy_filter", "queries.noisy_sum"):
+            monkeypatch.setattr(f"fedsim.dp.{module}.add_noise", noise)
 
     class Record(WrappedGrid):
         def exchange(self, messages, timeout):
@@ -54,6 +77,7 @@ def test_a_row_reaches_the_model_folder_only_through_charged_replies(
         )
         return {path.name: path.read_bytes() for path in (out / "model").iterdir()}
 
+    discover_by(recording)
     original = model_files(table(), Record, tmp_path / "original")
     replies = list(recorded)
     for row, (age, seen) in enumerate([(1e30, "1850-01-01"), (np.nan, None)]):
@@ -64,5 +88,6 @@ def test_a_row_reaches_the_model_folder_only_through_charged_replies(
             pd.Timestamp(seen),
             1e12,
         ]
-        recorded[:] = replies
+        recorded[:], to_replay = replies, iter(released)
+        discover_by(replaying)
         assert model_files(neighbour, Replay, tmp_path / str(row)) == original

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fedsim.dp import accounting
-from fedsim.errors import InputError
 
 ONE_STEP = {"training__local_steps": None}
 WIDTH = 3000
@@ -58,6 +57,7 @@ def one_round(simulate, weights_of):
             rows,
             rounds=1,
             data__test_fraction=0,
+            data__classes=[0, 1],
             model__factory=zeros,
             training={"sampling_rate": 1, "learning_rate": 1, "loss": lambda out, _: out[:, 0]},
             **settings,
@@ -173,7 +173,7 @@ def test_one_person_with_500_rows_moves_a_step_by_the_clip_norm_at_most(
 
 
 @pytest.mark.parametrize("noise", ["local", "shared"])
-def test_a_person_at_several_sites_must_be_declared_and_is_the_headline(simulate, noise):
+def test_a_person_at_several_sites_counts_at_those_declared_and_is_the_headline(simulate, noise):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(
         {
@@ -184,13 +184,18 @@ def test_a_person_at_several_sites_must_be_declared_and_is_the_headline(simulate
         }
     )
     settings = {
-        "data": {"target": "y", "person_column": "who", "site_column": "site"},
-        "privacy__unit": "person",
+        "data": {
+            "target": "y",
+            "classes": ["a", "b"],
+            "person_column": "who",
+            "site_column": "site",
+        },
         "privacy__noise": noise,
         **ONE_STEP,
     }
-    with pytest.raises(InputError, match="rows at 2 sites"):
-        simulate(rows, **settings)
+    capped = simulate(rows, **settings)
+    assert capped.privacy.unit == "person"
+    assert any(note.startswith("100 rows add nothing") for note in capped.notes)
     privacy = simulate(rows, privacy__max_sites_per_person=2, **settings).privacy
     assert 2.97 < privacy.epsilon <= 3
     if noise == "local":

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 import fedsim
 from fedsim.engines.grid import WrappedGrid
-from fedsim.errors import InputError, TrainingError
+from fedsim.errors import InputError
 
 STATEFUL = [
     {"strategy__name": "scaffold", "faults__dropout": 0.15, "training__average_last": 0.5},
@@ -105,7 +106,7 @@ def test_other_noise_cannot_resume_a_run(run):
 
 
 def test_rows_in_another_order_cannot_resume_a_run(run):
-    rows = pd.DataFrame({"x": np.arange(100.0), "y": ["a", "b"] * 50})
+    rows = pd.DataFrame({"x": np.arange(100.0), "y": ["no", "yes"] * 50})
     run(crash=2, rows=rows, data__target="y")
     with pytest.raises(InputError, match="other settings or rows"):
         run(rows=rows.sort_values("y"), data__target="y")
@@ -118,11 +119,13 @@ def test_resuming_a_finished_run_spends_nothing(run, weights_of):
     assert (first.privacy, first.noised_score) == (again.privacy, again.noised_score)
 
 
-def test_scales_lost_in_a_crash_are_not_measured_again(run):
-    rows = pd.DataFrame({"x": np.arange(100.0), "y": ["a", "b"] * 50})
+def test_columns_are_not_discovered_again_after_a_crash(run, tmp_path):
+    rows = pd.DataFrame({"x": np.arange(100.0), "y": ["no", "yes"] * 50})
     run(crash=0, rows=rows, data__target="y")
-    with pytest.raises(TrainingError, match="stays charged"):
-        run(rows=rows, data__target="y")
+    kept = json.loads(next(tmp_path.rglob("preparation.json")).read_text())
+    result = run(rows=rows, data__target="y")
+    assert result.model.encoder.model_dump(mode="json") == kept["encoder"]
+    assert [event.count for event in result.privacy.stages[0].events] == [1, 1]
 
 
 def test_a_damaged_checkpoint_is_a_clear_error(small_study, run, tmp_path):

@@ -17,6 +17,8 @@ def independent_epsilon(events, delta):
     """By Opacus's own accountant, which shares no code with ours, with its lower bound."""
     from opacus.accountants.analysis import prv
 
+    delta -= sum(event.get("delta", 0) for event in events)  # of discovery's thresholds
+    events = [event for event in events if event["mechanism"] == "gaussian"]
     pairs = [
         prv.PoissonSubsampledGaussianPRV(e["sampling_rate"], e["noise_multiplier"]) for e in events
     ]
@@ -58,7 +60,7 @@ def test_each_sites_epsilon_follows_from_its_events(tmp_path):
         recomputed = independent_epsilon(site["events"], privacy["delta"])
         assert site["epsilon"] == pytest.approx(recomputed, rel=0.01)
         assert max(site["epsilon"], recomputed) <= 3
-        assert len(site["events"]) == 2  # the columns' scales, and training
+        assert len(site["events"]) == 3  # discovery's counts and thresholds, and training
     epsilons = [site["epsilon"] for site in privacy["sites"]]
     assert privacy["epsilon"] == max(epsilons) > min(epsilons)
 

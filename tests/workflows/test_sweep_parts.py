@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedsim.data.dealing import Dealing
 from fedsim.data.population import Layout, Population, Rows
+from fedsim.data.shuffling import Shuffle
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.report.sweep.charts import knee_of
@@ -114,7 +116,8 @@ def test_pooling_keeps_every_row_and_brings_each_persons_together(population):
 
 @given(populations())
 def test_thinning_keeps_whole_people_every_site_and_the_smaller_share(population):
-    few, more = (baselines.thinned(population, share, seed=0).train for share in (0.2, 0.6))
+    dealing = Dealing(None, population.train, population.test, Shuffle.fresh(0))
+    few, more = (baselines.thinned(dealing, share).train for share in (0.2, 0.6))
     rows = population.train
     assert set(few.targets) <= set(more.targets)
     assert set(few.sites) == set(rows.sites)

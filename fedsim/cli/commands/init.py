@@ -15,8 +15,8 @@ def command(tables: tuple[str, ...], **table_settings: Any) -> None:
     It holds column names and kinds, the target's classes and the sizes, and no other value.
     """
     from fedsim.workflows.init import starter_scenario
+    from fedsim.workflows.preparation import prepare
     from fedsim.workflows.run import assemble
-    from fedsim.workflows.study import prepare
 
     scenario, _ = assemble(None, data=tables, **table_settings)
     click.echo(starter_scenario(scenario, prepare(scenario).plan, folder=Path.cwd()), nl=False)

@@ -34,19 +34,22 @@ def command(
     SCENARIO is a TOML file, or a bundled name such as hospitals. TABLEs need --target: several are
     a site each, and one is split by --site-column or --sites.
     """
+    from fedsim.federation.folder import check_folder
     from fedsim.plan.files import parse_overrides
     from fedsim.plan.units import planned_epsilon
     from fedsim.report.terminal import live_progress, show_plan, show_result
     from fedsim.workflows.preflight import check_start
+    from fedsim.workflows.preparation import prepare
     from fedsim.workflows.run import assemble
-    from fedsim.workflows.study import execute, prepare
+    from fedsim.workflows.study import execute
 
     flags = {"engine.name": engine, "engine.workers": workers, "engine.address": address}
     overrides = {key: value for key, value in flags.items() if value is not None}
     overrides |= parse_overrides(assignments)
     source = sources if len(sources) > 1 else sources[0]
     scenario, _ = assemble(source, overrides=overrides, **table_settings)
-    study = prepare(scenario, reproducible=reproducible)
+    earlier = check_folder(out, name=scenario.name, resume=resume)
+    study = prepare(scenario, reproducible=reproducible, earlier=earlier)
     if dry_run:
         check_start(study.plan, out=out, resume=resume)
         show_plan(study.plan, epsilon=planned_epsilon(study.plan))

@@ -2,6 +2,6 @@
 
 from fedsim.data.encoding.columns import Effect
 from fedsim.data.encoding.encoder import Encoder
-from fedsim.data.encoding.fitting import fit_encoder, scale_queries
+from fedsim.data.encoding.fitting import find_encoder, undeclared_columns, unmeasured_encoder
 
-__all__ = ["Effect", "Encoder", "fit_encoder", "scale_queries"]
+__all__ = ["Effect", "Encoder", "find_encoder", "undeclared_columns", "unmeasured_encoder"]

@@ -194,7 +194,7 @@ class CategoryEncoding(Settings):
     def _name(self, cell: int) -> str:
         if cell == self.axis.size - 1:
             return f"{self.column} is missing"
-        if isinstance(self.axis, Hashed):
+        if isinstance(self.axis, Hashed) and cell >= len(self.axis.values):
             return f"{self.column} in bucket {cell}"
         return f"{self.column} = {(*self.axis.values, 'another value')[cell]}"
 

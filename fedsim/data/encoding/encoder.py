@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.encoding.columns import ColumnEncoding, Effect, Scale
+from fedsim.data.format_1 import without_marks
 from fedsim.data.options import ReadingOptions
 from fedsim.data.population import ArrayForm, Features, Layout
 from fedsim.errors import InputError
@@ -25,7 +26,7 @@ class Encoder(Settings):
     It holds nothing but public facts and functions of noisy counts, so it can be shared.
     """
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # in format 1, marks such as NA are missing in text too
     layout: Layout
     columns: tuple[ColumnEncoding, ...] = ()
     target: Scale = Scale()
@@ -77,7 +78,8 @@ class Encoder(Settings):
         """
         from fedsim.data.new_rows import read_features  # pandas is slow to import
 
-        return read_features(rows, self.layout, reading)
+        table = read_features(rows, self.layout, reading)
+        return without_marks(table, self.layout) if self.format == 1 else table
 
     def targets(self, targets: NDArray[Any]) -> NDArray[Any]:
         """Class indices, or float32 values in deviations from the centre."""

@@ -14,6 +14,7 @@ from fedsim.data.arrays import array_pool
 from fedsim.data.pool import Pool
 from fedsim.data.population import ArrayForm
 from fedsim.data.settings import DataSettings
+from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 
 TUMOUR_MEASURES = (
@@ -47,7 +48,9 @@ def breast_cancer(paths: Sequence[Path], data: DataSettings) -> Pool:
     values = np.loadtxt(paths[0], delimiter=",", skiprows=1)
     table = pd.DataFrame(values[:, :-1], columns=list(TUMOUR_COLUMNS))
     table["diagnosis"] = np.where(values[:, -1] == 0, "malignant", "benign")
-    return _table_pool({"breast-cancer": table}, data)
+    return _table_pool(
+        {"breast-cancer": table}, _knowing(data, "diagnosis", ("benign", "malignant"))
+    )
 
 
 def heart(paths: Sequence[Path], data: DataSettings) -> Pool:
@@ -59,11 +62,12 @@ def heart(paths: Sequence[Path], data: DataSettings) -> Pool:
         table = read_table(path, names=HEART_COLUMNS, skip=("slope", "ca", "thal")).dropna()
         table["disease"] = np.where(table.pop("num") > 0, "present", "absent")
         hospitals[path.name.split(".")[1]] = table
-    return _table_pool(hospitals, data)
+    return _table_pool(hospitals, _knowing(data, "disease", ("absent", "present")))
 
 
 def digits(paths: Sequence[Path], data: DataSettings) -> Pool:
     values = np.loadtxt(paths[0], delimiter=",", dtype=np.uint8)
+    data = _knowing(data, "digit", tuple(range(10)))
     pool = array_pool({"digits": (values[:, :-1].reshape(-1, 1, 8, 8), values[:, -1])}, data)
     form = ArrayForm(shape=(1, 8, 8), divisor=16)
     return replace(pool, layout=pool.layout.model_copy(update={"array": form}))
@@ -75,6 +79,12 @@ def fashion_mnist(paths: Sequence[Path], data: DataSettings) -> Pool:
     labels = np.array(GARMENTS)[np.concatenate([train_labels, test_labels])]
     pool = array_pool({"fashion-mnist": (images, labels)}, data)
     return replace(pool, test_rows=len(test_labels))
+
+
+def _knowing(data: DataSettings, target: str, classes: tuple[Value, ...]) -> DataSettings:
+    """With the publisher's classes declared, which a small set could ill afford to find."""
+    applies = data.target == target and data.task != "regression" and not data.classes
+    return data.model_copy(update={"classes": classes}) if applies else data
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:

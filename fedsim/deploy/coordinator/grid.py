@@ -9,14 +9,14 @@ from flwr.app import Message
 
 from fedsim.clients.flattening import check_alike, flatten
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Entries, Release
+from fedsim.clients.ledger import Entries
 from fedsim.clients.masking import stage_of
 from fedsim.clients.messages import WEIGHT, Failure, failure, number_of
 from fedsim.deploy.coordinator.sites import RemoteSites
 from fedsim.deploy.envelopes import Question, Reply, Request, content_of, plain
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.proposal import Proposal
-from fedsim.deploy.sums import asks_for_data, cost_of, form_of
+from fedsim.deploy.sums import asks_for_data, form_of, release_for
 from fedsim.engines.grid import ExchangeGrid
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.plan import Plan
@@ -65,7 +65,9 @@ class SiteGrid(ExchangeGrid):
             site: Request(proposal=self.proposal.text, questions=tuple(map(_question, asked)))
             for site, asked in by_site.items()
         }
-        self._journal.append(Entries([*map(self._release, filter(asks_for_data, messages))]))
+        self._journal.append(
+            Entries([release_for(self.plan, m) for m in messages if asks_for_data(m)])
+        )
         replies = self.sites.ask(
             requests,
             timeout=timeout or self.plan.scenario.round_timeout,
@@ -79,10 +81,6 @@ class SiteGrid(ExchangeGrid):
                 answer = self._answer(message, reply, place)
                 (self._carried_replies if id(message) in carried else own).append(answer)
         return own
-
-    def _release(self, message: Message) -> Release:
-        site, purpose = message.metadata.dst_node_id, message.metadata.message_type
-        return Release(site, purpose, number_of(message), (cost_of(self.plan, site, purpose),))
 
     def _answer(self, message: Message, reply: Reply, place: int) -> Message:
         if reply.refusal or place >= len(reply.answers):

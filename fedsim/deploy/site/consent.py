@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedsim.data.encoding import Encoder, fit_encoder
+from fedsim.data.encoding import Encoder, unmeasured_encoder
 from fedsim.data.encoding.columns import CategoryEncoding
-from fedsim.data.encoding.fitting import widest_input
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal, plan_of
 from fedsim.deploy.site.policy import Policy
@@ -59,13 +58,8 @@ class Consent:
                 "The site derives another plan. Both must run the same fedsim version."
             )
         plan = self._localised(plan, proposal.weights)
-        # The true encoder may come from noised sums. One from no rows has a plausible width.
-        blank = [np.zeros(query.size) for query in plan.scale_queries]
-        self.check_encoder(plan, fit_encoder(census.layout, rows=1, answers=blank, deviation=1e6))
-        # By the time that the true one arrives, the site has paid.
-        widest = widest_input(census.layout, rows=sum(census.rows))
-        self.policy.check_values(widest * max(sum(self.counts), 1))
-        self.policy.check_weights(plan.scenario.model.dense_weights(widest, census.layout.outputs))
+        # The widest that it can be: by the time that the true one arrives, the site has paid.
+        self.check_encoder(plan, unmeasured_encoder(census.layout, rows=sum(census.rows)))
         return plan
 
     def price(self, plan: Plan) -> Price:

@@ -49,7 +49,7 @@ class SiteGuard(PlanGuard):
         try:
             if terms is not None:
                 self._check_terms(message, terms)
-            if asks_for_data(message) and self._plan.scale_queries and purpose != SCALES:
+            if asks_for_data(message) and self._plan.surveyed and purpose != SCALES:
                 self._check_encoder(field_of(message, "json", str, record=ENCODER))
         except InputError as error:
             raise ProtocolError(str(error)) from None

@@ -8,11 +8,16 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from fedsim.data.loading import load_population, load_site
-from fedsim.data.population import Layout, Population, Rows
+from fedsim.data.arrays import array_pool
+from fedsim.data.dealing import split_pool
+from fedsim.data.format_1 import as_in_format_1
+from fedsim.data.pool import Pool
+from fedsim.data.population import Layout, Rows
+from fedsim.data.shuffling import Shuffle
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.site.policy import Policy
 from fedsim.deploy.terms import DataTerms
+from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
 
 
@@ -30,21 +35,47 @@ class Holdings:
     notes: tuple[str, ...]
 
     @classmethod
-    def read(cls, path: Path, federation: Federation, *, site: int, policy: Policy) -> Self:
+    def read(
+        cls, path: Path, federation: Federation, *, site: int, policy: Policy, key: bytes | None
+    ) -> Self:
+        """The split follows from the site's secret `key` and the file, so every run shares it.
+
+        With no key, the file is read and split as a run of format 1 had it.
+        """
         terms, name = federation.terms, federation.names[site]
         policy.check_terms(terms.data)
         only_tests = name in terms.data.test_sites
         whole = {"test_fraction": 0.0} if only_tests else {}
         data = terms.data.model_copy(update={"test_sites": (), **whole})
         if path.suffix == ".npz":
-            population = _read_arrays(path, terms.model_copy(update={"data": data}), name)
+            pool = _read_arrays(path, terms.model_copy(update={"data": data}), name)
         else:
-            population = load_site(data, path, name=name, layout=terms.layout, seed=terms.seed)
-        parts = (population.train, population.test)[:: -1 if only_tests else 1]
-        train, test = (replace(rows, sites=np.full(len(rows), site)) for rows in parts)
-        counts = [int(rows.counts(1, persons=policy.unit == "person")[0]) for rows in parts]
+            from fedsim.data.tables import site_pool  # pandas is slow to import
+
+            pool = site_pool(path, data, name=name, layout=terms.layout)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
+        shuffle = Shuffle(seed=terms.seed)
+        if key is None:
+            pool = as_in_format_1(pool, pool.layout)
+        else:
+            digest = f"secret split of {digest}"
+            # One person's rows must fall alike at every site, so they go by their own key's hash.
+            if pool.persons is None:
+                shuffle = Shuffle(
+                    seed=terms.seed, secret=SecretStream(key).derive(digest).bytes(32)
+                )
+        dealing = split_pool(pool, shuffle)
+        population = dealing.population(pool.layout)
+        step = -1 if only_tests else 1
+        train, test = (
+            replace(rows, sites=np.full(len(rows), site))
+            for rows in (population.train, population.test)[::step]
+        )
+        counts = [
+            int(rows.counts(1, persons=policy.unit == "person")[0])
+            for rows in (dealing.train, dealing.test)[::step]
+        ]
         return cls(train, test, (counts[0], counts[1]), digest, population.notes)
 
     def parts(self, layout: Layout) -> tuple[Rows, Rows]:
@@ -58,7 +89,7 @@ class Holdings:
         return narrowed(self.train), narrowed(self.test)
 
 
-def _read_arrays(path: Path, terms: DataTerms, name: str) -> Population:
+def _read_arrays(path: Path, terms: DataTerms, name: str) -> Pool:
     layout = terms.layout
     try:
         with np.load(path, allow_pickle=False) as arrays:
@@ -67,8 +98,8 @@ def _read_arrays(path: Path, terms: DataTerms, name: str) -> Population:
         raise InputError(f"{path} must hold the arrays `features` and `targets`.") from None
     agreed = {"task": layout.task, "classes": layout.classes or None, "positive": None}
     data = terms.data.model_copy(update=agreed)
-    population = load_population(data, None, seed=terms.seed, supplied={name: pair})
-    found, wanted = population.layout.array, layout.array
+    pool = array_pool({name: pair}, data)
+    found, wanted = pool.layout.array, layout.array
     if not (found and wanted) or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         raise InputError(f"{path} has examples of {found}, but the federation has {wanted}.")
-    return population
+    return pool

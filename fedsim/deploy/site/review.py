@@ -12,14 +12,13 @@ from fedsim.deploy.site.holdings import Holdings
 def review(folder: SiteFolder, federation: Federation) -> str:
     """Raises InputError if the site is not on the roster, or its table does not fit the terms."""
     policy, terms, layout = folder.settings.policy, federation.terms, federation.terms.layout
-    holdings = Holdings.read(
-        folder.table, federation, site=folder.place_in(federation), policy=policy
-    )
+    site, key = folder.place_in(federation), folder.signing_key().private_bytes_raw()
+    holdings = Holdings.read(folder.table, federation, site=site, policy=policy, key=key)
     facts = {
         "SuperLink": federation.address,
         "Sites": ", ".join(federation.names),
         "Target": f"{layout.target} ({', '.join(layout.classes) or 'a number'})",
-        "Not counted if the target is": ", ".join(
+        "Adds nothing if the target is": ", ".join(
             ["missing", *map(str, layout.declaration(layout.target).missing)]
         ),
         "Columns": ", ".join(layout.columns) or str(layout.array),

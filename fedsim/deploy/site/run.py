@@ -7,8 +7,9 @@ from flwr.app import Message
 
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Entries, Ledger, Release
-from fedsim.clients.messages import Failure, number_of
+from fedsim.clients.messages import Failure
 from fedsim.clients.study import StudySites
+from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.envelopes import MAX_REASON, Answer, Question, content_of
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.proposal import FILE_NAME, Proposal
@@ -16,7 +17,7 @@ from fedsim.deploy.site.consent import Consent
 from fedsim.deploy.site.folder import TALLIES
 from fedsim.deploy.site.guard import SiteGuard
 from fedsim.deploy.site.holdings import Holdings
-from fedsim.deploy.sums import Contexts, cost_of
+from fedsim.deploy.sums import Contexts, release_for
 from fedsim.dp.budget import Budget
 from fedsim.durable import sync_folder
 from fedsim.errors import BudgetExceededError, InputError, ProtocolError
@@ -77,7 +78,9 @@ class SiteRun:
                 before_release=self._before_release,
             )
 
-        sites = StudySites(self._plan, [self._site], *holdings.parts(proposal.census.layout))
+        layout = proposal.census.layout
+        encoder = None if self._plan.surveyed else unmeasured_encoder(layout)
+        sites = StudySites(self._plan, [self._site], *holdings.parts(layout), encoder)
         self._host = sites.host(history, guard=guard)
         logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
 
@@ -160,9 +163,7 @@ class SiteRun:
             self._charge()
             self._journal.note_charge(self._budget)
             self._charged = True
-        purpose = message.metadata.message_type
-        cost = cost_of(self._plan, self._site, purpose)
-        self._admitted = Release(self._site, purpose, number_of(message), (cost,))
+        self._admitted = release_for(self._plan, message)
 
     def _past_the_cap(self) -> ProtocolError:
         left, price = self._budget.remaining, self._price

@@ -1,6 +1,8 @@
 """A site as a function from an envelope to an envelope."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 
 from pydantic import ValidationError
 
@@ -35,7 +37,8 @@ class Site:
         find_device(settings.device)
         self._budget, self._runs = folder.budget(), folder.runs
         self._identity = Identity(key, federation.roster)
-        self._holdings = Holdings.read(folder.table, federation, site=site, policy=policy)
+        self._read = partial(Holdings.read, folder.table, federation, site=site, policy=policy)
+        self._holdings = self._read(key=key.private_bytes_raw())
         self._consent = Consent(
             federation=federation,
             site=site,
@@ -86,10 +89,13 @@ class Site:
             proposal = Proposal.model_validate_json(text)
         except ValidationError:
             raise ProtocolError("The proposal is malformed, or from another version.") from None
+        holdings = self._holdings
+        if proposal.format == 1 and (self._runs / proposal.run).exists():
+            holdings = self._read(key=None)  # its ledger is bound to that reading, or refuses it
         return SiteRun(
             proposal,
-            consent=self._consent,
-            holdings=self._holdings,
+            consent=replace(self._consent, counts=holdings.counts),
+            holdings=holdings,
             identity=self._identity,
             budget=self._budget,
             runs=self._runs,

@@ -2,13 +2,22 @@
 
 import json
 import sqlite3
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from fedsim.dp.budget.entries import Action, Charge, Entry
 from fedsim.dp.budget.rules import Amount, Terms
-from fedsim.dp.events import Event, Neighbours, change_in_words, event_from_dict, merge, sized_for
+from fedsim.dp.events import (
+    Event,
+    Gaussian,
+    Neighbours,
+    change_in_words,
+    event_from_dict,
+    merge,
+    sized_for,
+)
 from fedsim.errors import BudgetExceededError, InputError, suggest
 
 # Version 0.1.0 booked runs and synthesis across sites as add_remove, though they show row counts.
@@ -103,9 +112,10 @@ class Ledger:
         # The entry has a column for the neighbours that all its events share.
         plain = merge(replace(event, neighbours="add_remove") for event in events)
         written = json.dumps(sorted((event.to_dict() for event in plain), key=repr))
-        paid = self._row("key = ? AND events = ? AND holds_for = ?", key, written, neighbours)
-        if paid:
-            return replace(self._charge(paid), repeated=True)
+        query = f"SELECT {_COLUMNS} FROM entries WHERE key = ? AND holds_for = ?"
+        for paid in map(self._charge, self._db.execute(query, (key, neighbours)).fetchall()):
+            if _essence(paid.events) == _essence(events):
+                return replace(paid, repeated=True)
 
         # Events are in terms of their own neighbours, so only a change to replacement costs more.
         doubles = neighbours != "replace" and (self._stated or self._first) == "replace"
@@ -246,3 +256,14 @@ class Ledger:
             "time": datetime.fromisoformat(row["time"]),
             "cost": self.terms.cost(Amount.parse(row["amount"])),
         }
+
+
+def _essence(events: Iterable[Event]) -> tuple[str, set[Event]]:
+    """Equal for events that cost the same: unsampled Gaussians add up to exactly one."""
+    precision, others = 0.0, set()
+    for event in merge(replace(event, neighbours="add_remove") for event in events):
+        if isinstance(event, Gaussian) and event.sampling_rate == 1 and event.private:
+            precision += event.count / event.noise_multiplier**2
+        else:
+            others.add(event)
+    return f"{precision:.9g}", others

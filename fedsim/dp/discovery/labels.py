@@ -99,6 +99,8 @@ def find_classes(
         return pair
 
     def frequent(values: Any, *, numeric: bool) -> dict[str, float]:
+        if not seen.deviation:  # with no privacy, a label that one row holds is a class too
+            return {label: rows for label, rows in pd.Series(values).value_counts().items() if rows}  # type: ignore[misc]
         counts = TableCounts(pd.DataFrame({target: values}), privacy_filter, stream)
         axis = Fingerprints(column=target, numeric=numeric)
         return frequent_values(counts, {axis: share})[axis]
@@ -218,7 +220,7 @@ def _candidate(label: str) -> str:
     for spelling in (text.removesuffix("."), label_key(text)):
         if spelling in _WORDS:
             return spelling
-    return "" if is_mark(text) else _WORD
+    return "" if is_mark(text) or label_key(text) in ("inf", "-inf") else _WORD
 
 
 def _among_words(seen: _Candidates, frequent: dict[str, float]) -> tuple[str, ...]:

@@ -29,10 +29,10 @@ CERTAIN = 4.5
 FAINT = 2.0
 
 # By how much the rows must outnumber the noise for a second histogram, and a bin's to be halved.
-_TO_ASK_AGAIN, _TO_CUT = 11.0, 2.5
+_TO_ASK_AGAIN, _TO_CUT = 11.0, 3.5
 _MOST_CUTS = 7
 # Of a column's share: the octaves, their parts, and two closer looks at narrow columns alone.
-_SHARES = (0.5, 0.38, 0.07, 0.05)
+_SHARES = (0.35, 0.45, 0.13, 0.07)
 
 
 def find_distributions(

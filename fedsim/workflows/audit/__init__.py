@@ -37,7 +37,7 @@ def audit(
     from fedsim.federation.folder import claim_folder, write_atomically
     from fedsim.report.audit.page import write_audit_page
     from fedsim.workflows.audit.auditor import Auditor, for_audit
-    from fedsim.workflows.study import prepare
+    from fedsim.workflows.preparation import prepare
 
     if canaries is not None and not (isinstance(canaries, int) and canaries in CANARIES):
         raise InputError(

@@ -24,7 +24,8 @@ from fedsim.workflows.audit.canary_run import canary_run
 from fedsim.workflows.audit.membership import Suspects, affordable_shadows, attack_membership
 from fedsim.workflows.audit.probes import MOST_WEIGHTS_INVERTED, Probes
 from fedsim.workflows.audit.white_box import attack_white_box
-from fedsim.workflows.study import Study, execute, prepare
+from fedsim.workflows.preparation import Study, prepare
+from fedsim.workflows.study import execute
 
 CONFIDENCE = 0.95
 LEAST_SUSPECTS = 10

@@ -19,7 +19,7 @@ from fedsim.data.population import ArrayForm, Layout, Rows
 from fedsim.plan.plan import Plan
 from fedsim.workflows.audit.adversary import Cast
 from fedsim.workflows.audit.trials import trial
-from fedsim.workflows.study import Study
+from fedsim.workflows.preparation import Study
 
 MOST_CANARIES = 100_000
 LEAST_CANARIES = 1000

@@ -24,7 +24,8 @@ from fedsim.plan.plan import Plan
 from fedsim.report.audit.record import Check, InversionFinding
 from fedsim.secagg import decode
 from fedsim.workflows.audit.trials import asks_for_updates, trial, values_in
-from fedsim.workflows.study import Study, execute
+from fedsim.workflows.preparation import Study
+from fedsim.workflows.study import execute
 
 EXAMPLES = 3
 ROWS_CLIPPED = 16

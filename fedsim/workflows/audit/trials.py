@@ -13,7 +13,7 @@ from fedsim.data.population import Layout, Population, Rows
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import parse
-from fedsim.workflows.study import Study, prepare
+from fedsim.workflows.preparation import Study, prepare
 
 
 def trial(like: Plan, settings: Mapping[str, Any], rows: Rows, layout: Layout) -> Study:

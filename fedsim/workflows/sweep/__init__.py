@@ -11,7 +11,7 @@ from typing import Any, Literal
 from fedsim.data.writing import write_table
 from fedsim.engines.ray_runtime import ray_session, worker_count
 from fedsim.errors import InputError
-from fedsim.federation.folder import RUNS
+from fedsim.federation.folder import RUNS, write_atomically
 from fedsim.plan.files import load_scenario
 from fedsim.plan.scenario import Engine
 from fedsim.report.sweep.page import write_sweep_page
@@ -19,14 +19,15 @@ from fedsim.report.sweep.tables import FEDERATED, SweepTables
 from fedsim.report.wording import counted
 from fedsim.workflows.baselines import baseline_scenario, chosen
 from fedsim.workflows.preflight import check_room
+from fedsim.workflows.preparation import prepare
 from fedsim.workflows.run import assemble
-from fedsim.workflows.study import prepare
 from fedsim.workflows.sweep import tidy
 from fedsim.workflows.sweep.composition import compose
 from fedsim.workflows.sweep.grid import Setting, Vary, settings_of
 from fedsim.workflows.sweep.journal import Journal, Outcome
 from fedsim.workflows.sweep.trials import ARRANGEMENTS, Bench, Trial, digest_inputs, plan_of
 
+_JOURNAL, _SECRET = "journal.jsonl", "split.secret"
 _TABLES = ("runs", "rounds", "sites", "groups", "joining")
 
 
@@ -67,11 +68,13 @@ def sweep(
     overrides = {**(overrides or {}), **({"engine.name": engine} if engine else {})}
     base, supplied = assemble(scenario, data=data, target=target, overrides=overrides)
     settings = settings_of(base, vary or {}, seeds=seeds)
-    bench = Bench(supplied)
+    folder = RUNS / f"{Path(base.name).name[:80]}-sweep" if out is None else Path(out)
+    bench = Bench(supplied, None if reproducible else _secret_of(folder))
     design, classes = _design(settings, seeds, chosen(baselines), bench, reproducible)
 
-    folder = RUNS / f"{Path(base.name).name[:80]}-sweep" if out is None else Path(out)
     journal = _open_journal(folder)
+    if bench.secret:
+        write_atomically(folder / _SECRET, bench.secret.hex().encode())
     trials = {trial.key: trial for _, trial in design}
     outcomes = {key: found for key, found in journal.finished().items() if resume and key in trials}
     reused = len(outcomes)
@@ -83,7 +86,7 @@ def sweep(
 
     pending = [trial for key, trial in trials.items() if key not in outcomes]
     charged = (trial for trial in pending if trial.scenario.privacy.budget)
-    check_room(plan_of(trial, bench.population(trial)) for trial in charged)
+    check_room(plan_of(trial, bench.dealing(trial)) for trial in charged)
     progress(reused, len(trials))
     _run(pending, bench, base.engine, record)
 
@@ -125,7 +128,7 @@ def _design(
         weights = (Path(scenario.model.weights),) if scenario.model.weights else ()
         inputs = digest((*scenario.data.files, *weights))
         first = Trial(scenario, "federated", setting.train_fraction, reproducible, inputs, call)
-        plan = prepare(scenario, bench.population(first), reproducible=reproducible).plan
+        plan = prepare(scenario, bench.dealing(first), reproducible=reproducible).plan
         if not any(plan.census.held_out_rows):
             raise InputError("A sweep compares held-out scores. Set data.test_fraction above 0.")
         classes = len(plan.census.layout.classes)
@@ -142,8 +145,22 @@ def _design(
     return design, classes
 
 
+def _secret_of(folder: Path) -> bytes | None:
+    """What deals and splits the rows for every run of the folder's sweep."""
+    try:
+        return bytes.fromhex((folder / _SECRET).read_text())
+    except (FileNotFoundError, NotADirectoryError):
+        journal = Journal(folder / _JOURNAL)
+        # A sweep of format 1 split by the seed, and its further runs must pair with those.
+        return (
+            None if any(each.format == 1 for each in journal.outcomes) else secrets.token_bytes(32)
+        )
+    except (OSError, ValueError):
+        raise InputError(f"Cannot read {folder / _SECRET}. Choose another folder.") from None
+
+
 def _open_journal(folder: Path) -> Journal:
-    journal = Journal(folder / "journal.jsonl")
+    journal = Journal(folder / _JOURNAL)
     for name in ("report.html", *(f"{table}.csv" for table in _TABLES)):
         if (folder / name).exists() and not journal.path.exists():
             raise InputError(f"{folder / name} is not from a sweep. Choose another folder (--out).")
@@ -165,7 +182,7 @@ def _run(
         from fedsim.workflows.sweep.workers import run_on_ray
 
         workers = workers or worker_count(engine.workers, most=len(trials), address=engine.address)
-        run_on_ray(trials, bench.supplied, workers=workers, record=record)
+        run_on_ray(trials, Bench(bench.supplied, bench.secret), workers=workers, record=record)
 
 
 def _write(found: Sweep, *, title: str, lead: str) -> None:

@@ -33,7 +33,7 @@ class Spending(Record):
 
 
 class Outcome(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # the runs of format 1 were split by their seed alone
     key: str
     error: str = ""  # why it failed, if it did
     seconds: float

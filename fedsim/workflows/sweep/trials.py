@@ -13,8 +13,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fedsim.data.loading import load_population
+from fedsim.data.dealing import Dealing
+from fedsim.data.discovery import exact_layout
+from fedsim.data.loading import deal_rows
 from fedsim.data.population import Population
+from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
@@ -24,7 +27,8 @@ from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import planned_epsilon
 from fedsim.workflows import baselines
-from fedsim.workflows.study import execute, prepare
+from fedsim.workflows.preparation import Study, prepare
+from fedsim.workflows.study import execute
 from fedsim.workflows.sweep.composition import spending_of
 from fedsim.workflows.sweep.journal import Outcome, Parts
 
@@ -94,60 +98,69 @@ def digest_inputs(files: tuple[Path, ...], supplied: Any) -> str:
 
 
 class Bench:
-    """Runs trials one after another, and keeps the last rows loaded for the next."""
+    """Runs trials one after another, and keeps the last rows loaded for the next.
 
-    def __init__(self, supplied: Any) -> None:
-        self.supplied = supplied
-        self._loaded: dict[str, Population] = {}
+    Trials of one seed are dealt and split alike, by the sweep's `secret` if it has one.
+    """
 
-    def population(self, trial: Trial) -> Population:
+    def __init__(self, supplied: Any, secret: bytes | None) -> None:
+        self.supplied, self.secret = supplied, secret
+        self._loaded: dict[str, Dealing] = {}
+
+    def dealing(self, trial: Trial) -> Dealing:
         scenario = trial.scenario
         if trial.source not in self._loaded:
             self._loaded.clear()
-            self._loaded[trial.source] = load_population(
-                scenario.data, scenario.partition, seed=scenario.seed, supplied=self.supplied
+            shuffle = Shuffle(seed=scenario.seed, secret=self.secret)
+            self._loaded[trial.source] = deal_rows(
+                scenario.data, scenario.partition, shuffle, supplied=self.supplied
             )
-        return baselines.thinned(
-            self._loaded[trial.source], trial.train_fraction, seed=scenario.seed
-        )
+        return baselines.thinned(self._loaded[trial.source], trial.train_fraction)
 
     def run(self, trial: Trial) -> Outcome:
-        start, population = time.perf_counter(), self.population(trial)
+        start, dealing = time.perf_counter(), self.dealing(trial)
         try:
-            train = _each_alone if trial.arrangement == "alone" else _together
-            found = train(trial, population)
+            if trial.arrangement == "federated":
+                found = _together(trial, dealing)
+            else:  # whoever pools the rows sees their kinds and classes
+                train = _each_alone if trial.arrangement == "alone" else _together
+                found = train(trial, dealing.population(exact_layout(dealing.pool)))
         except TrainingError as error:
-            found = {"error": str(error), **_planned_cost(trial, population)}
+            found = {"error": str(error), **_planned_cost(trial, dealing)}
         return Outcome(key=trial.key, seconds=time.perf_counter() - start, **found)
 
 
-def _together(trial: Trial, population: Population) -> dict[str, Any]:
-    arranged, order = population, np.arange(len(population.test))
-    if trial.arrangement == "pooled":
-        arranged, order = baselines.pooled(population)
-    result, predictions, plan = _simulate(trial, arranged)
-    predictions[order] = predictions.copy()
+def _together(trial: Trial, rows: Dealing | Population) -> dict[str, Any]:
+    if isinstance(rows, Dealing):
+        result, predictions, study = _simulate(trial, rows)
+        population = study.population
+    else:
+        population, (pooled, order) = rows, baselines.pooled(rows)
+        result, predictions, study = _simulate(trial, pooled)
+        predictions[order] = predictions.copy()
     return {
         "aborted_rounds": sum(each.status == "aborted" for each in result.rounds),
         "private": result.privacy.private,
         "epsilon": result.privacy.epsilon,
-        "spending": spending_of(plan),
+        "spending": spending_of(study.plan),
         "rounds": [{"round": each.round, **each.metrics} for each in result.rounds if each.metrics],
-        **_scores(population, predictions, np.ones(len(order), bool)),
+        **_scores(population, predictions, np.ones(len(predictions), bool)),
     }
 
 
-def plan_of(trial: Trial, population: Population) -> Plan:
+def plan_of(trial: Trial, dealing: Dealing) -> Plan:
     """The plan of a trial that is one run, federated or pooled."""
-    arranged = baselines.pooled(population)[0] if trial.arrangement == "pooled" else population
-    return prepare(trial.scenario, arranged, reproducible=trial.reproducible).plan
+    rows: Dealing | Population = dealing
+    if trial.arrangement == "pooled":
+        rows = baselines.pooled(dealing.population(exact_layout(dealing.pool)))[0]
+    return prepare(trial.scenario, rows, reproducible=trial.reproducible).plan
 
 
-def _planned_cost(trial: Trial, population: Population) -> dict[str, Any]:
+def _planned_cost(trial: Trial, dealing: Dealing) -> dict[str, Any]:
     """That a run failed depends on its rows too, so it costs all that it had planned."""
     if trial.arrangement == "alone":  # which has no noise
         return {}
-    plan = plan_of(trial, population)
+    plan = plan_of(trial, dealing)
     if not plan.noised:
         return {}
     private = not trial.reproducible
@@ -169,16 +182,16 @@ def _each_alone(trial: Trial, population: Population) -> dict[str, Any]:
     return _scores(population, predictions, answered)
 
 
-def _simulate(trial: Trial, population: Population) -> tuple[Result, Array, Plan]:
+def _simulate(trial: Trial, rows: Dealing | Population) -> tuple[Result, Array, Study]:
     scenario = trial.scenario
     if not isinstance(
         scenario.strategy.name, str
     ):  # an object must not carry one run into the next
         scenario = load_scenario(scenario, {"strategy.name": copy.deepcopy(scenario.strategy.name)})
-    study = prepare(scenario, population, reproducible=trial.reproducible)
+    study = prepare(scenario, rows, reproducible=trial.reproducible)
     result = execute(study, save=False)
     assert result.held_out is not None
-    return result, result.held_out.predictions, study.plan
+    return result, result.held_out.predictions, study
 
 
 def _scores(population: Population, predictions: Array, answered: Array) -> dict[str, Any]:

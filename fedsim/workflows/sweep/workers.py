@@ -17,9 +17,9 @@ from fedsim.workflows.sweep.trials import Bench, Trial
 
 
 class Worker:
-    def __init__(self, search_path: list[str], supplied: Any) -> None:
+    def __init__(self, search_path: list[str], bench: Bench) -> None:
         sys.path += search_path  # where the user's own modules are
-        self._bench = Bench(supplied)
+        self._bench = bench
 
     def run(self, trial: Trial) -> Outcome:
         import torch
@@ -29,21 +29,21 @@ class Worker:
 
 
 def run_on_ray(
-    trials: Sequence[Trial], supplied: Any, *, workers: int, record: Callable[[Outcome], None]
+    trials: Sequence[Trial], bench: Bench, *, workers: int, record: Callable[[Outcome], None]
 ) -> None:
     """Needs a `ray_session`. A worker that dies fails its trial, and another takes its place."""
     devices = [trial.scenario.engine.device for trial in trials]
     with places(workers, max(devices, key=lambda device: device != "cpu")) as options:
-        _run(trials, supplied, options, record)
+        _run(trials, bench, options, record)
 
 
 def _run(
     trials: Sequence[Trial],
-    supplied: Any,
+    bench: Bench,
     options: Sequence[dict[str, Any]],
     record: Callable[[Outcome], None],
 ) -> None:
-    arguments = [*sys.path, str(Path.cwd())], ray.put(supplied)
+    arguments = [*sys.path, str(Path.cwd())], ray.put(bench)
     place_of: dict[Any, dict[str, Any]] = {}
 
     def start(place: dict[str, Any]) -> Any:

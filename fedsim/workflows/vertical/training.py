@@ -18,7 +18,7 @@ from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 from fedsim.federation.folder import claim_folder, write_atomically
 from fedsim.federation.metrics import scores
-from fedsim.plan.defaults import USUAL_DELTA
+from fedsim.plan.defaults import DEFAULT_DELTA
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
 from fedsim.vertical.charging import charge, check_private
@@ -78,7 +78,7 @@ def train_vertical(
     )
     asked = {
         "epsilon": epsilon,
-        "delta": USUAL_DELTA if delta is None else delta,
+        "delta": DEFAULT_DELTA if delta is None else delta,
         "cap": epsilon if cap is None else cap,
     }
     whole = parse(Terms, asked, source="vertical")

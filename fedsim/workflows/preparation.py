@@ -1,0 +1,196 @@
+"""A simulation before its first round: deal the rows, fix the plan, and discover the columns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from fedsim.data.dealing import Dealing
+from fedsim.data.discovery import find_layout
+from fedsim.data.encoding import Encoder, find_encoder, undeclared_columns, unmeasured_encoder
+from fedsim.data.format_1 import as_in_format_1
+from fedsim.data.loading import deal_rows
+from fedsim.data.pool import Pool
+from fedsim.data.population import Indices, Population
+from fedsim.data.shuffling import Shuffle
+from fedsim.dp.budget import Budget
+from fedsim.dp.discovery import TableCounts
+from fedsim.dp.privacy_filter import PrivacyFilter
+from fedsim.dp.queries.rows import within_site_cap
+from fedsim.dp.randomness import SecretStream
+from fedsim.errors import InputError
+from fedsim.federation.checkpoint import saved_encoder
+from fedsim.federation.folder import LEDGER, PREPARATION, SCENARIO, write_atomically
+from fedsim.federation.result import Record
+from fedsim.plan.census import Census
+from fedsim.plan.files import with_earlier_choices
+from fedsim.plan.plan import Plan
+from fedsim.plan.planner import make_plan
+from fedsim.plan.scenario import Scenario
+from fedsim.settings import read_toml
+from fedsim.workflows.preflight import preflight
+
+
+class Preparation(Record):
+    """What a resumed run must not draw again. The secret is the analyst's, and not for sharing.
+
+    A run of `format` 1 has no such file: it split by the seed, and read kinds and classes for free.
+    """
+
+    format: Literal[1, 2] = 2
+    secret: str | None
+    encoder: Encoder
+
+    @classmethod
+    def kept_in(cls, folder: Path) -> "Preparation | None":
+        path = folder / PREPARATION
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            encoder = saved_encoder(folder)
+        except (OSError, ValidationError):
+            raise InputError(f"{path} is damaged, or from a newer fedsim.") from None
+        if encoder and encoder.format > 1:
+            raise InputError(f"{path} is missing, so the run cannot hold out the same rows again.")
+        return cls(format=1, secret=None, encoder=encoder) if encoder else None
+
+
+@dataclass(frozen=True)
+class Study:
+    """A planned simulation. Its encoder is found when first asked for, which a dry run never is."""
+
+    plan: Plan
+    population: Population
+    shuffle: Shuffle | None
+    find_encoder: Callable[[], Encoder]
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return self.find_encoder()
+
+    def keep(self, folder: Path) -> None:
+        """Writes the preparation of a run that is about to begin in `folder`."""
+        if not (folder / LEDGER).exists() or not (folder / LEDGER).stat().st_size:
+            secret = self.shuffle.secret.hex() if self.shuffle and self.shuffle.secret else None
+            kept = Preparation(secret=secret, encoder=self.encoder)
+            write_atomically(folder / PREPARATION, kept.model_dump_json().encode())
+
+
+def prepare(
+    scenario: Scenario,
+    data: Any = None,
+    *,
+    reproducible: bool = False,
+    earlier: Path | None = None,
+) -> Study:
+    """Reads the rows and makes the plan. Every mistake in the settings is raised here.
+
+    `data` takes the place of the scenario's source: what `deal_rows` takes or gives, or a
+    Population, whose layout then counts as declared. `earlier` is the folder of a run to resume.
+    """
+    kept = Preparation.kept_in(earlier) if earlier else None
+    if earlier and (earlier / SCENARIO).exists():
+        scenario = with_earlier_choices(scenario, read_toml(earlier / SCENARIO))
+    rows = data
+    if not isinstance(data, Population | Dealing):
+        rows = _deal(scenario, data, kept, reproducible=reproducible)
+    thresholds = _may_threshold(scenario) and not (kept and kept.format == 1)
+    plan_for = partial(make_plan, reproducible=reproducible, thresholds=thresholds)
+    census = Census.of(rows, scenario.privacy)
+    stream = SecretStream.from_seed(scenario.seed, "discovery") if reproducible else SecretStream()
+
+    if kept and census.discovered:
+        census = census.with_layout(kept.encoder.layout)
+    if kept or not census.discovered:
+        plan = plan_for(scenario, census)
+        allowance = _allowance(plan)
+    else:
+        unweighted = scenario.training.model_copy(update={"class_weights": {}})
+        booked = plan_for(scenario.model_copy(update={"training": unweighted}), census)
+        allowance, units = _allowance(booked), partial(_units, rows, scenario.privacy.unit)
+        layout = find_layout(rows.pool, allowance, stream, units=units)
+        plan = plan_for(scenario, census.with_layout(layout))
+        assert [site.costs for site in plan.sites] == [site.costs for site in booked.sites]
+    preflight(plan)
+
+    shuffle, population = None, rows
+    if isinstance(rows, Dealing):
+        shuffle, population = rows.shuffle, rows.population(plan.census.layout)
+    population = _within_site_cap(population, plan)
+    find = partial(_encoder, plan, population, allowance, stream)
+    return Study(plan, population, shuffle, (lambda: kept.encoder) if kept else find)
+
+
+def _deal(
+    scenario: Scenario, supplied: Any, kept: Preparation | None, *, reproducible: bool
+) -> Dealing:
+    deal = partial(deal_rows, scenario.data, scenario.partition, supplied=supplied)
+    if kept is None:
+        return deal(Shuffle.fresh(scenario.seed, reproducible=reproducible))
+    layout = kept.encoder.layout
+
+    def as_before(pool: Pool) -> Pool:
+        if (pool.layout.target, [*pool.layout.columns]) != (layout.target, [*layout.columns]):
+            raise InputError(
+                "The run to resume has other columns. Resume it with the same settings (its "
+                "scenario.toml has them), or start a new run in another folder."
+            )
+        return as_in_format_1(pool, layout) if kept.format == 1 else pool
+
+    secret = bytes.fromhex(kept.secret or "") or None
+    return deal(Shuffle(seed=scenario.seed, secret=secret), adapt=as_before)
+
+
+def _may_threshold(scenario: Scenario) -> bool:
+    """A zCDP budget has no place for the thresholds' delta."""
+    path = scenario.privacy.budget
+    return path is None or not Path(path).exists() or Budget.open(path).rule != "zcdp"
+
+
+def _allowance(plan: Plan) -> PrivacyFilter:
+    """For one sum over all sites, in which each unit counts once. The strictest site sets it."""
+    booked = {plan.sites[site].costs.discovery for site in plan.surveyed} or {()}
+    filters = (PrivacyFilter.of(plan.exposure.of_person(events)) for events in booked)
+    return min(filters, key=lambda each: each.rho)
+
+
+def _units(dealing: Dealing, unit: str, readable: NDArray[np.bool_]) -> Indices:
+    rows = dealing.train.take(np.flatnonzero(readable[dealing.train.targets]))
+    places: Indices = rows.targets[rows.one_a_unit(unit)]
+    return places
+
+
+def _encoder(
+    plan: Plan, population: Population, allowance: PrivacyFilter, stream: SecretStream
+) -> Encoder:
+    layout, unit, rows = plan.census.layout, plan.scenario.privacy.unit, population.train
+    if not undeclared_columns(layout):
+        return unmeasured_encoder(layout)
+    if unit != "record":
+        rows = rows.take(rows.one_a_unit(unit))
+    counts = TableCounts(rows.table(layout), allowance, stream)
+    return find_encoder(layout, counts, rows=plan.census.units(plan.census.trainers, unit=unit))
+
+
+def _within_site_cap(population: Population, plan: Plan) -> Population:
+    """A person's rows at further sites become blanks, so that no error depends on them."""
+    privacy = plan.scenario.privacy
+    if privacy.unit != "person":
+        return population
+    parts = []
+    for rows in (population.train, population.test):
+        assert rows.persons is not None
+        counted = within_site_cap(rows.persons, rows.sites, privacy.max_sites_per_person)
+        parts.append(rows if counted.all() else rows.take(np.flatnonzero(counted)))
+    notes = population.notes
+    if lost := len(population.train) + len(population.test) - sum(map(len, parts)):
+        notes += (
+            f"{lost:,} rows add nothing, since their person has rows at more than "
+            f"{privacy.max_sites_per_person} sites. Raise privacy.max_sites_per_person.",
+        )
+    return replace(population, train=parts[0], test=parts[1], notes=notes)
