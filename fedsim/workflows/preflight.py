@@ -16,6 +16,7 @@ from fedsim.dp.budget.rules import Amount
 from fedsim.engines.ray_runtime import worker_count
 from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.folder import LEDGER, check_folder
+from fedsim.federation.strategy_trial import try_strategy
 from fedsim.plan.plan import Plan
 from fedsim.plan.units import RUN_NEIGHBOURS, planned_units
 from fedsim.settings import load_object
@@ -26,7 +27,9 @@ CONNECT_SECONDS = 10
 
 def preflight(plan: Plan) -> None:
     scenario, model = plan.scenario, plan.scenario.model
-    strategy_of(plan)
+    strategy = strategy_of(plan)
+    if scenario.privacy.budget and not plan.sums_only:
+        try_strategy(strategy, plan)
     if scenario.engine.workers and scenario.engine.address is None:
         worker_count(scenario.engine.workers, most=len(plan.sites))
     for key, plugin in {

@@ -168,7 +168,7 @@ assert fedsim.load_result("first").completed_rounds == 2
 assert not ray.is_initialized()
 
 start_own_ray(num_cpus=1)  # which fedsim's token must not outlast
-assert not ray._private.authentication.authentication_utils.is_token_auth_enabled()
+assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.DISABLED
 assert not os.path.exists(os.path.expanduser("~/.ray/auth_token"))
 """
     run_program(SMALL_RUN + program, environment, tmp_path)

@@ -15,6 +15,7 @@ from flwr.app import MetricRecord
 from flwr.serverapp import strategy as flower
 
 from fedsim.clients.messages import VALUES, pack
+from fedsim.dp.budget import Budget
 from fedsim.errors import InputError
 from fedsim.federation.snapshot import restore, snapshot
 from fedsim.strategies import FedAvg
@@ -148,3 +149,10 @@ def test_sites_train_at_the_rate_that_a_strategy_sends(simulate, weights_of):
 def test_a_request_that_sites_cannot_meet_is_refused(simulate, config):
     with pytest.raises(InputError, match=next(iter(config))):
         simulate(strategy__name=Sending(config))
+
+
+def test_such_a_request_is_refused_before_a_budget_is_charged(simulate, tmp_path):
+    budget = Budget(5, 1e-4, path=tmp_path / "budget", neighbours="blank")
+    with pytest.raises(InputError, match="local-epochs"):
+        simulate(strategy__name=Sending({"local-epochs": 5}), privacy__budget=tmp_path / "budget")
+    assert budget.remaining.epsilon == 5
