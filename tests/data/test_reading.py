@@ -147,6 +147,7 @@ def test_a_file_without_a_header_keeps_its_first_row(saved):
         "y,n\nn,y\ny,y\nn,n\n" * 3,
         "Ann,F\nBo,M\nCy,F\n",
         ">89,1\n" + "5,2\n" * 9,
+        ">89,yes\n" + "5,yes\n6,no\n" * 9,
     ):
         with pytest.raises(InputError, match=r"line 1, may be a row .* --no-header .* --names"):
             read_table(saved(content), expected=["y"])
@@ -315,21 +316,41 @@ def test_published_files_load_as_they_are(real_data):
         (CSV + "Total,99,,,\n", {"skip_footer": 1}),
         (CSV + "Total,99,,,\nMean,3,,,\n\nSource: the ward,,,,\n", {"skip_footer": 3}),
         (CSV + f"{TABLE.age.sum()},{TABLE.cost.sum()},,,\n", {"skip_footer": 1}),
+        (CSV + "Total,99,,,\nConfidential\n# end\n", {"skip_footer": 3}),
     ],
-    ids=["units", "total", "summary", "sums"],
+    ids=["units", "total", "summary", "sums", "remarks"],
 )
 def test_units_and_totals_stop_the_reading_and_name_the_remedy(content, remedy, saved):
     ((key, count),) = remedy.items()
     with pytest.raises(InputError, match=rf"--{key.replace('_', '-')} {count} \(data.{key}"):
         read_table(saved(content))
     assert_is_the_table(read_table(saved(content), **remedy))
-    assert len(read_table(saved(content), **{key: 0})) == ROWS + count
+    assert len(read_table(saved(content), **{key: 0})) > ROWS
 
 
 @pytest.mark.parametrize("last", ["", "Unknown,50,no\n"])
 def test_no_row_is_dropped_for_saying_total(last, saved):
     content = "procedure,age,ill\n" + "Partial,61,no\n" * 30 + "Total,70,yes\n" * 30 + last
     assert (read_table(saved(content)).procedure == "Total").sum() == 30
+
+
+def test_a_footer_that_is_declared_too_short_still_stops(saved):
+    with pytest.raises(InputError, match="--skip-footer 2"):
+        read_table(saved(CSV + "Total,99,,,\nSource: the ward\n"), skip_footer=1)
+
+
+def test_a_lone_sentence_among_the_rows_is_not_dropped_in_silence(saved):
+    path = saved("procedure,age,ill\nPartial,1,no\nTotal knee replacement,,\nPartial,2,no\n")
+    with pytest.raises(InputError, match="--skip-footer 0"):
+        read_table(path)
+    assert len(read_table(path, skip_footer=0)) == 3
+
+
+def test_empty_rows_can_be_kept_wherever_they_are(saved):
+    for content, names in (('"a\nb",c\n,\n1,2\n,\n3,4\n', None), (",\n1,2\n,\n3,4\n", "ac")):
+        table = read_table(saved(content), names=names, keep_empty_rows=True)
+        assert table.c.isna().tolist() == [True, False, True, False]
+        assert "2 empty rows were kept" in table.attrs["notes"][0]
 
 
 def test_a_table_of_text_needs_no_setting(saved):

@@ -51,13 +51,15 @@ def _of_one_width(lines: Iterable[Line], width: int, label: str) -> Iterator[Rec
     lone: Line | None = None
     for line, record in lines:
         if len(record) != width:
-            if not (places := filled(record)) or COMMENT.match(record[0]):
+            if not (places := filled(record)):
+                continue
+            is_comment = COMMENT.match(record[0])
+            if is_comment or (len(record) == 1 and sum(map(str.isalpha, record[0])) > 2):
+                lone = lone if is_comment else lone or (line, record)
+                yield ["#", *[""] * (width - 1)]  # for the row filter to count and drop
                 continue
             if len(record) > width > places[-1]:
                 record = record[:width]
-            elif len(record) == 1 and sum(map(str.isalpha, record[0])) > 2:
-                lone = lone or (line, record)
-                continue
         if len(record) != width or (lone and filled(record)):
             line, record = lone or (line, record)
             raise InputError(
@@ -101,11 +103,13 @@ def read_grid(
         cells |= _collect(RowFilter(heading, hints, label)(batches()), late, set(late), decimal)
     Spellings.pool([each.distinct for each in cells.values() if isinstance(each, Words)])
     parts = {names[place]: Part(cells[place], origin) for place in places}
-    check_for_totals(list(parts.values()), rows.notes_at_end, hints, label)
+    check_for_totals(list(parts.values()), rows.lines_after, hints, label)
 
     notes = list(heading.notes)
     if rows.dropped:
         notes.append(f"{label}: {rows.dropped:,} empty rows, remarks or headers were skipped.")
+    if rows.kept_empty:
+        notes.append(f"{label}: {rows.kept_empty:,} empty rows were kept, so that results line up.")
     if not names[0] and any(row[0].strip() for row in sample):
         notes.append(f"{label}: the first column has no name, and was left out as row labels.")
     columns = {name: part for name, part in parts.items() if name in wanted}

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import islice, tee, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +71,7 @@ def are_quantities(kinds: NDArray[np.int8]) -> NDArray[np.bool_]:
 
 def find_heading(lines: Iterable[Line], hints: Hints, *, label: str) -> Heading:
     """Skips comments and titles, and stops if the first row could be either header or data."""
+    lines, every_line = tee(lines)
     comments, sample = _first_lines(lines)
     if not sample:
         raise InputError(f"{label} is empty. Give it rows, or leave it out.")
@@ -89,7 +90,7 @@ def find_heading(lines: Iterable[Line], hints: Hints, *, label: str) -> Heading:
     line, record = sample[top]
     if _is_declared_headless(record, hints, label):
         # Any line of the table's width may be a row, however empty, so none is a title.
-        start = next(number for number, each in sample if len(each) == width)
+        start = next(number for number, each in every_line if len(each) == width)
         return Heading(list(hints.names or numbered_names(width)), start)
     below = [row for row in records[top + 1 :] if len(row) == width and row != record]
     if hints.header is None and (doubt := _doubt(record, below, hints)):
@@ -98,7 +99,7 @@ def find_heading(lines: Iterable[Line], hints: Hints, *, label: str) -> Heading:
         )
     names = list(hints.names or _padded(record, width, below, label))
     notes = (f"{label}: what stands above line {line} was skipped.",) if top else ()
-    first_line = next((number for number, _ in sample[top + 1 :]), line + 1)
+    first_line = next((number for number, _ in every_line if number > line), line + 1)
     return Heading(_distinct(names, hints, label), first_line, record, notes)
 
 
@@ -135,11 +136,11 @@ def _top_row(records: Sequence[Record], width: int, hints: Hints) -> int:
         for place, record in enumerate(records[:MOST_TITLES])
         if not _is_title(record, width, used[place + 1])
     ] or [0]
-    if hints.expected:
-        for place in candidates:
-            header = Header(map(tidy_name, records[place]))
-            if all(match_column(name, header) for name in hints.expected):
-                return place
+    for place in candidates if hints.expected and hints.header is None else ():
+        header = Header(map(tidy_name, records[place]))
+        if all(match_column(name, header) for name in hints.expected):
+            is_data = np.isin(kinds_of([records[place]], width), (NUMBER, DATE)).any()
+            return candidates[0] if is_data else place
     return candidates[0]
 
 
@@ -186,8 +187,8 @@ def _doubt(top: Record, below: Sequence[Record], hints: Hints) -> str | None:
         return None if vouched else f"it holds {cells[quantities.argmax()][:40]!r}"
     if not (kinds[0] == TEXT).any():
         return "it names nothing"
-    # A column "smoker" may well hold "smoker", which matters less where words head numbers.
-    allowed = (are_quantities(kinds[1:]) & (kinds[0] == TEXT)).any()
+    # A column "smoker" may well hold "smoker", which is no sign where many words head numbers.
+    allowed = (are_quantities(kinds[1:]) & (kinds[0] == TEXT)).sum() > 3
     if len(recurring - expected) > allowed or recurring == set(filter(None, cells)):
         return f"{min(recurring)[:40]!r} is also a value in its column"
     return None

@@ -12,7 +12,7 @@ from fedsim.data.reading.names import match_column
 from fedsim.data.reading.sheet import Sheet
 from fedsim.dp.cells import DATE, MISSING, NUMBER
 from fedsim.dp.cells.columns import Part
-from fedsim.dp.cells.spellings import AmbiguousError, parse_dates
+from fedsim.dp.cells.spellings import AmbiguousError, Spellings, parse_dates
 from fedsim.dp.cells.words import Words, widened
 from fedsim.errors import InputError
 
@@ -28,6 +28,8 @@ def check_for_repeats(sheets: Sequence[Sheet], labels: Sequence[str]) -> None:
         for name in sheets[0].header
         if None not in (names := [match_column(name, sheet.header) for sheet in sheets])
     ]
+    cells = (part.cells for parts in columns for part in parts)
+    Spellings.pool([each.distinct for each in cells if isinstance(each, Words)])
     lengths = np.array([sheet.rows for sheet in sheets])
     owners = np.repeat(np.arange(len(labels)), lengths)
     whole, unkeyed = np.zeros((2, len(owners)), np.uint64)

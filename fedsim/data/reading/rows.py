@@ -28,12 +28,12 @@ _SUMMARY = (
 _FOOTER_KEPT = "If it is data, pass --skip-footer 0 (data.skip_footer = 0)."
 
 
-def is_note(record: Record, width: int) -> bool:
+def is_note(record: Record) -> bool:
     """Whether a line is one remark, with no other cell."""
-    if len(places := filled(record)) != 1 or places[0] or width < 2:
+    if len(places := filled(record)) != 1 or places[0] or len(record) < 2:
         return False
     text = record[0].strip()
-    is_sentence = width > 2 and (len(text.split()) > 2 or ": " in text)
+    is_sentence = len(record) > 2 and (len(text.split()) > 2 or ": " in text)
     return is_sentence or _REMARK.match(text) is not None
 
 
@@ -46,28 +46,35 @@ class RowFilter:
     label: str
     kept: int = 0
     dropped: int = 0
-    notes_at_end: int = 0
-    _note: str = ""
-    _rows_above: int = 0  # that note
+    kept_empty: int = 0
+    lines_after: int = 0  # the last row so far, empty ones aside
+    _note: str = ""  # one such line that is a sentence
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            data = np.ones(len(batch[0]), bool)
+            data, unseen = np.ones(len(batch[0]), bool), 0
             for row in self._suspects(batch):
                 record = [column[row].as_py() for column in batch]
-                data[row] = not self._is_filler(record)
-                if data[row] and self._is_note(record):
-                    data[row] = False
-                    if not COMMENT.match(record[0]):
-                        self._check_note(data[:row].sum())
-                        self._note, self._rows_above = record[0], self.kept + data[:row].sum()
-                        self.notes_at_end += 1
-            self._check_note(data.sum())
-            self.kept += int(data.sum())
-            self.dropped += int((~data).sum())
+                is_filler = self._is_filler(record)
+                if is_filler or (self.hints.skip_footer != 0 and is_note(record)):
+                    self._keep(row - unseen)
+                    data[row], unseen = False, row + 1
+                    self.dropped += 1
+                    self.lines_after += bool(filled(record))
+                    self._note = self._note if is_filler or not self.kept else record[0]
+            self._keep(len(data) - unseen)
             if data.any():
                 keep = pa.array(data)
                 yield batch if data.all() else [column.filter(keep) for column in batch]
+
+    def _keep(self, rows: int) -> None:
+        if rows and self._note:  # which may then be a sparse row, or the heading of a section
+            raise InputError(
+                f"{self.label}: {self._note[:40]!r} stands alone on a line among the rows. If it "
+                f"is a remark, remove it. {_FOOTER_KEPT}"
+            )
+        self.kept += rows
+        self.lines_after *= not rows
 
     def _suspects(self, batch: Batch) -> list[int]:
         """The few rows that need a closer look, found a column at a time."""
@@ -84,7 +91,10 @@ class RowFilter:
     def _is_filler(self, record: Record) -> bool:
         cells = [record[place].strip() for place in filled(record)]
         if not cells:
+            self.kept_empty += self.hints.keep_empty_rows
             return not self.hints.keep_empty_rows
+        if len(cells) == 1 < len(record) and COMMENT.match(record[0]):
+            return True
         names = [cell for cell in self.heading.record if cell.strip()]
         if len(cells) == len(names) > 1 and all(
             name_key(tidy_name(cell)) == name_key(tidy_name(name))
@@ -92,17 +102,6 @@ class RowFilter:
         ):
             return True
         return len(cells) > 1 and all(map(_UNIT_OR_RULE.fullmatch, cells))
-
-    def _is_note(self, record: Record) -> bool:
-        return self.hints.skip_footer is None and is_note(record, len(record))
-
-    def _check_note(self, rows_in_batch: int) -> None:
-        """A sentence above further rows may be a sparse row, or the heading of a section."""
-        if self._note and self._rows_above and self.kept + rows_in_batch > self._rows_above:
-            raise InputError(
-                f"{self.label}: {self._note[:40]!r} stands alone on a line among the rows. If it "
-                f"is a remark, remove it. {_FOOTER_KEPT}"
-            )
 
 
 def check_for_units(records: Sequence[Record], hints: Hints, label: str) -> None:
@@ -129,14 +128,14 @@ def check_for_units(records: Sequence[Record], hints: Hints, label: str) -> None
 def check_for_totals(parts: Sequence[Part], lines_after: int, hints: Hints, label: str) -> None:
     """Stops if a row looks like a summary of the others, by its label or by its sums."""
     rows = len(parts[0].cells)
-    if hints.skip_footer is not None or rows < 3:
+    if hints.skip_footer == 0 or rows < 3:
         return
     suspects = [row for part in parts[:3] for row in _labelled_as_totals(part)]
     if any(map(_ends_in_its_sum, parts)):
         suspects.append(rows - 1)
     if suspects:
         row = min(suspects)
-        count = rows - row + lines_after
+        count = rows - row + lines_after + (hints.skip_footer or 0)
         remedy = f"To skip it, pass --skip-footer {count} (data.skip_footer = {count})."
         raise InputError(
             f"{label}: {parts[0].quote(row)} may start a row of totals. "
