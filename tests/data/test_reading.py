@@ -353,6 +353,16 @@ def test_empty_rows_can_be_kept_wherever_they_are(saved):
         assert "2 empty rows were kept" in table.attrs["notes"][0]
 
 
+def test_without_a_header_two_separators_that_fit_alike_are_a_stop(saved):
+    assert read_table(saved("1,5;2\n2,5;3\n" * 3), header=False).column_1[0] == 1.5
+    path = saved("a;b,1\nb;c,2\n" * 3)
+    with pytest.raises(InputError, match="--separator"):
+        read_table(path, expected=["column_2"])
+    assert read_table(path, header=False, separator=",").column_1[0] == "a;b"
+    with pytest.raises(InputError, match="--separator"):
+        read_table(saved("Ann,1,a;b\nBo,2,c;d\nCy,3,e;f\n"))
+
+
 def test_a_table_of_text_needs_no_setting(saved):
     content = "Survey\n\nward,smoker,y\n" + "A,yes,y\nB,no,n\n" * 4 + "Source: the ward,,\n"
     assert read_table(saved(content), expected=["y"]).shape == (8, 3)

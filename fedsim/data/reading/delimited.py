@@ -92,12 +92,17 @@ def _separator_of(text: bytes, hints: Hints, label: str) -> str:
     best = max(lines, key=lambda separator: len(lines[separator]))
     if not lines[best]:
         return " " if len(agreeing(" ")) >= 0.9 * len(head) > 0 else ","
-    has_header = hints.header or (hints.header is None and not hints.names)
-    for rarer in SEPARATORS[: SEPARATORS.index(best)]:
-        close = len(lines[rarer]) >= max(1, len(lines[best]) - 1)
-        if close and not (has_header and lines[rarer][0] > lines[best][0]):
+    has_header = not (hints.names or hints.numbered) if hints.header is None else hints.header
+    for rival in SEPARATORS.replace(best, ""):
+        close = len(lines[rival]) >= max(1, len(lines[best]) - 1)
+        if not close or (has_header and lines[rival][0] > lines[best][0]):
+            continue
+        # A comma between digits, or before a space, is at home inside a cell.
+        parts = re.compile(rf"\D\{rival}\S|\{rival}[^\d\s]").search
+        is_rarer = SEPARATORS.index(rival) < SEPARATORS.index(best)
+        if is_rarer or 2 * sum(bool(parts(line)) for line in head) > len(head):
             raise InputError(
-                f"{label} could be separated by {best!r} or by {rarer!r}. Say which with "
+                f"{label} could be separated by {best!r} or by {rival!r}. Say which with "
                 "--separator (data.separator)."
             )
     return best

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import (
     Header,
-    is_numbered,
     match_column,
     match_columns,
     name_key,
@@ -158,9 +157,7 @@ def _is_declared_headless(top: Record, hints: Hints, label: str) -> bool:
         return not hints.header
     cells = [tidy_name(cell) for cell in top]
     if not hints.names:
-        declared = {*hints.expected, *hints.columns, *(hints.only or ())}
-        numbered = set(filter(is_numbered, declared))
-        return bool(numbered) and not match_columns(numbered, cells)
+        return bool(hints.numbered) and not match_columns(hints.numbered, cells)
     ours, theirs = (list(map(name_key, names)) for names in (hints.names, cells))
     if ours != theirs and 2 * len(set(ours) & set(theirs)) > len(ours):
         raise InputError(

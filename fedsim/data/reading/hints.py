@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from fedsim.data.reading.names import match_columns, name_key
+from fedsim.data.reading.names import is_numbered, match_columns, name_key
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column
 
 
@@ -47,6 +47,11 @@ class Hints:
         """The columns to read. There is always one, by which to count the rows."""
         chosen = set(header) if self.only is None else match_columns(self.only, header)
         return chosen - match_columns(self.skip, header) or set(header[:1])
+
+    @cached_property
+    def numbered(self) -> set[str]:
+        """The declared names, such as column_5, that a file with no header has."""
+        return set(filter(is_numbered, {*self.expected, *self.columns, *(self.only or ())}))
 
     @cached_property
     def _verbatim(self) -> set[str]:
