@@ -6,7 +6,7 @@ import sqlite3
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -63,6 +63,7 @@ class Journal:
         self.path, self._replays, self._neighbours = path, replays, neighbours
         self._counts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
         self._tally = durable.Tally(path) if path else None
+        self._persists = False
         self.size = 0  # how many releases it holds
         with ExitStack() as on_failure, self._plain_errors():
             if path is None:
@@ -102,7 +103,9 @@ class Journal:
             for statement in _FORMAT_2 if found < 2 else ():
                 db.execute(statement)
         # Format 1 had a write-ahead log: a second file, which network file systems cannot keep.
-        db.execute("PRAGMA journal_mode = DELETE")
+        # The rollback journal holds no commit. Keeping it until `close` spares syncs of the folder.
+        db.execute("PRAGMA journal_mode = PERSIST")
+        self._persists = True
         return str(run[0])
 
     def _count(self) -> None:
@@ -195,6 +198,9 @@ class Journal:
         ]
 
     def close(self) -> None:
+        if self._persists:
+            with suppress(sqlite3.Error):
+                self._db.execute("PRAGMA journal_mode = DELETE")
         self._db.close()
 
     @contextmanager

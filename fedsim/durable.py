@@ -3,7 +3,6 @@
 import os
 import sqlite3
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -106,13 +105,12 @@ class Tally:
         """Call once the entries are on disk. They are what matters, so this never fails."""
         if count <= (self.read() or 0):
             return
-        draft = self.path.with_name(f"{self.path.name}.{uuid.uuid4().hex}")
-        with suppress(OSError):
-            try:
-                draft.write_text(f"{count}\n")
-                draft.replace(self.path)
-            finally:
-                draft.unlink(missing_ok=True)
+        # In place, since a new file each time would slow the next sync.
+        with (
+            suppress(OSError),
+            os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file,
+        ):
+            file.write(b"%020d\n" % count)
 
 
 @contextmanager

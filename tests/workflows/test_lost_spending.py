@@ -69,12 +69,12 @@ def test_a_run_does_not_resume_from_a_ledger_that_has_lost_rounds(run, tmp_path,
 
 def test_the_ledger_alone_holds_every_release_while_it_is_open(run, simulate, tmp_path):
     def copy(record):
-        assert not list(tmp_path.glob("run/ledger.sqlite?*"))
         shutil.copy(tmp_path / "run" / "ledger.sqlite", tmp_path / "copy")
         with closing(sqlite3.connect(tmp_path / "copy")) as db:
             assert db.execute("SELECT count(*) FROM releases").fetchone() == (4 * record.round,)
 
     assert simulate(out=tmp_path / "run", callback=copy, report__pages=False).completed_rounds == 3
+    assert not list(tmp_path.glob("run/ledger.sqlite?*"))
 
 
 def test_a_replaced_file_is_synced_and_then_its_folder(tmp_path, monkeypatch):

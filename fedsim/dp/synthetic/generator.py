@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
+from fedsim import durable
 from fedsim.dp import accounting
 from fedsim.dp.events import Event, checked_count, event_from_dict
 from fedsim.dp.synthetic.copula import GaussianCopula
@@ -118,11 +119,9 @@ class Generator:
         arrays = {name: np.ascontiguousarray(a) for name, a in self.model.arrays().items()}
         contents = safetensors.numpy.save(arrays, {_CARD_KEY: self.card.model_dump_json()})
         path = Path(path)
-        try:
+        with durable.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(contents)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        durable.write_atomically(path, contents)
         return path
 
 
