@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.data.encoding.fitting import widest_input
+from fedsim.data.encoding import unmeasured_encoder
 from fedsim.dp.budget import Budget
 from fedsim.errors import BudgetExceededError
 
@@ -70,7 +70,8 @@ def test_no_encoder_is_wider_than_the_model_was_checked_for(small_study, simulat
     )
     settings = {"data__target": "y", "privacy__epsilon": float("inf"), "rounds": 1}
     (width,) = simulate(rows, **settings).model.encoder.input_shape
-    widest = widest_input(small_study(rows, **settings).plan.census.layout, rows=count)
+    layout = small_study(rows, **settings).plan.census.layout
+    (widest,) = unmeasured_encoder(layout, rows=count).input_shape
     assert widest / 2 < width <= widest
 
 
