@@ -36,7 +36,7 @@ class Spending:
         strategy = plan.scenario.strategy.name
         built_in = plan.sums_only or (isinstance(strategy, str) and strategy.lower() in BY_NAME)
         # A user's strategy, or a deployment's parties, may choose who takes part from the outputs.
-        self._whole_plan = not built_in or plan.aggregation.complete
+        self._whole_plan = not built_in or plan.deployed
 
     def so_far(self, cohort: Sequence[int]) -> float:
         """Epsilon at the site furthest through its plan, which only this cohort can change."""

@@ -119,7 +119,7 @@ def test_a_runs_folder_shows_that_its_budget_was_made_anew(run, tmp_path):
 def test_sites_answer_no_query_from_a_ledger_that_has_lost_some(tmp_path, lose):
     ledger, tables = tmp_path / "ledger", [tmp_path / "a.csv", tmp_path / "b.csv"]
     for table in tables:
-        pd.DataFrame({"age": range(20, 40), "ward": "A"}).to_csv(table, index=False)
+        pd.DataFrame({"age": range(20, 40), "ward": table.stem}).to_csv(table, index=False)
 
     def ask():
         with fedsim.open_sites(tables, ledger=ledger) as sites:
