@@ -49,7 +49,7 @@ class Lenders:
         return tuple(self.parties)
 
     def work(self, site: int) -> float:
-        return float(self.parties[site].table.size)
+        return float(len(self.parties[site].keys))
 
     def only(self, ids: Sequence[int]) -> Self:
         parts = {site: part for site, part in self.parts.items() if site in ids}
@@ -85,17 +85,16 @@ class _Lender:
         return {"held": places_of(array_of(message, "keys", np.uint64), self._party.keys) != ABSENT}
 
     def _fit(self, message: Message) -> dict[str, NDArray[Any]]:
-        keys, table = self._people(message)
+        keys, people = self._people(message)
         signal = array_of(message, "signal", np.float64, len(keys))
         if self._ledger.state(self._site, ACCOUNTS) is not None:
             raise ProtocolError("The party has fitted its part already, and fits only once.")
         accounts = np.zeros(len(keys), _ACCOUNT)
         accounts["key"], accounts["uses"], accounts["level"] = keys, 1, ABSENT
-        event = self._terms.fit_event()
-        self._ledger.book(self._site, FIT, number_of(message), [event])
+        self._ledger.book(self._site, FIT, number_of(message), self._terms.fit_events())
         self._ledger.keep(State(self._site, ACCOUNTS, accounts.tobytes(), PART))
         stream = secret_stream(self._seed, message)
-        self._part = fit_part(self._party.layout, table, signal, self._terms, stream)
+        self._part = fit_part(self._party, people, signal, self._terms, stream)
         self._ledger.keep(State(self._site, PART, self._part.model_dump_json().encode(), ACCOUNTS))
         return {}
 
@@ -110,9 +109,9 @@ class _Lender:
         events = [self._terms.level_event()] if due.any() else []
         self._ledger.book(self._site, SCORE, number_of(message), events)
         if due.any():
-            part, table = self._part, self._people(message)[1]
+            part, people = self._part, self._people(message)[1]
             assert part is not None
-            rows = unit_rows(part.encoder, table[due])
+            rows = unit_rows(part.encoder, self._party.table(part.encoder.layout).take(people[due]))
             levels = np.array(part.levels)[mechanisms.score_bins(rows, np.array(part.weights))]
             accounts["level"][places[due]] = mechanisms.randomise(
                 levels, self._terms.score_levels, self._terms, secret_stream(self._seed, message)
@@ -143,9 +142,9 @@ class _Lender:
             )
         return accounts, places, wanted & allowed
 
-    def _people(self, message: Message) -> tuple[Keys, pd.DataFrame]:
+    def _people(self, message: Message) -> tuple[Keys, Indices]:
         keys = array_of(message, "keys", np.uint64)
         places = places_of(keys, self._party.keys)
         if not len(keys) or (places == ABSENT).any() or not pd.Index(keys).is_unique:
             raise ProtocolError("A request must name people whom the party holds, each once.")
-        return keys, self._party.table.take(places)
+        return keys, places

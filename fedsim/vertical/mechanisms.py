@@ -17,7 +17,7 @@ from pydantic import ConfigDict, Field, model_validator
 from scipy.special import expit
 
 from fedsim.dp.accounting.gaussian import gaussian_noise_for
-from fedsim.dp.events import Event, Gaussian, PureDP
+from fedsim.dp.events import ApproximateDP, Event, Gaussian, PureDP
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.response import randomised_response
 from fedsim.dp.noise import Integers
@@ -33,8 +33,9 @@ MOST_LEVELS = 31
 STEPS, AVERAGED_STEPS = 12, 8
 SCORE_EDGES = np.sinh(np.linspace(-4, 4, 127)) / np.sinh(4)
 
-# Shares of a fit's budget, which is 1 / variance. The gradients take the rest.
-SCALES_SHARE, CURVATURE_SHARE, RANKS_SHARE = 0.35, 0.15, 0.05
+# Shares of a fit's budget, which is 1 / variance. The gradients take what discovery leaves.
+CURVATURE_SHARE, RANKS_SHARE = 0.15, 0.05
+THRESHOLD_SHARE = 0.1  # of a fit's delta: the chance that it names a value which one row holds
 
 
 class Terms(Settings):
@@ -80,19 +81,31 @@ class Terms(Settings):
         odds = math.exp(-self.epsilon)
         return (1 - odds) / (1 + (self.signal_levels - 1) * odds)
 
-    def fit_event(self) -> Gaussian:
-        noise = gaussian_noise_for(epsilon=self.epsilon, delta=self.delta) if self.private else 0
-        return Gaussian(noise_multiplier=noise, neighbours="replace")
+    def fit_events(self) -> tuple[Event, ...]:
+        """Together (epsilon, delta): the noise, and the thresholds for naming values."""
+        if not self.private:
+            return (Gaussian(noise_multiplier=0, neighbours="replace"),)
+        naming = self.delta * THRESHOLD_SHARE
+        noise = gaussian_noise_for(epsilon=self.epsilon, delta=self.delta - naming)
+        return (
+            Gaussian(noise_multiplier=noise, neighbours="replace"),
+            ApproximateDP(epsilon=0, delta=naming, neighbours="replace"),
+        )
 
     def fit_filter(self) -> PrivacyFilter:
-        """Splits `fit_event`. A filter prices a count that moves by 1, and a replaced row moves
-        two counts, so it is given half of the event's rho.
+        """Splits `fit_events`.
+
+        A filter prices one count that moves by 1. A replaced row moves two, so it gets half the
+        rho. The thresholds' delta stands: either table has one value at most that the other lacks.
         """
-        return PrivacyFilter(rho=PrivacyFilter.of([self.fit_event()]).rho / BETWEEN_CELLS.l2**2)
+        booked = PrivacyFilter.of(self.fit_events())
+        return PrivacyFilter(
+            rho=booked.rho / BETWEEN_CELLS.l2**2, threshold_delta=booked.threshold_delta
+        )
 
     def level_event(self) -> Event:
         if not self.private:
-            return self.fit_event()
+            return self.fit_events()[0]
         return PureDP(epsilon=self.epsilon, neighbours="replace")
 
 

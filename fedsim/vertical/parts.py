@@ -1,5 +1,7 @@
 """A party's rows, and the private part of the model that it fits on them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -7,29 +9,42 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsim.data.discovery import find_layout
 from fedsim.data.encoding import Encoder, find_encoder
+from fedsim.data.pool import Pool
 from fedsim.data.population import Indices, Layout
 from fedsim.data.splits import Keys
 from fedsim.dp.discovery import TableCounts
 from fedsim.dp.floats import Floats
 from fedsim.dp.privacy_filter import PrivacyFilter
-from fedsim.dp.queries.sums import BETWEEN_CELLS
 from fedsim.dp.randomness import SecretStream
+from fedsim.errors import InputError
 from fedsim.settings import Settings
 from fedsim.vertical import mechanisms
 from fedsim.vertical.mechanisms import Terms
 
 ABSENT = -1
 SIGNAL_PENALTY = 10.0  # a label signal's variance over that of the weights that explain it
+DISCOVERY_SHARE = 0.35  # the most of a lending party's fit that goes on its undeclared columns
 
 
 @dataclass(frozen=True, kw_only=True)
 class Party:
-    """One party's rows, a person each. `table` has the layout's feature columns."""
+    """One party's rows, a person each: a pool to train on, or a table that a model has read."""
 
     keys: Keys
-    table: pd.DataFrame
-    layout: Layout
+    rows: Pool | pd.DataFrame
+
+    @property
+    def pool(self) -> Pool:
+        assert isinstance(self.rows, Pool)
+        return self.rows
+
+    def table(self, layout: Layout) -> pd.DataFrame:
+        """The feature columns, of the layout's kinds."""
+        table = self.rows.features_by(layout) if isinstance(self.rows, Pool) else self.rows
+        assert isinstance(table, pd.DataFrame)
+        return table
 
 
 class Part(Settings):
@@ -46,12 +61,22 @@ def places_of(keys: Keys, among: Keys) -> Indices:
     return pd.Index(among).get_indexer(pd.Index(keys))
 
 
-def measure_encoder(
-    layout: Layout, table: pd.DataFrame, privacy_filter: PrivacyFilter, stream: SecretStream
-) -> Encoder:
-    privacy_filter.pay([mechanisms.SCALES_SHARE])
-    rho = privacy_filter.rho * mechanisms.SCALES_SHARE / BETWEEN_CELLS.l2**2
-    return find_encoder(layout, TableCounts(table, PrivacyFilter(rho=rho), stream), rows=len(table))
+@contextmanager
+def discovering(privacy_filter: PrivacyFilter, most_share: float) -> Iterator[PrivacyFilter]:
+    """Lends a share of the filter, with all its thresholds' delta, and takes back what is left."""
+    lent = PrivacyFilter(
+        rho=privacy_filter.rho * most_share, threshold_delta=privacy_filter.threshold_delta
+    )
+    yield lent
+    if lent.left < 1:
+        privacy_filter.pay([most_share * (1 - lent.left)])
+
+
+def layout_among(
+    party: Party, people: Indices, privacy_filter: PrivacyFilter, stream: SecretStream
+) -> Layout:
+    """Reads the rows of `people` alone, since the others spend their epsilon on a level."""
+    return find_layout(party.pool, privacy_filter, stream, units=lambda mask: people[mask[people]])
 
 
 def encode(encoder: Encoder, table: pd.DataFrame) -> NDArray[Any]:
@@ -64,10 +89,20 @@ def unit_rows(encoder: Encoder, table: pd.DataFrame) -> Floats:
 
 
 def fit_part(
-    layout: Layout, table: pd.DataFrame, signal: Floats, terms: Terms, stream: SecretStream
+    party: Party, people: Indices, signal: Floats, terms: Terms, stream: SecretStream
 ) -> Part:
+    """Spends `terms.fit_events()` on the rows of `people`, who have one `signal` each."""
     privacy_filter = terms.fit_filter()
-    encoder = measure_encoder(layout, table, privacy_filter, stream)
+    with discovering(privacy_filter, DISCOVERY_SHARE) as lent:
+        layout = layout_among(party, people, lent, stream)
+        try:
+            table = party.table(layout).take(people)
+        except InputError:  # the reader's own words quote a cell, and must not leave the party
+            raise InputError(
+                "Its table does not read as the kinds that were found under noise. Declare the "
+                "kinds of its sparse columns."
+            ) from None
+        encoder = find_encoder(layout, TableCounts(table, lent, stream), rows=len(people))
     rows, penalty = unit_rows(encoder, table), SIGNAL_PENALTY / terms.signal_kept**2
     weights = mechanisms.fit_linear(
         rows, signal, privacy_filter, stream, logistic=False, penalty=penalty

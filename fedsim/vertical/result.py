@@ -85,6 +85,7 @@ class VerticalResult(Settings):
             "Predictions": f"Each new score costs its person epsilon {terms.epsilon:g} at the "
             f"party that gives it. A party refuses past {terms.cap:g} a person, training included, "
             f"so the most at all parties is {terms.epsilon + (count - 1) * terms.cap:g}.",
+            "Public": "What was declared, each file's format and header, and who is in each table.",
             "Not covered": "The label holder's part of the model, its predictions and the "
             f"held-out scores are exact in its own data, and must stay at {self.label_holder}.",
         }

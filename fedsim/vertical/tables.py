@@ -1,6 +1,7 @@
 """Each party's table, read apart from the others'."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.data.discovery import exact_layout
 from fedsim.data.options import ReadingOptions
-from fedsim.data.pool import Pool, declared_layout, has_target
+from fedsim.data.pool import PREPARED, Pool, declared_layout
 from fedsim.data.population import Layout
-from fedsim.data.reading import find_column, kind_of, read_table
+from fedsim.data.reading import Hints, find_column, read_raw
 from fedsim.data.reading.names import match_column
 from fedsim.data.reading.tables import Source
 from fedsim.data.settings import DataSettings
 from fedsim.data.splits import Keys, keys_of
-from fedsim.data.tables import PREPARED
 from fedsim.dp.cells import RawTable
-from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import EVERY_OTHER_NUMBER
 from fedsim.errors import InputError, suggest
@@ -89,69 +87,93 @@ def _name_tables(tables: Tables, known: Sequence[str]) -> dict[str, Source]:
     return dict(zip(names, sources, strict=True))
 
 
-def read_keyed(file: PartyFile, key: str, **hints: object) -> tuple[Keys, pd.DataFrame]:
-    """The digest of each row's key, and the table with the key as its index."""
-    name, hints = file.name, hints | file.reading.given()
+@contextmanager
+def named_errors(party: str) -> Iterator[None]:
     try:
-        table = read_table(file.source, expected=(key,), verbatim=(key,), **hints)
+        yield
     except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-    written = (
-        table.pop(find_column(key, list(table.columns), context=name)).astype(object).fillna("")
-    )
-    spelt = pd.Series([spelling_of(each) for each in written.tolist()])
+        raise InputError(f"{party}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """Each row's key, as its digest and as it is `written`, and the other `columns` of `raw`."""
+
+    keys: Keys
+    written: "pd.Series[Any]"
+    raw: RawTable
+    columns: list[str]
+
+
+def _read_keyed(file: PartyFile, key: str, **hints: Any) -> _Keyed:
+    """Keys are matched as a run matches persons. A row whose key is in doubt stops the reading."""
+    given = Hints(expected=(key,), verbatim=(key,), **hints, **file.reading.given())
+    with named_errors(file.name):
+        raw = read_raw({"the table": file.source}, given).raw
+    column = find_column(key, raw.names, context=file.name)
+    written = raw.column(column, "text").astype(object).fillna("")
+    spelt = [spelling_of(each) for each in written.tolist()]
+    keys = keys_of(spelt)
     for faulty, fault, remedy in (
-        (spelt == "", f"have no {key!r}", "Fill them in or remove them"),
-        (spelt.duplicated(), f"repeat an earlier {key!r}", "Give each person one row"),
+        (pd.Series(spelt) == "", f"have no {key!r}", "Fill them in or remove them"),
+        (pd.Series(keys).duplicated(), f"repeat an earlier {key!r}", "Give each person one row"),
     ):
         if faulty.any():
             raise InputError(
-                f"{name}: {faulty.sum():,} rows {fault}, the first being data row "
+                f"{file.name}: {faulty.sum():,} rows {fault}, the first being data row "
                 f"{faulty.argmax() + 1:,}. {remedy}."
             )
-    return keys_of(spelt.tolist()), table.set_axis(pd.Index(written, name=key))
+    return _Keyed(keys, written, raw, [name for name in raw.names if name != column])
+
+
+def read_party(file: PartyFile, key: str, layout: Layout) -> Party:
+    """A party's rows as a saved model reads them, with their keys as the table's index."""
+    wanted = list(layout.columns)
+    read = _read_keyed(file, key, columns=layout.fixed_columns(), only=[key, *wanted])
+    found = [find_column(each, read.raw.names, context=file.name) for each in wanted]
+    with named_errors(file.name):
+        table = read.raw.typed(dict(zip(found, layout.columns.values(), strict=True)))
+    table = table.set_axis(wanted, axis=1).set_axis(pd.Index(read.written, name=key))
+    table.attrs = {PREPARED: True}
+    return Party(keys=read.keys, rows=table)
 
 
 def read_parties(
     files: Mapping[str, PartyFile], data: DataSettings, *, key: str, label_holder: str | None
-) -> tuple[dict[str, Party], str, Floats, list[str]]:
-    """The parties, the label holder's name, its targets (NaN where missing), and notes."""
-    read = {name: read_keyed(each, key, columns=data.columns) for name, each in files.items()}
-    headers = {name: list(table.columns) for name, (_, table) in read.items()}
+) -> tuple[dict[str, Party], str]:
+    """The parties, with nothing but declarations in their layouts, and the label holder's name."""
+    tables = {name: _read_keyed(each, key, columns=data.columns) for name, each in files.items()}
+    headers = {name: read.columns for name, read in tables.items()}
     everything = [column for header in headers.values() for column in header]
     for column in (*data.ignore, *(each for each in data.columns if each != EVERY_OTHER_NUMBER)):
         if not any(match_column(column, header) for header in headers.values()):
             raise InputError(f"No party has a column {column!r}.{suggest(column, everything)}")
     holder = _label_holder(headers, str(data.target), label_holder)
     target = find_column(str(data.target), headers[holder], context=holder)
-    targets, classes = _targets(read[holder][1][target], data)
-    parties, notes = {}, []
-    for name, (keys, table) in read.items():
-        notes += [f"{name}: {note}" for note in table.attrs.get("notes", ())]
-        unused = {match_column(each, headers[name]) for each in (target, *data.ignore)}
-        features = table[[each for each in headers[name] if each not in unused]]
-        if features.shape[1] > MOST_COLUMNS or (features.empty and name != holder):
+    parties = {}
+    for name, read in tables.items():
+        unused = {match_column(each, read.columns) for each in (target, *data.ignore)}
+        features = [each for each in read.columns if each not in unused]
+        if len(features) > MOST_COLUMNS or not (features or name == holder):
             raise InputError(
-                f"{name} has {features.shape[1]:,} columns to learn from, and a party needs 1 to "
+                f"{name} has {len(features):,} columns to learn from, and a party needs 1 to "
                 f"{MOST_COLUMNS:,}. Leave the party out, or ignore some columns."
             )
-        # Only the label holder's layout may ask for the scale of a target.
-        own_classes = classes if name == holder else ("below", "above")
-        layout = Layout(
-            columns={str(each): kind_of(features[each]) for each in features},
-            target=target,
-            task="classification" if own_classes else "regression",
-            classes=own_classes,
-            declared={
-                found: declaration
-                for each, declaration in data.columns.items()
-                if (found := match_column(each, [*headers[name], EVERY_OTHER_NUMBER]))
-            },
-        )
-        features = features.reset_index(drop=True)
-        features.attrs = {PREPARED: True}
-        parties[name] = Party(keys=keys, table=features, layout=layout)
-    return parties, holder, targets, notes
+        declared = {
+            found: declaration
+            for each, declaration in data.columns.items()
+            if (found := match_column(each, [*read.columns, EVERY_OTHER_NUMBER]))
+        }
+        own, notes = data.model_copy(update={"columns": declared}), tuple(read.raw.notes)
+        kinds = {each: read.raw.declared_kind(each) or "number" for each in features}
+        facts: dict[str, Any] = {"target": target, "columns": kinds, "declared": declared}
+        if name == holder:
+            pool = Pool(read.raw, read.raw, declared_layout(own, **facts), own, notes=notes)
+        else:  # it learns a label signal, which needs no classes found and no scale
+            layout = Layout(task="classification", classes=("below", "above"), **facts)
+            pool = Pool(read.raw, np.zeros(len(read.raw), np.int64), layout, own, notes=notes)
+        parties[name] = Party(keys=read.keys, rows=pool)
+    return parties, holder
 
 
 def _label_holder(headers: Mapping[str, list[str]], target: str, named: str | None) -> str:
@@ -168,19 +190,3 @@ def _label_holder(headers: Mapping[str, list[str]], target: str, named: str | No
             f"{' and '.join(holders)} each have {target!r}. Choose one with --label-holder."
         )
     return holders[0]
-
-
-def _targets(column: "pd.Series[float]", data: DataSettings) -> tuple[Floats, tuple[str, ...]]:
-    known = (column.notna() & ~column.isin([np.inf, -np.inf])).to_numpy()
-    if not known.any() or kind_of(column) == "date":
-        raise InputError(f"The target {column.name!r} has no numbers or classes. Choose another.")
-    raw, name = RawTable.of(column.to_frame()), str(column.name)
-    pool = Pool(np.empty((len(raw), 0)), raw, declared_layout(data, target=name), data)
-    found = exact_layout(pool)
-    if len(found.classes) > 2:
-        raise InputError(
-            f"The target {column.name!r} has {len(found.classes)} classes, and a vertical model "
-            "takes two. Name the --positive ones, or for a quantity pass --task regression."
-        )
-    targets = pool.targets_by(found)
-    return np.where(has_target(targets), targets, np.nan), found.classes

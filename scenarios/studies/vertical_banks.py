@@ -47,6 +47,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 epsilon=epsilon,
                 columns={"*": {"bounds": (-3, 3)}},
                 out=folder,
+                reproducible=True,  # so that every model is scored on the same held-out people
             )
             return [found.metrics["auc"], found.alone["auc"]]
 
@@ -87,7 +88,8 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 ("Epsilon", "At each bank", "AUC", "Share of the gap closed"),
                 rows,
                 note=f"Means over {seeds} made-up populations, which the band spans. Every feature "
-                "has public bounds of -3 and 3.",
+                "has public bounds of -3 and 3. The split and the noise follow from a seed, as "
+                "only made-up people allow.",
             ),
             Heading("What it costs"),
             Text(

@@ -10,31 +10,35 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.special import logit
 
-from fedsim.data.population import Layout
-from fedsim.data.tables import PREPARED
+from fedsim.data.settings import DataSettings
+from fedsim.dp import privacy_filter
 from fedsim.dp.accounting import epsilon
+from fedsim.dp.queries import noisy_sum
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import BudgetExceededError
 from fedsim.vertical import mechanisms
 from fedsim.vertical.holder import make_signal
 from fedsim.vertical.mechanisms import Terms
-from fedsim.vertical.parts import Party, fit_part
+from fedsim.vertical.parts import fit_part
+from fedsim.vertical.tables import party_files, read_parties
 
 TERMS = Terms(epsilon=3, delta=1e-5, cap=3)
+NOISE = TERMS.fit_events()[0].noise_multiplier
 ROWS = 600
-COLUMNS = {"a": "number", "b": "number", "c": "number", "d": "text"}
-CLASSES = Layout(columns=COLUMNS, target="y", task="classification", classes=("0", "1"))
-VALUES = Layout(columns=COLUMNS, target="y", task="regression")
 
 
-def table_with(first):
+def table_with(last):
     random = np.random.default_rng(0)
     table = pd.DataFrame(random.normal(size=(ROWS, 3)), columns=list("abc"))
     table["d"] = random.choice(["x", "y", "z"], ROWS)
-    table.loc[0] = first
-    table.attrs[PREPARED] = True
-    return table
+    table.loc[ROWS - 1] = last  # so that the categories still appear in one order
+    return table.assign(id=range(ROWS))
+
+
+def party(name, table, targets):
+    files = party_files({"holder": table.assign(y=targets), "lender": table})
+    return read_parties(files, DataSettings(target="y"), key="id", label_holder=None)[0][name]
 
 
 @pytest.fixture
@@ -51,14 +55,18 @@ def spy(monkeypatch):
             seen.append((steps / STEPS_PER_UNIT, deviation, answer))
             return answer.copy()
 
-        monkeypatch.setattr(mechanisms, "add_noise", noised)
+        for module in (mechanisms, noisy_sum, privacy_filter):
+            monkeypatch.setattr(module, "add_noise", noised)
         return fit(), seen
 
     return watch
 
 
 def lend(table, signal):
-    return lambda: fit_part(CLASSES, table, signal, TERMS, SecretStream.from_seed(0))
+    lender = party("lender", table, 0)
+    return lambda: fit_part(
+        lender, np.arange(len(signal)), signal, TERMS, SecretStream.from_seed(0)
+    )
 
 
 def shift_between(one, other):
@@ -69,33 +77,36 @@ def shift_between(one, other):
 
 def test_a_fit_replayed_on_a_neighbour_moves_no_further_than_is_booked(spy):
     signal = np.random.default_rng(1).choice([-1.0, 0, 1], ROWS)
-    signal[0] = 1e9  # a hostile label holder
+    signal[-1] = 1e9  # a hostile label holder
     part, one = spy(lend(table_with([1e12, 1e12, 1e12, "x"]), signal))
-    again, other = spy(lend(table_with([-1e12, -1e12, -1e12, "new"]), signal), one)
+    again, other = spy(lend(table_with([-1e12, -1e12, -1e12, "y"]), signal), one)
     assert again == part  # so the rows reach the part through the noised sums alone
-    assert 0.75 < shift_between(one, other) * TERMS.fit_event().noise_multiplier <= 1
-    assert epsilon([TERMS.fit_event()], delta=1e-5) == pytest.approx(3, abs=1e-3)
+    assert 0.75 < shift_between(one, other) * NOISE <= 1
+    assert epsilon(TERMS.fit_events(), delta=1e-5) == pytest.approx(3, abs=1e-3)
 
 
-@pytest.mark.parametrize("layout", [CLASSES, VALUES], ids=["classes", "values"])
+@pytest.mark.parametrize("classify", [True, False], ids=["classes", "values"])
 @pytest.mark.parametrize("person", [0, 1], ids=["in the fit", "in the signal"])
-def test_a_label_holders_person_moves_the_fit_or_their_own_signal_never_both(spy, layout, person):
+def test_a_label_holders_person_moves_the_fit_or_their_own_signal_never_both(spy, classify, person):
     fitted = np.arange(ROWS) % 2 == 0
 
     def signal(value, target):
         table = table_with([0, 0, 0, "x"])
-        table.loc[person] = [value, value, value, "y"]
+        table.loc[person] = [value, value, value, "y", person]
         targets = (np.arange(ROWS) % 3 == 0).astype(float)
+        if not classify:  # others share each value, so both tables count the same ones
+            targets += np.arange(ROWS) % 25 / 7
+            targets[[2, 4]] = 1e9, -1e9
         targets[person] = target
-        holder = Party(keys=np.arange(ROWS), table=table, layout=layout)
+        holder = party("holder", table, targets)
         stream = SecretStream.from_seed(0)
-        return lambda: make_signal(
-            holder, targets, fitted=fitted, told=~fitted, terms=TERMS, stream=stream
-        )
+        return lambda: make_signal(holder, fitted=fitted, told=~fitted, terms=TERMS, stream=stream)
 
-    told, one = spy(signal(1e9, 1))
-    again, other = spy(signal(-1e9, 0 if layout.classes else -1e9), one)
-    shift = shift_between(one, other) * TERMS.fit_event().noise_multiplier
+    (layout, told), one = spy(signal(1e9, 1 if classify else 1e9))
+    (same, again), other = spy(signal(-1e9, 0 if classify else -1e9), one)
+    shift = shift_between(one, other) * NOISE
+    assert same == layout
+    assert bool(layout.classes) == classify
     if person:
         assert shift == 0
         assert np.flatnonzero(told != again).tolist() == [0]
@@ -106,13 +117,24 @@ def test_a_label_holders_person_moves_the_fit_or_their_own_signal_never_both(spy
 
 def test_a_fit_adds_the_noise_that_it_books(spy):
     _, seen = spy(lend(table_with([0, 0, 0, "x"]), np.zeros(ROWS)))
-    for releases, within in ((seen[:1], 0.06), (seen[1:], 0.1)):
-        noise = np.concatenate([(told - exact) / deviation for exact, deviation, told in releases])
+    fit = [math.sqrt(2), *[2] * mechanisms.STEPS, math.sqrt(2)]
+    for releases, within in ((seen[: -len(fit)], 0.06), (seen[-len(fit) :], 0.1)):
+        noise = np.concatenate([np.ravel(told - exact) / scale for exact, scale, told in releases])
         assert noise.std() == pytest.approx(1, abs=within)
-    histograms = seen[0][0].sum() / ROWS  # a row is in one cell of each
-    sensitivities = [math.sqrt(2 * histograms), math.sqrt(2), *[2] * mechanisms.STEPS, math.sqrt(2)]
-    shift = math.hypot(*(most / each[1] for most, each in zip(sensitivities, seen, strict=True)))
-    assert 1 / shift == pytest.approx(TERMS.fit_event().noise_multiplier)
+    # Discovery's releases are histograms, and a row is in one cell of each.
+    found = [math.sqrt(2 * exact.sum() / ROWS) for exact, _, _ in seen[: -len(fit)]]
+    shift = math.hypot(*(most / each[1] for most, each in zip(found + fit, seen, strict=True)))
+    assert 1 / shift == pytest.approx(NOISE)
+
+
+def test_a_lenders_people_outside_the_fit_reach_none_of_its_counts(spy):
+    table, signal = table_with([0, 0, 0, "x"]), np.zeros(ROWS // 2)
+    changed = table.astype(object)
+    changed.loc[ROWS // 2 :, list("abcd")] = ["word", "2024-01-01", None, 7]
+    part, one = spy(lend(table, signal))
+    again, other = spy(lend(changed, signal))
+    assert shift_between(one, other) == 0
+    assert again == part
 
 
 def test_a_fit_refuses_more_than_its_budget():

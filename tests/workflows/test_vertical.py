@@ -16,7 +16,7 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import hold_out_persons, keys_of
 from fedsim.dp import Budget
 from fedsim.engines.local import LocalGrid
-from fedsim.errors import BudgetExceededError, InputError
+from fedsim.errors import BudgetExceededError, InputError, TrainingError
 from fedsim.federation.metrics import scores
 from fedsim.vertical.lenders import FIT, SCORE, Lenders
 from fedsim.vertical.mechanisms import Terms
@@ -86,7 +86,7 @@ def test_each_party_books_its_share_of_epsilon(trained):
     assert trained.metrics["auc"] > trained.alone["auc"] + 0.05
     assert trained.epsilon_at_all_parties == 9
     for party in trained.parties:
-        assert party.fit_events == [trained.terms.fit_event().to_dict()]
+        assert party.fit_events == [each.to_dict() for each in trained.terms.fit_events()]
         assert party.level_events == [
             {"mechanism": "pure_dp", "epsilon": 3, "count": 1, "neighbours": "replace"}
         ]
@@ -193,7 +193,8 @@ def test_people_in_the_fit_have_spent_their_budget(run):
 
 
 def test_a_higher_cap_buys_exactly_that_many_scores(tmp_path):
-    train(banks(600), tmp_path, epsilon=0.3, cap=0.9, columns={"*": {"bounds": (-3, 3)}})
+    declared = {"columns": {"*": {"bounds": (-3, 3)}}, "classes": ["no", "yes"]}
+    train(banks(600), tmp_path, epsilon=0.3, cap=0.9, **declared)
     new = banks(50, start=5000)
     answers = [predict_vertical(tmp_path, new, afresh=True) for _ in range(3)]
     assert not answers[0].equals(answers[1])
@@ -258,7 +259,7 @@ def altered(name, **columns):
         (altered("cards", id=[*range(199), None]), {}, "cards: 1 rows have no 'id'.* row 200"),
         (altered("savings", id=range(200)), {}, "savings and lender have 0 people in common"),
         (altered("cards", default="no"), {}, "lender and cards each have 'default'"),
-        (altered("lender", default=None), {}, "has no numbers or classes"),
+        (altered("lender", default=None), {}, "has no row with a value"),
         (altered("lender", default="no"), {}, "nothing to learn"),
         (altered("lender", default=list("abcd") * 50), {}, "has 4 classes"),
         (lambda tables: [tables["lender"]], {}, "two or more parties"),
@@ -268,6 +269,10 @@ def altered(name, **columns):
         (dict, {"label_holder": "bank"}, "no party 'bank'"),
         (dict, {"ignore": ["los"]}, "No party has a column 'los'"),
         (dict, {"ignore": ["saved", "plan"]}, "savings has 0 columns"),
+        (altered("lender", default="2024-01-01"), {}, "holds dates"),
+        (altered("cards", spend=["1/2/2024", "3/4/2024"] * 100), {}, "cards: .*spend"),
+        (dict, {"classes": ["no", "maybe"]}, "not among its classes"),
+        (dict, {"epsilon": 0.1}, "too few people to find the target's classes"),
         (dict, {"epsilon": math.nan}, "epsilon"),
         (dict, {"epsilon": 0}, "epsilon"),
         (dict, {"cap": 2}, "cap must be at least epsilon"),
@@ -277,6 +282,13 @@ def altered(name, **columns):
 def test_bad_input_is_refused_before_anything_is_spent(tmp_path, change, settings, message):
     with pytest.raises(InputError, match=message):
         train(change(banks(200)), tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_party_with_nothing_but_identifiers_is_refused_before_anything_is_spent(tmp_path):
+    tables = altered("savings", plan=[f"n{number}x" for number in range(3000)])(banks())
+    with pytest.raises(InputError, match="savings: No column has values that recur"):
+        train(tables, tmp_path / "run", ignore=["saved"])
     assert not (tmp_path / "run").exists()
 
 
@@ -427,6 +439,49 @@ def test_the_split_is_secret_unless_the_run_is_reproducible(wire, tmp_path):
     a, b, c, d = (each[2]["keys"] for each in wire if each[:2] == (FIT, 1))
     assert a == b
     assert c != a != d != c
+
+
+def layouts(result):
+    parts = (result.part_path(site).read_text() for site in range(len(result.parties)))
+    return [json.loads(part)["encoder"]["layout"] for part in parts]
+
+
+def test_one_persons_cells_set_no_class_kind_or_category(tmp_path):
+    tables = banks(1000)
+    tables["cards"] = tables["cards"].assign(sparse=None)
+    usual = train(tables, tmp_path / "usual")
+    for table, column in (("lender", "default"), ("cards", "sparse"), ("savings", "plan")):
+        tables[table] = tables[table].copy()
+        tables[table].loc[3, column] = "Zebedee"
+    result = train(tables, tmp_path / "run")
+    assert layouts(result) == layouts(usual)
+    assert not any(b"Zebedee" in each.read_bytes() for each in result.folder.rglob("*.*"))
+    assert "lender: 1 rows have no 'default' to learn from, and count as blank." in result.notes
+    assert '"gold"' in result.part_path(2).read_text()
+
+
+def test_a_party_that_cannot_read_a_column_in_its_fit_quotes_no_cell(tmp_path):
+    tables = banks(600)
+    cells = [*["word"] * 4, "1,234", "1,5", "1.234", "2.345"]
+    tables["cards"] = tables["cards"].assign(sparse=[*cells, *[None] * 592])
+    with pytest.raises(TrainingError, match="Declare the kinds") as refusal:
+        train(tables, tmp_path)
+    assert "234" not in str(refusal.value)
+
+
+def test_a_small_table_with_few_positives_trains_with_no_setting(tmp_path):
+    tables = banks(800)
+    lender = tables["lender"]
+    tables["lender"] = lender.assign(default=(lender.pop("loss").rank() > 750).astype(int))
+    result = train_vertical(tables, key="id", target="default", out=tmp_path, reproducible=True)
+    assert layouts(result)[0]["classes"] == ["0", "1"]
+    assert result.metrics["auc"] > 0.65
+
+
+def test_keys_match_whatever_their_case_and_padding(trained, tmp_path):
+    tables = banks()
+    tables["cards"] = tables["cards"].assign(id=" " + tables["cards"]["id"].str.upper())
+    assert train(tables, tmp_path).metrics == trained.metrics
 
 
 def test_the_default_delta_does_not_follow_the_count_of_rows(tmp_path):

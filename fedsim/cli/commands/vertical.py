@@ -66,6 +66,7 @@ def command() -> None:
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="A column not to learn from.")
 @click.option("--schema", type=click.Path(path_type=Path), help="Public bounds and categories.")
 @click.option("--positive", multiple=True, metavar="CLASS", help="Set these against the rest.")
+@click.option("--classes", nargs=2, metavar="NEGATIVE POSITIVE", help="Else found under noise.")
 @click.option("--task", type=click.Choice(["classification", "regression"]))
 @click.option("--test-fraction", default=0.2, help="The share of people held out: 0.2 by default.")
 @click.option("--seed", default=0, help="With --reproducible, fixes the split and the noise.")

@@ -9,9 +9,6 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
-from fedsim.data.encoding import Encoder
-from fedsim.data.reading import find_column
-from fedsim.data.tables import PREPARED
 from fedsim.dp.budget.budget import Budget, Reservation
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, claim_folder
@@ -21,9 +18,9 @@ from fedsim.vertical.charging import charge, check_private
 from fedsim.vertical.holder import HolderPart, evidence_of
 from fedsim.vertical.lenders import Lenders
 from fedsim.vertical.line import open_line
-from fedsim.vertical.parts import ABSENT, Part, Party
+from fedsim.vertical.parts import ABSENT, Part
 from fedsim.vertical.result import RESULT, VerticalResult
-from fedsim.vertical.tables import PartyFile, Reading, Tables, party_files, read_keyed
+from fedsim.vertical.tables import Reading, Tables, party_files, read_party
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -60,8 +57,8 @@ def predict_vertical(
     home = names.index(result.label_holder)
     own = _load(HolderPart, result.part_path(home))
     parts = {s: _load(Part, result.part_path(s)) for s in range(len(names)) if s != home}
-    holder = _read(files[names[home]], result.key, own.encoder)
-    parties = {s: _read(files[names[s]], result.key, parts[s].encoder) for s in parts}
+    holder = read_party(files[names[home]], result.key, own.encoder.layout)
+    parties = {s: read_party(files[names[s]], result.key, parts[s].encoder.layout) for s in parts}
     terms, seed = result.terms, result.reproducible_seed
     lenders = Lenders(parties=parties, parts=parts, terms=terms, seed=seed)
     with (
@@ -73,24 +70,15 @@ def predict_vertical(
             cost = replace(terms.level_event(), count=scoring)
             charge(budget, cost, f"Vertical prediction of {result.target}")
         levels = line.score(holder.keys, held, afresh=afresh, skip_spent=skip_spent)
-    predicted = own.predict(holder.table, evidence_of(levels, terms))
+    rows = holder.table(own.encoder.layout)
+    predicted = own.predict(rows, evidence_of(levels, terms))
     columns = {"prediction": predicted}
-    if classes := holder.layout.classes:
+    if classes := own.encoder.layout.classes:
         columns = {"prediction": np.array(classes)[predicted.argmax(axis=1)]}
         columns |= {f"probability_{c}": p for c, p in zip(classes, predicted.T, strict=True)}
     table = pd.DataFrame({**columns, "scores_used": (levels != ABSENT).sum(axis=1)})
-    table.insert(0, result.key, holder.table.index, allow_duplicates=True)
+    table.insert(0, result.key, rows.index, allow_duplicates=True)
     return table
-
-
-def _read(file: PartyFile, key: str, encoder: Encoder) -> Party:
-    layout = encoder.layout
-    wanted = list(layout.columns)
-    keys, table = read_keyed(file, key, columns=layout.fixed_columns(), only=[key, *wanted])
-    found = [find_column(each, [key, *table.columns], context=file.name) for each in wanted]
-    features = table[found].set_axis(wanted, axis=1)
-    features.attrs = {PREPARED: True}
-    return Party(keys=keys, table=features, layout=layout)
 
 
 def _load(model: type[Stored], path: Path) -> Stored:

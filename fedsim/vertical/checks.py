@@ -1,0 +1,73 @@
+"""What stops a training before anything is charged.
+
+These read the exact rows, as the reader does. They may stop a run, and never shape one.
+"""
+
+import numpy as np
+
+from fedsim.data.discovery import CLASSES_SHARE, exact_layout
+from fedsim.data.encoding.fitting import undeclared_columns
+from fedsim.data.pool import has_target
+from fedsim.data.population import Layout
+from fedsim.data.splits import Mask
+from fedsim.data.tables import _check_target
+from fedsim.errors import InputError
+from fedsim.vertical.holder import DISCOVERY_SHARE, exact_encoder, targets_of, too_many_classes
+from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.parts import Party
+from fedsim.vertical.tables import named_errors
+
+LEAST_SHARED = 50
+# A third label with fewer rows than both of these is a slip, which the noise will hide.
+LEAST_IN_CLASS, LEAST_SHARE_IN_CLASS = 5, 0.005
+_DEVIATIONS_TO_FIND = 9  # by which the rows must outnumber the noise, for their classes to show
+
+
+def check_columns(name: str, party: Party, *, is_holder: bool) -> Layout:
+    """Tries the reading and the encoding with no noise, and gives the layout that they used."""
+    pool = party.pool
+    with named_errors(name):
+        if not isinstance(pool.targets, np.ndarray):
+            _check_target(pool.targets, pool.layout.target, pool.data, {"Its table": len(pool)})
+        layout = exact_layout(pool)
+        if is_holder:
+            _check_labels(party, layout)
+        table = party.table(layout)
+        texts = [each for each in undeclared_columns(layout) if layout.columns.get(each) == "text"]
+        if 0 < len(table.columns) == sum(table[each].nunique() > len(table) / 2 for each in texts):
+            raise InputError(
+                "No column has values that recur, so there is nothing to learn from. Leave the "
+                "party out, or ignore its identifiers and free text."
+            )
+        exact_encoder(layout, table, targets_of(pool, layout))
+    return layout
+
+
+def _check_labels(holder: Party, layout: Layout) -> None:
+    targets = holder.pool.targets_by(layout)
+    _, counts = np.unique(targets[has_target(targets)], return_counts=True)
+    if len(counts) < 2:
+        raise InputError(
+            f"The target {layout.target!r} is the same in every row, so there is nothing to learn."
+        )
+    common = counts >= max(LEAST_IN_CLASS, LEAST_SHARE_IN_CLASS * len(targets))
+    is_declared = "classes" not in holder.pool.doubts
+    if len(layout.classes) > 2 and (is_declared or common.sum() > 2):
+        raise too_many_classes(layout.target, len(layout.classes))
+
+
+def check_enough(parties: dict[str, Party], holder: str, terms: Terms, *, telling: Mask) -> None:
+    """Stops where the keys alone show that too few people take part."""
+    for name, party in parties.items():
+        shared = np.isin(parties[holder].keys, party.keys)
+        if name != holder and (shared.sum() < LEAST_SHARED or not (shared & telling).any()):
+            raise InputError(
+                f"{name} and {holder} have {shared.sum():,} people in common, and need at least "
+                f"{LEAST_SHARED} to train on. Check that both write the key alike: 007 is not 7."
+            )
+    noise = terms.fit_filter().noise_multiplier(DISCOVERY_SHARE * CLASSES_SHARE / 2)
+    if "classes" in parties[holder].pool.doubts and (~telling).sum() < _DEVIATIONS_TO_FIND * noise:
+        raise InputError(
+            f"{holder} has too few people to find the target's classes at this epsilon. "
+            "List them with --classes, or for a quantity pass --task regression."
+        )
