@@ -120,22 +120,17 @@ def check_labels(labels_by_file: Mapping[str, set[str]], data: DataSettings, nam
             raise _no_such_class(label, everywhere, name)
     if len(_positives(data)) > 1:
         return
-    ways: dict[frozenset[str] | bool, str] = {}
+    pairs: dict[frozenset[str], str] = {}
     for file, labels in labels_by_file.items():
         keys = frozenset(label_key(label) for label in labels if label == "-" or not is_mark(label))
-        numbers = {bool(NUMBER.fullmatch(key)) for key in keys}
         if is_pair(keys):
-            ways.setdefault(keys, file)
-        if len(numbers) == 1:
-            ways.setdefault(numbers.pop(), file)
-    for kind in (bool, frozenset):
-        files = [file for way, file in ways.items() if isinstance(way, kind)]
-        if len(files) > 1:
-            first, second = (", ".join(sorted(labels_by_file[file])[:5]) for file in files[:2])
-            raise InputError(
-                f"The target {name!r} is {first} in {files[0]}, but {second} in {files[1]}. Use "
-                "the same labels in every file, or list the positive ones in data.positive."
-            )
+            pairs.setdefault(keys, file)
+    if len(pairs) > 1:
+        first, second = (f"{' and '.join(sorted(k))} in {f}" for k, f in list(pairs.items())[:2])
+        raise InputError(
+            f"The target {name!r} is {first}, but {second}. Use the same labels in every file, "
+            "list the positive ones in data.positive, or list all in data.classes."
+        )
 
 
 def _positives(data: DataSettings) -> tuple[object, ...]:

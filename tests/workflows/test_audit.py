@@ -1,5 +1,6 @@
 import json
 import math
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,11 +11,16 @@ from fedsim.cli.main import main
 from fedsim.clients import study as sites
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import TRAIN
+from fedsim.data.discovery import exact_layout
+from fedsim.data.reading import heading
+from fedsim.data.shuffling import Shuffle
 from fedsim.dp.budget import Budget
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import private_step, stacks
 from fedsim.errors import InputError
-from fedsim.workflows.audit import audit
+from fedsim.workflows import preparation
+from fedsim.workflows.audit import audit, auditor
+from fedsim.workflows.audit.files import check_files
 
 SCENARIO = {
     "rounds": 6,
@@ -27,6 +33,39 @@ LOCAL = {"training.local_steps": 2, "rounds": 8}
 SHARED = {"privacy.noise": "shared", "rounds": 8}
 CENTRAL = {"privacy.noise": "central", "rounds": 8}
 PERSONS = {"privacy.unit": "person", "data.generate.rows_per_person": 2.0}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def files_checked_once():
+    """Those checks do not depend on the scenario."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(auditor, "check_files", cache(check_files))
+        yield
+
+
+def read_classes_for_free(monkeypatch):
+    monkeypatch.setattr(preparation, "find_layout", lambda pool, *_, **__: exact_layout(pool))
+
+
+def take_any_first_row_for_a_header(monkeypatch):
+    monkeypatch.setattr(heading, "_doubt", lambda *_: None)
+
+
+def split_by_the_seed(monkeypatch):
+    monkeypatch.setattr(Shuffle, "fresh", lambda seed, **_: Shuffle(seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("plant", "failures"),
+    [
+        (read_classes_for_free, ["public facts", "lone values"]),
+        (take_any_first_row_for_a_header, ["lone values"]),
+        (split_by_the_seed, ["secret split"]),
+    ],
+)
+def test_a_leak_between_the_file_and_the_shareable_folder_is_caught(monkeypatch, plant, failures):
+    plant(monkeypatch)
+    assert {check.name for check in check_files() if not check.passed} >= {*failures}
 
 
 @pytest.fixture
@@ -71,7 +110,7 @@ def test_the_product_passes_with_a_bound_of_at_least_half_its_claim(audited, noi
     found = audited(noise)
     assert found.epsilon_claimed == pytest.approx(4, rel=0.01)
     assert 2 <= found.epsilon_lower_bound <= found.epsilon_claimed
-    assert found.passed and len(found.checks) == 5
+    assert found.passed and len(found.checks) == 8
 
 
 @pytest.mark.parametrize("noise", [LOCAL, SHARED], ids=["local", "shared"])

@@ -14,7 +14,7 @@ from fedsim.federation.result import Epsilon, Record
 class Check(Record):
     """A measurement of what the claim rests on. A correct run fails it once in a billion."""
 
-    name: Literal["noise", "clipping", "fresh noise", "ledger", "model clipping"]
+    name: str
     measures: str
     measured: float
     low: float

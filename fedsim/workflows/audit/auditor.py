@@ -21,6 +21,7 @@ from fedsim.report.audit.record import (
     WhiteBox,
 )
 from fedsim.workflows.audit.canary_run import canary_run
+from fedsim.workflows.audit.files import check_files
 from fedsim.workflows.audit.membership import Suspects, affordable_shadows, attack_membership
 from fedsim.workflows.audit.probes import MOST_WEIGHTS_INVERTED, Probes
 from fedsim.workflows.audit.white_box import attack_white_box
@@ -35,8 +36,8 @@ _NEVER_APPLY = {
     "has exact discrete noise. `fedsim study floating-point` runs the attack.",
     "Reconstruction": "A run answers no sums over subsets that an attacker chooses. "
     "`fedsim study reconstruction` runs the attack.",
-    "Column scales and the noised score": "The canaries are in training alone. These two sums "
-    "are not attacked.",
+    "The noise on column counts and on the score": "The canaries are in training alone, so the "
+    "size of this noise is not measured.",
 }
 
 
@@ -82,6 +83,9 @@ class Auditor:
         if plan.noised and result.privacy.unit != "site":
             checks.append(probes.clipping())
         inversion = self._inversion(probes, result, site)
+        self.on_stage("Comparing neighbouring files")
+        checks += check_files()
+
         self.on_stage("Inferring membership")
         membership = self._membership(result)
         allowed = result.privacy.attack_true_positive_rates | {1.0: 1.0} if plan.noised else {}
