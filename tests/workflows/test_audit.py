@@ -158,7 +158,7 @@ def test_a_fault_in_clipping_the_scenarios_own_layers_is_caught(audited, monkeyp
     [
         {"partition.sites": 1},
         {"strategy.name": "median", "secure_aggregation.enabled": False},
-        {"strategy.name": "scaffold", "strategy.fraction": 0.5, "faults.dropout": 0.2},
+        {"strategy.name": "scaffold", "strategy.fraction": 0.5, "faults.dropout": 0.2, "rounds": 4},
         {"privacy.noise": "shared", "partition.sites": 12, "privacy.colluders": 3},
         {"privacy.noise_multiplier": 1.5, "data.task": "regression", "model.hidden": [8]},
         PERSONS | {"privacy.max_sites_per_person": 2},
