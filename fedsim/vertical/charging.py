@@ -1,5 +1,6 @@
 """What vertical training and prediction take from a budget."""
 
+from dataclasses import replace
 from functools import partial
 
 from fedsim.dp.budget.budget import Budget, Reservation
@@ -22,9 +23,9 @@ def charge(
     if budget is None:
         return
     spend = partial(
-        budget.spend, cost, description=f"{purpose}, taking the keys as public", unit="person"
+        budget.spend, description=f"{purpose}, taking the keys as public", unit="person"
     )
     try:
-        spend(neighbours="replace", dry_run=dry_run)
+        spend(replace(cost, neighbours="replace"), dry_run=dry_run)
     except InputError:
-        spend(neighbours="blank", dry_run=dry_run)
+        spend(replace(cost, neighbours="blank"), dry_run=dry_run)

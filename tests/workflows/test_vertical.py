@@ -345,9 +345,11 @@ def test_training_and_each_new_score_are_charged_for_replacing_a_person(tmp_path
 
 
 def test_a_budget_for_blanks_is_charged_the_same(tmp_path):
-    budget = Budget(9, 1e-5, neighbours="blank")
-    private(tmp_path, budget=budget)
+    budget = Budget(15, 1e-5, neighbours="blank")
+    run = private(tmp_path, budget=budget).folder
     assert budget.spent.epsilon == 9
+    predict_vertical(run, banks(20, start=5000), budget=budget)
+    assert budget.spent.epsilon == 15
 
 
 @pytest.mark.parametrize(
