@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from fedsim.data.dealing import partition_pool, site_index
@@ -18,7 +19,6 @@ from fedsim.errors import InputError
 Floats = NDArray[np.float32]
 
 DEFAULT_ROWS = 10_000
-MAX_VALUES = 2_000_000_000
 TARGET = "y"
 TARGET_BOUNDS = (-3.0, 3.0)
 BENT_DIRECTIONS = 4
@@ -33,8 +33,7 @@ def generate_pool(data: DataSettings, partition: PartitionSettings, *, seed: int
     layout = _layout(data, settings)
     rows = settings.rows or round(sum(partition.sizes or ())) or DEFAULT_ROWS
     total = rows + (settings.test_rows or 0)
-    if total * max(settings.features, layout.outputs) > MAX_VALUES:
-        raise InputError(f"data.generate: rows times features may be at most {MAX_VALUES:,}.")
+    _check_memory(total, settings.features, layout.outputs)
 
     rng = np.random.default_rng([seed, *b"generate"])
     features = rng.standard_normal((total, settings.features), np.float32)
@@ -72,6 +71,20 @@ def generate_pool(data: DataSettings, partition: PartitionSettings, *, seed: int
         means = rng.standard_normal((len(pool.site_names), settings.features), np.float32)
         features += (settings.shift * means)[pool.sites]
     return replace(pool, targets=_label(features, different, settings, layout, seed))
+
+
+def _check_memory(rows: int, features: int, outputs: int) -> None:
+    # A run holds the features about four times: as made, dealt, encoded and sent to its workers.
+    needed = rows * (4 * 4 * features + 8 * outputs + 100)
+    memory = psutil.virtual_memory().total
+    if hasattr(psutil, "RLIMIT_AS") and (limit := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        memory = min(memory, limit)
+    if needed > 0.75 * memory:
+        raise InputError(
+            f"data.generate: {rows:,} rows of {features:,} features would need about "
+            f"{needed / 1e9:,.1f} GB of memory, and {0.75 * memory / 1e9:,.1f} GB can be spared. "
+            "Lower data.generate.rows or features."
+        )
 
 
 def _layout(data: DataSettings, settings: GenerateSettings) -> Layout:

@@ -1,6 +1,8 @@
 """A trained model with its encoder: what `model/` holds, and the one part of a run to share."""
 
+import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
@@ -13,8 +15,10 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedsim.data.encoding import Encoder
+from fedsim.data.population import Features
 from fedsim.dp.discovery import OTHER
 from fedsim.errors import InputError
+from fedsim.federation.drift import check_drift
 from fedsim.federation.result import Epsilon, Privacy, Record
 from fedsim.models import ModelSettings, build_model, outputs_of, save_weights
 from fedsim.plan.files import plain_values
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
 
 NewRows: TypeAlias = "pd.DataFrame | NDArray[Any] | str | PathLike[str]"
 
+_VALUES_A_BATCH = 8_000_000
 # Codes such as "01" and "+1" stay text, since a number would lose their spelling.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 
@@ -58,26 +63,46 @@ class Model:
         """As `predict` gives them, in the order of `predict_proba`'s columns; or none."""
         return tuple(_typed(self.encoder.layout.classes).tolist())
 
-    def predict(self, rows: NewRows) -> NDArray[Any]:
-        """Each row's value, or its likeliest class: an integer, float, boolean or text."""
-        predictions = self._predictions(rows)
-        names = self.encoder.layout.classes
-        return _typed(names)[predictions.argmax(axis=1)] if names else predictions
+    def predict(self, rows: NewRows, *, allow_drift: bool = False) -> NDArray[Any]:
+        """Each row's value, or its likeliest class: an integer, float, boolean or text.
 
-    def predict_proba(self, rows: NewRows) -> NDArray[np.float64]:
+        Raises InputError if a column of `rows` plainly does not fit the model, such as one in
+        other units. `allow_drift` goes on regardless.
+        """
+        names, batches = self.encoder.layout.classes, self.batches(rows, allow_drift=allow_drift)
+        if not names:
+            return np.concatenate([*batches])
+        return _typed(names).take(np.concatenate([batch.argmax(axis=1) for batch in batches]))
+
+    def predict_proba(self, rows: NewRows, *, allow_drift: bool = False) -> NDArray[np.float64]:
+        """Each row's probability of each of `classes`. The arguments are those of `predict`."""
         if not self.classes:
             raise InputError("A regression has no probabilities. Use predict.")
-        return self._predictions(rows)
+        return np.concatenate([*self.batches(rows, allow_drift=allow_drift)])
+
+    def batches(self, rows: NewRows, *, allow_drift: bool = False) -> Iterator[NDArray[np.float64]]:
+        """Probabilities or values, a few million at a time. It takes what `predict` takes."""
+        encoder, classes = self.encoder, len(self.encoder.layout.classes)
+        if encoder.layout.array:
+            ready: Features = encoder.features(rows)
+        else:
+            from fedsim.data.tables import PREPARED  # pandas is slow to import
+
+            ready = encoder.read(rows)
+            ready.attrs[PREPARED] = True
+            if not allow_drift:
+                check_drift(encoder, ready)
+        step = max(1000, _VALUES_A_BATCH // max(encoder.outputs, math.prod(encoder.input_shape)))
+        for start in range(0, max(1, len(ready)), step):
+            part = ready[start : start + step]
+            features = part if isinstance(part, np.ndarray) else encoder.features(part)
+            yield encoder.predictions(outputs_of(self.module, features, classes=classes))
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         save_weights(self.module, folder / "weights.safetensors")
         (folder / "encoder.json").write_text(self.encoder.model_dump_json(), encoding="utf-8")
         (folder / "model.json").write_text(self.card.model_dump_json(indent=2), encoding="utf-8")
-
-    def _predictions(self, rows: NewRows) -> NDArray[np.float64]:
-        outputs = outputs_of(self.module, self.encoder.features(rows), classes=len(self.classes))
-        return self.encoder.predictions(outputs)
 
 
 def _typed(names: tuple[str, ...]) -> NDArray[Any]:

@@ -76,8 +76,8 @@ def terms(privacy: Guarantee, *, if_replaced: str) -> dict[str, object]:
 def what_shows(privacy: Guarantee) -> str:
     """A blank takes the unit's place, so the guarantee hides its values and not that place."""
     if privacy.unit == "site":
-        return "Which sites are in the study, and their counts of rows, are not hidden."
-    return f"Each site's count of {'people' if privacy.unit == 'person' else 'rows'} is not hidden."
+        return "Which sites are in the study, and their counts of rows, are public."
+    return f"Each site's count of {'people' if privacy.unit == 'person' else 'rows'} is public."
 
 
 def attack_limits(privacy: Guarantee, risk: AttackRisk) -> list[Block]:

@@ -1,36 +1,40 @@
 """A saved model applied to a table, as a table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fedsim.data.options import ReadingOptions
 from fedsim.data.reading import find_column, read_table
+from fedsim.data.writing import write_table
 from fedsim.errors import InputError
 from fedsim.federation.model import Model
 
 
-def predict_table(
-    model: Model, path: Path, *, keep: Sequence[str] = (), reading: ReadingOptions | None = None
-) -> pd.DataFrame:
-    """A row for each of the table's: the columns to `keep`, the prediction, and probabilities."""
+def write_predictions(
+    model: Model,
+    path: Path,
+    out: Path,
+    *,
+    keep: Sequence[str] = (),
+    reading: ReadingOptions | None = None,
+    allow_drift: bool = False,
+) -> tuple[int, Sequence[str]]:
+    """Writes a row for each of the table's: the columns to `keep`, a prediction and probabilities.
+
+    Returns the count of rows, and the reader's notes.
+    """
     layout = model.encoder.layout
     if not layout.feature_columns:
         raise InputError(
             "This model takes images or tokens: pass arrays to fedsim.load_model(...)."
         )
     rows = model.encoder.read(path, reading)
-    if model.classes:
-        probabilities = model.predict_proba(rows)
-        columns = {
-            "prediction": np.array(model.classes)[probabilities.argmax(axis=1)],
-            **{f"probability_{c}": p for c, p in zip(model.classes, probabilities.T, strict=True)},
-        }
-    else:
-        columns = {"prediction": model.predict(rows)}
-    predictions = pd.DataFrame(columns)
+    kept = pd.DataFrame(index=range(len(rows)))
     if keep:
         kept = read_table(
             path,
@@ -40,7 +44,25 @@ def predict_table(
             verbatim=keep,
             keep_empty_rows=True,
         )
-        names = [find_column(name, list(kept.columns), context=str(path)) for name in keep]
-        predictions = pd.concat([kept[names].reset_index(drop=True), predictions], axis=1)
-    predictions.attrs["notes"] = rows.attrs.get("notes", ())
-    return predictions
+        kept = kept[[find_column(name, list(kept.columns), context=str(path)) for name in keep]]
+
+    def batches() -> Iterator[pd.DataFrame]:
+        start = 0
+        for batch in model.batches(rows, allow_drift=allow_drift):
+            parts = [
+                kept.iloc[start : start + len(batch)].reset_index(drop=True),
+                pd.DataFrame({"prediction": _spelt(model, batch)}),
+            ]
+            if layout.classes:
+                parts.append(pd.DataFrame(batch, columns=layout.classes).add_prefix("probability_"))
+            yield pd.concat(parts, axis=1)
+            start += len(batch)
+
+    write_table(batches(), out)
+    return len(rows), rows.attrs.get("notes", ())
+
+
+def _spelt(model: Model, batch: NDArray[np.float64]) -> NDArray[Any]:
+    """Classes as the probabilities' columns spell them."""
+    names = model.encoder.layout.classes
+    return np.array(names)[batch.argmax(axis=1)] if names else batch

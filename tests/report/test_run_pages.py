@@ -107,7 +107,7 @@ def test_the_statement_gives_the_guarantee_and_no_value_from_a_row(hospitals, op
     for words in (
         "Differentially private.",
         "Replacing any one record's values with a blank",
-        "Each site's count of rows is not hidden.",
+        "Each site's count of rows is public.",
         "e to the power 3 (epsilon)",
         "epsilon would be at most 6, at delta 2.11e-4",
         hospitals.privacy.holds_against,
@@ -223,7 +223,7 @@ def test_a_secret_cohort_is_not_shown(tmp_path):
     site_level = {"privacy.unit": "site", "privacy.noise": "central", "strategy.fraction": 0.5}
     report, statement = pages(run(tmp_path, overrides=site_level))
     assert "is kept secret" in report
-    assert "Which sites are in the study, and their counts of rows, are not hidden." in statement
+    assert "Which sites are in the study, and their counts of rows, are public." in statement
 
 
 def test_a_deployment_is_reported_from_noised_counts(hospitals, tmp_path, open_page):

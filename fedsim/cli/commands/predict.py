@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 )
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy this column, such as an ID.")
 @click.option("--factory", metavar="MODULE:NAME", help="What built the model, if it is your own.")
+@click.option("--allow-drift", is_flag=True, help="Go on if a column does not fit the model.")
 @reading_options
 def command(
     run: Path,
@@ -24,22 +25,24 @@ def command(
     out: Path,
     keep: tuple[str, ...],
     factory: str | None,
+    allow_drift: bool,
     reading: "ReadingOptions",
 ) -> None:
     """Apply a trained model to new rows.
 
     RUN is a run's folder, or its model/. The output has a row for each of TABLE's, in order.
     """
-    from fedsim.data.writing import write_table
     from fedsim.errors import InputError
     from fedsim.federation.model import load_model
     from fedsim.report.terminal import printable
-    from fedsim.workflows.predict import predict_table
+    from fedsim.workflows.predict import write_predictions
 
     if out.resolve() == table.resolve():
         raise InputError(f"--out would replace {table}. Choose another file.")
-    predictions = predict_table(load_model(run, factory=factory), table, keep=keep, reading=reading)
-    write_table(predictions, out)
-    for note in predictions.attrs["notes"]:
+    model = load_model(run, factory=factory)
+    count, notes = write_predictions(
+        model, table, out, keep=keep, reading=reading, allow_drift=allow_drift
+    )
+    for note in notes:
         click.echo(f"Note: {printable(note)}", err=True)
-    click.echo(f"Wrote {len(predictions):,} predictions to {out}")
+    click.echo(f"Wrote {count:,} predictions to {out}")
