@@ -1,6 +1,7 @@
 """A linear model's weights, as named odds ratios or as changes in the target."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -11,11 +12,13 @@ from fedsim.federation.metrics import Array
 from fedsim.report.figure import left_out
 from fedsim.report.markup import shorten
 from fedsim.report.page import BarChart, Block, Heading, Table, Text
+from fedsim.report.weight_noise import WeightNoise
 
 _MOST_CHARTED = 12
 _MOST_LISTED = 300
 _MOST_CLASSES = 12
 _MOST_FOR_A_CLASS = 5
+_NOTHING = "No single weight stands out of the noise of training and the luck of the rows."
 _CAUTION = (
     "These are associations, with the other columns held fixed, and not causes. Clipping, noise "
     "and a short training all bias them, so they have no intervals: read them for direction and "
@@ -23,16 +26,24 @@ _CAUTION = (
 )
 
 
-def coefficients(encoder: Encoder, weights: Array, rows: "Features | None") -> list[Block]:
+def coefficients(
+    encoder: Encoder, weights: Array, rows: "Features | None", noise: WeightNoise
+) -> list[Block]:
     """`weights` is the flat matrix and then the biases. `rows` name the hashed categories."""
     inputs, outputs = len(encoder.feature_names), encoder.outputs
     if not inputs or len(weights) != (inputs + 1) * outputs:
         return []  # pixels and tokens have no names, and a partly frozen model has no whole matrix
     matrix = np.reshape(weights[: inputs * outputs], (outputs, inputs))
     classes, heading = encoder.layout.classes, Heading("What the model relies on")
+    biases = np.asarray(weights[inputs * outputs :], np.float64)
     if len(classes) > 2:
-        return [heading, Text(_CAUTION), _by_class(encoder, matrix, rows)]
-    effects = encoder.effects(matrix[1] - matrix[0] if classes else matrix[0], rows)
+        return [heading, *_by_class(encoder, matrix, biases, rows, noise)]
+    found = encoder.effects(matrix[1] - matrix[0] if classes else matrix[0], rows)
+    log_odds = float(biases[1] - biases[0]) if classes else None
+    clear = noise.stands_out(found, log_odds=log_odds, unit=encoder.target.deviation)
+    effects = list(compress(found, clear))
+    if not effects:
+        return [heading, Text(_NOTHING)]
     label = "Odds ratio" if classes else f"Change in {encoder.layout.target}"
     values = _odds_ratios(effects) if classes else [effect.change for effect in effects]
     meaning = ""
@@ -55,21 +66,40 @@ def coefficients(encoder: Encoder, weights: Array, rows: "Features | None") -> l
     cells = [[each.name, each.unit, value] for each, value in zip(effects, values, strict=True)]
     note = left_out(len(cells), _MOST_LISTED, "features")
     table = Table(["Feature", "Unit", label], cells[:_MOST_LISTED], note=note)
-    return [heading, Text(meaning + _CAUTION), chart, table]
+    hidden = [shorten(each.name, 60) for each, shown in zip(found, clear, strict=True) if not shown]
+    return [heading, Text(meaning + _CAUTION), chart, table, *_within_noise(hidden)]
 
 
-def _by_class(encoder: Encoder, matrix: Array, rows: "Features | None") -> Table:
+def _within_noise(names: Sequence[str]) -> list[Block]:
+    if not names:
+        return []
+    listed = "; ".join(sorted(names)[:_MOST_CHARTED])
+    more = f"; and {len(names) - _MOST_CHARTED:,} more" * (len(names) > _MOST_CHARTED)
+    text = (
+        "Noise could explain the weights of these, so they have no figure, though they may matter"
+    )
+    return [Text(f"{text}: {listed}{more}.")]
+
+
+def _by_class(
+    encoder: Encoder, matrix: Array, biases: Array, rows: "Features | None", noise: WeightNoise
+) -> list[Block]:
     classes, cells = encoder.layout.classes, list[list[object]]()
-    for name, weights in zip(classes[:_MOST_CLASSES], matrix - matrix.mean(axis=0), strict=False):
-        effects = encoder.effects(weights, rows)[:_MOST_FOR_A_CLASS]
+    centred = matrix - matrix.mean(axis=0)
+    for label, name in enumerate(classes[:_MOST_CLASSES]):
+        found = encoder.effects(centred[label], rows)
+        log_odds = float(biases[label] - np.logaddexp.reduce(np.delete(biases, label)))
+        clear = noise.stands_out(found, log_odds=log_odds, unit=1.0)
+        effects = list(compress(found, clear))[:_MOST_FOR_A_CLASS]
         ratios = zip(effects, _odds_ratios(effects), strict=True)
         cells += [[name, effect.name, effect.unit, ratio] for effect, ratio in ratios]
-    return Table(
+    table = Table(
         ["Class", "Feature", "Unit", "Odds ratio"],
         cells,
         "The strongest effects on each class, against the average class",
         note=left_out(len(classes), _MOST_CLASSES, "classes"),
     )
+    return [Text(_CAUTION), table] if cells else [Text(_NOTHING)]
 
 
 def _odds_ratios(effects: Sequence[Effect]) -> list[float]:

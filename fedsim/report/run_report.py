@@ -15,6 +15,7 @@ from fedsim.report.page import Block, Figures, Heading, Notice, Text, write_page
 from fedsim.report.quality import calibration, compare, quality
 from fedsim.report.statement import describe
 from fedsim.report.verdict import no_better_than_a_constant
+from fedsim.report.weight_noise import WeightNoise
 from fedsim.report.wording import SCORE_NAMES, counted, headline_scores, span
 
 
@@ -50,7 +51,7 @@ def write_report(
     else:
         blocks += noised_quality(result, threshold=threshold)
     if weights is not None:
-        blocks += coefficients(encoder, weights, rows)
+        blocks += coefficients(encoder, weights, rows, WeightNoise.of(result))
     blocks += [Heading("Training"), *progress.training(result)]
     blocks += [Heading("Sites"), *progress.sites(result, held_out)]
     blocks += [Heading("Privacy"), *accounting.details(result)]

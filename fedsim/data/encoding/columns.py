@@ -27,7 +27,8 @@ CALENDAR = ("season (spring)", "season (winter)", "weekend", "time (morning)", "
 class Effect:
     """How far a linear model's output moves: `change` for one `unit`, `typical` for a usual step.
 
-    The usual step is a deviation for a number, so `typical` can rank unlike columns.
+    The usual step is a deviation for a number, so `typical` can rank unlike columns. `spread` is
+    the deviation of the feature itself: the smaller it is, the less the rows say of its weight.
     """
 
     column: str
@@ -35,6 +36,13 @@ class Effect:
     unit: str
     change: float
     typical: float
+    spread: float = 1.0
+
+    @classmethod
+    def of_indicator(cls, column: str, name: str, unit: str, change: float, share: float) -> Self:
+        """The effect of something that this `share` of the rows have."""
+        deviation = (share * (1 - share)) ** 0.5
+        return cls(column, name, unit, change, change * deviation, INDICATOR * deviation)
 
 
 class Scale(Settings):
@@ -104,11 +112,14 @@ class NumberEncoding(Settings):
         effects = [
             Effect(self.column, self.column, unit, float(slope * step / scale.deviation), slope)
         ]
-        unseen = table is not None and not table[self.column].hasnans
+        missing = self.missing_share if table is None else float(table[self.column].isna().mean())
+        shares = {" is not zero": self.nonzero_share, ": weekend": 2 / 7, " is missing": missing}
         for name, weight in zip(self.names[1:], weights[1:].tolist(), strict=True):
-            if name.endswith(("not zero", "weekend")) or (name.endswith("missing") and not unseen):
+            if 0 < (share := shares.get(name.removeprefix(self.column)) or 0.0) < 1:
                 change = weight * INDICATOR
-                effects.append(Effect(self.column, name, "against the rest", change, change / 2))
+                effects.append(
+                    Effect.of_indicator(self.column, name, "against the rest", change, share)
+                )
         return effects
 
 
@@ -162,7 +173,10 @@ class CategoryEncoding(Settings):
 
     def effects(self, weights: Floats, table: "pd.DataFrame | None") -> list[Effect]:
         """Against the commonest category. Hashed values have names only when `table` is given."""
-        names: Sequence[str] = self.names
+        names: Sequence[str] = [
+            name.replace(f"{self.column} in bucket", f"{self.column} = unnamed value", 1)
+            for name in self.names
+        ]
         shares = np.array([*self.shares, *[0] * self.folds], float)
         if table is not None:
             counts = table[self.column].value_counts(dropna=False)
@@ -178,9 +192,9 @@ class CategoryEncoding(Settings):
         unit = f"against {names[usual].removeprefix(self.column).removeprefix(' =').strip()}"
         changes = INDICATOR * (weights - weights[usual])
         return [
-            Effect(self.column, name, unit, change, change * (share * (1 - share)) ** 0.5)
+            Effect.of_indicator(self.column, name, unit, change, share)
             for name, change, share in zip(names, changes.tolist(), shares.tolist(), strict=True)
-            if name != names[usual] and share > 0
+            if name != names[usual] and 0 < share < 1
         ]
 
     def _places(self, table: "pd.DataFrame") -> NDArray[np.int64]:
