@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _LEAST_ODD_ROWS = 8
 _MOST_ROWS = 20_000
 _MOST_NAMED = 5
-# A declaration does not say how often a column is missing, so only many blanks and no value count.
-_LEAST_BLANKS_IF_DECLARED = 100
+# Where nothing says how often a column was missing, only many blanks and no value at all count.
+_LEAST_BLANKS_IF_UNKNOWN = 100
 # Far is (deviations out, times too large or small): a few of either, with many of the other.
 _FAR = ((MOST_DEVIATIONS, 30.0), (8.0, 2.0))
 
@@ -51,10 +51,12 @@ def check_drift(encoder: Encoder, table: "pd.DataFrame") -> None:
 def _of_numbers(column: NumberEncoding, table: "pd.DataFrame") -> str:
     values, scale = numbers_of(table[column.column]), column.scale
     was_missing = None if scale.bounds else column.missing_share or 0.0
+    if was_missing == 0 and not column.located and column.missing_share is not None:
+        was_missing = None  # noise may have hidden them
     if fault := _blank(int(np.isnan(values).sum()), len(values), was_missing):
         return fault
-    # Later dates are to be expected, and a scale that few rows or none gave is no evidence.
-    if column.kind == "date" or scale == Scale() or (was_missing or 0.0) > 0.5:
+    # Later dates are to be expected, and a scale that is a guess, or of zeros alone, shows nothing.
+    if column.kind == "date" or scale == Scale() or not (column.located or scale.bounds):
         return ""
     centre, size = scale.centre, max(abs(scale.centre), scale.deviation)
     if scale.knee:
@@ -100,7 +102,7 @@ def _of_categories(column: CategoryEncoding, table: "pd.DataFrame") -> str:
 
 def _blank(missing: int, rows: int, was_missing: float | None) -> str:
     if was_missing is None:
-        return "every value is missing" * (missing == rows >= _LEAST_BLANKS_IF_DECLARED)
+        return "every value is missing" * (missing == rows >= _LEAST_BLANKS_IF_UNKNOWN)
     if missing < max(0.9 * rows, _LEAST_ODD_ROWS) or was_missing > 0.2:
         return ""
     return f"{missing / rows:.0%} of the values are missing, where few were in training"

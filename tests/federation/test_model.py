@@ -110,6 +110,13 @@ def test_a_subgroup_fits(trained, subgroup):
     assert len(trained.model.predict(rows)) == len(rows) > 100
 
 
+def test_a_range_that_noise_hid_is_not_held_against_new_rows(simulate):
+    rows = patients(300).assign(bill=lambda table: table["bill"] * 1e6)
+    model = simulate(rows, data={"target": "ill"}, privacy={"epsilon": 1}, reproducible=True).model
+    assert not next(column for column in model.encoder.columns if column.column == "bill").located
+    assert len(model.predict(rows)) == 300
+
+
 def test_the_command_stops_for_drift_unless_told_to_go_on(trained, cli, tmp_path):
     patients()[:50].assign(age=900).to_csv("new.csv", index=False)
     stopped = cli("predict", trained.folder, "new.csv", "--out", "p.csv")

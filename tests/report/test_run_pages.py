@@ -11,11 +11,13 @@ import pytest
 
 import fedsim
 from fedsim.dp.events import Gaussian
+from fedsim.dp.sgd import get_weights
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation.result import HeldOut, Stage
 from fedsim.report.run_report import write_report
 from fedsim.report.statement import write_statement
 from fedsim.report.terminal import show_result
+from fedsim.report.weight_noise import WeightNoise
 from fedsim.report.wording import bound
 
 MARKUP = "<b>'\"</text><script>alert(1)</script>"
@@ -100,6 +102,46 @@ def test_odds_ratios_recover_the_truth_in_the_columns_units(tmp_path, open_page)
     assert (unit, float(ratio)) == ("per 10 units", pytest.approx(math.exp(0.7), rel=0.1))
     smoking = float(cells(page, f"habit = smoker {MARKUP}")[2])
     assert smoking == pytest.approx(math.exp(1.5), rel=0.2)
+
+
+@pytest.mark.parametrize("deployed", [False, True])
+def test_no_effect_is_shown_that_noise_explains(tmp_path, open_page, deployed):
+    rows = patients().drop(columns="site")
+    for number, values in enumerate(np.random.default_rng(2).normal(size=(6, len(rows)))):
+        rows[f"dice {number}"] = values
+    scenario = {"data": {"target": "ill", "columns": {"dice 0": {"bounds": [-3, 3]}}}}
+    result = run(tmp_path, scenario, data=rows, reproducible=True, overrides={"rounds": 20})
+    encoder, weights = result.model.encoder, get_weights(result.model.module)
+    weights[encoder.feature_names.index("dice 0 is missing")] = 9
+    path = write_report(
+        tmp_path / "again.html",
+        result,
+        None,
+        encoder=encoder,
+        weights=weights,
+        threshold=0.5,
+        rows=None if deployed else rows,
+    )
+    table = open_page(path).locator("table", has_text="Odds ratio")
+    names = table.locator("td:first-child").all_inner_texts()
+    assert [name.split()[0] for name in names] == ["age", "habit"]
+    assert "they may matter: dice 0; dice 1;" in text_of(path)
+    assert not re.search("is missing|bucket", text_of(path))
+
+
+@pytest.mark.parametrize("noise", ["local", "shared"])
+def test_the_weights_of_idle_columns_are_as_noisy_as_reckoned(simulate, weights_of, noise):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(2000, 60))).add_prefix("x")
+    data = {"target": "y", "columns": {"*": {"bounds": [-2.5, 2.5]}}}
+    settings = {"rounds": 20, "training": {}, "privacy": {"epsilon": 1, "noise": noise}}
+    result = simulate(
+        rows.assign(y=rng.integers(2, size=2000)), data=data, reproducible=True, **settings
+    )
+    matrix = weights_of(result)[:-2].reshape(2, -1)
+    effects, reckoned = result.model.encoder.effects(matrix[1] - matrix[0]), WeightNoise.of(result)
+    assert sum(reckoned.stands_out(effects, log_odds=0.0, unit=1.0)) <= 1
+    assert sum(reckoned.stands_out(effects, log_odds=0.0, unit=0.2)) > 5
 
 
 def test_the_statement_gives_the_guarantee_and_no_value_from_a_row(hospitals, open_page):

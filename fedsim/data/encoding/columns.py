@@ -68,7 +68,8 @@ class NumberEncoding(Settings):
     """The scaled value; then whether it is not zero, its place in the calendar, and its absence.
 
     With a `nonzero_share`, zero is a category of its own, and the scale is that of the rest.
-    Without a `missing_share`, a missing value counts as the centre.
+    Without a `missing_share`, a missing value counts as the centre. `located` says that the noisy
+    counts plainly showed where most values lie.
     """
 
     kind: Literal["number", "date"] = "number"
@@ -76,6 +77,7 @@ class NumberEncoding(Settings):
     scale: Scale
     nonzero_share: float | None = Field(default=None, ge=0, le=1)
     missing_share: float | None = Field(default=None, ge=0, le=1)
+    located: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:

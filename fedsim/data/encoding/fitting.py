@@ -203,6 +203,7 @@ def _number(name: str, found: Distribution, rows: float, *, is_date: bool) -> Nu
         scale=_scale(found, with_zeros=not hurdle, may_bend=not is_date),
         nonzero_share=_rounded(nonzero_share) if hurdle else None,
         missing_share=_rounded(found.missing / rows) if may_be_missing else None,
+        located=found.located,
     )
 
 

@@ -66,7 +66,8 @@ def find_distributions(
 class Distribution:
     """Estimated rows by bin. `noise` is the deviation of an octave's count.
 
-    `beyond` counts the values too large for any octave.
+    `beyond` counts the values too large for any octave. Unless `located`, noise hid where most
+    values lie, and the bins are little more than a guess.
     """
 
     lows: Floats
@@ -76,6 +77,7 @@ class Distribution:
     missing: float
     beyond: float
     noise: float
+    located: bool
 
     @classmethod
     def by_octave(cls, answer: Answer, *, rows: float) -> Self:
@@ -91,7 +93,8 @@ class Distribution:
         counts[ZERO] = 0
         used = counts > 1e-4 * counts.sum()
         lows, highs = BOUNDS[:-1][used], BOUNDS[1:][used]
-        return cls(lows, highs, counts[used], zeros, missing, beyond, deviation)
+        located = bool(octaves[octaves > CERTAIN * deviation].sum() > (rows - missing) / 2)
+        return cls(lows, highs, counts[used], zeros, missing, beyond, deviation, located)
 
     def cuts(self, deviation: float) -> NDArray[np.int64]:
         """How often each bin's rows can bear to be halved, under this much noise on each part."""
