@@ -174,11 +174,20 @@ class CategoryEncoding(Settings):
         block[places[rows], rows] += INDICATOR
 
     def effects(self, weights: Floats, table: "pd.DataFrame | None") -> list[Effect]:
-        """Against the commonest category. Hashed values have names only when `table` is given."""
+        """Against the commonest category.
+
+        Only `table` can name a bucket. Without it a bucket has no effect, which could not be read,
+        and among a thousand of them noise alone now and then makes one stand out.
+        """
+        buckets = (
+            range(len(self.axis.values), self.axis.size - 1)
+            if isinstance(self.axis, Hashed)
+            else ()
+        )
+        unnamed = f"{self.column} = a value with no name"
         names: Sequence[str] = [
-            name.replace(f"{self.column} in bucket", f"{self.column} = unnamed value", 1)
-            for name in self.names
-        ]
+            unnamed if cell in buckets else self._name(cell) for cell in self.cells
+        ] + [unnamed] * self.folds
         shares = np.array([*self.shares, *[0] * self.folds], float)
         if table is not None:
             counts = table[self.column].value_counts(dropna=False)
@@ -196,7 +205,7 @@ class CategoryEncoding(Settings):
         return [
             Effect.of_indicator(self.column, name, unit, change, share)
             for name, change, share in zip(names, changes.tolist(), shares.tolist(), strict=True)
-            if name != names[usual] and 0 < share < 1
+            if name not in (names[usual], unnamed) and 0 < share < 1
         ]
 
     def _places(self, table: "pd.DataFrame") -> NDArray[np.int64]:
