@@ -82,7 +82,8 @@ def test_a_lost_worker_is_dropouts_and_its_sites_come_back(simulate, weights_of,
     drops = [{"site": f"site-{number}", "round": 2} for number in (2, 3, 4)]
     expected = simulate(**settings, faults__drop=drops)
     np.testing.assert_allclose(weights_of(result), weights_of(expected), atol=1e-6)
-    assert result.privacy.sites == expected.privacy.sites
+    # A death that the seed did not fix may depend on the outputs, so the whole plan is reported.
+    assert result.privacy.sites == simulate(**settings).privacy.sites
 
 
 def test_a_client_without_the_token_is_refused():
