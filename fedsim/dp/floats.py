@@ -14,10 +14,10 @@ def as_floats(values: NDArray[Any]) -> Floats:
     if values.dtype.kind in "biuf":
         with np.errstate(over="ignore"):
             return values.astype(np.float64)
-    return np.fromiter(map(_as_float, values.flat), np.float64, values.size).reshape(values.shape)
+    return np.fromiter(map(as_float, values.flat), np.float64, values.size).reshape(values.shape)
 
 
-def _as_float(value: Any) -> float:
+def as_float(value: Any) -> float:
     try:
         return math.nan if isinstance(value, complex | np.ndarray) else float(value)
     except OverflowError:

@@ -11,35 +11,42 @@ import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 
 from fedsim.clients.journal import Journal
+from fedsim.clients.ledger import Entries, Release
 from fedsim.clients.messages import CONFIG, MEASURE, MEASUREMENTS
 from fedsim.clients.querying import QuerySites
 from fedsim.data.population import Indices
 from fedsim.data.site_tables import SiteTables
 from fedsim.dp.events import Event, Neighbours
 from fedsim.dp.queries import Measurement
+from fedsim.dp.queries.axes import persons_of
 from fedsim.dp.queries.noisy_sum import Answer
+from fedsim.dp.queries.rows import within_site_cap
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.statistics.reading import WORD, is_mostly
 from fedsim.engines.launch import open_engine
 from fedsim.errors import InputError, suggest
 from fedsim.federation.channel import Channel
 from fedsim.plan.aggregation import Aggregation, NoiseMode
-from fedsim.plan.census import check_sites_per_person
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
+
+
+def neighbours_of(sites: SiteTables, noise: str) -> Neighbours:
+    """The noise that sites add grows with their number, which adding a row must then not change."""
+    return "blank" if sites.from_rows and noise != "central" else "add_remove"
 
 
 class FederatedSum:
     """A `NoisySum` across sites. Each call is one masked sum, booked in every site's ledger."""
 
     def __init__(
-        self, channel: Channel, sites: QuerySites, names: Sequence[str], journal: Journal
+        self, channel: Channel, sites: QuerySites, tables: SiteTables, journal: Journal
     ) -> None:
         self._channel, self._sites, self._journal = channel, sites, journal
-        self.site_names = tuple(names)
+        self.site_names = tables.names
+        self.neighbours = neighbours_of(tables, sites.aggregation.noise)
         self.unit = "record" if sites.persons is None else "person"
-        self.columns = {
-            str(name): dtype.kind in "biufM" for name, dtype in sites.table.dtypes.items()
-        }
+        self.columns = [str(name) for name in sites.table.columns]
         self._calls = max((each.number for each in journal.history(sites.ids).releases), default=0)
 
     @property
@@ -69,6 +76,16 @@ class FederatedSum:
             for each, part in zip(measurements, parts, strict=True)
         ]
 
+    def holds_words(self, column: str) -> bool:
+        """Whether most of a column's cells are words. This is exact, and for refusals only."""
+        return is_mostly(self._sites.table[column], WORD)
+
+    def book(self, events: tuple[Event, ...]) -> None:
+        """Enters in every site's ledger what the simulation measured of all their rows at once."""
+        self._calls += 1
+        releases = [Release(site, MEASURE, self._calls, events) for site in self._sites.ids]
+        self._journal.append(Entries(releases))
+
     def events(self) -> dict[str, tuple[Event, ...]]:
         """What each site's ledger holds."""
         return {name: self._journal.events(s, MEASURE) for s, name in enumerate(self.site_names)}
@@ -92,7 +109,8 @@ def federated_sum(
     """Sites that answer queries under the mask, with the noise local, shared or central.
 
     With `person_column`, the unit of privacy is a person: each query counts at most
-    `max_rows_per_person` of their rows at each site, and the noise grows to match. `ledger` keeps
+    `max_rows_per_person` of their rows at each of the `max_sites_per_person` sites that hold most
+    of them, and the noise grows to match. `ledger` keeps
     the sites' releases on disk, for `neighbours`: `blank` if the caller reads the row counts.
     With `reproducible_seed` the answers are not private.
     """
@@ -125,7 +143,7 @@ def federated_sum(
         open_engine(settings, hosted, journal) as grid,
     ):
         channel = Channel(grid, aggregation, names=sites.names)
-        yield FederatedSum(channel, hosted, sites.names, journal)
+        yield FederatedSum(channel, hosted, sites, journal)
 
 
 def _persons(sites: SiteTables, column: str, most_rows: int, most_sites: int) -> Indices:
@@ -133,7 +151,5 @@ def _persons(sites: SiteTables, column: str, most_rows: int, most_sites: int) ->
         raise InputError(f"There is no column {column!r}.{suggest(column, map(str, sites.table))}")
     if min(most_rows, most_sites) < 1:
         raise InputError("max_rows_per_person and max_sites_per_person must be at least 1.")
-    persons = sites.table[column].factorize()[0].astype(np.int64)
-    known = persons >= 0
-    check_sites_per_person(persons[known], sites.owners[known], most_sites=most_sites)
-    return persons
+    persons = persons_of(sites.table[column])
+    return np.where(within_site_cap(persons + 1, sites.owners, most_sites), persons, -1)

@@ -10,12 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from fedsim.data.reading import Hints, find_column, read_tables
-from fedsim.data.site_tables import Table, read_site_tables
+from fedsim.data.options import ReadingOptions
+from fedsim.data.reading import Hints, find_column
+from fedsim.data.shuffling import Shuffle
+from fedsim.data.site_tables import Table, read_site_cells
 from fedsim.dp import statistics
 from fedsim.dp.budget import Spendable
-from fedsim.dp.mechanisms.release import Release
-from fedsim.dp.schema import Schema
+from fedsim.dp.cells import TEXT, RawTable
+from fedsim.dp.mechanisms.release import NOISE_ONLY, Release
+from fedsim.dp.schema import Column, Schema
+from fedsim.dp.statistics.counts import USUAL_BINS
+from fedsim.dp.statistics.reading import WORD, is_declared_text, is_mostly, plain_cells, quantities
 from fedsim.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -38,9 +43,9 @@ DELTA_ACROSS_SITES = 1e-9
 
 _OF_ONE_COLUMN = ("histogram", "proportions")
 _TRUST = {
-    "local": "Each added all its own noise, so the guarantee holds against the server too.",
-    "shared": "They shared the noise, so the guarantee rests on the masking, and on at most {} "
-    "of them siding with the server.",
+    "local": "Each site added all its own noise, so the guarantee holds against the server too.",
+    "shared": "The sites shared the noise, so the guarantee rests on the masking, and on "
+    "at most {} of them siding with the server.",
     "central": "The server added the noise, so it saw the exact totals and must be trusted.",
 }
 
@@ -62,13 +67,32 @@ def open_sites(
     """
     from fedsim.workflows.federate import federated_sum
 
-    read = read_site_tables(
-        tables, sites=sites, site_column=site_column, person_column=person_column, **(hints or {})
+    given, seed = Hints(**(hints or {})), terms.get("reproducible_seed")
+    cells = read_site_cells(
+        tables,
+        replace(given, columns=_without_bounds(given.columns)),
+        sites=sites,
+        site_column=site_column,
+        person_column=person_column,
+        shuffle=Shuffle.fresh(seed or 0, reproducible=seed is not None),
     )
     if person_column is not None:
-        person_column = find_column(person_column, list(read.table.columns), context="The table")
-    with federated_sum(read, person_column=person_column, **terms) as noisy_sum:
+        person_column = find_column(person_column, list(cells.dtypes), context="The table")
+    columns = {
+        # Floats have no spelling to keep.
+        name: cells.raw.column(name, "number")
+        if getattr(dtype, "kind", None) == "f" and name != person_column
+        else plain_cells(cells.raw, name)
+        for name, dtype in cells.dtypes.items()
+    }
+    table = pd.DataFrame(columns, index=pd.RangeIndex(len(cells.raw)), copy=False)
+    with federated_sum(cells.tables(table), person_column=person_column, **terms) as noisy_sum:
         yield noisy_sum
+
+
+def _without_bounds(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """Bounds may be those of numbers or of dates, so they do not say how to read a cell."""
+    return {name: each.model_copy(update={"bounds": None}) for name, each in columns.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +145,8 @@ class Question:
             numeric = {name: each.bounds for name, each in declared.items() if each.bounds}
             if numeric and "categories" not in arguments:
                 arguments.setdefault("bounds", numeric)
+        if self.statistic in _OF_ONE_COLUMN and declared[columns[0]].kind in ("number", "date"):
+            arguments |= {} if arguments.keys() & {"categories", "bins"} else {"bins": USUAL_BINS}
         if self.where:
             arguments["where"] = {find(name): values for name, values in self.where.items()}
         if self.by:
@@ -139,7 +165,7 @@ def query(
     tables: Sequence[Path],
     *,
     schema: Schema | None = None,
-    names: Sequence[str] | None = None,
+    reading: ReadingOptions | None = None,
     person_column: str | None = None,
     max_rows_per_person: int = 1,
     federation: Mapping[str, Any] | None = None,
@@ -150,35 +176,71 @@ def query(
     The files are parsed before the budget is charged, so that a misspelt column costs nothing.
     What the reader noticed about their cells is private, and is not passed on.
     """
-    schema, federation = schema or Schema(), federation or {}
-    others = [name for name in (person_column, federation.get("site_column")) if name]
-    needed = [*question.columns, *question.by, *question.where, *others]
-    hints: dict[str, Any] = {"names": names, "columns": schema.columns, "only": needed or None}
-    first = read_tables({"the table": tables[0]}, Hints(verbatim=others, **hints))
-    for name in needed:
-        find_column(name, first.header, context=first.label)
-    if len(tables) > 1 or federation.keys() & {"sites", "site_column"}:
-        arguments = {"delta": DELTA_ACROSS_SITES, **question.arguments}
-        across = replace(question, arguments=arguments)
-        people: dict[str, Any] = {
-            "person_column": person_column,
-            "max_rows_per_person": max_rows_per_person,
-        }
-        with open_sites(tables, hints=hints, **people, **federation) as sites:
-            release = across.ask(sites, list(sites.columns), schema, budget)
-        trust = _TRUST[federation.get("noise", "local")].format(federation.get("colluders", 1))
-        return replace(release, notes=(*release.notes, f"{len(sites.site_names):,} sites. {trust}"))
-    for option in federation:
+    schema, federation = schema or Schema(), dict(federation or {})
+    across = len(tables) > 1 or bool(federation.keys() & {"sites", "site_column"})
+    for option in () if across else federation:
         raise InputError(
             f"--{option.replace('_', '-')} is for sites. "
             "Give several tables, --sites or --site-column."
         )
-    table = first.table
-    if person_column is None:
-        return question.ask(table, list(table.columns), schema, budget)
-    person = find_column(person_column, list(table.columns), context="The table")
-    data = statistics.People(table, person=person, max_rows=max_rows_per_person)
-    return question.ask(data, list(table.columns), schema, budget)
+    division = {key: federation.pop(key, None) for key in ("sites", "site_column")}
+    keys = [*question.by, *question.where, *filter(None, [person_column])]
+    needed = [*question.columns, *keys, *filter(None, [division["site_column"]])]
+    options = (reading or ReadingOptions()).given()
+    hints = Hints(**options, columns=_without_bounds(schema.columns), only=needed or None)
+    cells = read_site_cells(tables, hints, person_column=person_column, **division)
+
+    def find(name: str) -> str:
+        found = find_column(name, cells.header, context=str(tables[0]))
+        if found not in cells.dtypes:
+            raise InputError(f"{found!r} names the sites, so it cannot be part of the question.")
+        return found
+
+    measured, keys = [*map(find, question.columns)], [*map(find, keys)]
+    if "categories" in question.arguments:
+        measured, keys = [], keys + measured
+    elif question.statistic in _OF_ONE_COLUMN:
+        keys += measured
+    for name in measured:
+        if question.statistic not in _OF_ONE_COLUMN:
+            _check_quantities(cells.raw, name)
+    table = pd.DataFrame(
+        {
+            name: plain_cells(cells.raw, name) if name in keys else quantities(cells.raw, name)
+            for name in dict.fromkeys(measured + keys)
+        },
+        index=pd.RangeIndex(len(cells.raw)),
+        copy=False,
+    )
+    header, person = list(table.columns), person_column and find(person_column)
+    # Under the table's own names, however the schema spells them.
+    own = {
+        name: each for name in header if (each := Hints(columns=schema.columns).declaration(name))
+    }
+    schema = Schema(columns={**schema.columns, **own})
+    if not across:
+        texts = [name for name in keys if is_declared_text(cells.raw, name)]
+        data: Any = table.astype(dict.fromkeys(texts, "string"))  # a dtype that counts as declared
+        if person:
+            data = statistics.People(data, person=person, max_rows=max_rows_per_person)
+        return question.ask(data, header, schema, budget)
+
+    from fedsim.workflows.federate import federated_sum
+
+    question = replace(question, arguments={"delta": DELTA_ACROSS_SITES, **question.arguments})
+    people: dict[str, Any] = {"person_column": person, "max_rows_per_person": max_rows_per_person}
+    with federated_sum(cells.tables(table), **people, **federation) as sites:
+        release = question.ask(sites, header, schema, budget)
+    trust = _TRUST[federation.get("noise", "local")].format(federation.get("colluders", 1))
+    return replace(release, notes=(*release.notes, trust))
+
+
+def _check_quantities(raw: RawTable, name: str) -> None:
+    words = (raw.cell_kinds(name) == TEXT).sum()
+    if is_declared_text(raw, name) or (
+        2 * words > len(raw) and is_mostly(raw.column(name, "text"), WORD)
+    ):
+        raise InputError(f"Column {name!r} does not hold numbers. Choose one that does.")
 
 
 def summary_of(release: Release[Any]) -> dict[str, Any]:
@@ -201,6 +263,7 @@ def summary_of(release: Release[Any]) -> dict[str, Any]:
         "format": 1,
         "results": results,
         "error_unit": release.error_unit or None,
+        "error_covers": NOISE_ONLY,
         "mechanism": release.mechanism,
         "epsilon": release.epsilon,
         "delta": release.delta,
@@ -212,7 +275,7 @@ def summary_of(release: Release[Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """One blank cell turns a column of integers into floats, so whole keys are written alike."""
+    """A key or a figure as JSON, in which a whole number has no point."""
     if isinstance(value, pd.Interval):
         return [_plain(float(value.left)), _plain(float(value.right))]
     if isinstance(value, float):

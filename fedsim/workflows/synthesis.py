@@ -1,27 +1,29 @@
 """From files of real rows to a file of synthetic ones."""
 
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.data.reading import find_column, read_table
-from fedsim.data.site_tables import SiteTables, read_site_tables
+from fedsim.data.options import ReadingOptions
+from fedsim.data.reading import Hints, find_column, read_raw
+from fedsim.data.shuffling import Shuffle
+from fedsim.data.site_tables import SiteCells, read_site_cells
 from fedsim.data.writing import write_table
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.schema import Column, Schema
+from fedsim.dp.schema import Schema
+from fedsim.dp.synthetic.declared import Declared, RealRows, conform, for_reading
 from fedsim.dp.synthetic.evaluation import Evaluation, evaluate
 from fedsim.dp.synthetic.evaluation.overall import check_target
-from fedsim.dp.synthetic.fitting import SchemaLike, fit, schema_of
+from fedsim.dp.synthetic.fitting import SchemaLike, fit_prepared, prepare, schema_of
 from fedsim.dp.synthetic.generator import Generator, checked_rows
 from fedsim.dp.synthetic.method import Progress
 from fedsim.dp.synthetic.settings import AIM, DEFAULT_DELTA, Method, method_of
 from fedsim.errors import InputError
+from fedsim.workflows.destinations import check_destinations
 
 if TYPE_CHECKING:
     from fedsim.dp.budget import Spendable
@@ -35,7 +37,7 @@ class Source:
 
     files: Sequence[Path]
     schema: SchemaLike = None
-    names: Sequence[str] | None = None
+    reading: ReadingOptions = field(default_factory=ReadingOptions)
     ignore: Sequence[str] = ()
     site_column: str | None = None
     sites: int | None = None
@@ -69,14 +71,7 @@ class Outputs:
         """Finds what would stop the writing, while no privacy has been spent."""
         if self.table.suffix.lower() not in (".csv", ".tsv", ".txt", ".parquet", ".pq"):
             raise InputError(f"Cannot write {self.table}. Name a .csv, .tsv or .parquet file.")
-        taken = {path.resolve() for path in inputs if path}
-        for path in filter(None, (self.table, self.generator, self.report, self.figures)):
-            if path.resolve() in taken:
-                raise InputError(f"{path} is also an input or another output. Choose another name.")
-            taken.add(path.resolve())
-            folder = next(each for each in path.resolve().parents if each.exists())
-            if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
-                raise InputError(f"Cannot write {path}. Name a file in a folder you may write to.")
+        check_destinations([self.table, self.generator, self.report, self.figures], inputs)
 
 
 @dataclass(frozen=True)
@@ -112,35 +107,49 @@ def synthesise(
     outputs.check([*source.files, source.holdout, declared])
     if budget is not None and reproducible:
         raise InputError("A budget cannot cover a reproducible fit, which is not private.")
+    if federation and not source.federated:
+        raise InputError(f"{next(iter(federation))} applies only to rows from several sites.")
     settings = method_of(method)
-    tables, holdout, schema = _read(source, seed or 0)
-    real, notes = tables.table, tables.table.attrs.get("notes", ())
-    if rows is not None:
-        checked_rows(rows, real.shape[1])
+    stream = SecretStream.from_seed(seed or 0, "synthesis") if reproducible else None
+    cells, hints, schema = _read(source, Shuffle.fresh(seed or 0, reproducible=reproducible))
+    for count in (rows, public_rows):
+        if count is not None:
+            checked_rows(count, len(cells.dtypes))
     if target is not None:
-        target = find_column(target, list(real.columns), context="The table")
+        target = find_column(target, list(cells.dtypes), context="The table")
         if isinstance(settings, AIM) and settings.target is None:
             settings = settings.model_copy(update={"target": target})
-    stream = SecretStream.from_seed(seed or 0, "synthesis") if reproducible else None
-    fitted_share = 1.0
-    if outputs.report and holdout is None:
-        tables, holdout = _hold_out(tables, stream or SecretStream())
-        real, fitted_share = tables.table, 1 - HELD_OUT_FOR_A_REPORT
+    real, fitted_share, held = RealRows(cells.raw, cells.dtypes, slice(None)), 1.0, None
+    if outputs.report and not source.holdout:
+        real, held = _hold_out(real, stream or SecretStream())
+        fitted_share = 1 - HELD_OUT_FOR_A_REPORT
+    ready = prepare(
+        real,
+        epsilon=epsilon,
+        delta=delta,
+        method=settings,
+        schema=schema,
+        public_rows=public_rows and max(round(public_rows * fitted_share), 1),
+        public_dtypes=False,
+        budget=budget,
+        stream=stream,
+        across_sites=source.federated,
+    )
+    notes = list(cells.raw.notes)
+    holdout = None if held is None else conform(held, ready.columns)
+    if source.holdout:
+        holdout = _read_holdout(source.holdout, hints, ready.columns)
     if outputs.report and target is not None:
-        check_target(real, target)
+        check_target(ready.table, target)
 
-    terms: dict[str, Any] = {"epsilon": epsilon, "delta": delta, "method": settings}
-    terms |= {"schema": schema, "public_dtypes": False, "budget": budget, "progress": progress}
     if source.federated:
-        from fedsim.workflows.synthesis_sites import fit_across_sites
+        from fedsim.workflows.synthesis_sites import fit_at_sites
 
-        terms |= {"seed": seed or 0, "reproducible": reproducible, **(federation or {})}
-        generator = fit_across_sites(tables, **terms)
-    elif federation:
-        raise InputError(f"{next(iter(federation))} applies only to rows from several sites.")
+        tables = replace(cells.tables(ready.table), owners=cells.owners[real.kept])
+        terms = {"seed": seed or 0, "progress": progress, **(federation or {})}
+        generator = fit_at_sites(ready, tables, **terms)
     else:
-        known = public_rows and max(round(public_rows * fitted_share), 1)
-        generator = fit(real, public_rows=known, stream=stream, **terms)
+        generator = fit_prepared(ready, progress=progress)
 
     if outputs.generator:
         generator.save(outputs.generator)
@@ -154,7 +163,8 @@ def synthesise(
 
         if progress:
             progress("Comparing with the real rows", 1.0)
-        evaluation = evaluate(real, table, holdout=holdout, target=target)
+        made = conform(RealRows.of(table, Schema()), ready.columns)
+        evaluation = evaluate(ready.table, made, holdout=holdout, target=target)
         write_evaluation(outputs.report, evaluation, generator)
         outputs.figures.write_text(evaluation.model_dump_json(), encoding="utf-8")
     # The reader's notes quote cells and exact counts, unlike the generator's.
@@ -162,35 +172,35 @@ def synthesise(
     return Synthesis(generator, table, evaluation, [*notes, *generator.notes])
 
 
-def _read(source: Source, seed: int) -> tuple[SiteTables, pd.DataFrame | None, Schema]:
-    """The real rows, the held-out rows, and the schema under the table's own names."""
+def _read(source: Source, shuffle: Shuffle) -> tuple[SiteCells, Hints, Schema]:
+    """The cells of the wanted columns, how they were read, and the schema under their own names."""
     declared = schema_of(source.schema).columns
-    unread = dict.fromkeys(source.ignore, Column(kind="text"))  # text is never refused
-    hints: dict[str, Any] = {"names": source.names, "columns": declared | unread}
-    tables = read_site_tables(
-        source.files, sites=source.sites, site_column=source.site_column, seed=seed, **hints
+    hints = Hints(**source.reading.given(), columns=for_reading(declared))
+    cells = read_site_cells(
+        source.files, hints, sites=source.sites, site_column=source.site_column, shuffle=shuffle
     )
-    header, label = list(tables.table.columns), str(source.files[0])
-    ignored = [find_column(name, header, context=label) for name in source.ignore]
-    columns = {
-        name if name == "*" else find_column(name, header, context=label): column
-        for name, column in declared.items()
-        if name != source.site_column
-    }
-    schema = Schema.of({name: column for name, column in columns.items() if name not in ignored})
-    tables, holdout = replace(tables, table=tables.table.drop(columns=ignored)), None
-    if source.holdout:
-        read = read_table(source.holdout, **hints)
-        find = partial(find_column, header=list(read.columns), context=str(source.holdout))
-        holdout = pd.DataFrame({name: read[find(name)] for name in tables.table.columns})
-    return tables, holdout, schema
+
+    def find(name: str) -> str:
+        return find_column(name, cells.header, context=str(source.files[0]))
+
+    ignored = set(map(find, source.ignore))
+    dtypes = {name: dtype for name, dtype in cells.dtypes.items() if name not in ignored}
+    columns = {name if name == "*" else find(name): column for name, column in declared.items()}
+    schema = Schema.of({name: each for name, each in columns.items() if name in {*dtypes, "*"}})
+    return replace(cells, dtypes=dtypes), hints, schema
 
 
-def _hold_out(tables: SiteTables, stream: SecretStream) -> tuple[SiteTables, pd.DataFrame]:
+def _read_holdout(path: Path, hints: Hints, columns: Sequence[Declared]) -> pd.DataFrame:
+    """Other real rows, read as the kinds that the fitted ones were found to have."""
+    read = read_raw({"the held-out table": path}, hints)
+    theirs = [replace(c, name=find_column(c.name, read.header, context=str(path))) for c in columns]
+    table = conform(RealRows(read.raw, {}, slice(None)), theirs)
+    return table.set_axis([column.name for column in columns], axis="columns")
+
+
+def _hold_out(real: RealRows, stream: SecretStream) -> tuple[RealRows, RealRows]:
     """Tosses a coin for each row, so that one more row changes no other row's side."""
-    held = stream.uniform(len(tables.table)) < HELD_OUT_FOR_A_REPORT
+    held = stream.uniform(len(real.raw)) < HELD_OUT_FOR_A_REPORT
     if held.all() or not held.any():
         raise InputError("There are too few rows to hold some out for the report.")
-    left, owners = np.unique(tables.owners[~held], return_inverse=True)
-    names = tuple(tables.names[site] for site in left)
-    return SiteTables(names, tables.table[~held].reset_index(drop=True), owners), tables.table[held]
+    return replace(real, kept=np.flatnonzero(~held)), replace(real, kept=np.flatnonzero(held))

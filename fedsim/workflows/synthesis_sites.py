@@ -1,7 +1,7 @@
 """One generator from many sites' rows, which are never pooled.
 
 The coordinator's side of every method sees only masked, noised sums, which each site books in its
-ledger before it answers. As in any run, the sites' names and row counts are public.
+ledger before it answers. Only the kinds of undeclared columns are found from all the rows at once.
 """
 
 import math
@@ -19,23 +19,30 @@ from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Entries, Release
 from fedsim.clients.messages import TRAIN
 from fedsim.data.site_tables import SiteTables
+from fedsim.dp.discovery import NoisyCounts
 from fedsim.dp.events import sized_for
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.synthetic.declared import conform
-from fedsim.dp.synthetic.fitting import SchemaLike, begin, fit_marginals, public_columns
+from fedsim.dp.synthetic.declared import RealRows
+from fedsim.dp.synthetic.fitting import (
+    Prepared,
+    SchemaLike,
+    begin,
+    fit_marginals,
+    prepare,
+    schema_of,
+)
 from fedsim.dp.synthetic.generator import Card, Generator
-from fedsim.dp.synthetic.meter import Meter
 from fedsim.dp.synthetic.method import JointModel, Progress, Task
-from fedsim.dp.synthetic.pricing import Price, price
-from fedsim.dp.synthetic.settings import CTGAN, DEFAULT_DELTA, TVAE, Method, method_of
+from fedsim.dp.synthetic.pricing import Price
+from fedsim.dp.synthetic.settings import CTGAN, DEFAULT_DELTA, TVAE, Method
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.aggregation import NoiseMode
-from fedsim.workflows.federate import federated_sum
+from fedsim.workflows.federate import federated_sum, neighbours_of
 
 if TYPE_CHECKING:
     from fedsim.dp.budget import Spendable
 
-Sites = SiteTables | Sequence[pd.DataFrame] | Mapping[str, pd.DataFrame]
+Sites = Sequence[pd.DataFrame] | Mapping[str, pd.DataFrame]
 
 _MOST_LOCAL_STEPS = 10
 
@@ -47,7 +54,7 @@ def fit_across_sites(
     delta: float = DEFAULT_DELTA,
     method: str | Method = "aim",
     schema: SchemaLike = None,
-    public_dtypes: bool = True,
+    public_dtypes: bool = False,
     noise: NoiseMode = "local",
     colluders: int = 1,
     threshold: int | None = None,
@@ -64,15 +71,53 @@ def fit_across_sites(
     rests on the masks, with at most `colluders` sites siding with the server. `central` noise
     trusts the server. `ledger` keeps on disk each site's record of all that it released.
     """
-    settings, tables = method_of(method), _stacked(sites)
+    tables, schema = _stacked(sites), schema_of(schema)
+    ready = prepare(
+        RealRows.of(tables.table, schema),
+        epsilon=epsilon,
+        delta=delta,
+        method=method,
+        schema=schema,
+        public_rows=None,
+        public_dtypes=public_dtypes,
+        budget=budget,
+        stream=SecretStream.from_seed(seed, "synthesis") if reproducible else None,
+        across_sites=True,
+    )
+    return fit_at_sites(
+        ready,
+        replace(tables, table=ready.table),
+        noise=noise,
+        colluders=colluders,
+        threshold=threshold,
+        engine=engine,
+        ledger=ledger,
+        seed=seed,
+        progress=progress,
+    )
+
+
+def fit_at_sites(
+    ready: Prepared,
+    tables: SiteTables,
+    *,
+    noise: NoiseMode = "local",
+    colluders: int = 1,
+    threshold: int | None = None,
+    engine: Literal["ray", "local"] = "local",
+    ledger: Path | None = None,
+    seed: int,
+    progress: Progress | None,
+) -> Generator:
+    """Opens the sites, whose `tables` hold the prepared rows, charges the budget, and fits."""
+    settings, reproducible = ready.settings, ready.reproducible
     if isinstance(settings, CTGAN):
         raise InputError("CTGAN runs on one table only. Across sites use aim, mst or tvae.")
-    columns = public_columns(tables.table, schema, settings, public_dtypes=public_dtypes)
-    cost = price(settings, epsilon=epsilon, delta=delta, thresholds=False)
-    cost = replace(cost, neighbours="blank")  # the fit reads the exact number of rows
-    privacy = cost.privacy(reproducible=reproducible, sites=len(tables.names), noise=noise)
-    tables = replace(tables, table=conform(tables.table, columns))
-    stream = SecretStream.from_seed(seed, "synthesis") if reproducible else SecretStream()
+    # A run weights its sites by their exact numbers of rows. No other method reads those.
+    trains = isinstance(settings, TVAE)
+    cost = replace(ready.cost, neighbours="blank" if trains else neighbours_of(tables, noise))
+    central = bool(ready.kinds_cost)
+    privacy = cost.privacy(reproducible=reproducible, noise=noise, central_kinds=central)
     with federated_sum(
         tables,
         noise=noise,
@@ -83,9 +128,10 @@ def fit_across_sites(
         neighbours=cost.neighbours,
         reproducible_seed=seed if reproducible else None,
     ) as noisy_sum:
-        cost.charge(budget, f"synthetic data by {settings.name}, across sites")
-        meter, rows = Meter(noisy_sum, rho=cost.rho, sites=len(tables.names)), len(tables.table)
-        task = begin(meter, columns, settings, rows=rows, stream=stream, progress=progress)
+        cost.charge(ready.budget, f"synthetic data by {settings.name}, across sites")
+        if central:
+            noisy_sum.book(ready.kinds_cost)
+        task = begin(NoisyCounts(noisy_sum, ready.filter, sites=len(tables.names)), ready, progress)
         model = None if isinstance(settings, TVAE) else fit_marginals(task, settings)
     if isinstance(settings, TVAE):
         terms = {
@@ -104,8 +150,6 @@ def fit_across_sites(
 
 
 def _stacked(sites: Sites) -> SiteTables:
-    if isinstance(sites, SiteTables):
-        return sites
     listed = () if isinstance(sites, pd.DataFrame | Mapping) else sites
     named = {f"site-{number}": table for number, table in enumerate(listed, 1)}
     named |= sites if isinstance(sites, Mapping) else {}
@@ -141,7 +185,7 @@ def _train_tvae(
     """An ordinary federated run, whose model is the autoencoder. Only its decoder is kept."""
     from fedsim.dp.synthetic.neural import cell_shares, export, own_loss
     from fedsim.dp.synthetic.tvae import Autoencoder
-    from fedsim.workflows.preparation import prepare
+    from fedsim.workflows.preparation import prepare as prepare_study
     from fedsim.workflows.run import assemble
     from fedsim.workflows.study import execute
 
@@ -174,9 +218,11 @@ def _train_tvae(
     cells = pd.DataFrame(domain.encode(tables.table).T)  # each row by itself, as its site would
     own = {
         tables.names[site]: (rows.to_numpy(), np.zeros(len(rows)))
-        for site, (_, rows) in enumerate(cells.groupby(tables.owners))
+        for site, (_, rows) in zip(
+            np.unique(tables.owners), cells.groupby(tables.owners), strict=True
+        )
     }
-    study = prepare(*assemble(None, data=own, overrides=terms), reproducible=reproducible)
+    study = prepare_study(*assemble(None, data=own, overrides=terms), reproducible=reproducible)
     planned = {study.plan.planned_events(site) for site in study.plan.census.trainers}
     if cost.training and planned != {sized_for(cost.neighbours, plan.event())}:
         raise ProtocolError(f"The run would spend {planned}, but {plan.event()} was booked.")

@@ -113,6 +113,7 @@ def test_every_statistic_prints_its_value_error_and_guarantee(statistic, ask):
     assert f"{statistic}  ±" in output
     assert "epsilon 1, for adding or removing one record" in output
     assert "Not charged to any budget" in output
+    assert "noise alone, not on sampling error" in output
 
 
 def test_queries_draw_on_a_budget_until_it_refuses(ask):
@@ -160,17 +161,17 @@ def test_several_tables_are_sites_with_ledgers_and_people(ask):
     summary = ask(f"{words} --epsilon 1e5")
     assert values_of(summary) == [VISITS.groupby(["hospital", "Patient"]).size().clip(0, 2).sum()]
     assert (summary["unit"], summary["delta"]) == ("person", 1e-9)
-    assert "3 sites. They shared the noise" in summary["notes"][0]
+    assert summary["notes"][0].startswith("The sites shared the noise")
     ask(f"{words} --epsilon 1")
     with open_sites(["site0.csv", "site1.csv", "site2.csv"], ledger=Path("sites.db")) as sites:
         assert [len(events) for events in sites.events().values()] == [2, 2, 2]
 
 
 def test_one_table_is_split_by_a_column_or_dealt_out(ask):
-    for split, sites in (("--site-column hospital", 6), ("--sites 4", 4)):
+    for split, neighbours in (("--site-column hospital", "blank"), ("--sites 4", "add_remove")):
         summary = ask(f"median visits.csv --column age --bounds 0 100 {split} --epsilon 1e5 --json")
         assert values_of(summary) == pytest.approx([VISITS.age.median()], abs=1)
-        assert summary["notes"][0].startswith(f"{sites} sites.")
+        assert summary["neighbours"] == neighbours
 
 
 @pytest.mark.parametrize(
@@ -204,3 +205,50 @@ def test_people_at_sites_are_told_apart_by_identifiers_of_any_form(tmp_path):
     pd.DataFrame({"Person": names, "age": 40}).to_csv(tmp_path / "people.csv", index=False)
     with open_sites(tmp_path / "people.csv", sites=3, person_column="person") as sites:
         assert dp.count(sites, epsilon=1e4, delta=1e-6).value == 100
+
+
+def test_a_person_counts_under_any_spelling_and_at_no_more_sites_than_the_cap(ask):
+    rows = [("P1", "x"), ("p1", "y"), (" P1", "y"), ("P1", "z"), ("P2", "x"), ("P3", "y")]
+    table = pd.DataFrame([*rows, ("P4", "z")], columns=["patient", "site"])
+    table.to_csv("few.csv", index=False)
+    words = "count few.csv --person-column patient --max-rows-per-person 9 --epsilon 1e6 --json"
+    assert values_of(ask(words)) == [7]
+    assert values_of(ask(f"{words} --site-column site")) == [5]
+    assert values_of(ask(f"{words} --site-column site --max-sites-per-person 2")) == [6]
+    with open_sites(table, sites=2, person_column="patient") as sites:
+        assert dp.count(sites, epsilon=1e6, delta=1e-6).value == 4
+
+
+def test_a_site_that_one_row_names_does_not_show(ask):
+    VISITS.assign(hospital=["Ann's home", *VISITS.hospital[1:]]).to_csv("own.csv", index=False)
+    words = "--site-column hospital --epsilon 1 --json"
+    usual, own = (ask(f"count {name} {words}") for name in ("visits.csv", "own.csv"))
+    for summary in (usual, own):
+        del summary["results"][0]["value"]
+    assert usual == own
+
+
+def test_sites_that_were_declared_keep_the_guarantee_for_adding_a_row(ask, tmp_path):
+    dp.Budget(1e7, 1e-5, path="strict.db", neighbours="add_remove")
+    (tmp_path / "sites.toml").write_text("[columns]\nhospital = { categories = [0, 1, 2, 9] }")
+    words = "count visits.csv --site-column hospital --epsilon 1e6 --budget strict.db"
+    ask(words, status=2)
+    summary = ask(f"{words} --schema sites.toml --json")
+    assert (values_of(summary), summary["neighbours"]) == ([len(VISITS)], "add_remove")
+
+
+def test_cells_are_read_by_the_reading_options_and_keys_keep_their_spelling(ask, tmp_path):
+    rows = "007;1,250;01/02/1970\n7;2,250;03/02/1970\n" * 50
+    (tmp_path / "ru.csv").write_bytes(f"код;доза;день\n{rows}".encode("cp1251"))
+    words = "ru.csv --encoding cp1251 --decimal , --day-first --epsilon 1e8 --json"
+    doses = ask(f"mean {words} --column доза --bounds 0 9 --by код --delta 1e-9")
+    assert [each["key"]["код"] for each in doses["results"]] == ["007", "7"]
+    assert values_of(doses) == pytest.approx([1.25, 2.25], abs=1e-3)
+    days = ask(f"mean {words} --column день --bounds 0 99 --where день=1970-02-03")
+    assert values_of(days) == pytest.approx([33], abs=1e-3)
+
+
+@pytest.mark.parametrize("ledger", ["visits.csv", "study.db"])
+def test_a_ledger_is_never_an_input_or_the_budget(ledger, ask):
+    words = f"count visits.csv --sites 2 --epsilon 1 --budget study.db --ledger {ledger}"
+    assert "also an input" in ask(words, status=2)

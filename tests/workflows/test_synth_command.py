@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from fedsim.cli.main import main
+from fedsim.data import site_tables
 from fedsim.dp.budget import Budget
 from fedsim.scenarios.studies._patients import patients
 
@@ -56,8 +57,8 @@ def test_several_files_or_a_site_column_are_federated():
         REAL[number::3].to_csv(f"{number}.csv", index=False)
     options = "--epsilon 9 --method mst --out a.csv"
     result = synth(f"0.csv 1.csv 2.csv --noise shared --holdout real.csv --report p.html {options}")
-    assert "3 sites, with shared noise" in result.stdout
-    assert "2 sites, with local noise" in synth(f"real.csv --site-column ward {options}").stdout
+    assert "any site, with shared noise" in result.stdout
+    assert "any site, with local noise" in synth(f"real.csv --site-column ward {options}").stdout
     assert list(pd.read_csv("a.csv")) == list(REAL)
 
 
@@ -112,3 +113,41 @@ def test_a_mistake_exits_2_before_any_budget_is_spent(options, message):
     assert message in result.stderr
     assert budget.remaining.epsilon == 2
     assert not Path("a.csv").exists()
+
+
+def test_no_output_replaces_a_budget_that_was_not_named():
+    budget = Budget(2, 1e-6, path=Path("other.db"))
+    result = synth("real.csv --epsilon 1 --out a.csv --save other.db")
+    assert "is a budget or a ledger" in result.stderr
+    assert budget.remaining.epsilon == 2
+
+
+def test_a_date_in_doubt_costs_nothing_and_an_option_settles_it():
+    Path("days.csv").write_text("seen\n" + "01/02/2024\n03/02/2024\n" * 500)
+    budget = Budget(20, 1e-6, path=Path("budget.db"))
+    line = "days.csv --epsilon 9 --budget budget.db --out a.csv"
+    assert synth(line).exit_code == 2
+    assert not budget.entries()
+    assert synth(f"{line} --day-first").exit_code == 0
+    assert set(pd.read_csv("a.csv").seen) == {"2024-02-01", "2024-02-03"}
+
+
+def test_held_out_rows_are_read_as_the_fitted_ones_were():
+    REAL.assign(ward="=north", age=["old"] * 1000 + [50] * 3000).to_csv("other.csv", index=False)
+    line = "real.csv --epsilon 9 --method independent --out a.csv --target age"
+    result = synth(f"{line} --report page.html --holdout other.csv")
+    assert result.exit_code == 0, result.output
+    assert json.loads(Path("page.json").read_text())["utility"]["trained_on_real"]["r2"] is not None
+
+
+def test_rows_are_dealt_by_the_seed_only_when_reproducible(monkeypatch):
+    dealt, deal = [], site_tables.deal
+
+    def watched(*arguments, **options):
+        dealt.append(tuple(owners := deal(*arguments, **options)))
+        return owners
+
+    monkeypatch.setattr(site_tables, "deal", watched)
+    for options in ("", "", "--reproducible", "--reproducible"):
+        synth(f"real.csv --sites 3 --seed 1 --epsilon 9 --method independent --out a.csv {options}")
+    assert dealt[0] != dealt[1] != dealt[2] == dealt[3]

@@ -51,13 +51,14 @@ def sums(monkeypatch):
     ("method", "noise"), [("aim", "shared"), ("mst", "local"), ("copula", "central")]
 )
 def test_every_sites_ledger_adds_up_to_what_was_booked(method, noise, sums):
-    generator = fitted(method=method, noise=noise)
+    generator = fitted(method=method, noise=noise, schema=DECLARED | {"age": {}})
+    assert generator.privacy.central_kinds
     (booked,) = generator.events
     for events in sums[0].values():
         spent = math.fsum(event.count / 2 / event.noise_multiplier**2 for event in events)
         assert 0.999 * booked.rho < spent <= booked.rho
     rows = generator.sample(seed=0)
-    assert len(rows) == len(REAL)
+    assert 0 < abs(generator.card.domain.rows - len(REAL)) < 60
     assert rows.dtypes.equals(REAL.dtypes)
     assert evaluate(REAL, rows).two_way_tvd < 0.09
     assert gap(rows) > 0.1
@@ -83,9 +84,9 @@ def test_the_coordinator_learns_only_from_the_sums(monkeypatch):
         return opened
 
     generators = []
-    for replay, sites in enumerate([SITES, [SITES[0].assign(diagnosis="other")] * 3]):
+    for replay, sites in enumerate([SITES, [SITES[0][:50].assign(diagnosis="other")] * 3]):
         monkeypatch.setattr(synthesis_sites, "federated_sum", taped(replay))
-        generators.append(fitted(sites, schema=None))
+        generators.append(fitted(sites, schema=None, public_dtypes=True))
     assert generators[0].card == generators[1].card
     np.testing.assert_equal(*(generator.model.arrays() for generator in generators))
     assert set(generators[0].sample().diagnosis) == set(REAL.diagnosis)
@@ -117,13 +118,13 @@ def test_the_sites_ledger_holds_a_tvaes_training_as_well_as_its_sums(tmp_path):
 
 def test_a_budget_is_charged_once_and_only_for_a_fit_that_can_start():
     with pytest.raises(InputError, match="reveals exactly how many"):
-        fitted(budget=Budget(4, 1e-6, neighbours="add_remove"))
-    budget = Budget(4, 1e-6)
+        fitted(budget=Budget(4, 1e-6, neighbours="add_remove"), method="tvae")
+    budget = Budget(4, 1e-6, neighbours="add_remove")
     with pytest.raises(InputError, match="threshold"):
         fitted(budget=budget, threshold=1)
     generator = fitted(budget=budget, method="independent", reproducible=False)
     assert generator.privacy.private
-    assert "3 sites, with shared noise" in str(generator.privacy)
+    assert "any site, with shared noise" in str(generator.privacy)
     assert budget.remaining.epsilon == pytest.approx(1, abs=1e-3)
     with pytest.raises(BudgetExceededError):
         fitted(budget=budget)
@@ -150,3 +151,28 @@ def test_ray_and_the_local_engine_agree(method):
     assert local.card == ray.card
     for name, array in local.model.arrays().items():
         np.testing.assert_allclose(array, ray.model.arrays()[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("values", [range(2011, 2017), (-40.5, -40.25, -39), (3, 6, 700_000)])
+def test_sums_alone_bring_a_column_of_few_values_down_to_those(values, seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            "few": rng.choice(values, 3000),
+            "age": rng.integers(18, 90, 3000),
+            "ward": rng.choice(["Cardiac", "Stroke", "General"], 3000),
+        }
+    )
+    terms = {"schema": None, "epsilon": 1, "noise": "local", "method": "mst", "seed": seed}
+    rows = fitted([table[site::3] for site in range(3)], **terms).sample(seed=0)
+    assert set(rows.few) == set(values)
+    assert set(rows.ward) == set(table.ward)
+
+
+def test_a_generator_holds_no_site_and_no_exact_count(tmp_path):
+    generator = fitted(dict(zip(["Leeds", "York", "Hull"], SITES, strict=True)), method="mst")
+    saved = generator.save(tmp_path / "generator").read_bytes()
+    assert b"Leeds" not in saved
+    assert generator.privacy.sites is None
+    assert generator.card.domain.rows != len(REAL)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fedsim.cli.options import reading_options
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +46,6 @@ _FOR_SITES = (
     "--where", multiple=True, metavar="COLUMN=A,B", help="Use only rows with these values."
 )
 @click.option("--schema", type=_FILE, help="A TOML file of public bounds and categories.")
-@click.option("--names", metavar="A,B,C", help="Column names, for files with no header.")
 @click.option(
     "--neighbours", type=click.Choice(["add_remove", "replace"]), help="[default: add_remove]"
 )
@@ -66,6 +66,7 @@ _FOR_SITES = (
 @click.option("--engine", type=click.Choice(["local", "ray"]), help="[default: local]")
 @click.option("--ledger", type=_FILE, help="Keep the sites' ledgers in this file.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@reading_options
 def command(**given: Any) -> None:
     """Release one private statistic of a table, or of several sites' tables.
 
@@ -79,12 +80,15 @@ def command(**given: Any) -> None:
     """
     from fedsim.dp.budget.budget import open_spendable
     from fedsim.dp.schema import read_schema
+    from fedsim.workflows.destinations import check_destinations
     from fedsim.workflows.query import query, summary_of
 
     for option in ("max_rows_per_person", "max_sites_per_person"):
         if given[option] is not None and given["person_column"] is None:
             raise InputError(f"--{option.replace('_', '-')} needs --person-column.")
     question = _question(given)
+    inputs = [*given["tables"], given["schema"], given["budget"]]
+    check_destinations([given["ledger"]], inputs, replaced=False)
     budget = open_spendable(
         given["budget"], reservation=given["reservation"], analyst=given["analyst"]
     )
@@ -92,7 +96,7 @@ def command(**given: Any) -> None:
         question,
         given["tables"],
         schema=given["schema"] and read_schema(given["schema"]),
-        names=given["names"] and _values(given["names"]),
+        reading=given["reading"],
         person_column=given["person_column"],
         max_rows_per_person=given["max_rows_per_person"] or 1,
         federation={key: given[key] for key in _FOR_SITES if given[key] is not None},
@@ -102,7 +106,8 @@ def command(**given: Any) -> None:
     if given["as_json"]:
         click.echo(json.dumps(summary, indent=2))
         return
-    lines = [*_table(given["statistic"], summary), *release.notes, f"Privacy: {release.guarantee}"]
+    lines = [*_table(given["statistic"], summary), f"± is a {summary['error_covers']}."]
+    lines += [*release.notes, f"Privacy: {release.guarantee}"]
     lines.append("Not charged to any budget." if budget is None else f"Left: {budget.remaining}")
     click.echo("\n".join(lines))
 

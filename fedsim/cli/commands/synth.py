@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from fedsim.cli.options import reading_options
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ _SAMPLING_OPTIONS = {"generator", "out", "rows", "seed"}
 @click.option("--public-rows", type=int, help="Declare the real number of rows to be public.")
 @click.option("--target", help="A column that users will predict: favoured by AIM, and scored.")
 @click.option("--ignore", metavar="COLUMN", multiple=True, help="Leave this column out.")
-@click.option("--names", metavar="A,B,C", help="Column names, for files with no header.")
 @click.option("--budget", type=_FILE, help="Charge this budget first (see `fedsim budget`).")
 @click.option("--reservation", help="Draw on this reservation in the budget.")
 @click.option("--analyst", help="Who is asking.  [default: your login name]")
@@ -53,8 +53,8 @@ _SAMPLING_OPTIONS = {"generator", "out", "rows", "seed"}
 @click.option("--engine", type=click.Choice(["local", "ray"]), help="[default: local]")
 @click.option("--seed", type=click.IntRange(min=0), help="Fixes public choices, never the noise.")
 @click.option("--reproducible", is_flag=True, help="Seed the noise too. The result is not private.")
-@click.pass_context
-def command(context: click.Context, /, **given: Any) -> None:
+@reading_options
+def command(**given: Any) -> None:
     """Make a private synthetic copy of a table, or of several sites' tables without pooling them.
 
     \b
@@ -62,8 +62,10 @@ def command(context: click.Context, /, **given: Any) -> None:
     fedsim synth north.csv south.csv east.csv --epsilon 1 --noise shared --out synthetic.csv
     """
     if given["generator"]:
-        defaults = ParameterSource.DEFAULT
-        chosen = {name for name in given if context.get_parameter_source(name) is not defaults}
+        context, defaults = click.get_current_context(), ParameterSource.DEFAULT
+        chosen = {
+            name for name in context.params if context.get_parameter_source(name) is not defaults
+        }
         if chosen - _SAMPLING_OPTIONS:
             raise InputError(
                 "--from reads no real rows, so it takes only --out, --rows and --seed."
@@ -94,7 +96,7 @@ def _synthesise(given: dict[str, Any]) -> "Synthesis":
 
     source = Source(
         files=given["tables"],
-        names=given["names"] and [name.strip() for name in given["names"].split(",")],
+        reading=given["reading"],
         **{key: given[key] for key in ("schema", "ignore", "site_column", "sites", "holdout")},
     )
     outputs = Outputs(table=given["out"], generator=given["save"], report=given["report"])

@@ -44,6 +44,7 @@ class Spendable(Protocol):
         unit: str = "record",
         analyst: str | None = None,
         key: str | None = None,
+        dry_run: bool = False,
     ) -> Charge: ...
 
 

@@ -3,9 +3,12 @@
 The first histogram has a cell for each octave, from a power of two to the next and of either sign,
 and one for zero. Later ones cut the bins that hold rows into equal parts. Noise swamps single parts
 long before it swamps the whole, so each bin's rows are shared out from the top down, half by half.
+
+Training and synthesis estimate a whole `Distribution`. Statistics, whose noise may be Laplace's and
+who know no row count, take just the `span` of the octaves that noise cannot explain.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 
 from fedsim.dp.discovery.counts import NoisyCounts
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries.axes import Bins
+from fedsim.dp.queries.axes import Bins, Spiked
 from fedsim.dp.queries.noisy_sum import Answer
 
 POWERS = np.arange(-40, 60)
@@ -33,20 +36,72 @@ _TO_ASK_AGAIN, _TO_CUT = 11.0, 3.5
 _MOST_CUTS = 7
 # Of a column's share: the octaves, their parts, and two closer looks at narrow columns alone.
 _SHARES = (0.35, 0.45, 0.13, 0.07)
+_FIRST_CUTS = 5  # between declared bounds
+_MOST_LOOKS, _SHARP_CLARITY = 5, 80
+
+# As `BOUNDS`, but with end cells for all that is larger, and with zero's cell starting at zero.
+_SPAN_LOWS = np.concatenate([[-(2.0**64)], np.where(np.arange(len(BOUNDS)) == ZERO, 0, BOUNDS)])
+_SPAN_HIGHS = np.append(BOUNDS, 2.0**64)
+OCTAVE_CELLS = len(_SPAN_LOWS)
+
+
+@dataclass(frozen=True)
+class Known:
+    """What narrows the search of a column.
+
+    Its values lie within `bounds`, and are multiples of `step`. Rows that hold one of the `spikes`
+    are counted apart, and are in no bin.
+    """
+
+    bounds: tuple[float, float] | None = None
+    step: float = 0.0
+    spikes: tuple[float, ...] = ()
+
+    def axis(self, bins: Bins) -> Bins | Spiked:
+        return Spiked(bins=bins, spikes=self.spikes) if self.spikes else bins
+
+    def first_edges(self) -> Floats:
+        if self.bounds is None:
+            return BOUNDS
+        return np.unique(
+            np.linspace(self.bounds[0], self.bounds[1] + self.step, 2**_FIRST_CUTS + 1)
+        )
+
+
+def octaves(column: str) -> Bins:
+    """The cells that `span` reads. Each holds its outer edge, so that 0 and 1 span (0, 1)."""
+    edges = np.where(BOUNDS > 0, np.nextafter(BOUNDS, np.inf), BOUNDS)
+    return Bins(column=column, edges=tuple(edges.tolist()))
+
+
+def span(counts: Floats, *, threshold: float) -> tuple[float, float] | None:
+    """The powers of two around all `octaves` whose noisy counts pass the threshold, if any do."""
+    passed = np.flatnonzero(counts[:OCTAVE_CELLS] > threshold)
+    return (float(_SPAN_LOWS[passed[0]]), float(_SPAN_HIGHS[passed[-1]])) if len(passed) else None
 
 
 def find_distributions(
-    counts: NoisyCounts, columns: Sequence[str], *, rows: float, share: float
+    counts: NoisyCounts,
+    columns: Sequence[str],
+    *,
+    rows: float,
+    share: float,
+    known: Mapping[str, Known] | None = None,
 ) -> dict[str, "Distribution"]:
     """Each column's distribution, in up to four sums.
 
     `rows` is the public or noisy number of rows, and at most `share` is spent on each column.
+    `known` gives what is known of any of them.
     """
     shares = _SHARES if rows >= _TO_ASK_AGAIN * counts.deviation(share) else (1.0,)
-    edges = tuple(BOUNDS.tolist())
-    answers = counts([((Bins(column=name, edges=edges),), share * shares[0]) for name in columns])
+    facts = {name: (known or {}).get(name, Known()) for name in columns}
+    axes = [
+        each.axis(Bins(column=name, edges=tuple(each.first_edges().tolist())))
+        for name, each in facts.items()
+    ]
+    answers = counts([((axis,), share * shares[0]) for axis in axes])
     found = {
-        name: Distribution.by_octave(answer, rows=rows)
+        name: Distribution.first(answer, facts[name], rows=rows)
         for name, answer in zip(columns, answers, strict=True)
     }
     asked = [name for name in columns if found[name].nonzero]
@@ -55,19 +110,55 @@ def find_distributions(
             break
         each = share * part * len(columns) / len(asked)
         cuts = {name: found[name].cuts(counts.deviation(each)) for name in asked}
-        axes = [Bins(column=name, edges=found[name].edges(cuts[name])) for name in asked]
-        for axis, answer in zip(axes, counts([((axis,), each) for axis in axes]), strict=True):
-            found[axis.column] = found[axis.column].divided(cuts[axis.column], axis, answer)
+        found |= _look_closer(counts, found, cuts, each)
         asked = [name for name in asked if found[name].is_narrow]
     return found
+
+
+def sharpen(
+    counts: NoisyCounts, found: Mapping[str, "Distribution"], *, rows: float, share: float
+) -> dict[str, "Distribution"]:
+    """Looks again, and for at most `share` in all, at bins that hide a sharp edge or a lone value.
+
+    A column of six years, or of three codes, comes down to those very values.
+    """
+    found, wanted = dict(found), counts.share_for(rows / _SHARP_CLARITY)
+    for look in range(_MOST_LOOKS):
+        # The more columns share a look, the fewer of them it can see into.
+        cuts: dict[str, NDArray[np.int64]] = {}
+        for among in range(1, len(found) + 1):
+            each = min(wanted, share / min(2.5, _MOST_LOOKS - look) / among)
+            every = {name: own.blurred(counts.deviation(each)) for name, own in found.items()}
+            if len(cuts := {name: own for name, own in every.items() if own.any()}) <= among:
+                break
+        if not cuts:
+            break
+        found |= _look_closer(counts, found, cuts, each)
+        share -= each * len(cuts)
+    return found
+
+
+def _look_closer(
+    counts: NoisyCounts,
+    found: Mapping[str, "Distribution"],
+    cuts: Mapping[str, NDArray[np.int64]],
+    share: float,
+) -> dict[str, "Distribution"]:
+    bins = [Bins(column=name, edges=found[name].edges(own)) for name, own in cuts.items()]
+    answers = counts([((found[each.column].known.axis(each),), share) for each in bins])
+    return {
+        each.column: found[each.column].divided(cuts[each.column], each, answer)
+        for each, answer in zip(bins, answers, strict=True)
+    }
 
 
 @dataclass(frozen=True)
 class Distribution:
     """Estimated rows by bin. `noise` is the deviation of an octave's count.
 
-    `beyond` counts the values too large for any octave. Unless `located`, noise hid where most
-    values lie, and the bins are little more than a guess.
+    `beyond` counts the values too large for any octave, and `apart` those on known spikes. Unless
+    `located`, noise hid where most values lie, and unless `seen`, where any do: the bins are then
+    little more than a guess.
     """
 
     lows: Floats
@@ -78,6 +169,30 @@ class Distribution:
     beyond: float
     noise: float
     located: bool
+    apart: float = 0.0
+    seen: bool = True
+    known: Known = Known()
+
+    @classmethod
+    def first(cls, answer: Answer, known: Known, *, rows: float) -> Self:
+        """From noisy counts over the `first_edges`."""
+        noise, last = answer.deviation, len(answer.values) - 1 - len(known.spikes)
+        apart, cells = float(answer.values[last:-1].sum()), answer.values[:last].astype(float)
+        if known.bounds is None:
+            rest = Answer(np.append(cells, answer.values[-1]), noise)
+            found = cls.by_octave(rest, rows=max(rows - apart, 1.0) if known.spikes else rows)
+            cells[ZERO + 1] = 0
+            sums = [np.convolve(cells[1:-1], np.ones(n), "valid") / n**0.5 for n in (1, 2, 4)]
+            seen = bool(max(each.max() for each in sums) > CERTAIN * noise)
+            return replace(found, apart=apart, seen=seen, known=known)
+        edges, missing = known.first_edges(), max(float(answer.values[-1]), 0.0)
+        inner = np.zeros(2**_FIRST_CUTS)
+        np.add.at(inner, (np.arange(last) - 1).clip(0, len(edges) - 2), cells)  # as if clamped
+        total = np.array([max(rows - apart - missing, noise, 1e-3)])
+        shared = _divide(total, inner[None], noise)[0, : len(edges) - 1]
+        used = shared >= 1e-4 * shared.sum()
+        lows, highs = edges[:-1][used], edges[1:][used]
+        return cls(lows, highs, shared[used], 0.0, missing, 0.0, noise, True, apart, known=known)
 
     @classmethod
     def by_octave(cls, answer: Answer, *, rows: float) -> Self:
@@ -98,8 +213,24 @@ class Distribution:
 
     def cuts(self, deviation: float) -> NDArray[np.int64]:
         """How often each bin's rows can bear to be halved, under this much noise on each part."""
-        clarity = self.counts / max(_TO_CUT * deviation, self.nonzero / 1000)
-        cuts: NDArray[np.int64] = (2 * np.log2(clarity)).clip(0, _MOST_CUTS).astype(np.int64)
+        return self._bearable(max(_TO_CUT * deviation, self.nonzero / 1000))
+
+    def blurred(self, deviation: float) -> NDArray[np.int64]:
+        """As `cuts`, for just the bins that hold many of the rows, or end the range abruptly."""
+        cuts = self._bearable(max(_TO_CUT * deviation, 0.1))
+        clear = np.flatnonzero(self.counts > _TO_CUT * deviation)
+        chosen = self.counts > (self.nonzero + self.zeros + self.apart) / 12
+        for end in (*clear[:1], *clear[-1:]):
+            reach = self.highs[clear[-1]] - self.lows[clear[0]]
+            chosen[end] |= 16 * (self.highs - self.lows)[end] > reach
+        return cuts * (chosen & (self.counts > 4 * deviation))
+
+    def _bearable(self, least: float) -> NDArray[np.int64]:
+        # Parts must stay apart as floats, and gain nothing by being finer than the values.
+        widths = self.highs - self.lows
+        finest = np.maximum(self.known.step, 2.0**-46 * np.maximum(np.abs(self.lows), widths))
+        most = np.ceil(np.log2(widths / finest) - 1e-9).clip(0, _MOST_CUTS)
+        cuts: NDArray[np.int64] = (2 * np.log2(self.counts / least)).clip(0, most).astype(np.int64)
         return cuts
 
     def edges(self, cuts: NDArray[np.int64]) -> tuple[float, ...]:
@@ -119,6 +250,20 @@ class Distribution:
         places = np.arange(parts.sum()) - np.repeat(np.cumsum(parts) - parts, parts)
         lows = np.repeat(self.lows, parts) + places * widths
         return lows, lows + widths
+
+    @property
+    def plain(self) -> NDArray[np.bool_]:
+        """Which bins lie in octaves whose rows stand out from the noise, or in the fullest."""
+        if self.known.bounds or not len(self.counts):
+            return np.ones(len(self.counts), bool)
+        octave = np.searchsorted(BOUNDS, self.lows, side="right")
+        rows = np.bincount(octave, self.counts)
+        kept = rows >= min(FAINT * self.noise, rows.max())
+        beside = np.convolve(kept, [1, 0, 1])[1:-1] > 0
+        plain: NDArray[np.bool_] = (kept & (beside | (rows >= min(5 * self.noise, rows.max()))))[
+            octave
+        ]
+        return plain
 
     @property
     def is_narrow(self) -> bool:
@@ -213,7 +358,7 @@ def _divide(totals: Floats, cells: Floats, deviation: float) -> Floats:
 
 
 def _live_cells(totals: Floats, cells: Floats, deviation: float) -> NDArray[np.bool_]:
-    """Where a short run of cells plainly holds a row's total, the others are only noise."""
+    """Where a short run and any clear cells plainly hold the total, the others are only noise."""
     bins = cells.shape[1]
     live, places = np.ones(cells.shape, bool), np.arange(bins)
     sums = np.pad(np.cumsum(cells, axis=1), ((0, 0), (1, 0)))
@@ -223,6 +368,7 @@ def _live_cells(totals: Floats, cells: Floats, deviation: float) -> NDArray[np.b
         start, better = runs.argmax(axis=1)[:, None], runs.max(axis=1) > best
         live[better] = ((places >= start - width) & (places < start + 2 * width))[better]
         best = np.maximum(best, runs.max(axis=1))
+    live |= cells > CERTAIN * deviation
     holds_most = (cells * live).sum(axis=1) > 0.6 * totals
     rest_is_noise = (cells * ~live).sum(axis=1) < 2.5 * deviation * np.sqrt((~live).sum(axis=1))
     live[~(holds_most & rest_is_noise)] = True

@@ -28,6 +28,7 @@ Value = TypeVar("Value")
 # Noise is raised by this factor, which covers the rounding in working out its scale.
 ROUND_UP = 1 + 2**-46
 WIDEST_EPSILON = 1e9
+NOISE_ONLY = "95% bound on the noise alone, not on sampling error"
 
 
 def checked_epsilon(epsilon: object) -> float:
@@ -159,10 +160,13 @@ class Release(Price, Generic[Value]):
         error = self.error
         if hasattr(value, "to_frame"):
             table = value.to_frame("value").assign(**{f"± {self.error_unit}".strip(): error})
-            head = f"{table}\n95% bounds"
+            head = f"{table}\n{NOISE_ONLY}"
         else:
             error = max(error.values()) if isinstance(error, dict) else error
-            head = f"{_brief(value, 6)} ± {_brief(error, 3)} {self.error_unit}".strip() + " (95%)"
+            head = (
+                f"{_brief(value, 6)} ± {_brief(error, 3)} {self.error_unit}".strip()
+                + f" ({NOISE_ONLY})"
+            )
         return "\n".join([f"{head}; {self.guarantee}", *self.notes])
 
     __repr__ = __str__

@@ -1,8 +1,11 @@
 """Ways to put each row in exactly one cell, by that row's value alone."""
 
 import hashlib
+import math
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -10,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from fedsim.dp.floats import as_floats
+from fedsim.dp.floats import as_float
 from fedsim.dp.schema import Value
 from fedsim.dp.texts import as_texts
 from fedsim.settings import Settings
@@ -25,14 +28,37 @@ FINGERPRINT_BITS = 13
 
 
 def numbers_of(column: "pd.Series[Any]") -> NDArray[np.float64]:
-    """A column as floats, NaN where missing or not a number. Dates are days since 1970."""
+    """A column as floats, NaN where missing or not a number.
+
+    Dates are days since 1970, durations are days, and truths are 0 and 1. A cell counts the same
+    in a column that some other cell has turned into text or objects.
+    """
     if column.dtype.kind == "M":
         # In the column's own unit: nanoseconds cannot hold the common end date of 9999-12-31.
-        times = (column if column.dt.tz is None else column.dt.tz_convert(None)).to_numpy()
+        times = column.to_numpy(f"datetime64[{_unit(column.dtype)}]", na_value=np.datetime64("NaT"))
         return np.asarray((times - np.datetime64(0, "D")) / np.timedelta64(1, "D"))
-    if column.dtype.kind not in "biuf":
-        return as_floats(column.to_numpy(object))
-    return column.to_numpy(np.float64, na_value=np.nan)
+    if column.dtype.kind == "m":
+        return np.asarray(column.to_numpy() / np.timedelta64(1, "D"))
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(np.float64, na_value=np.nan)
+    positions, values = (slice(-1), column) if column.dtype == object else column.factorize()
+    return np.array([*map(_number, values.tolist()), math.nan])[positions]
+
+
+def _unit(dtype: Any) -> str:
+    return np.datetime_data(getattr(dtype, "numpy_dtype", dtype.base))[0]
+
+
+def _number(value: Any) -> float:
+    number = as_float(value)
+    if not math.isnan(number) or not isinstance(value, str | date | np.datetime64):
+        return number
+    text = str(value).strip()
+    if text[4:5] == "-":
+        with suppress(ValueError):
+            time = datetime.fromisoformat(text)
+            return time.replace(tzinfo=time.tzinfo or UTC).timestamp() / 86400
+    return {"false": 0.0, "true": 1.0}.get(text.lower(), math.nan)
 
 
 def spelling_of(value: object) -> str:
@@ -62,6 +88,12 @@ def code_values(column: "pd.Series[Any]", code: Callable[[str], int], *, missing
     positions, distinct = column.factorize()
     codes = [code(spelling_of(value)) for value in distinct.tolist()]
     return np.array([*codes, missing], np.int64).take(positions)
+
+
+def persons_of(column: "pd.Series[Any]") -> Codes:
+    """A number for each row's person, -1 where missing. Keys that are spelt alike are one."""
+    numbers: dict[str, int] = {}
+    return code_values(column, lambda key: numbers.setdefault(key, len(numbers)), missing=-1)
 
 
 class Bins(Settings):

@@ -12,15 +12,19 @@ from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds, checked_whole
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.queries import Axis, Bins, CodedTable
+from fedsim.dp.queries.axes import code_values
+from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
 from fedsim.dp.statistics.allowance import Noisy
 from fedsim.dp.statistics.groups import By, categories_of
-from fedsim.dp.statistics.ranges import complete_ranges, declared_ranges
+from fedsim.dp.statistics.ranges import Range, complete_ranges, declared_ranges
+from fedsim.dp.statistics.reading import BLANK, QUANTITY, TRUTH, WORD, sorts_of
 from fedsim.dp.statistics.source import MOST_ROWS, Data, Source, listed
 from fedsim.dp.statistics.survey import Options, Survey, over
 from fedsim.errors import InputError
 
 USUAL_BINS = 10
 MOST_BINS = 2**18
+SORT_SHARE = 0.15
 
 Tally = tuple[Survey, Noisy, "pd.Index[Any] | None"]
 
@@ -71,8 +75,10 @@ def histogram(
     """The number of rows in each category or bin, as a Series of integers.
 
     `bins` is a list of edges, or a number of equal bins between `bounds`, which are found privately
-    if not given. Values outside go in the end bins. Text with no `categories` has them found
-    privately, which takes a delta. Missing and unlisted values are not counted.
+    if not given. Values outside go in the end bins. Missing and unlisted values are not counted.
+
+    Given none of the three, 15% of the cost finds whether the column holds numbers, truths or
+    text. The categories of text are then found privately, which takes a delta.
     """
     tally = _tally("histogram", data, column, epsilon, categories, bins, bounds, by, options)
     return _as_counts(*tally, non_negative=non_negative)
@@ -117,9 +123,11 @@ def _rows(survey: Survey, name: str) -> Noisy:
 
 def _without_false(table: pd.DataFrame) -> pd.DataFrame:
     column = table.iloc[:, 0]
-    if column.dtype == object:
-        return table.loc[np.array([v is not False and v is not np.False_ for v in column], bool)]
-    return table.loc[column.to_numpy(bool, na_value=False)] if column.dtype.kind == "b" else table
+    if column.dtype.kind == "b":
+        return table.loc[column.to_numpy(bool, na_value=False)]
+    if column.dtype.kind in "iufmM":
+        return table
+    return table.loc[code_values(column, lambda value: value != "false", missing=1) > 0]
 
 
 def _as_counts(
@@ -150,26 +158,60 @@ def _tally(
     binned = bins is not None or bounds is not None
     survey.choose(column, numeric=binned, one=True)
     column = survey.columns[0]
-    axis: Axis
-    if categories is None and not binned and source.holds_truths(column):
+    if categories is not None and binned:
+        raise InputError("Give categories, or else bins and bounds, not both.")
+    sort = QUANTITY if binned else source.chosen_sort(column)
+    if categories is None and sort == TRUTH:
         categories = (False, True)
+    edges = None
     if categories is not None:
-        if binned:
-            raise InputError("Give categories, or else bins and bounds, not both.")
-        axis = categories_of(column, categories)
-        survey.begin(name, cells=axis.size)
-        labels: pd.Index[Any] = pd.Index(axis.values, name=column)
-    elif binned or (source.numeric or {}).get(column):
+        survey.begin(name, cells=categories_of(column, categories).size)
+    elif sort == QUANTITY:
         edges = _edges(survey, name, USUAL_BINS if bins is None else bins, bounds)
+    else:
+        can_find = by is None and source.sites is None and bool(options.get("delta"))
+        if by is not None and source.holds_words(column):
+            raise InputError(f"List the categories of {column!r}, or count by both columns.")
+        if sort == WORD or (not can_find and source.holds_words(column)):
+            survey = Survey(source, epsilon=epsilon, options=options, by=column)
+            return survey, _rows(survey, name), None
+        survey = Survey(source, epsilon=epsilon, options=options, by=by, may_find_keys=can_find)
+        survey.choose(column, numeric=False, one=True)
+        survey.begin(name, cells=USUAL_BINS + 1, least_share=SORT_SHARE)
+        sort = QUANTITY if source.sites is not None else _find_sort(survey, column)
+        if sort == WORD and can_find:
+            return survey, survey.find_keys([column], share=survey.allowance.left), None
+        if sort == TRUTH:
+            categories = (False, True)
+        else:
+            edges = _equal_edges(survey, USUAL_BINS, [None])
+    axis: Axis
+    if edges is None:
+        axis = categories_of(column, categories)
+        labels: pd.Index[Any] = pd.Index(axis.values, name=column)
+    else:
         axis = Bins(column=column, edges=tuple(edges[1:-1]))
         labels = pd.IntervalIndex.from_breaks(edges, closed="left", name=column)
-    elif by is None:
-        survey = Survey(source, epsilon=epsilon, options=options, by=column)
-        return survey, _rows(survey, name), None
-    else:
-        raise InputError(f"List the categories of {column!r}, or count by both columns.")
     noisy = survey.measure([survey.cells(axis)])[0]
     return survey, Noisy(noisy.values[:, : len(labels)], noisy.noise, noisy.sensitivity), labels
+
+
+def _find_sort(survey: Survey, column: str) -> int:
+    """What most of a column's cells hold, by noisy counts. Where noise hides that, numbers."""
+    sorts = sorts_of(survey.source.table[column])[survey.rows.selection()]
+    noisy = survey.allowance.perturb(
+        np.bincount(sorts, minlength=BLANK)[:BLANK] * STEPS_PER_UNIT,
+        share=SORT_SHARE * survey.allowance.left,
+        replacement=BETWEEN_CELLS,
+        whole=True,
+    )
+    clear = noisy.values.max() > noisy.noise.bound(0.01)
+    return int(noisy.values.argmax()) if clear else QUANTITY
+
+
+def _equal_edges(survey: Survey, bins: int, declared: Sequence[Range | None]) -> list[float]:
+    (span,) = complete_ranges(survey, declared)
+    return np.linspace(*span.bounds, bins + 1).tolist() if span.known else [-math.inf, math.inf]
 
 
 def _edges(
@@ -180,9 +222,7 @@ def _edges(
         number = checked_whole("bins", bins, at_most=MOST_BINS)
         declared = declared_ranges(survey.source, survey.columns, bounds)
         survey.begin(name, cells=number + 1)
-        (span,) = complete_ranges(survey, declared)
-        edges = np.linspace(*span.bounds, number + 1) if span.known else np.array([-np.inf, np.inf])
-        return list(edges.tolist())
+        return _equal_edges(survey, number, declared)
     pairs = [checked_bounds(pair, "Each two edges in bins") for pair in pairwise(listed(bins))]
     if not pairs or bounds is not None:
         raise InputError("bins must be two or more edges with no bounds, or a number of bins.")

@@ -27,7 +27,8 @@ from fedsim.dp.noise import Integers
 from fedsim.dp.queries import Bins
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.statistics.ranges import Declared, Range, declared_ranges
-from fedsim.dp.statistics.source import MOST_ROWS, Columns, Data, Source, identities
+from fedsim.dp.statistics.reading import QUANTITY, identities, is_mostly, sorts_of
+from fedsim.dp.statistics.source import MOST_ROWS, Columns, Data, Source
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -54,8 +55,8 @@ def select_features(
 ) -> Release[list[Any]]:
     """The names (for an array, the positions) of k features, best first, by mutual information.
 
-    Features of numbers are cut into `bins` equal bins between their `bounds`. Each distinct value
-    of any other column, and of a target with no bounds under its name, is a category: leave out
+    A feature's numbers are cut into `bins` equal bins between its `bounds`. Every other distinct
+    value, and each of a target with no bounds under its name, is a category: leave out
     identifiers. The scores are the true ones for up to `max_rows` rows, and a lower figure gives a
     little less noise. The error is in nats of mutual information times the number of rows.
     """
@@ -68,9 +69,10 @@ def select_features(
     bins = checked_whole("bins", bins, at_most=MOST_BINS)
     ranges = dict(zip(names, declared_ranges(source, names, bounds), strict=True))
     for name, span in ranges.items():
-        if (source.numeric or {})[name] is False or source.holds_truths(name):
+        column = source.table[name]
+        if source.chosen_sort(name) not in (None, QUANTITY):
             ranges[name] = None
-        elif span is None and (source.numeric or {})[name]:
+        elif span is None and column.dtype.kind != "O" and is_mostly(column, QUANTITY):
             raise InputError(f"{name!r} holds numbers, so it needs bounds to be cut into bins.")
     (ranges[label],) = declared_ranges(
         source, [label], bounds if isinstance(bounds, Mapping) else None
@@ -115,10 +117,13 @@ def _increments(counts: Floats) -> Integers:
 
 
 def _codes(table: pd.DataFrame, name: str, span: Range | None, bins: int) -> Integers:
+    column = table[name]
     if span is None:
-        return identities(table[name])[0] + 1
-    edges = np.linspace(*span.bounds, bins + 1)[1:-1]
-    return Bins(column=name, edges=tuple(edges)).codes(table)
+        return identities(column)[0] + 1
+    axis = Bins(column=name, edges=tuple(np.linspace(*span.bounds, bins + 1)[1:-1]))
+    codes, others = axis.codes(table), sorts_of(column) != QUANTITY
+    codes[others] = axis.size + identities(column[others])[0]
+    return codes
 
 
 def _positions(names: list[str]) -> list[Any]:

@@ -15,7 +15,8 @@ from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
 from fedsim.dp.schema import Value
 from fedsim.dp.statistics.allowance import Allowance, Noisy
-from fedsim.dp.statistics.source import Source, identities, listed
+from fedsim.dp.statistics.reading import as_values, identities
+from fedsim.dp.statistics.source import Source, listed
 from fedsim.errors import InputError
 
 By = str | Sequence[str] | Mapping[str, Sequence[Any]] | None
@@ -111,15 +112,17 @@ def find_groups(
     threshold = least_count(noisy.noise, delta=delta, rows=allowance.rows_per_unit)
     passed = np.flatnonzero(noisy.values >= threshold)
     shown = np.sort(passed[np.argsort(-noisy.values[passed], kind="stable")[:most]])
+    rows = counted[examples[shown]]
+    keys = [as_values([distinct[place] for place in places[rows]]) for places, distinct in coded]
+    index, order = pd.MultiIndex.from_arrays(keys, names=columns).sortlevel()
+    shown = shown[order]
 
     numbers = np.full(len(codes), -1)
     numbers[held[shown]] = np.arange(len(shown))
     axis = Categories(
         column=source.add_column("group", numbers[codes]), values=tuple(range(len(shown)))
     )
-    rows = counted[examples[shown]]
-    keys = [[distinct[place] for place in places[rows]] for places, distinct in coded]
     note = f"Groups with a noisy count below {threshold:,} are left out"
     note += f", as are all but the {most:,} largest." if len(passed) > most else "."
-    groups = Groups((axis,), flattened(pd.MultiIndex.from_arrays(keys, names=columns)))
+    groups = Groups((axis,), flattened(index))
     return groups, Noisy(noisy.values[shown], noisy.noise, noisy.sensitivity), note

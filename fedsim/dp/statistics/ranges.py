@@ -1,4 +1,4 @@
-"""Bounds on a column's values: declared, or found from a noisy histogram of their magnitudes."""
+"""Bounds on a column's values: declared, or found by column discovery within the same charge."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
+from fedsim.dp.discovery import ranges as discovery
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds
 from fedsim.dp.mechanisms.release import Release
-from fedsim.dp.queries import Bins
 from fedsim.dp.statistics.allowance import Noisy
 from fedsim.dp.statistics.source import Columns, Data, Source
 from fedsim.dp.statistics.survey import Options, Survey
@@ -20,12 +20,6 @@ Declared = Bounds | Mapping[str, Bounds] | None
 BOUNDS_SHARE = 0.3
 # One empty cell that passed would make the noise billions of times wider, so this is strict.
 FALSE_ALARM = 1e-6
-
-_POWERS = 2.0 ** np.arange(-32, 65)
-# Cells are closed on their outer side, so that values of 0 and 1 get the bounds (0, 1).
-_EDGES = (*(-_POWERS[-2::-1]).tolist(), *np.nextafter(_POWERS[:-1], np.inf).tolist())
-_LOWS = [*(-_POWERS[:0:-1]).tolist(), 0.0, *_POWERS[:-1].tolist()]
-_HIGHS = [*(-_POWERS[-2::-1]).tolist(), *_POWERS.tolist()]
 
 
 @dataclass(frozen=True)
@@ -84,7 +78,7 @@ def find_bounds(
 ) -> Release[Any]:
     """Bounds that hold the bulk of a column, as powers of two (Wilson et al. 2020).
 
-    Rows are counted by sign and magnitude, from 2^-32 to 2^64, and the bounds span the cells whose
+    Rows are counted by sign and magnitude, from 2^-40 to 2^64, and the bounds span the cells whose
     noisy counts could not be noise alone. A lone outlier moves nothing. If no cell passes they are
     NaN. The error is the most rows that any one power of two outside the bounds may hold.
     """
@@ -95,27 +89,29 @@ def find_bounds(
     ranges = [_range_of(survey, *pair) for pair in zip(survey.columns, answers, strict=True)]
     return survey.release(
         [each.vouch(np.array([each.bounds])) for each in ranges],
-        lambda miss: [_threshold(each) + each.noise.bound(miss / len(_LOWS)) for each in answers],
+        lambda miss: [
+            _threshold(each) + each.noise.bound(miss / discovery.OCTAVE_CELLS) for each in answers
+        ],
         inner=pd.Index(["low", "high"], name="bound"),
         error_unit="rows in any power of two outside",
     )
 
 
 def _magnitudes(survey: Survey, columns: Sequence[str], share: float) -> list[Noisy]:
-    queries = [survey.cells(Bins(column=name, edges=_EDGES), grouped=False) for name in columns]
+    queries = [survey.cells(discovery.octaves(name), grouped=False) for name in columns]
     return survey.measure(queries, share=share, grouped=False)
 
 
 def _threshold(noisy: Noisy) -> float:
-    return max(noisy.noise.bound(2 * FALSE_ALARM / len(_LOWS)), 0.5)
+    return max(noisy.noise.bound(2 * FALSE_ALARM / discovery.OCTAVE_CELLS), 0.5)
 
 
 def _range_of(survey: Survey, column: str, noisy: Noisy) -> Range:
-    passed = np.flatnonzero(noisy.values[0, :-1] > _threshold(noisy))
-    if not passed.size:
+    found = discovery.span(noisy.values[0], threshold=_threshold(noisy))
+    if found is None:
         survey.notes.append(
             f"{column!r} has too few rows to find its bounds at this epsilon, so its result is "
             "NaN. Declare its bounds."
         )
         return Range(known=False)
-    return Range(_LOWS[passed[0]], _HIGHS[passed[-1]])
+    return Range(*found)

@@ -1,9 +1,9 @@
 """What a statistic is given: an array, a table, a table of people, or a noisy sum over sites.
 
-Only what is public is looked at here: the columns' names and types.
+An answer's form follows only from what is public: the columns' names, and dtypes that a user chose.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from fedsim.dp.cells.dtypes import is_chosen
 from fedsim.dp.mechanisms.arguments import checked_whole
 from fedsim.dp.queries import CodedTable, NoisySum
-from fedsim.dp.queries.axes import Codes
-from fedsim.dp.texts import as_texts
+from fedsim.dp.queries.axes import persons_of
+from fedsim.dp.statistics.reading import QUANTITY, TRUTH, WORD, is_mostly
 from fedsim.errors import InputError, suggest
 
 MOST_ROWS_PER_PERSON = 10**6
@@ -26,7 +27,7 @@ class People:
     """A table in which one person may have many rows. Its statistics protect all of them.
 
     At most `max_rows` of a person's rows count, and the noise is that many times wider. Rows whose
-    `person` is missing are left out.
+    `person` is missing are left out. Keys that differ only in case or padding are one person.
     """
 
     table: pd.DataFrame
@@ -49,7 +50,7 @@ Columns = str | Sequence[str] | None
 
 
 class Source:
-    """The data behind one release. `numeric` says of each column: yes, no, or None for either."""
+    """The data behind one release."""
 
     def __init__(self, data: Any) -> None:
         self.sites: NoisySum | None = data if hasattr(data, "noise_factor") else None
@@ -57,30 +58,42 @@ class Source:
         self.rows_per_unit = int(data.max_rows) if isinstance(data, People) else 1
         self.unit = "person" if self.person is not None else getattr(self.sites, "unit", "record")
         self.is_column = False
-        self.numeric: Mapping[str, bool | None] | None = getattr(self.sites, "columns", None)
+        self.names: Sequence[str] | None = getattr(self.sites, "columns", None)
         if self.sites is None:
             data = data.table if isinstance(data, People) else data
             self.table = _table_of(data)
             self.is_column = getattr(data, "ndim", 1) == 1
-            self.numeric = {
-                str(name): _is_numeric(kind) for name, kind in self.table.dtypes.items()
-            }
+            self.names = list(self.table.columns)
 
     def check(self, name: str, *, numeric: bool = False) -> str:
-        if self.numeric is not None:
-            _check_name(name, self.numeric)
-            if numeric and self.numeric[name] is False:
+        if self.names is not None:
+            _check_name(name, self.names)
+            if numeric and self.holds_words(name):
                 raise InputError(f"Column {name!r} does not hold numbers. Choose one that does.")
         return name
 
-    def holds_truths(self, name: str) -> bool:
-        return self.sites is None and self.table[name].dtype.kind == "b"
+    def chosen_sort(self, name: str) -> int | None:
+        """What a column holds, if its dtype is one that no row can have decided."""
+        if self.sites is not None or not is_chosen(dtype := self.table[name].dtype):
+            return None
+        if dtype.kind == "b":
+            return TRUTH
+        return WORD if dtype.type is str else QUANTITY if dtype.kind in "iufmM" else None
+
+    def holds_words(self, name: str) -> bool:
+        """Whether a column plainly has no place in a statistic of numbers. For refusals only."""
+        if self.sites is not None:
+            return bool(getattr(self.sites, "holds_words", lambda _: False)(name))
+        column = self.table[name]
+        return self.chosen_sort(name) == WORD or (
+            column.dtype != object and is_mostly(column, WORD)
+        )
 
     def columns(self, given: Columns, *, numeric: bool, besides: Iterable[str] = ()) -> list[str]:
         """The named columns, or with no name all that have no other job."""
         if given is None:
             taken = {self.person, *besides}
-            names = [name for name in self.numeric or () if name not in taken]
+            names = [name for name in self.names or () if name not in taken]
         else:
             names = [str(name) for name in listed(given)]
         if not names or len(set(names)) < len(names):
@@ -95,7 +108,7 @@ class Source:
         if extra.shape != (len(self.table), 1):
             raise InputError("target must be a column's name, or an array with a value a row.")
         name = self.add_column("target", extra.iloc[:, 0].set_axis(self.table.index))
-        self.numeric = {**(self.numeric or {}), name: _is_numeric(extra.dtypes.iloc[0])}
+        self.names = [*(self.names or ()), name]
         return name
 
     def add_column(self, name: str, values: Any) -> str:
@@ -109,27 +122,13 @@ class Source:
             raise InputError(f"{statistic} needs the rows in one table; it cannot run over sites.")
 
     def rows(self) -> CodedTable:
-        persons = None if self.person is None else identities(self.table[self.person])[0]
+        persons = None if self.person is None else persons_of(self.table[self.person])
         return CodedTable(self.table, persons=persons, rows_per_person=self.rows_per_unit)
 
 
 def listed(value: Any) -> list[Any]:
     """The items of a collection, or a lone value in a list."""
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
-def identities(column: "pd.Series[Any]") -> tuple[Codes, list[Any]]:
-    """Each row's place among the distinct values (-1 where missing), and those values in order.
-
-    Python counts 1, 1.0 and True, or 0.0 and -0.0, as one value. Whichever came first would then
-    name the group, and give one row away, so those are told apart or made the same beforehand.
-    """
-    if column.dtype == object or isinstance(column.dtype, pd.CategoricalDtype):
-        column = as_texts(column)
-    elif column.dtype.kind == "f":
-        column = column + 0.0
-    places, distinct = column.factorize(sort=True)
-    return places.astype(np.int64), distinct.tolist()
 
 
 def _table_of(data: Any) -> pd.DataFrame:
@@ -153,12 +152,6 @@ def _table_of(data: Any) -> pd.DataFrame:
     if not table.columns.is_unique:
         raise InputError("Two columns have the same name. Rename one.")
     return table
-
-
-def _is_numeric(dtype: Any) -> bool | None:
-    if isinstance(dtype, pd.CategoricalDtype):
-        return None if _is_numeric(dtype.categories.dtype) is not False else False
-    return None if dtype == np.dtype(object) else dtype.kind in "biufM"
 
 
 def _check_name(name: str, names: Iterable[str]) -> None:

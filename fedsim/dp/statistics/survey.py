@@ -50,7 +50,15 @@ class Options(TypedDict):
 class Survey:
     """One release in the making. Until `begin` it has read nothing and charged nothing."""
 
-    def __init__(self, source: Source, *, epsilon: float, options: Options, by: By = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        *,
+        epsilon: float,
+        options: Options,
+        by: By = None,
+        may_find_keys: bool = False,
+    ) -> None:
         for name in options.keys() - Options.__annotations__:
             known = [*Options.__annotations__, "bounds", "by"]
             raise InputError(f"This statistic takes no {name!r}.{suggest(name, {*known} - {name})}")
@@ -61,14 +69,17 @@ class Survey:
         self._unknown_keys = [] if declared else source.columns(listed(by), numeric=False)
         self.groups = Groups(axes_of(source, "by", by) if isinstance(by, Mapping) else ())
         self.grouped = by is not None
+        neighbours = options.get("neighbours", "add_remove")
+        if neighbours == "add_remove":  # unless the sites themselves were read from the rows
+            neighbours = getattr(source.sites, "neighbours", neighbours)
         self.allowance = Allowance(
             epsilon=epsilon,
             delta=options.get("delta", 0.0),
-            neighbours=options.get("neighbours", "add_remove"),
+            neighbours=neighbours,
             stream=options.get("stream"),
             unit=source.unit,
             rows_per_unit=source.rows_per_unit,
-            pure_noise=not declared,
+            pure_noise=may_find_keys or not declared,
         )
         if self._unknown_keys and (source.sites is not None or not self.allowance.cost.delta):
             remedy = "" if source.sites is not None else ", or give a delta to find them privately"
@@ -112,17 +123,19 @@ class Survey:
         self.allowance.cost.charge(self._budget, self._describe(name))
         self.groups = Groups.of(self.groups.axes)
         if self._unknown_keys:
-            self.groups, self.key_counts, note = find_groups(
-                self.source,
-                self._unknown_keys,
-                self._where,
-                self.allowance,
-                share=keys_share,
-                most=max(MAX_CELLS // cells - 2, 0),
-            )
-            self.notes.append(note)
-        if self.source.sites is None:
+            self.find_keys(self._unknown_keys, share=keys_share, cells=cells)
+        elif self.source.sites is None:
             self.rows = self.source.rows()
+
+    def find_keys(self, columns: list[str], *, share: float, cells: int = 1) -> Noisy:
+        """Groups the rows by the keys that many hold in these columns, and gives their counts."""
+        most = max(MAX_CELLS // cells - 2, 0)
+        self.groups, self.key_counts, note = find_groups(
+            self.source, columns, self._where, self.allowance, share=share, most=most
+        )
+        self.notes.append(note)
+        self.rows = self.source.rows()
+        return self.key_counts
 
     def cells(self, *axes: Axis, grouped: bool = True) -> Counts:
         """The rows that count, in cells by group and then by these axes."""

@@ -11,12 +11,12 @@ from itertools import combinations
 
 import numpy as np
 
+from fedsim.dp.discovery import TableCounts
 from fedsim.dp.synthetic.estimation import Estimator
 from fedsim.dp.synthetic.junction import Clique
-from fedsim.dp.synthetic.meter import Candidate, TableMeter
 from fedsim.dp.synthetic.method import Task
 from fedsim.dp.synthetic.network import Network, tabulate
-from fedsim.dp.synthetic.selection import MEAN_ABSOLUTE, differs, measure, selector_for
+from fedsim.dp.synthetic.selection import MEAN_ABSOLUTE, Candidate, differs, measure, selector_for
 from fedsim.dp.synthetic.settings import AIM
 
 _SELECTION_SHARE = 0.1
@@ -30,7 +30,7 @@ _LAST_ITERATIONS = 200
 
 
 def fit_aim(task: Task, settings: AIM) -> Network:
-    meter, domain, estimator = task.meter, task.domain, task.estimator()
+    counts, domain, estimator = task.counts, task.domain, task.estimator()
     network = estimator.fit(_ITERATIONS_A_ROUND)
     weights = {
         clique: weight
@@ -39,26 +39,28 @@ def fit_aim(task: Task, settings: AIM) -> Network:
     }
     if not weights:
         return network
-    selector = selector_for(meter, domain, list(weights), survey_share=_SURVEY_SHARE)
-    selection = _SELECTION_SHARE if isinstance(meter, TableMeter) else 0.0
-    columns, budget = len(domain.columns), meter.left
+    selector = selector_for(counts, domain, list(weights), survey_share=_SURVEY_SHARE)
+    selection = _SELECTION_SHARE if isinstance(counts, TableCounts) else 0.0
+    columns, budget = len(domain.columns), counts.filter.left
     picks = 1 + columns**2 // 400
     share = budget / (_MARGINALS_A_COLUMN * columns)
     drawn = int(np.clip(domain.rows, *_SCORING_ROWS))
-    while meter.left > 1e-9:
-        if meter.left < 2 * share * picks:
-            share = meter.left / picks
-        spent = 1 - (meter.left - share * picks) / budget
-        task.progress("Choosing and measuring marginals", 0.2 + 0.7 * (1 - meter.left / budget))
+    while counts.filter.left > 1e-9:
+        if counts.filter.left < 2 * share * picks:
+            share = counts.filter.left / picks
+        spent = 1 - (counts.filter.left - share * picks) / budget
+        task.progress(
+            "Choosing and measuring marginals", 0.2 + 0.7 * (1 - counts.filter.left / budget)
+        )
         # The model may grow only as the budget goes, so early picks cannot use up all the room.
         room = (settings.max_cells * min(0.2 + spent, 1) - estimator.structure.cells) / picks
-        deviation = meter.deviation(share * (1 - selection))
+        deviation = counts.deviation(share * (1 - selection))
         candidates = _candidates(task, estimator, network, weights, room, deviation, drawn)
         if not candidates:
             break
         chosen = selector.choose(candidates, picks=picks, share=share * selection)
         estimates = {each.clique: each.estimate for each in candidates}
-        answers = measure(meter, domain, dict.fromkeys(chosen, share * (1 - selection)))
+        answers = measure(counts, domain, dict.fromkeys(chosen, share * (1 - selection)))
         useful = 0
         for clique, seen in answers.items():
             known = estimator.observations.get(clique) or selector.observations.get(clique)
@@ -113,7 +115,7 @@ def _workload(task: Task, settings: AIM) -> dict[Clique, int]:
         }
     cliques = task.cliques(1) + task.cliques(2)
     # A survey pays for every candidate, so across sites there are no triples.
-    if isinstance(task.meter, TableMeter) and math.comb(len(varying), 3) <= _MOST_TRIPLES:
+    if isinstance(task.counts, TableCounts) and math.comb(len(varying), 3) <= _MOST_TRIPLES:
         cliques += task.cliques(3)
     target = None if settings.target is None else names.index(settings.target)
     return {clique: 2 if target in clique else 1 for clique in cliques}

@@ -43,16 +43,16 @@ class GaussianCopula:
 
 def fit_copula(task: Task) -> GaussianCopula:
     task.progress("Measuring correlations", 0.3)
-    meter, domain, pairs = task.meter, task.domain, task.cliques(2)
-    share = meter.left / max(len(pairs), 1)
+    counts, domain, pairs = task.counts, task.domain, task.cliques(2)
+    share = counts.filter.left / max(len(pairs), 1)
     # Halves lose some of the signal, but carry the least noise.
-    parts = 2 if meter.deviation(share) * 200 > domain.rows else 6
+    parts = 2 if counts.deviation(share) * 200 > domain.rows else 6
     axes = [_coarser(column, parts) for column in domain.columns]
     shares = [np.bincount(a.groups, c.weights) for a, c in zip(axes, domain.columns, strict=True)]
     scores, expansions = zip(*(_scores(each / each.sum()) for each in shares), strict=True)
 
     correlations = np.eye(len(axes))
-    answers = meter.counts([((axes[a], axes[b]), share) for a, b in pairs])
+    answers = counts([((axes[a], axes[b]), share) for a, b in pairs])
     for (a, b), answer in zip(pairs, answers, strict=True):
         covariance = scores[a] @ answer.values @ scores[b] / domain.rows
         noise = answer.deviation * np.linalg.norm(scores[a]) * np.linalg.norm(scores[b])

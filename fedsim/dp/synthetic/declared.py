@@ -1,31 +1,57 @@
-"""What is public about a table's columns before anything is spent."""
+"""What is public about a table's columns, and reading its cells by those facts alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from fedsim.dp.queries.axes import Categories, spelling_of
-from fedsim.dp.schema import Column, Schema
-from fedsim.dp.texts import as_texts
+from fedsim.dp.cells import RawTable
+from fedsim.dp.cells.dtypes import is_chosen
+from fedsim.dp.queries.rows import Selection
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Schema
+from fedsim.dp.synthetic.dtypes import Kind, dtype_named, kind_of_dtype, name_of, zone_of
 from fedsim.errors import InputError, suggest
-
-Kind = Literal["number", "date", "text", "boolean"]
 
 MOST_COLUMNS = 300
 MOST_CATEGORIES = 100_000
-_TEXT_DTYPES = ("str", "string", "object", "category")
+_DAYS = (3650, 100_000)  # the years 1980 to 2243
+
+
+@dataclass(frozen=True)
+class RealRows:
+    """The cells of some columns, with the dtype that each came in, if any.
+
+    Only the rows in `kept` are the generator's to learn from.
+    """
+
+    raw: RawTable
+    dtypes: Mapping[str, Any]
+    kept: Selection
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, schema: Schema) -> "RealRows":
+        if not isinstance(table, pd.DataFrame):
+            raise InputError(f"The table must be a pandas DataFrame, not {type(table).__name__}.")
+        if not all(isinstance(name, str) for name in table.columns):
+            raise InputError("The table needs text for every column's name.")
+        if table.columns.has_duplicates:
+            twice = table.columns[table.columns.duplicated()][0]
+            raise InputError(f"The table has two columns named {twice!r}. Rename one.")
+        raw = RawTable.of(table, Schema(columns=for_reading(schema.columns)))
+        return cls(raw, dict(zip(table.columns, table.dtypes, strict=True)), slice(None))
 
 
 @dataclass(frozen=True)
 class Declared:
-    """A column's public facts: its name, the type to write it in, and what the schema says."""
+    """A column's public facts: its name, its kind, any dtype to write it in, and the schema's."""
 
     name: str
     kind: Kind
     dtype: str | None
     schema: Column
+    may_be_missing: bool = True
 
     @property
     def needs_discovery(self) -> bool:
@@ -33,82 +59,85 @@ class Declared:
 
     @property
     def whole(self) -> bool:
-        return self.dtype is not None and self.dtype.lower().startswith(("int", "uint"))
-
-    @property
-    def may_be_missing(self) -> bool:
-        plain = self.dtype is not None and self.dtype.startswith(("int", "uint", "bool"))
-        return bool(self.schema.missing) or not plain or self.dtype == "boolean"
+        name = (self.dtype or "").lower()
+        return name.startswith(("int", "uint", "date32", "date64"))
 
 
-def kind_of(column: "pd.Series[Any]") -> Kind:
-    dtype = column.dtype
-    values = dtype.categories.dtype if isinstance(dtype, pd.CategoricalDtype) else dtype
-    kinds: Mapping[str, Kind] = {"M": "date", "b": "boolean"}
-    return "number" if values.kind in "iuf" else kinds.get(values.kind, "text")
+def for_reading(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """Bounds say that a column holds numbers, unless they could be dates, as days since 1970."""
+    return {
+        name: each.model_copy(update={"bounds": None})
+        if each.bounds and _DAYS[0] <= each.bounds[1] <= _DAYS[1]
+        else each
+        for name, each in columns.items()
+    }
 
 
-def declare(table: pd.DataFrame, schema: Schema, *, public_dtypes: bool) -> list[Declared]:
-    """The table's public facts. No value is read."""
-    names = list(table.columns)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise InputError("The table needs at least one column, and text for every column's name.")
-    if len(names) > MOST_COLUMNS:
+def public_kinds(rows: RealRows, schema: Schema, *, public_dtypes: bool) -> dict[str, Kind | None]:
+    """Each column's kind where the schema or a chosen dtype settles it. No cell is read."""
+    names = list(rows.dtypes)
+    if not 1 <= len(names) <= MOST_COLUMNS:
         raise InputError(
-            f"The table has {len(names):,} columns; the limit is {MOST_COLUMNS}. Leave some out."
+            f"The table has {len(names):,} columns; it needs at least one, and the limit is "
+            f"{MOST_COLUMNS}."
         )
-    if table.columns.has_duplicates:
-        twice = table.columns[table.columns.duplicated()][0]
-        raise InputError(f"The table has two columns named {twice!r}. Rename one.")
-    for name in schema.columns.keys() - {*names, "*"}:
+    for name in schema.columns.keys() - {*names, EVERY_OTHER_NUMBER}:
         raise InputError(f"The schema's column {name!r} is not in the table.{suggest(name, names)}")
-    declared = []
-    for name in names:
-        found = kind_of(table[name])
-        if found == "boolean" and not public_dtypes:
-            found = "text"  # as one blank would have made it
-        column = schema.column(name, numeric=found == "number")
-        kind = column.kind or ("number" if column.bounds and found != "date" else found)
-        if any(isinstance(value, str) for value in column.categories or ()) and kind != "date":
-            kind = "text"
+    for name, column in schema.columns.items():
         if len(column.categories or ()) > MOST_CATEGORIES:
             raise InputError(f"{name!r} declares more than {MOST_CATEGORIES:,} categories.")
-        if kind == "date" and column.categories:
-            raise InputError(f'{name!r} holds dates. To list them, declare kind = "text" too.')
-        dtype = str(table[name].dtype)
-        keeps_dtype = public_dtypes and kind == found and (kind != "text" or dtype in _TEXT_DTYPES)
-        declared.append(Declared(name, kind, dtype if keeps_dtype else None, column))
+        if column.kind == "date" and column.categories:
+            raise InputError(f'{name!r} holds dates. To list them, declare kind = "text" instead.')
+    kinds: dict[str, Kind | None] = {}
+    for name, dtype in rows.dtypes.items():
+        public = dtype is not None and (public_dtypes or is_chosen(dtype)) and name_of(dtype)
+        own, declared = kind_of_dtype(dtype) if public else None, rows.raw.declared_kind(name)
+        column = schema.column(name, numeric=False)
+        bounded = column.bounds and own != "date"
+        overruled = (
+            own is None or column.kind or bounded or (column.categories and own != "boolean")
+        )
+        kinds[name] = (declared if overruled else None) or own
+    return kinds
+
+
+def declare(
+    rows: RealRows, schema: Schema, kinds: Mapping[str, Kind], *, public_dtypes: bool
+) -> list[Declared]:
+    """The columns' facts, given every kind. A dtype is kept where it is public and suits that."""
+    declared = []
+    for name, kind in kinds.items():
+        dtype, column = rows.dtypes[name], schema.column(name, numeric=kind == "number")
+        kind = "number" if column.bounds and kind == "text" and not column.kind else kind
+        if kind == "number" and any(isinstance(value, str) for value in column.categories or ()):
+            kind = "text"
+        kept = None
+        if dtype is not None and (public_dtypes or is_chosen(dtype)):
+            kept = name_of(dtype) if kind_of_dtype(dtype) == kind else None
+        elif isinstance(dtype, pd.CategoricalDtype) and kind == "text":
+            kept = "category"
+        plain = public_dtypes and kept and isinstance(dtype, np.dtype) and dtype.kind in "iub"
+        declared.append(Declared(name, kind, kept, column, bool(column.missing) or not plain))
     return declared
 
 
-def conform(table: pd.DataFrame, columns: list[Declared]) -> pd.DataFrame:
-    """The rows as queries should see them. Each value is changed by public facts alone."""
-    conformed = {}
-    for column in columns:
-        values = table[column.name]
-        if values.dtype == object:
-            values = as_texts(values)
-        elif column.kind == "text" and kind_of(values) in ("number", "date"):
-            values = _spelt(values)
-        elif column.kind == "date" and isinstance(values.dtype, pd.CategoricalDtype):
-            values = values.astype(values.dtype.categories.dtype)
-        if column.schema.missing:
-            marks = Categories(column=column.name, values=column.schema.missing)
-            if values.dtype.kind in "iu":
-                values = values.convert_dtypes()  # or one marked row would round all the others
-            values = values.mask(marks.codes(values.to_frame()) < len(marks.values))
-        if column.kind == "date" and kind_of(values) != "date":
-            values = _dates(values)
-        conformed[column.name] = values
-    return pd.DataFrame(conformed, copy=False)
+def conform(rows: RealRows, columns: Sequence[Declared]) -> pd.DataFrame:
+    """The rows as queries should see them. Each cell is read by public facts alone."""
+    table = pd.DataFrame({each.name: _read(rows.raw, each) for each in columns}, copy=False)
+    return table.iloc[rows.kept].reset_index(drop=True)
 
 
-def _spelt(values: "pd.Series[Any]") -> "pd.Series[Any]":
-    return values.map(spelling_of, na_action="ignore").astype("str")  # 63.0 is 63
-
-
-def _dates(values: "pd.Series[Any]") -> "pd.Series[Any]":
-    texts = _spelt(values) if kind_of(values) == "number" else as_texts(values)
-    # One row with nanoseconds would put every date before 1677 or after 2262 out of range.
-    texts = texts.str.replace(r"(\.\d{6})\d+", r"\1", regex=True)
-    return pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+def _read(raw: RawTable, column: Declared) -> "pd.Series[Any]":
+    dtype = None if column.dtype is None else dtype_named(column.dtype)
+    past_floats = any(
+        isinstance(v, int) and abs(v) >= 2**53 for v in column.schema.categories or ()
+    )
+    if column.kind in ("text", "boolean") or past_floats:
+        return raw.column(column.name, "text")
+    if column.kind == "date":
+        times, zone = raw.column(column.name, "date"), zone_of(dtype)
+        # By the zone's own clock, so that whole days keep their midnights.
+        return (
+            times.dt.tz_localize("UTC").dt.tz_convert(zone).dt.tz_localize(None) if zone else times
+        )
+    return raw.column(column.name, "number")

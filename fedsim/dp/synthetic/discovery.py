@@ -5,20 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.dp.queries.axes import MOST_DECIMALS, Categories, Decimals, Fingerprints, spelling_of
+from fedsim.dp.discovery import NoisyCounts, find_distributions, frequent_values
+from fedsim.dp.discovery.categories import commonest_spellings, least_nameable
+from fedsim.dp.discovery.ranges import Distribution, Known, sharpen
+from fedsim.dp.queries.axes import MOST_DECIMALS, Categories, Decimals, Fingerprints
 from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.schema import Value
-from fedsim.dp.synthetic.bins import Grid, noise_of
 from fedsim.dp.synthetic.declared import Declared
 from fedsim.dp.synthetic.domain import RARE, ColumnModel, Domain
 from fedsim.dp.synthetic.estimation import Observation
+from fedsim.dp.synthetic.grid import Grid, noise_of
 from fedsim.dp.synthetic.grouping import category_column, number_column
-from fedsim.dp.synthetic.meter import Meter
 from fedsim.dp.synthetic.network import sums_by
 from fedsim.errors import InputError
 
 MOST_SPIKES = 200
-_ROWS_SHARE = 0.005
+ROWS_SHARE = 0.005
+_SHARPENING_SHARE, _SETTLING_SHARE = 0.35, 0.15
+_LEAST = 3.5  # deviations of noise that a bin's rows should outnumber
 _COSTLY = (
     "The table is small for this epsilon: learning its columns took {:.0%} of the budget, and "
     "only their commonest values were found. A schema would give a far better copy."
@@ -40,25 +44,45 @@ class _Prices:
     decimals: float
     spikes: float
     range: float
-    detail: float
 
 
 def learn_domain(
-    meter: Meter, columns: Sequence[Declared], *, rows: int | None, histogram_share: float
+    counts: NoisyCounts,
+    columns: Sequence[Declared],
+    *,
+    rows: int | Answer | None,
+    histogram_share: float,
 ) -> Learned:
-    """The domain, and every column's histogram for `histogram_share` of what that leaves."""
-    totals = [] if rows is not None else meter.counts([((), _ROWS_SHARE)])
-    rough = _row_count(totals, rows)
+    """The domain, and every column's histogram for `histogram_share` of what that leaves.
+
+    `rows` is the public number of rows, or a noisy count of them if one has been bought.
+    """
+    public = rows if isinstance(rows, int) else None
+    totals = counts([((), ROWS_SHARE)]) if rows is None else [] if isinstance(rows, int) else [rows]
+    rough = _row_count(totals, public)
     numbers = [c for c in columns if c.needs_discovery and c.kind != "text"]
     texts = [c for c in columns if c.needs_discovery and c.kind == "text"]
-    prices = _prices(meter, numbers, texts, rough)
+    prices = _prices(counts, numbers, texts, rough)
 
     shares = {Fingerprints(column=c.name, numeric=False): prices.categories for c in texts}
     if prices.spikes:
         shares |= {Fingerprints(column=c.name, numeric=True): prices.spikes for c in numbers}
-    frequent = {axis.column: values for axis, values in meter.frequent_values(shares).items()}
+    frequent = {axis.column: list(found) for axis, found in frequent_values(counts, shares).items()}
     spikes = {c.name: frequent.get(c.name, [])[:MOST_SPIKES] for c in numbers}
-    grids = _grids(meter, numbers, spikes, prices, rough)
+    decimals = _decimals(counts, numbers, prices.decimals)
+    found = _distributions(counts, numbers, spikes, decimals, prices.range, rough)
+    noise = counts.deviation(histogram_share * counts.filter.left / len(columns))
+    grids = {
+        c.name: Grid.over(
+            c.name,
+            found[c.name],
+            decimals=decimals[c.name],
+            spikes=frozenset(found[c.name].known.spikes) & frozenset(spikes[c.name]),
+            guessed=_guessed(c, decimals[c.name]),
+            least=max(_LEAST * noise, rough / 100),
+        )
+        for c in numbers
+    }
 
     axes = [
         grids[c.name].axis if c.name in grids else _categories(c, frequent.get(c.name, []))
@@ -66,10 +90,15 @@ def learn_domain(
     ]
     # Error grows with the number of cells; this split of the budget makes the total least.
     parts = np.array([axis.size for axis in axes]) ** (2 / 3)
-    notes = [_COSTLY.format(1 - meter.left)] if meter.left < 0.65 else []
-    parts *= histogram_share * meter.left / parts.sum()
-    answers = meter.counts([((axis,), part) for axis, part in zip(axes, parts, strict=True)])
-    total = _row_count(totals + answers, rows)
+    notes = [_COSTLY.format(1 - counts.filter.left)] if counts.filter.left < 0.65 else []
+    parts *= histogram_share * counts.filter.left / parts.sum()
+    needs = [
+        counts.share_for(grids[c.name].bearable_noise) if c.name in grids else 0 for c in columns
+    ]
+    extra, spare = np.maximum(needs - parts, 0), counts.filter.left - parts.sum()
+    parts += extra * min(1, np.clip(spare / 3, 0, _SETTLING_SHARE) / max(extra.sum(), 1e-300))
+    answers = counts([((axis,), part) for axis, part in zip(axes, parts, strict=True)])
+    total = _row_count(totals + answers, public)
 
     models, one_way = [], []
     for index, (column, axis, answer) in enumerate(zip(columns, axes, answers, strict=True)):
@@ -93,7 +122,7 @@ def _row_count(answers: Sequence[Answer], declared: int | None) -> float:
 
 
 def _prices(
-    meter: Meter, numbers: Sequence[Declared], texts: Sequence[Declared], rows: float
+    counts: NoisyCounts, numbers: Sequence[Declared], texts: Sequence[Declared], rows: float
 ) -> _Prices:
     """Spends what it takes to see features a few hundredths of the table in size, within limits.
 
@@ -101,88 +130,95 @@ def _prices(
     """
 
     def share_for(deviation: float) -> float:
-        return max((meter.deviation(1.0) / deviation) ** 2, 1e-4)
+        return max(counts.share_for(deviation), 1e-4)
 
     def total(prices: _Prices) -> float:
-        each = prices.spikes + prices.range + prices.detail
+        each = prices.spikes + prices.range
         fractional = sum(not column.whole for column in numbers)
         return len(texts) * prices.categories + len(numbers) * each + fractional * prices.decimals
 
-    units = _Prices(categories=6, decimals=0.2, spikes=1.5, range=0.8, detail=0.8)
+    units = _Prices(categories=6, decimals=0.2, spikes=1.5, range=1.6)
     if not total(units):
         return units
     unit = min(share_for(rows / 300), 0.3 / total(units))
-    if unit < share_for(rows / 30):
-        units = _Prices(categories=2, decimals=0.5, spikes=0, range=1, detail=0)
-        unit = min(share_for(rows / 50), 0.6 / total(units))
+    if unit < share_for(rows / 30) or least_nameable(counts, unit * units.categories) > rows / 12:
+        units = _Prices(categories=3, decimals=0.3, spikes=0, range=0.8)
+        unit = min(share_for(rows / 100), 0.6 * counts.filter.left / total(units))
     return _Prices(*(unit * each for each in vars(units).values()))
 
 
-def _grids(
-    meter: Meter,
+def _decimals(
+    counts: NoisyCounts, numbers: Sequence[Declared], share: float
+) -> dict[str, int | None]:
+    """The decimal places that each column is written to, if that is few and fits its bounds."""
+    decimals: dict[str, int | None] = {column.name: 0 for column in numbers}
+    unknown = [column for column in numbers if not column.whole]
+    answers = counts([((Decimals(column=column.name),), share) for column in unknown])
+    for column, answer in zip(unknown, answers, strict=True):
+        rows = answer.values[:-1]
+        places = int(np.flatnonzero(rows > 4 * noise_of(answer)).max(initial=rows.argmax()))
+        low, high = column.schema.bounds or (0, 1)
+        fits = places <= MOST_DECIMALS and (high - low) * 10**places >= 1
+        decimals[column.name] = places if fits else None
+    return decimals
+
+
+def _guessed(column: Declared, decimals: int | None) -> frozenset[float]:
+    """Values that rows often pile up on: zero, and the bounds."""
+    if column.schema.bounds is None:
+        return frozenset([0.0])
+    low, high = column.schema.bounds
+    guessed = {each for each in (low, 0.0, high) if low <= each <= high}
+    if decimals is None:
+        return frozenset(guessed)
+    many = (high - low) * 10**decimals > 200  # else a bin is as good as a spike
+    return frozenset(each for each in guessed if many and round(each, decimals) == each)
+
+
+def _distributions(
+    counts: NoisyCounts,
     numbers: Sequence[Declared],
     spikes: dict[str, list[float]],
-    prices: _Prices,
+    decimals: dict[str, int | None],
+    share: float,
     rows: float,
-) -> dict[str, Grid]:
-    unknown = [column.name for column in numbers if not column.whole]
-    answers = meter.counts([((Decimals(column=name),), prices.decimals) for name in unknown])
-    decimals = dict(zip(unknown, map(_decimals, answers), strict=True))
-    first = [
-        Grid.first(
-            c.name, bounds=c.schema.bounds, decimals=decimals.get(c.name, 0), spikes=spikes[c.name]
-        )
-        for c in numbers
-    ]
-    grids, lost = _located(meter, first, prices.range, rows)
-    if lost:
-        found, lost = _located(meter, lost, 0.4 * meter.left / len(lost), rows)
-        grids |= found
-    if lost:
-        names = ", ".join(repr(grid.name) for grid in lost[:8]) + ", ..." * (len(lost) > 8)
+) -> dict[str, Distribution]:
+    known = {}
+    for column in numbers:
+        places, bounds = decimals[column.name], column.schema.bounds
+        low, high = bounds or (-np.inf, np.inf)
+        apart = {spike for spike in spikes[column.name] if low <= spike <= high}
+        apart |= _guessed(column, places) if bounds else set()
+        step = 0.0 if places is None else 10.0**-places
+        known[column.name] = Known(bounds, step, tuple(sorted(apart)))
+
+    def is_lost(found: Distribution) -> bool:
+        placed = found.apart + found.zeros + found.missing
+        return not found.seen and placed <= max(0.8 * rows, 4 * found.noise)
+
+    found = find_distributions(counts, list(known), rows=rows, share=share, known=known)
+    if lost := [name for name in found if is_lost(found[name])]:
+        share = 0.4 * counts.filter.left / len(lost)
+        found |= find_distributions(counts, lost, rows=rows, share=share, known=known)
+    if lost := [name for name in found if is_lost(found[name])]:
+        names = ", ".join(map(repr, lost[:8])) + ", ..." * (len(lost) > 8)
         raise InputError(
             f"There are too few rows to learn the bounds of {names} privately at this epsilon. "
-            f"Declare them in the schema, as in {lost[0].name} = {{ bounds = [0, 100] }}, or raise "
+            f"Declare them in the schema, as in {lost[0]} = {{ bounds = [0, 100] }}, or raise "
             "epsilon. This attempt has spent its budget."
         )
-    if prices.detail:
-        filled = [grid for grid in grids.values() if not grid.empty]
-        answers = meter.counts([((grid.axis,), prices.detail) for grid in filled])
-        for grid, answer in zip(filled, answers, strict=True):
-            grids[grid.name] = grid.confirmed(answer).refined(answer, rows=rows)
-    return grids
-
-
-def _located(
-    meter: Meter, grids: Sequence[Grid], share: float, rows: float
-) -> tuple[dict[str, Grid], list[Grid]]:
-    """The grids whose rows could be found, narrowed to them, and the grids of the others."""
-    found, lost = {}, []
-    for asked, answer in zip(grids, meter.counts([((g.axis,), share) for g in grids]), strict=True):
-        grid = asked.confirmed(answer)
-        locate = grid.refined if grid.bounds else grid.located
-        accounted_for = answer.values[grid.bins :].sum()
-        if narrowed := locate(answer, rows=rows):
-            found[grid.name] = narrowed
-        elif accounted_for > max(0.8 * rows, 4 * noise_of(answer)):
-            found[grid.name] = grid.without_bins()
-        else:
-            lost.append(grid)
-    return found, lost
-
-
-def _decimals(answer: Answer) -> int | None:
-    counts = answer.values[:-1]
-    places = int(np.flatnonzero(counts > 4 * noise_of(answer)).max(initial=counts.argmax()))
-    return places if places <= MOST_DECIMALS else None
+    seen = {name: each for name, each in found.items() if each.seen}
+    return found | sharpen(counts, seen, rows=rows, share=_SHARPENING_SHARE * counts.filter.left)
 
 
 def _categories(column: Declared, frequent: Sequence[Value]) -> Categories:
-    known = (False, True) if column.kind == "boolean" else ()
-    # Spellings that mean the same share a cell, under the commonest of them.
-    commonest = {spelling_of(value): value for value in reversed(frequent)}
-    learned = tuple(sorted(commonest.values(), key=str))
-    return Categories(column=column.name, values=column.schema.categories or known or learned)
+    values: tuple[Value, ...] = tuple(sorted(commonest_spellings(frequent)))
+    # Either truth names the other, however rare that is.
+    if column.kind == "boolean" or (
+        values and set(values) <= {"False", "True"} and not column.dtype
+    ):
+        values = (False, True)
+    return Categories(column=column.name, values=column.schema.categories or values)
 
 
 def _observation(index: int, model: ColumnModel, answer: Answer) -> Observation:
@@ -193,6 +229,8 @@ def _observation(index: int, model: ColumnModel, answer: Answer) -> Observation:
 
 def _note(model: ColumnModel) -> str | None:
     unlisted = model.weights[-2] / sum(model.weights)
+    if model.weights[-1] == sum(model.weights):
+        return f"{model.name!r} has too few values to learn at this epsilon, and is left empty."
     if model.range or unlisted < 0.005:
         return None
     start = f"About {unlisted:.0%} of {model.name!r}"

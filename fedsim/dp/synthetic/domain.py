@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from fedsim.dp.queries.axes import Grouped, Spiked
-from fedsim.dp.synthetic.declared import Kind
-from fedsim.dp.synthetic.dtypes import typed
+from fedsim.dp.synthetic.dtypes import Kind, typed
 from fedsim.dp.synthetic.network import Cells, Floats, draw, sums_by
 from fedsim.settings import Settings
 
@@ -33,10 +32,14 @@ class Range(Settings):
 
 
 class ColumnModel(Settings):
-    """One column: its cells, the noisy weight of each fine cell, and how to write its values."""
+    """One column: its cells, the noisy weight of each fine cell, and how to write its values.
+
+    Dates in a zone were measured by that zone's clock if `local_time`, and otherwise in UTC.
+    """
 
     kind: Kind
     dtype: str | None = None
+    local_time: bool = False
     axis: Grouped
     weights: tuple[float, ...]
     range: Range | None = None
@@ -69,7 +72,8 @@ class ColumnModel(Settings):
         if isinstance(fine_axis, Spiked):
             assert self.range is not None
             numbers = pd.Series(self._numbers(fine_axis, self.range, fine, rng))
-            return typed(numbers, self.kind, dtype=self.dtype, whole=self.range.decimals == 0)
+            whole = self.range.decimals == 0
+            return typed(numbers, self.kind, dtype=self.dtype, whole=whole, local=self.local_time)
         unlisted = fine == len(fine_axis.values)
         if self.lists_every_value and unlisted.any():
             fine[unlisted] = draw(weights[None, :-2] + 1e-9, 0 * fine[unlisted], rng)

@@ -1,23 +1,26 @@
-"""Fitting a generator: fix the cost, book it, and only then read the rows."""
+"""Fitting a generator: fix the cost, book it, and only then measure the rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.dp.events import checked_count
+from fedsim.dp.discovery import NoisyCounts, TableCounts, find_kinds
+from fedsim.dp.events import Event, Gaussian, checked_count
 from fedsim.dp.mechanisms.arguments import checked_stream
 from fedsim.dp.mechanisms.release import checked_budget
+from fedsim.dp.privacy_filter import PrivacyFilter
+from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column, Schema, read_schema
 from fedsim.dp.synthetic.aim import fit_aim
 from fedsim.dp.synthetic.copula import fit_copula
-from fedsim.dp.synthetic.declared import Declared, conform, declare
-from fedsim.dp.synthetic.discovery import learn_domain
+from fedsim.dp.synthetic.declared import Declared, RealRows, conform, declare, public_kinds
+from fedsim.dp.synthetic.discovery import ROWS_SHARE, learn_domain
 from fedsim.dp.synthetic.generator import Card, Generator
-from fedsim.dp.synthetic.meter import Meter, TableMeter
 from fedsim.dp.synthetic.method import JointModel, Progress, Task
 from fedsim.dp.synthetic.mst import fit_independent, fit_mst
 from fedsim.dp.synthetic.pricing import Price, price
@@ -38,6 +41,8 @@ if TYPE_CHECKING:
 
 SchemaLike = Schema | Mapping[str, Column | Mapping[str, Any]] | str | Path | None
 
+_KINDS_SHARES = (0.04, 0.25)  # the most that kinds take: of an ample budget, and of a scant one
+
 
 def fit(
     table: pd.DataFrame,
@@ -47,55 +52,131 @@ def fit(
     method: str | Method = "aim",
     schema: SchemaLike = None,
     public_rows: int | None = None,
-    public_dtypes: bool = True,
+    public_dtypes: bool = False,
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
     progress: Progress | None = None,
 ) -> Generator:
     """A generator that is (epsilon, delta)-DP for adding or removing one row.
 
-    Public, and so free: the columns' names and kinds, the `schema` (a mapping or a file), and the
-    row count if `public_rows` declares it. Everything else is learned within the budget, which is
-    charged in full before a row is read. `epsilon=math.inf` gives the plain, unprotected method.
+    Public, and so free: the columns' names, the `schema` (a mapping or a file), the row count if
+    `public_rows` declares it, and any dtype that only a user can have chosen, such as Int16.
+    Everything else is learned within `epsilon` and `delta`, which are charged to `budget` in full
+    beforehand. `epsilon=math.inf` gives the plain, unprotected `method`.
 
-    The table's dtypes are public too, and the output has them. Pass `public_dtypes=False` when they
-    were inferred from the values: one person's blank turns a column of integers into floats.
+    `public_dtypes` declares every dtype public, so that the output has them all. That is untrue
+    of those that pandas inferred: one person's blank turns a column of integers into floats.
+    `stream` makes the noise repeatable, and so not private. `progress` is told of each stage.
+    """
+    schema = schema_of(schema)
+    ready = prepare(
+        RealRows.of(table, schema),
+        epsilon=epsilon,
+        delta=delta,
+        method=method,
+        schema=schema,
+        public_rows=public_rows,
+        public_dtypes=public_dtypes,
+        budget=budget,
+        stream=stream,
+    )
+    return fit_prepared(ready, progress=progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """A fit that has its price and its columns' kinds, and has charged and released nothing.
+
+    `rows` is the public number of rows or a noisy one, if there is either yet. `kinds_cost` is the
+    part of the price that has been used.
+    """
+
+    settings: Method
+    cost: Price
+    budget: "Spendable | None"
+    columns: list[Declared]
+    table: pd.DataFrame
+    rows: int | Answer | None
+    filter: PrivacyFilter
+    kinds_cost: tuple[Event, ...]
+    stream: SecretStream
+    reproducible: bool
+
+
+def prepare(
+    real: RealRows,
+    *,
+    epsilon: float,
+    delta: float,
+    method: str | Method,
+    schema: Schema,
+    public_rows: int | None,
+    public_dtypes: bool,
+    budget: "Spendable | None",
+    stream: SecretStream | None,
+    across_sites: bool = False,
+) -> Prepared:
+    """Checks the arguments of `fit`, finds the kinds that are in doubt, and reads the cells.
+
+    The budget must have room, but is not yet charged, so a table that cannot be read costs nothing.
     """
     settings, budget = method_of(method), checked_budget(budget)
     reproducible, stream = stream is not None, checked_stream(stream)
-    columns = public_columns(table, schema, settings, public_dtypes=public_dtypes)
+    public = public_kinds(real, schema, public_dtypes=public_dtypes)
+    for name in settings.columns:
+        if name not in public:
+            raise InputError(f"There is no column {name!r}.{suggest(name, public)}")
     if public_rows is not None and not checked_count("public_rows", public_rows):
         raise InputError("public_rows must be at least 1.")
+    kinds = {name: kind for name, kind in public.items() if kind}
+    doubtful = [name for name in public if name not in kinds]
+    known = declare(real, schema, kinds, public_dtypes=public_dtypes)
     # A zCDP budget has no place for the thresholds' delta; values are then spelt out instead.
-    thresholds = any(column.needs_discovery for column in columns) and (
-        budget is None or budget.remaining.rho is None
-    )
+    thresholds = not across_sites and (budget is None or budget.remaining.rho is None)
+    thresholds &= bool(doubtful) or any(column.needs_discovery for column in known)
     cost = price(settings, epsilon=epsilon, delta=delta, thresholds=thresholds)
-    privacy = cost.privacy(reproducible=reproducible)
-    cost.charge(budget, f"synthetic data by {settings.name}")
+    cost.charge(budget, f"synthetic data by {settings.name}", dry_run=True)
+    allowed = PrivacyFilter(rho=cost.rho, threshold_delta=cost.threshold_delta)
 
-    rows = conform(table, columns)
-    meter = TableMeter(rows, rho=cost.rho, threshold_delta=cost.threshold_delta, stream=stream)
-    task = begin(meter, columns, settings, rows=public_rows, stream=stream, progress=progress)
+    rows: int | Answer | None = None if public_rows is None else int(public_rows)
+    used: tuple[Event, ...] = ()
+    if doubtful:
+        if rows is None:
+            exact = np.array([[np.ones(len(real.raw), np.int64)[real.kept].sum()]])
+            rows = allowed.perturb(exact, share=ROWS_SHARE, stream=stream)
+        rough = rows if isinstance(rows, int) else max(rows.values.item(), 1.0)
+        most = np.clip(len(doubtful) * allowed.share_for(rough / 15), *_KINDS_SHARES)
+        kinds |= find_kinds(
+            real.raw, doubtful, allowed, stream, counted=real.kept, rows=rough, most_share=most
+        )
+        used = (Gaussian(noise_multiplier=allowed.noise_multiplier(1 - allowed.left)),)
+    columns = declare(real, schema, {n: kinds[n] for n in public}, public_dtypes=public_dtypes)
+    return Prepared(
+        settings=settings,
+        cost=cost,
+        budget=budget,
+        columns=columns,
+        table=conform(real, columns),
+        rows=rows,
+        filter=allowed,
+        kinds_cost=used,
+        stream=stream,
+        reproducible=reproducible,
+    )
+
+
+def fit_prepared(ready: Prepared, *, progress: Progress | None) -> Generator:
+    """Charges the budget, and fits on one table."""
+    settings, cost = ready.settings, ready.cost
+    privacy = cost.privacy(reproducible=ready.reproducible)
+    cost.charge(ready.budget, f"synthetic data by {settings.name}")
+    task = begin(TableCounts(ready.table, ready.filter, ready.stream), ready, progress)
     if isinstance(settings, TVAE | CTGAN):
-        model = _train(task, settings, rows, cost, stream)
+        model = _train(task, settings, ready.table, cost, ready.stream)
     else:
         model = fit_marginals(task, settings)
     card = Card(method=settings, privacy=privacy, domain=task.domain, notes=task.notes)
     return Generator(card, model)
-
-
-def public_columns(
-    table: pd.DataFrame, schema: SchemaLike, settings: Method, *, public_dtypes: bool
-) -> list[Declared]:
-    """The columns' public facts, once every name that the caller gave has been checked."""
-    if not isinstance(table, pd.DataFrame):
-        raise InputError(f"The table must be a pandas DataFrame, not {type(table).__name__}.")
-    columns = declare(table, schema_of(schema), public_dtypes=public_dtypes)
-    for name in settings.columns:
-        if name not in table.columns:
-            raise InputError(f"There is no column {name!r}.{suggest(name, table.columns)}")
-    return columns
 
 
 def schema_of(schema: SchemaLike) -> Schema:
@@ -104,25 +185,18 @@ def schema_of(schema: SchemaLike) -> Schema:
     return schema if isinstance(schema, Schema) else Schema.of(schema or {})
 
 
-def begin(
-    meter: Meter,
-    columns: Sequence[Declared],
-    settings: Method,
-    *,
-    rows: int | None,
-    stream: SecretStream,
-    progress: Progress | None,
-) -> Task:
+def begin(counts: NoisyCounts, ready: Prepared, progress: Progress | None) -> Task:
     """Learns the domain and measures each column, on one table or across sites."""
     progress = progress or (lambda stage, done: None)
     progress("Learning the columns", 0.0)
-    learned = learn_domain(meter, columns, rows=rows, histogram_share=settings.histogram_share)
-    rng = np.random.default_rng(stream.words(2))
-    return Task(meter, learned.domain, learned.one_way, learned.notes, rng, progress)
+    share = ready.settings.histogram_share
+    learned = learn_domain(counts, ready.columns, rows=ready.rows, histogram_share=share)
+    rng = np.random.default_rng(ready.stream.words(2))
+    return Task(counts, learned.domain, learned.one_way, learned.notes, rng, progress)
 
 
 def fit_marginals(task: Task, settings: Method) -> JointModel:
-    """The joint model of any method that reads rows through the meter alone."""
+    """The joint model of any method that reads rows through noisy counts alone."""
     match settings:
         case AIM():
             return fit_aim(task, settings)

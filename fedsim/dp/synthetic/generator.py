@@ -34,16 +34,18 @@ _CARD_KEY = "fedsim.generator"
 class Privacy(Settings):
     """The guarantee for one row, for its events' neighbours. No epsilon means that there is none.
 
-    Across sites it is each site's guarantee. `reproducible` says that the caller supplied the
-    noise: whoever can repeat that stream can remove it.
+    Across sites, where `noise` says who added it, it is each site's guarantee; `central_kinds` says
+    that the columns' kinds were found from all sites' rows in one place. `reproducible` says that
+    the caller supplied the noise: whoever can repeat that stream can remove it.
     """
 
     epsilon: float | None
     delta: float
     events: tuple[dict[str, Any], ...]
     reproducible: bool = False
-    sites: int | None = None
+    sites: int | None = None  # only in files from 0.1.0
     noise: str | None = None
+    central_kinds: bool = False
 
     @classmethod
     def of(cls, events: Sequence[Event], *, delta: float, **facts: Any) -> Self:
@@ -61,8 +63,12 @@ class Privacy(Settings):
         if self.epsilon is None:
             return "NOT PRIVATE: no noise was added"
         terms = f"epsilon {self.epsilon:.4g}, delta {self.delta:g}, for one row"
-        if self.sites:
-            terms += f" at any of {self.sites} sites, with {self.noise} noise"
+        if self.noise:
+            terms += f" at any site, with {self.noise} noise"
+        if any(event.get("neighbours") == "blank" for event in self.events):
+            terms += "; which site holds a row, and each site's size, are not hidden"
+        if self.central_kinds:
+            terms += "; undeclared kinds of column were found centrally, within this cost"
         return f"NOT PRIVATE: the noise can be repeated ({terms})" if self.reproducible else terms
 
 

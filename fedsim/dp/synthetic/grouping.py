@@ -7,14 +7,15 @@ from numpy.typing import NDArray
 
 from fedsim.dp.queries.axes import Categories, Grouped
 from fedsim.dp.queries.noisy_sum import Answer
-from fedsim.dp.synthetic.bins import Grid, noise_of
 from fedsim.dp.synthetic.declared import Declared
 from fedsim.dp.synthetic.domain import ColumnModel
+from fedsim.dp.synthetic.dtypes import dtype_for
+from fedsim.dp.synthetic.grid import Grid, noise_of
 from fedsim.dp.synthetic.network import Floats
 
 MOST_NUMBER_CELLS = 32
 MOST_CATEGORY_CELLS = 100
-_PRESENT = 3.5  # deviations that missing or unlisted values need before any are generated
+_PRESENT = 4.0  # deviations that missing or unlisted values need before any are generated
 
 
 def number_column(column: Declared, grid: Grid, answer: Answer, *, rows: float) -> ColumnModel:
@@ -36,9 +37,11 @@ def number_column(column: Declared, grid: Grid, answer: Answer, *, rows: float) 
     groups = np.zeros(axis.size, np.int64)
     groups[order] = runs
     groups[-1] = runs[-1] + 1
+    whole = grid.decimals == 0 and bool(weights[:-1].any())
     return ColumnModel(
         kind=column.kind,
-        dtype=column.dtype,
+        dtype=dtype_for(column.kind, column.dtype, whole=whole, gaps=weights[-1] > 0),
+        local_time=True,
         axis=Grouped(fine=axis, groups=_occupied(groups, weights)),
         weights=tuple(weights.tolist()),
         range=grid.range,
@@ -60,13 +63,20 @@ def category_column(
     rare = (weights < 3 * noise) | (rank >= MOST_CATEGORY_CELLS - 2)
     rare[-1] = False
     groups[rare & (rank > 1)] = axis.size
+    kind, whole = column.kind, all(isinstance(value, int) for value in axis.values)
+    if column.dtype is None and _are_truths(axis) and (declared or not weights[-2]):
+        kind = "boolean"
     return ColumnModel(
-        kind=column.kind,
-        dtype=column.dtype,
+        kind=kind,
+        dtype=dtype_for(kind, column.dtype, whole=whole, gaps=weights[-1] > 0),
         axis=Grouped(fine=axis, groups=_occupied(groups, weights)),
         weights=tuple(weights.tolist()),
         lists_every_value=declared,
     )
+
+
+def _are_truths(axis: Categories) -> bool:
+    return len(axis.values) == 2 and all(isinstance(value, bool) for value in axis.values)
 
 
 def _has_missing(column: Declared, answer: Answer) -> bool:

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.dp.discovery import NoisyCounts
 from fedsim.dp.synthetic.domain import Domain
 from fedsim.dp.synthetic.estimation import Estimator, Observation
 from fedsim.dp.synthetic.junction import Clique
-from fedsim.dp.synthetic.meter import Meter
 from fedsim.dp.synthetic.network import Cells
 
 Progress = Callable[[str, float], None]
@@ -29,9 +29,9 @@ class JointModel(Protocol):
 
 @dataclass(frozen=True)
 class Task:
-    """The domain is learned and each column measured. The rest of the meter is the method's."""
+    """The domain is learned and each column measured. The rest of the budget is the method's."""
 
-    meter: Meter
+    counts: NoisyCounts
     domain: Domain
     one_way: list[Observation]
     notes: tuple[str, ...]

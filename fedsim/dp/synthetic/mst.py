@@ -3,10 +3,9 @@
 import numpy as np
 
 from fedsim.dp.synthetic.junction import Clique, Structure
-from fedsim.dp.synthetic.meter import Candidate
 from fedsim.dp.synthetic.method import Task
 from fedsim.dp.synthetic.network import Network
-from fedsim.dp.synthetic.selection import MEAN_ABSOLUTE, differs, measure, selector_for
+from fedsim.dp.synthetic.selection import MEAN_ABSOLUTE, Candidate, differs, measure, selector_for
 
 _SELECTION_SHARE = 0.2
 _SURVEY_SHARE = 0.4
@@ -18,12 +17,12 @@ def fit_independent(task: Task) -> Network:
 
 
 def fit_mst(task: Task) -> Network:
-    meter, domain, pairs = task.meter, task.domain, task.cliques(2)
+    counts, domain, pairs = task.counts, task.domain, task.cliques(2)
     if not pairs:
         return fit_independent(task)
     edges = len(task.cliques(1)) - 1
-    selector = selector_for(meter, domain, pairs, survey_share=_SURVEY_SHARE)
-    deviation = meter.deviation(meter.left * (1 - _SELECTION_SHARE) / edges)
+    selector = selector_for(counts, domain, pairs, survey_share=_SURVEY_SHARE)
+    deviation = counts.deviation(counts.filter.left * (1 - _SELECTION_SHARE) / edges)
     shares = [column.shares for column in domain.columns]
     estimates = {(a, b): domain.rows * np.outer(shares[a], shares[b]).ravel() for a, b in pairs}
     candidates = [
@@ -31,7 +30,7 @@ def fit_mst(task: Task) -> Network:
         for pair, estimate in estimates.items()
     ]
     tree: list[Clique] = []
-    share = meter.left * _SELECTION_SHARE / edges
+    share = counts.filter.left * _SELECTION_SHARE / edges
     while candidates:
         task.progress("Choosing the tree", 0.3 + 0.5 * len(tree) / edges)
         tree += selector.choose(candidates, picks=1, share=share)
@@ -40,7 +39,9 @@ def fit_mst(task: Task) -> Network:
 
     task.progress("Fitting the model", 0.8)
     estimator = task.estimator()
-    for pair, seen in measure(meter, domain, dict.fromkeys(tree, meter.left / edges)).items():
+    for pair, seen in measure(
+        counts, domain, dict.fromkeys(tree, counts.filter.left / edges)
+    ).items():
         observation = seen.pooled(selector.observations.get(pair))
         if differs(observation, estimates[pair[0], pair[1]], domain.sizes):
             estimator.add(observation)

@@ -29,7 +29,7 @@ _EPSILONS = (1e-4, 1e6)
 
 @dataclass(frozen=True, kw_only=True)
 class Price:
-    """`rho` pays for the meter, `threshold_delta` for its thresholds, `training` for DP-SGD."""
+    """`rho` pays for all counts, `threshold_delta` for thresholds, `training` for DP-SGD."""
 
     rho: float
     delta: float
@@ -48,9 +48,11 @@ class Price:
             events.append(self.training.event())
         return sized_for(self.neighbours, events)
 
-    def charge(self, budget: "Spendable | None", description: str) -> None:
+    def charge(
+        self, budget: "Spendable | None", description: str, *, dry_run: bool = False
+    ) -> None:
         if (budget := checked_budget(budget)) is not None:
-            budget.spend(self.events, description=description, delta=self.delta)
+            budget.spend(self.events, description=description, delta=self.delta, dry_run=dry_run)
 
     def privacy(self, **facts: Any) -> Privacy:
         return Privacy.of(self.events, delta=self.delta, **facts)

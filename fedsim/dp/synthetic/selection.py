@@ -2,24 +2,39 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fedsim.dp.discovery import NoisyCounts, TableCounts
+from fedsim.dp.mechanisms.race import race
+from fedsim.dp.mechanisms.selection import rate_for
+from fedsim.dp.queries.axes import Axis
 from fedsim.dp.synthetic.domain import Domain
 from fedsim.dp.synthetic.estimation import Observation
 from fedsim.dp.synthetic.junction import Clique
-from fedsim.dp.synthetic.meter import Candidate, Meter, TableMeter
-from fedsim.dp.synthetic.network import Floats
+from fedsim.dp.synthetic.network import Floats, tabulate
 
 MEAN_ABSOLUTE = math.sqrt(2 / math.pi)  # of a standard normal variable
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A marginal that might be measured: the model's estimate of it, and the error to forgive."""
+
+    clique: Clique
+    estimate: Floats
+    penalty: float
+    weight: int = 1
+
+
 def measure(
-    meter: Meter, domain: Domain, shares: Mapping[Clique, float]
+    counts: NoisyCounts, domain: Domain, shares: Mapping[Clique, float]
 ) -> dict[Clique, Observation]:
     axes = domain.axes
-    answers = meter.counts([([axes[c] for c in clique], share) for clique, share in shares.items()])
+    answers = counts([([axes[c] for c in clique], share) for clique, share in shares.items()])
     return {
         clique: Observation(clique, answer.values.ravel(), answer.deviation**2)
         for clique, answer in zip(shares, answers, strict=True)
@@ -59,15 +74,43 @@ class Selector(Protocol):
 
 
 class ExponentialSelector:
-    """Scores candidates on the table itself, and picks by the exponential mechanism."""
+    """Scores candidates on the table itself, and picks by the exponential mechanism.
 
-    def __init__(self, meter: TableMeter, domain: Domain) -> None:
+    At epsilon that mechanism is epsilon^2 / 8 zCDP (Cesar and Rogers 2021). Scores are whole
+    numbers, so one row moves each by exactly its weight at most.
+    """
+
+    def __init__(self, counts: TableCounts, axes: Sequence[Axis]) -> None:
         self.observations: dict[Clique, Observation] = {}
-        self._meter = meter
-        self._axes = domain.axes
+        self._filter, self._stream = counts.filter, counts.stream
+        self._cells = np.stack([axis.codes(counts.table).astype(np.int32) for axis in axes])
+        self._sizes = [axis.size for axis in axes]
+        self._exact: dict[Clique, NDArray[np.int64]] = {}
 
     def choose(self, candidates: Sequence[Candidate], *, picks: int, share: float) -> list[Clique]:
-        return self._meter.worst_estimated(self._axes, candidates, picks=picks, share=share)
+        scores = np.array([self._score(candidate) for candidate in candidates], float)
+        sensitivity = max(candidate.weight for candidate in candidates)
+        epsilon = math.sqrt(8 * self._filter.rho * share)
+        chosen: list[Clique] = []
+        left = list(range(len(candidates)))
+        while left and len(chosen) < picks:
+            self._filter.pay([share])
+            if math.isinf(epsilon):
+                index = int(scores[left].argmax())
+            else:
+                rate = rate_for(epsilon, sensitivity)
+                index = int(race(self._stream, scores[left], rate=rate)[0])
+            chosen.append(candidates[left[index]].clique)
+            taken = set(chosen[-1])
+            left = [each for each in left if taken.isdisjoint(candidates[each].clique)]
+        return chosen
+
+    def _score(self, candidate: Candidate) -> int:
+        clique = candidate.clique
+        if clique not in self._exact:
+            self._exact[clique] = tabulate(self._cells, clique, self._sizes)
+        error = np.abs(self._exact[clique] - np.rint(candidate.estimate).astype(np.int64)).sum()
+        return candidate.weight * (int(error) - round(candidate.penalty))
 
 
 class SurveySelector:
@@ -78,9 +121,9 @@ class SurveySelector:
     """
 
     def __init__(
-        self, meter: Meter, domain: Domain, cliques: Sequence[Clique], *, share: float
+        self, counts: NoisyCounts, domain: Domain, cliques: Sequence[Clique], *, share: float
     ) -> None:
-        self.observations = measure(meter, domain, {c: share / len(cliques) for c in cliques})
+        self.observations = measure(counts, domain, {c: share / len(cliques) for c in cliques})
 
     def choose(self, candidates: Sequence[Candidate], *, picks: int, share: float) -> list[Clique]:
         chosen: list[Clique] = []
@@ -105,8 +148,8 @@ class SurveySelector:
 
 
 def selector_for(
-    meter: Meter, domain: Domain, cliques: Sequence[Clique], *, survey_share: float
+    counts: NoisyCounts, domain: Domain, cliques: Sequence[Clique], *, survey_share: float
 ) -> Selector:
-    if isinstance(meter, TableMeter):
-        return ExponentialSelector(meter, domain)
-    return SurveySelector(meter, domain, cliques, share=survey_share * meter.left)
+    if isinstance(counts, TableCounts):
+        return ExponentialSelector(counts, domain.axes)
+    return SurveySelector(counts, domain, cliques, share=survey_share * counts.filter.left)

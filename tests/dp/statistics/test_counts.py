@@ -117,9 +117,9 @@ def test_the_threshold_hides_all_of_one_units_keys(scale, delta, rows):
 def test_found_keys_give_away_neither_the_first_row_nor_its_spelling():
     terms = {"by": "key", "epsilon": 5, "delta": 1e-9}
     zeros = dp.count(pd.DataFrame({"key": [9.0, -0.0] + [0.0, 9.0] * 50}), **terms)
-    assert [str(key) for key in zeros.value.index] == ["0.0", "9.0"]
+    assert [str(key) for key in zeros.value.index] == ["0", "9"]
     ones = dp.count(pd.DataFrame({"key": pd.Series([True] + [1] * 50, dtype=object)}), **terms)
-    assert ones.value.index.tolist() == ["1"]
+    assert [str(key) for key in ones.value.index] == ["1"]
 
 
 def test_many_rows_of_one_person_count_only_up_to_the_cap():
@@ -161,3 +161,33 @@ def test_a_mistake_is_named_and_costs_nothing(call, message, patients):
     with pytest.raises(InputError, match=message):
         call(patients, epsilon=1, budget=budget)
     assert not budget.entries()
+
+
+@pytest.mark.parametrize("stranger", [None, "ask Ann", 0.5])
+@pytest.mark.parametrize(
+    "usual",
+    [[1, 2, 10], [True, False], ["a", "b"], list(pd.to_datetime(["2020-01-01", "2021-03-04"]))],
+)
+def test_the_dtype_that_one_cell_gives_a_column_changes_no_answer(usual, stranger):
+    def answers(values):
+        table = pd.DataFrame({"x": values})
+        terms = {"epsilon": 20, "delta": 1e-9, "stream": dp.SecretStream.from_seed(0)}
+        releases = [dp.count(table, by="x", **terms), dp.histogram(table, "x", **terms)]
+        releases.append(dp.count(table, by={"x": usual}, **terms))
+        if "a" not in usual:
+            releases.append(dp.histogram(table, "x", bins=[0, 1.5, 18_500, 20_000], **terms))
+        return [release.value for release in releases]
+
+    for plain, mixed in zip(answers(usual * 300), answers([stranger, *usual * 300]), strict=True):
+        assert repr(plain.index) == repr(mixed.index)
+        assert (plain - mixed).abs().max() <= 2
+
+
+def test_keys_that_differ_in_case_or_padding_are_one_person():
+    visits = pd.DataFrame({"patient": ["P1", "p1", " P1", 7, 7.0, "7"]})
+    assert dp.count(dp.People(visits, person="patient"), epsilon=EXACT).value == 2
+
+
+def test_a_printed_release_says_what_its_error_leaves_out(patients):
+    for by in (None, {"ward": WARDS}):
+        assert "noise alone, not on sampling error" in str(dp.count(patients, by=by, epsilon=1))

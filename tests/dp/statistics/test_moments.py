@@ -98,7 +98,7 @@ def test_a_mean_with_laplace_noise_of_two_over_n_costs_a_half_and_is_clamped(str
     terms = {"bounds": (0, 1), "rows": 10, "neighbours": "replace", "stream": stream}
     releases = [dp.mean(np.ones(10), epsilon=0.5, **terms) for _ in range(30)]
     assert releases[0].scale == pytest.approx(2 / 10)
-    assert releases[0].events == (dp.PureDP(epsilon=0.5),)
+    assert releases[0].events == (dp.PureDP(epsilon=0.5, neighbours="replace"),)
     assert max(release.value for release in releases) == 1
 
 

@@ -10,11 +10,12 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedsim.dp.discovery import NoisyCounts, frequent_values
+from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import TableNoisySum
 from fedsim.dp.queries.axes import Fingerprints
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.synthetic import AIM, fit, load
-from fedsim.dp.synthetic.meter import Meter
 from fedsim.errors import InputError
 
 ROWS = 8000
@@ -89,7 +90,7 @@ def test_every_common_dtype_comes_back(fitted):
             "blank": np.nan,
         }
     )
-    rows = fitted(table, method="independent").sample(seed=0)
+    rows = fitted(table, method="independent", public_dtypes=True).sample(seed=0)
     assert rows.dtypes.astype(str).to_dict() == table.dtypes.astype(str).to_dict()
     assert rows.isna().mean().to_numpy() == pytest.approx(table.isna().mean().to_numpy(), abs=0.03)
     assert set(rows.object) == set(rows.category) == set(words)
@@ -130,10 +131,10 @@ def test_noisy_sums_alone_spell_out_frequent_values():
     )
     table.loc[:999, "t"] = [f"ID-{number:05}" for number in range(1000)]
     axes = [Fingerprints(column="t", numeric=False), Fingerprints(column="n", numeric=True)]
-    meter = Meter(TableNoisySum(table, stream=SecretStream.from_seed(0)), rho=0.003)
-    found = meter.frequent_values(dict.fromkeys(axes, 0.5))
+    sums = TableNoisySum(table, stream=SecretStream.from_seed(0))
+    found = frequent_values(NoisyCounts(sums, PrivacyFilter(rho=0.003)), dict.fromkeys(axes, 0.5))
     assert set(found[axes[0]]) == set(texts)
-    assert found[axes[1]][0] == 0
+    assert next(iter(found[axes[1]])) == 0
     assert set(found[axes[1]]) == {0, 1e-7, -99.5}
 
 

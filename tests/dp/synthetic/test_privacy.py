@@ -4,33 +4,34 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.dp import accounting
+from fedsim.dp import accounting, privacy_filter
 from fedsim.dp.budget import Budget
+from fedsim.dp.discovery import NoisyCounts, TableCounts, frequent_values
 from fedsim.dp.events import ZCDP
+from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import Categories, TableNoisySum
 from fedsim.dp.queries.axes import Fingerprints, numbers_of, texts_of
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Schema
 from fedsim.dp.sgd import Trainer
-from fedsim.dp.synthetic import CTGAN, RARE, TVAE, fit
-from fedsim.dp.synthetic import meter as meters
-from fedsim.dp.synthetic.declared import conform, declare
-from fedsim.dp.synthetic.meter import Candidate, Meter, TableMeter
+from fedsim.dp.synthetic import CTGAN, RARE, TVAE, fit, selection
+from fedsim.dp.synthetic.declared import RealRows, conform, declare, public_kinds
+from fedsim.dp.synthetic.selection import Candidate, ExponentialSelector
 from fedsim.errors import BudgetExceededError, InputError
 
 
 @pytest.fixture
 def costs(monkeypatch):
-    """The rho of every draw of noise, worked out from the noise itself and not from the meter."""
+    """The rho of every draw of noise, worked out from the noise itself and not from the filter."""
     costs = []
-    answer, add_noise, race = TableNoisySum.__call__, meters.add_noise, meters.race
+    answer, add_noise, race = TableNoisySum.__call__, privacy_filter.add_noise, selection.race
 
     def summed(self, measurements):
         costs.extend(0.5 / each.noise_multiplier**2 for each in measurements)
         return answer(self, measurements)
 
     def thresholded(steps, *, deviation, stream):
-        costs.append(0.5 / deviation**2)
+        costs.append(len(steps) * 0.5 / deviation**2)
         return add_noise(steps, deviation=deviation, stream=stream)
 
     def raced(stream, scores, *, rate):
@@ -38,8 +39,8 @@ def costs(monkeypatch):
         return race(stream, scores, rate=rate)
 
     monkeypatch.setattr(TableNoisySum, "__call__", summed)
-    monkeypatch.setattr(meters, "add_noise", thresholded)
-    monkeypatch.setattr(meters, "race", raced)
+    monkeypatch.setattr(privacy_filter, "add_noise", thresholded)
+    monkeypatch.setattr(selection, "race", raced)
     return costs
 
 
@@ -97,8 +98,9 @@ def test_rows_are_read_only_through_noise(people, fitted, monkeypatch):
         return call
 
     monkeypatch.setattr(TableNoisySum, "__call__", taped(TableNoisySum.__call__))
-    for name in ("frequent_values", "worst_estimated"):
-        monkeypatch.setattr(TableMeter, name, taped(getattr(TableMeter, name)))
+    monkeypatch.setattr(PrivacyFilter, "perturb", taped(PrivacyFilter.perturb))
+    monkeypatch.setattr(TableCounts, "above_threshold", taped(TableCounts.above_threshold))
+    monkeypatch.setattr(ExponentialSelector, "choose", taped(ExponentialSelector.choose))
     monkeypatch.setattr(SecretStream, "words", _fixed_seed(SecretStream.words))
     first = fitted(people)
     replayed.append(True)
@@ -137,8 +139,8 @@ def test_one_persons_outlier_blank_or_fraction_leaves_no_trace(fitted):
     ages = np.random.default_rng(0).integers(20, 61, 2000)
     table = pd.DataFrame({"age": [*ages, 117, np.nan, 33.25]})
     for seed in range(5):
-        rows = fitted(table, epsilon=1, seed=seed, public_dtypes=False).sample(20_000, seed=0)
-        assert rows.age.dtype == "Int64"
+        rows = fitted(table, epsilon=1, seed=seed).sample(20_000, seed=0)
+        assert rows.age.dtype == "int64"
         assert rows.age.notna().all()
         assert 14 <= rows.age.min() < rows.age.max() <= 64
     assert fitted(table, epsilon=math.inf).sample(20_000, seed=0).age.max() > 116
@@ -149,17 +151,21 @@ def test_one_persons_outlier_blank_or_fraction_leaves_no_trace(fitted):
     [
         (pd.Timestamp("2020-01-01"), pd.Timestamp("2020-01-01 10:00"), {"kind": "text"}),
         (pd.Timedelta(days=1), pd.Timedelta(hours=25), {}),
+        (pd.Timestamp("2020-01-01"), "soon", {"kind": "date"}),
+        (1.5, "high", {"kind": "number"}),
         ("9999-12-31", "2020-01-01T00:00:00.123456789", {"kind": "date"}),
-        (20200101, None, {"kind": "date"}),
+        (20200101, None, {"kind": "text"}),
         (10**17 + 1, 0, {"categories": [10**17 + 1], "missing": [0]}),
-        (True, None, {}),
+        (True, None, {"kind": "text"}),
     ],
 )
 def test_one_row_does_not_change_how_the_others_are_read(usual, stranger, schema):
     def first_row(values):
-        table = pd.DataFrame({"a": values})
-        (column,) = declare(table, Schema.of({"a": schema}), public_dtypes=False)
-        rows = conform(table, [column])
+        declared = Schema.of({"a": schema})
+        real = RealRows.of(pd.DataFrame({"a": values}), declared)
+        kinds = public_kinds(real, declared, public_dtypes=False)
+        (column,) = declare(real, declared, kinds, public_dtypes=False)
+        rows = conform(real, [column])
         if column.schema.categories:
             return Categories(column="a", values=column.schema.categories).codes(rows)[0]
         return column, (texts_of(rows.a)[1] if column.kind == "text" else numbers_of(rows.a))[0]
@@ -184,7 +190,10 @@ def test_a_wrong_stream_or_budget_is_refused_before_any_charge(mistake, people):
 
 def test_the_row_count_is_noisy_unless_declared(people, fitted):
     table = people[["ill"]][:1003]
-    counts = [fitted(table, epsilon=0.3, seed=seed).card.domain.rows for seed in range(10)]
+    counts = [
+        fitted(table, epsilon=0.3, seed=seed, public_dtypes=True).card.domain.rows
+        for seed in range(10)
+    ]
     assert 1003 not in counts
     assert 10 < np.std(counts) < 150
     assert len(fitted(table, public_rows=1003).sample()) == 1003
@@ -203,24 +212,25 @@ def test_a_budget_is_charged_first_and_refuses_before_any_read(people, costs):
 
 
 def test_aim_books_one_zcdp_event_beforehand(people, fitted):
-    generator = fitted(people[["ill"]], epsilon=1)
+    generator = fitted(people[["ill"]], epsilon=1, public_dtypes=True)
     assert generator.events == (ZCDP(rho=accounting.zcdp_for(epsilon=1, delta=1e-9)),)
     assert not generator.privacy.private  # its noise was seeded
 
 
-def test_the_meter_refuses_to_overspend(people):
-    meter = Meter(TableNoisySum(people), rho=1.0)
-    meter.counts([((), 0.6)])
+def test_counts_refuse_to_overspend(people):
+    counts = NoisyCounts(TableNoisySum(people), PrivacyFilter(rho=1.0))
+    counts([((), 0.6)])
     for share in (0.5, 0.0, -1.0, math.nan):
         with pytest.raises(BudgetExceededError):
-            meter.counts([((), share)])
+            counts([((), share)])
 
 
 def test_lone_values_pass_the_threshold_no_more_often_than_delta():
     table = pd.DataFrame({"id": np.arange(40_000)})
     axis = Fingerprints(column="id", numeric=True)
-    meter = TableMeter(table, rho=1e-4, threshold_delta=0.02, stream=SecretStream.from_seed(0))
-    passed = len(meter.frequent_values({axis: 1.0})[axis]) / len(table)
+    allowed = PrivacyFilter(rho=1e-4, threshold_delta=0.02)
+    counts = TableCounts(table, allowed, SecretStream.from_seed(0))
+    passed = len(frequent_values(counts, {axis: 1.0})[axis]) / len(table)
     assert 0.017 < passed < 0.022
 
 
@@ -230,6 +240,7 @@ def test_selection_has_the_odds_of_the_exponential_mechanism():
     exact = np.array([10.0, 0, 0])
     # Scores 2 and 0, and sensitivity 2 from the larger weight. Each pick is at epsilon 2.
     candidates = [Candidate((0,), exact + 1, 1.0), Candidate((1,), exact, 0.0, weight=2)]
-    meter = TableMeter(table, rho=750, threshold_delta=0, stream=SecretStream.from_seed(0))
-    picks = [meter.worst_estimated(axes, candidates, picks=1, share=1 / 1500) for _ in range(1500)]
+    counts = TableCounts(table, PrivacyFilter(rho=750), SecretStream.from_seed(0))
+    selector = ExponentialSelector(counts, axes)
+    picks = [selector.choose(candidates, picks=1, share=1 / 1500) for _ in range(1500)]
     assert picks.count([(0,)]) / 1500 == pytest.approx(math.e / (1 + math.e), abs=0.035)

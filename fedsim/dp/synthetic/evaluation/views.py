@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsim.dp.queries.axes import Bins, Categories, numbers_of, spelling_of, texts_of
-from fedsim.dp.synthetic.declared import kind_of
+from fedsim.dp.synthetic.dtypes import kind_of_dtype
 from fedsim.dp.synthetic.network import Floats
 
 REAL, SYNTHETIC, HOLDOUT = range(3)
@@ -28,7 +28,7 @@ class View:
     @classmethod
     def of(cls, name: str, tables: Sequence[pd.DataFrame], *, bins: int) -> "View":
         real = tables[REAL][name]
-        kind = kind_of(real)
+        kind = "text" if isinstance(real.dtype, pd.PeriodDtype) else kind_of_dtype(real.dtype)
         numbers = None if kind in ("text", "boolean") else [_finite(t[name]) for t in tables]
         if numbers is None:
             axis, labels = _categories(name, real)
