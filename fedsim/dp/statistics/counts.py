@@ -205,7 +205,7 @@ def _find_sort(survey: Survey, column: str) -> int:
         replacement=BETWEEN_CELLS,
         whole=True,
     )
-    clear = noisy.values.max() > noisy.noise.bound(0.01)
+    clear = noisy.values.max() > noisy.noise.bound(1e-5)
     return int(noisy.values.argmax()) if clear else QUANTITY
 
 
