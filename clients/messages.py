@@ -20,6 +20,7 @@ from fedsim.errors import ProtocolError
 TRAIN = "train"
 SCALES = "query.scales"
 SCORE = "query.score"
+MONITOR = "query.monitor"
 MEASURE = "query.measure"
 
 # Records, named as Flower's own strategies name them.

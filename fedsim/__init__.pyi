@@ -2,6 +2,7 @@ from . import dp as dp
 from .errors import BudgetExceededError as BudgetExceededError
 from .errors import FedsimError as FedsimError
 from .errors import InputError as InputError
+from .errors import StopTraining as StopTraining
 from .errors import TrainingError as TrainingError
 from .federation.model import Model as Model
 from .federation.model import load_model as load_model

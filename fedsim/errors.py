@@ -28,6 +28,10 @@ class TrainingError(FedsimError):
     """Training cannot go on: the model diverged, or the sites' code failed."""
 
 
+class StopTraining(Exception):
+    """Raised by a run's callback to end the training there, and keep the model."""
+
+
 def suggest(name: str, options: Iterable[str]) -> str:
     """A sentence naming the option nearest to a misspelt name, or nothing."""
     by_folded = {option.casefold(): option for option in options}

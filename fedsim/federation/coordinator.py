@@ -11,14 +11,15 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.repair import layer_changes
-from fedsim.errors import InputError
+from fedsim.errors import InputError, StopTraining
 from fedsim.federation.channel import Channel, MakeSecureGrid
 from fedsim.federation.checkpoint import Checkpoints
 from fedsim.federation.evaluation import Evaluator
 from fedsim.federation.metrics import final_scores
 from fedsim.federation.model import Card, Model
+from fedsim.federation.monitor import Monitor
 from fedsim.federation.progress import Progress
-from fedsim.federation.result import Result
+from fedsim.federation.result import Result, RoundRecord
 from fedsim.federation.rounds import OnRound, RoundLoop
 from fedsim.federation.secure_grid import SecureGrid
 from fedsim.federation.spending import Spending
@@ -27,6 +28,7 @@ from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan import wording
 from fedsim.plan.learner import module_of
 from fedsim.plan.plan import Plan
+from fedsim.settings import load_object
 from fedsim.strategies.choice import describe, quiet_flower
 
 
@@ -78,10 +80,24 @@ def coordinate(
         checkpoints=checkpoints,
         first_weights=first_weights,
     )
+    callback, monitor = load_object(plan.scenario.callback), None
+    if callback and evaluator and plan.noised and plan.scenario.privacy.unit != "site":
+        monitor = Monitor(plan, journal, encoder, evaluator)
+
+    def after_round(record: RoundRecord) -> None:
+        on_round(record)
+        if callback and plan.noised:
+            record = record.model_copy(update={"loss": None, "metrics": {}})
+        if callback:
+            callback(monitor.scored(record, progress.released_weights) if monitor else record)
+
     divergence = ""
     try:
         with quiet_flower():
-            loop.run(progress, on_round)
+            if progress.noised_score is None:  # or it has ended, perhaps early
+                loop.run(progress, after_round)
+    except StopTraining:
+        spending.charge_whole_plan()
     except DivergedError as error:
         divergence = f"The model diverged in round {len(progress.rounds) + 1}: {error}."
     wanted = not divergence and progress.noised_score is None and (plan.noised or not evaluator)

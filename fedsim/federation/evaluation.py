@@ -1,11 +1,14 @@
 """Exact scores on held-out rows, for the analyst of a simulation, who holds them all anyway."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
+from fedsim.dp.floats import Floats
 from fedsim.dp.sgd import set_weights
 from fedsim.dp.sgd.copying import copy_module
 from fedsim.federation.metrics import scores
@@ -34,9 +37,20 @@ class Evaluator:
         predictions = self._predict(weights, self._encoder.features(rows.features))
         return HeldOut(predictions, rows.targets, rows.sites, rows.groups, rows.persons)
 
+    def of_units(
+        self, weights: NDArray[np.float32], unit: str, *, apart: bool
+    ) -> tuple[Floats, NDArray[Any]]:
+        """The prediction and target of one row for each unit. See `outputs_of` for `apart`."""
+        rows = self._rows.take(self._rows.one_a_unit(unit))
+        return self._predict(
+            weights, self._encoder.features(rows.features), apart=apart
+        ), rows.targets
+
     def _predict(
-        self, weights: NDArray[np.float32], features: NDArray[np.float32]
+        self, weights: NDArray[np.float32], features: NDArray[np.float32], *, apart: bool = False
     ) -> NDArray[np.float64]:
         set_weights(self._module, weights)
         classes = len(self._encoder.layout.classes)
-        return self._encoder.predictions(outputs_of(self._module, features, classes=classes))
+        return self._encoder.predictions(
+            outputs_of(self._module, features, classes=classes, apart=apart)
+        )

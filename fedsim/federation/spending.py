@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.messages import SCALES, SCORE, TRAIN
+from fedsim.clients.messages import MONITOR, SCALES, SCORE, TRAIN
 from fedsim.dp import accounting
 from fedsim.dp.events import Event, Gaussian, sized_for
 from fedsim.federation.result import Masking, Privacy, RoundRecord, SiteRecord, Stage
@@ -45,6 +45,10 @@ class Spending:
         self._leader = max((self._leader, *cohort), key=self._progress)
         return self._epsilon(trained_unit(self._plan, self._booked(self._leader)))
 
+    def charge_whole_plan(self) -> None:
+        """For a run whose outputs could have changed where it stopped."""
+        self._whole_plan = True
+
     def scorers(self) -> tuple[int, ...]:
         """Sites whose held-out score costs no more than they have spent, and so adds nothing."""
         plan = self._plan
@@ -66,7 +70,7 @@ class Spending:
         spent = [self._spent(site) for site in range(len(plan.sites))]
         if self._whole_plan and plan.noised:
             for site in self.scorers():
-                spent[site] = spent[site]._replace(score=(plan.sites[site].costs.score,))
+                spent[site] = self._scored(site)
         units = kinds_of_unit(plan, spent) if plan.noised else [_NO_NOISE]
         worst = max(units, key=self._epsilon)
         guarantee = accounting.guarantee(worst.events, delta=plan.delta)
@@ -105,8 +109,15 @@ class Spending:
         )
 
     def _booked(self, site: int) -> Spent:
-        booked = (self._journal.events(site, purpose) for purpose in (SCALES, TRAIN, SCORE))
+        booked = (
+            self._journal.events(site, *each) for each in ([SCALES], [TRAIN], [MONITOR, SCORE])
+        )
         return Spent(*map(_as_a_run, booked))
+
+    def _scored(self, site: int) -> Spent:
+        """What the site will have spent once it has given the final score."""
+        score = (*self._journal.events(site, MONITOR), self._plan.sites[site].costs.score)
+        return self._spent(site)._replace(score=score)
 
     def _spent(self, site: int) -> Spent:
         """What the site has booked, and the rest of its plan if it is charged for that."""
@@ -144,7 +155,7 @@ class Spending:
 
     def _covers_score(self, site: int) -> bool:
         plan = self._plan
-        spent = self._spent(site)._replace(score=(plan.sites[site].costs.score,))
+        spent = self._scored(site)
         return self._epsilon(held_out_unit(plan, spent)) <= self._epsilon(trained_unit(plan, spent))
 
     def _site(self, number: int, spent: Spent, whole_weight: float) -> SiteRecord:

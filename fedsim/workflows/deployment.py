@@ -22,7 +22,6 @@ from fedsim.plan.files import ScenarioSource, load_scenario, with_earlier_choice
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Engine, Scenario
-from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
 from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
 from fedsim.workflows.preflight import charge_budget, check_start, preflight
@@ -70,7 +69,7 @@ class Deployment:
         from fedsim.federation.coordinator import coordinate
 
         plan, folder = self.plan, self.claim()
-        listeners = [on_round, load_object(plan.scenario.callback), _StopIfStuck()]
+        listeners = [on_round, _StopIfStuck()]
         # A release that is asked for again after a crash is refused, and so is not booked twice.
         journal = Journal(folder / LEDGER, plan=f"deployed {plan.digest}", replays=True)
         with closing(journal):

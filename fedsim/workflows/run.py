@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from fedsim.data.options import TABLE_SUFFIXES
 from fedsim.data.population import Population
 from fedsim.errors import InputError
 from fedsim.plan.files import load_scenario
@@ -12,10 +13,6 @@ from fedsim.plan.scenario import Scenario
 
 if TYPE_CHECKING:
     from fedsim.federation.result import Result, RoundRecord
-
-TABLE_SUFFIXES = frozenset(
-    {".csv", ".tsv", ".txt", ".data", ".gz", ".parquet", ".xlsx", ".xlsm", ".xls", ".ods"}
-)
 
 
 def run(

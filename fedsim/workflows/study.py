@@ -18,7 +18,6 @@ from fedsim.federation.folder import LEDGER, claim_folder
 from fedsim.federation.giveaways import giveaway_notes
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan.plan import Plan
-from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
 from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
 from fedsim.workflows.preflight import charge_budget, check_start
@@ -36,7 +35,6 @@ def execute(
 ) -> Result:
     """Runs the study. Without `save` nothing is written. `tap` may wrap the engine's Grid."""
     plan, population, scenario = study.plan, study.population, study.plan.scenario
-    listeners = [each for each in (on_round, load_object(scenario.callback)) if each]
     strategy = strategy_of(plan)
     check_start(plan, out=out, resume=resume, save=save)
     encoder = study.encoder
@@ -64,7 +62,7 @@ def execute(
                 folder=folder,
                 encoder=encoder,
                 held_out_rows=population.test,
-                on_round=lambda record: [listener(record) for listener in listeners],
+                on_round=on_round or (lambda _: None),
             )
         giveaways = giveaway_notes(population.train, population.layout) if save else ()
         notes = (*result.notes, *giveaways, *population.notes)

@@ -71,7 +71,9 @@ def test_the_ledger_alone_holds_every_release_while_it_is_open(run, simulate, tm
     def copy(record):
         shutil.copy(tmp_path / "run" / "ledger.sqlite", tmp_path / "copy")
         with closing(sqlite3.connect(tmp_path / "copy")) as db:
-            assert db.execute("SELECT count(*) FROM releases").fetchone() == (4 * record.round,)
+            assert db.execute("SELECT count(*) FROM releases WHERE site >= 0").fetchone() == (
+                4 * record.round,
+            )
 
     assert simulate(out=tmp_path / "run", callback=copy, report__pages=False).completed_rounds == 3
     assert not list(tmp_path.glob("run/ledger.sqlite?*"))
