@@ -78,7 +78,7 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
 
     data = data.model_copy(update={"columns": declared})
     site_names, sites = tuple(sources), np.repeat(np.arange(len(sources)), read.lengths)
-    _check_target(raw, target_name, data, dict(zip(sources, read.lengths, strict=True)))
+    check_target(raw, target_name, data, dict(zip(sources, read.lengths, strict=True)))
     if site is not None:
         site_names, sites = name_codes(raw.column(site, "text"), most=MAX_SITES, key="site_column")
     groups = None
@@ -101,7 +101,7 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
     return Pool(raw, raw, layout, data, site_names, sites, persons, groups, notes=notes)
 
 
-def _check_target(raw: RawTable, name: str, data: DataSettings, lengths: Mapping[str, int]) -> None:
+def check_target(raw: RawTable, name: str, data: DataSettings, lengths: Mapping[str, int]) -> None:
     """Stops at a target that is plainly not what was meant. Nothing here shapes the run."""
     kinds = raw.cell_kinds(name)
     counts = np.bincount(kinds, minlength=4)

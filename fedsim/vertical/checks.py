@@ -10,7 +10,7 @@ from fedsim.data.encoding.fitting import undeclared_columns
 from fedsim.data.pool import has_target
 from fedsim.data.population import Layout
 from fedsim.data.splits import Mask
-from fedsim.data.tables import _check_target
+from fedsim.data.tables import check_target
 from fedsim.errors import InputError
 from fedsim.vertical.holder import DISCOVERY_SHARE, exact_encoder, targets_of, too_many_classes
 from fedsim.vertical.mechanisms import Terms
@@ -28,7 +28,7 @@ def check_columns(name: str, party: Party, *, is_holder: bool) -> Layout:
     pool = party.pool
     with named_errors(name):
         if not isinstance(pool.targets, np.ndarray):
-            _check_target(pool.targets, pool.layout.target, pool.data, {"Its table": len(pool)})
+            check_target(pool.targets, pool.layout.target, pool.data, {"Its table": len(pool)})
         layout = exact_layout(pool)
         if is_holder:
             _check_labels(party, layout)

@@ -148,7 +148,7 @@ def test_features_are_bounded_whatever_the_rows_and_the_noise(values, deviation,
 
 def test_a_regression_target_is_scaled_and_restored():
     population = population_of({"x": NORMAL, "y": 250_000 + 40_000 * NORMAL})
-    encoder = fit(population, 15)
+    encoder = fit(population, 15 / np.sqrt(2))  # as two histograms with noise of 15 each
     scaled = encoder.targets(population.train.targets)
     assert (scaled.mean(), scaled.std()) == pytest.approx((0, 1), abs=0.2)
     assert encoder.predictions(scaled[:, None]) == pytest.approx(population.train.targets)

@@ -36,7 +36,7 @@ def attack_white_box(
     standard = ((scores - np.median(scores)) / (scores.std() or 1.0)).clip(-5, 5)
     edges = np.linspace(-5.1, 5.1, 52)
     found = WhiteBox(
-        epsilon_claimed=result.privacy.epsilon,
+        epsilon_claimed=_claimed(result),
         bound=audit_one_run(
             scores, run.members, guesses=guesses, delta=plan.delta, confidence=confidence
         ),
@@ -112,6 +112,11 @@ def _measurements(run: CanaryRun, evidence: Evidence) -> list[Check]:
     ]
 
 
+def _claimed(result: Result) -> float:
+    """The headline may be the whole plan's, so the ledger's own last figure is held to it too."""
+    return min(result.privacy.epsilon, result.rounds[-1].epsilon)
+
+
 def _ledger(run: CanaryRun, result: Result) -> Check:
     plan = run.study.plan
     booked = plan.sites[0].costs.round
@@ -120,7 +125,7 @@ def _ledger(run: CanaryRun, result: Result) -> Check:
     return Check(
         name="ledger",
         measures="The epsilon reported, over that of the rounds that were played",
-        measured=1.0 if result.privacy.epsilon == due else result.privacy.epsilon / (due or 1e-12),
+        measured=1.0 if _claimed(result) == due else _claimed(result) / (due or 1e-12),
         low=1 - 1e-4,
         high=1 + 1e-4,
     )

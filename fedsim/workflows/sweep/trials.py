@@ -203,7 +203,7 @@ def _scores(population: Population, predictions: Array, answered: Array) -> dict
     by_site |= {"rows": test.counts(count), "training_rows": population.train.counts(count)}
     found: dict[str, Any] = {"sites": _parts(population.site_names, by_site)}
     if answered.all():
-        found["metrics"] = metrics.scores(predictions, test.targets)
+        found["metrics"] = metrics.final_scores(predictions, test.targets)
         if test.groups is not None:
             names, groups = np.unique(test.groups, return_inverse=True)
             by_group = metrics.scores_by(predictions, test.targets, groups, count=len(names))
