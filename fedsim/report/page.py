@@ -6,6 +6,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
+from fedsim.durable import writing
 from fedsim.report.bars import BarChart
 from fedsim.report.figure import Chart
 from fedsim.report.grids import Heatmap, Images
@@ -74,8 +75,9 @@ def write_page(
     style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     document = _DOCUMENT.format(title=title, style=style, body=Markup("\n").join(parts))
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(document, encoding="utf-8", errors="replace")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(document, encoding="utf-8", errors="replace")
     return path
 
 

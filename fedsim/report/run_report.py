@@ -39,7 +39,7 @@ def write_report(
     held_out = held_out if found else None
     blocks = accounting.warnings(result)
     if result.completed_rounds and (verdict := no_better_than_a_constant(result, held_out)):
-        blocks += [Notice("Not fit for use.", verdict, "warning")]
+        blocks += [Notice("No gain shown.", verdict, "warning")]
     blocks += [_headline(result, found), *_audience(result)]
     blocks += [Heading("How good the model is")]
     if held_out:
@@ -91,7 +91,7 @@ def _audience(result: Result) -> list[Block]:
         text = "No row left its site, so every score here comes from sums over the sites."
         return [Notice("A deployed run.", text)]
     text = "The scores and notes on this page are exact, and no guarantee covers them."
-    if result.privacy.private:
+    if result.privacy.private and result.completed_rounds:
         text += " To share the model, send the model folder, with its statement.html."
     return [Notice("For the analyst only.", text)]
 

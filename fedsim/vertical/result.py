@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from fedsim.federation.folder import LEDGER
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
 from fedsim.settings import Settings
 from fedsim.vertical.mechanisms import Terms
@@ -89,14 +88,6 @@ class VerticalResult(Settings):
             "Not covered": "The label holder's part of the model, its predictions and the "
             f"held-out scores are exact in its own data, and must stay at {self.label_holder}.",
         }
-
-
-def is_part_of_run(path: Path, folder: Path) -> bool:
-    """Whether writing `path` could harm the run in `folder`. SQLite keeps files beside a ledger."""
-    path, folder = path.resolve(), folder.resolve()
-    name = path.name.casefold()
-    is_named = name in (RESULT, REPORT) or name.startswith((LEDGER, "."))
-    return path.is_relative_to(folder / PARTS) or (path.parent == folder and is_named)
 
 
 def write_vertical_page(result: VerticalResult) -> Path:

@@ -5,8 +5,35 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedsim.errors import InputError
+from fedsim.federation.folder import CHECKPOINT, LEDGER, PREPARATION, SCENARIO
 
 _DATABASE = b"SQLite format 3\0"
+_MODEL = ("model.json", "encoder.json", "weights.safetensors", "statement.html")
+# The files of each kind of folder that fedsim keeps. The first tells that a folder is of the kind.
+_KEPT = (
+    _MODEL,
+    (
+        *(LEDGER, f"{LEDGER}-wal", f"{LEDGER}-shm", f"{LEDGER}-journal", f".{LEDGER}.tally"),
+        *(CHECKPOINT, PREPARATION, SCENARIO, "rounds.jsonl", "proposal.json", ".lock"),
+        *("result.json", "report.html", "parts"),
+    ),
+    ("result.json", "report.html", SCENARIO),  # a run that was copied without its ledger
+    (
+        *("journal.jsonl", "report.html", "runs.csv", "rounds.csv"),
+        *("sites.csv", "groups.csv", "joining.csv", "spending.jsonl", "split.secret"),
+    ),
+    ("audit.json", "audit.html"),
+    ("node.key", "authority.crt", "address"),
+    (
+        "signing.key",
+        "federation.json",
+        "card.json",
+        "site.toml",
+        "link.json",
+        "link.key",
+        "link.crt",
+    ),
+)
 
 
 def check_destinations(
@@ -14,7 +41,8 @@ def check_destinations(
 ) -> None:
     """Refuses an output that is an input or another output, or that cannot be written.
 
-    Outputs that are `replaced`, and not added to, may not be any budget or ledger either.
+    Outputs that are `replaced`, and not added to, may not be any budget or ledger either, nor
+    part of any run, sweep, audit, model or site.
     """
     taken = [path.resolve() for path in inputs if path]
     for given in filter(None, outputs):
@@ -29,3 +57,18 @@ def check_destinations(
             with path.open("rb") as file:
                 if file.read(len(_DATABASE)) == _DATABASE:
                     raise InputError(f"{given} is a budget or a ledger. Choose another name.")
+        if replaced and (owner := _owner(path)):
+            raise InputError(
+                f"{given} is part of the run or model in {owner}. Choose another name."
+            )
+
+
+def _owner(path: Path) -> Path | None:
+    """The folder of fedsim's that `path` is part of. Nothing may be added to a shared `model/`."""
+    for part in (path, path.parent):
+        folder = part.parent
+        if part.name == "model" and (part / _MODEL[0]).is_file():
+            return part
+        if any(part.name.casefold() in names and (folder / names[0]).is_file() for names in _KEPT):
+            return folder
+    return None

@@ -108,7 +108,7 @@ def test_init_writes_the_same_study_and_no_value_from_the_rows(cli, visits):
         (["run", "visits.csv", "empty.csv", "--target", "back"], "empty.csv"),
         (["run", "broken.toml"], "line 1"),
         (["predict", ".", "visits.csv", "--out", "out.csv"], "not a finished run"),
-        (["predict", ".", "visits.csv", "--out", "visits.csv"], "would replace"),
+        (["predict", ".", "visits.csv", "--out", "visits.csv"], "also an input"),
         (["check", "hospitals", "--set", "expect.acuracy.min=1"], "Did you mean 'accuracy'"),
         (["study", "warmop"], "Did you mean 'warmup'"),
     ],

@@ -24,9 +24,12 @@ def command(
     from fedsim.plan.files import bundled_names, parse_overrides
     from fedsim.report.terminal import plain_console, printable
     from fedsim.workflows.check import check, load_checkable, write_junit
+    from fedsim.workflows.destinations import check_destinations
 
     overrides = {"engine.name": engine, **parse_overrides(assignments)}
     loaded = [load_checkable(source, overrides) for source in scenarios or bundled_names()]
+    tables = [path for scenario in loaded for path in scenario.data.files]
+    check_destinations([junit], [*map(Path, scenarios), *tables])
     outcomes, table = [], Table(box=None, pad_edge=False)
     for heading in ("scenario", "measure", "found", "expected", "result"):
         table.add_column(heading, overflow="fold")

@@ -63,12 +63,14 @@ def command(
     from fedsim.report.audit.linkage import linkage_blocks, linkage_facts
     from fedsim.report.page import write_page
     from fedsim.report.terminal import printable
+    from fedsim.workflows.destinations import check_destinations
 
     if outside is None and (found_file or identifiers):
         raise InputError("--found and --identifier are for a join. Give its table with --outside.")
     for path in filter(None, (found_file, page)):
         if path.exists() or not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: name a new file in a folder that exists.")
+    check_destinations([found_file, page], [table, outside])
     rows = read_table(table, expected=quasi, verbatim=identifiers, **reading.given())
 
     def column(name: str) -> str:

@@ -32,13 +32,12 @@ def command(
 
     RUN is a run's folder, or its model/. The output has a row for each of TABLE's, in order.
     """
-    from fedsim.errors import InputError
     from fedsim.federation.model import load_model
     from fedsim.report.terminal import printable
+    from fedsim.workflows.destinations import check_destinations
     from fedsim.workflows.predict import write_predictions
 
-    if out.resolve() == table.resolve():
-        raise InputError(f"--out would replace {table}. Choose another file.")
+    check_destinations([out], [table])
     model = load_model(run, factory=factory)
     count, notes = write_predictions(
         model, table, out, keep=keep, reading=reading, allow_drift=allow_drift

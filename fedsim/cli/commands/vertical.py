@@ -107,13 +107,10 @@ def predict(run: Path, tables: tuple[str, ...], out: Path, **given: Any) -> None
     Name the tables as in training, or give them in the same order.
     """
     from fedsim.data.writing import write_table
-    from fedsim.vertical.result import is_part_of_run
     from fedsim.workflows.synthesis import Outputs
     from fedsim.workflows.vertical import predict_vertical
 
     Outputs(table=out).check([given["budget"], *(_split(each)[1] for each in tables)])
-    if is_part_of_run(out, run):
-        raise InputError(f"{out} is part of the run {run}. Choose another --out.")
     predictions = predict_vertical(run, _named(tables), **_with_budget(given))
     write_table(predictions, out)
     if unmatched := (predictions["scores_used"] == 0).sum():
