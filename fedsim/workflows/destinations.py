@@ -20,7 +20,14 @@ _KEPT = (
     ("result.json", "report.html", SCENARIO),  # a run that was copied without its ledger
     (
         *("journal.jsonl", "report.html", "runs.csv", "rounds.csv"),
-        *("sites.csv", "groups.csv", "joining.csv", "spending.jsonl", "split.secret"),
+        *(
+            "sites.csv",
+            "groups.csv",
+            "joining.csv",
+            "spending.jsonl",
+            ".spending.jsonl.tally",
+            "split.secret",
+        ),
     ),
     ("audit.json", "audit.html"),
     ("node.key", "authority.crt", "address"),

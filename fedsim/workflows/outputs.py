@@ -14,6 +14,12 @@ from fedsim.plan.files import plain_values
 from fedsim.plan.plan import Plan
 
 
+class FailedRunError(TrainingError):
+    """A run that ended with no model to trust. It abandoned `aborted_rounds` rounds."""
+
+    aborted_rounds = 0
+
+
 def write_scenario(folder: Path, plan: Plan) -> None:
     """The scenario with every default filled in. Running it again makes the same plan."""
     write_atomically(folder / SCENARIO, tomli_w.dumps(plain_values(plan.scenario)).encode())
@@ -61,7 +67,9 @@ def raise_if_failed(result: Result, *, saved: bool) -> None:
     kept = (
         "The last good model and the spending are" if result.completed_rounds else "The spending is"
     )
-    raise TrainingError(f"{cause} {kept} in {result.folder}." if saved else cause)
+    error = FailedRunError(f"{cause} {kept} in {result.folder}." if saved else cause)
+    error.aborted_rounds = sum(record.status == "aborted" for record in result.rounds)
+    raise error
 
 
 def load_result(folder: str | PathLike[str]) -> Result:

@@ -372,3 +372,11 @@ def test_a_few_rows_and_a_useless_model_still_make_a_report(hospitals, tmp_path,
     text = text_of(rewrite(tmp_path / "report.html", hospitals, held_out))
     assert "How good the model is" in text
     assert not re.search(r"\b(nan|inf|None)\b", text)
+
+
+def test_a_sweep_counts_the_abandoned_rounds_of_a_run_that_failed(tmp_path):
+    scenario = {"data": {"generate": {"rows": 200}}, "rounds": 3, "engine": {"name": "local"}}
+    vary = {"faults.dropout": [0, 1]}
+    runs = fedsim.sweep(scenario, vary=vary, seeds=1, baselines=[], out=tmp_path).runs
+    assert runs["status"].tolist() == ["completed", "failed"]
+    assert runs["aborted_rounds"].tolist() == [0, 3]

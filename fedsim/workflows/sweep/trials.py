@@ -27,6 +27,7 @@ from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import planned_epsilon
 from fedsim.workflows import baselines
+from fedsim.workflows.outputs import FailedRunError
 from fedsim.workflows.preparation import Study, prepare
 from fedsim.workflows.study import execute
 from fedsim.workflows.sweep.composition import spending_of
@@ -127,6 +128,8 @@ class Bench:
                 found = train(trial, dealing.population(exact_layout(dealing.pool)))
         except TrainingError as error:
             found = {"error": str(error), **_planned_cost(trial, dealing)}
+            if isinstance(error, FailedRunError):
+                found["aborted_rounds"] = error.aborted_rounds
         return Outcome(key=trial.key, seconds=time.perf_counter() - start, **found)
 
 
