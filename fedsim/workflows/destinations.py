@@ -20,26 +20,13 @@ _KEPT = (
     ("result.json", "report.html", SCENARIO),  # a run that was copied without its ledger
     (
         *("journal.jsonl", "report.html", "runs.csv", "rounds.csv"),
-        *(
-            "sites.csv",
-            "groups.csv",
-            "joining.csv",
-            "spending.jsonl",
-            ".spending.jsonl.tally",
-            "split.secret",
-        ),
+        *("sites.csv", "groups.csv", "joining.csv"),
+        *("spending.jsonl", ".spending.jsonl.tally", "split.secret"),
     ),
     ("audit.json", "audit.html"),
     ("node.key", "authority.crt", "address"),
-    (
-        "signing.key",
-        "federation.json",
-        "card.json",
-        "site.toml",
-        "link.json",
-        "link.key",
-        "link.crt",
-    ),
+    ("signing.key", "federation.json", "card.json", "site.toml"),
+    ("link.json", "link.key", "link.crt"),
 )
 
 
