@@ -35,7 +35,9 @@ def numbers_of(column: "pd.Series[Any]") -> NDArray[np.float64]:
     """
     if column.dtype.kind == "M":
         # In the column's own unit: nanoseconds cannot hold the common end date of 9999-12-31.
-        times = column.to_numpy(f"datetime64[{_unit(column.dtype)}]", na_value=np.datetime64("NaT"))
+        import pyarrow as pa
+
+        times = pa.array(column).to_numpy(zero_copy_only=False)
         return np.asarray((times - np.datetime64(0, "D")) / np.timedelta64(1, "D"))
     if column.dtype.kind == "m":
         return np.asarray(column.to_numpy() / np.timedelta64(1, "D"))
@@ -43,10 +45,6 @@ def numbers_of(column: "pd.Series[Any]") -> NDArray[np.float64]:
         return column.to_numpy(np.float64, na_value=np.nan)
     positions, values = (slice(-1), column) if column.dtype == object else column.factorize()
     return np.array([*map(_number, values.tolist()), math.nan])[positions]
-
-
-def _unit(dtype: Any) -> str:
-    return np.datetime_data(getattr(dtype, "numpy_dtype", dtype.base))[0]
 
 
 def _number(value: Any) -> float:

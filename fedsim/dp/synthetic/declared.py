@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.dp.cells import RawTable
+from fedsim.dp.cells import NUMBER, RawTable
 from fedsim.dp.cells.dtypes import is_chosen
 from fedsim.dp.queries.rows import Selection
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Schema
@@ -136,6 +136,10 @@ def _read(raw: RawTable, column: Declared) -> "pd.Series[Any]":
         return raw.column(column.name, "text")
     if column.kind == "date":
         times, zone = raw.column(column.name, "date"), zone_of(dtype)
+        if column.schema.kind and (raw.cell_kinds(column.name) == NUMBER).any():
+            texts = raw.column(column.name, "text").astype("str")  # such as 20240131
+            compact = texts.where(texts.str.len() == 8)
+            times = times.fillna(pd.to_datetime(compact, format="%Y%m%d", errors="coerce"))
         # By the zone's own clock, so that whole days keep their midnights.
         return (
             times.dt.tz_localize("UTC").dt.tz_convert(zone).dt.tz_localize(None) if zone else times

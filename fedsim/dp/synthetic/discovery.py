@@ -1,7 +1,7 @@
 """Learns what was not declared, under the same budget: the row count, categories and bounds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from fedsim.errors import InputError
 MOST_SPIKES = 200
 ROWS_SHARE = 0.005
 _SHARPENING_SHARE, _SETTLING_SHARE = 0.35, 0.15
+_VAST = (-(2.0**64), 2.0**64)  # past the octaves: nanoseconds since 1970, and long identifiers
 _LEAST = 3.5  # deviations of noise that a bin's rows should outnumber
 _COSTLY = (
     "The table is small for this epsilon: learning its columns took {:.0%} of the budget, and "
@@ -194,16 +195,20 @@ def _distributions(
 
     def is_lost(found: Distribution) -> bool:
         placed = found.apart + found.zeros + found.missing
+        if found.known.bounds == _VAST:
+            return bool(np.abs(found.quantiles(with_zeros=False, count=1)[0]) > 0.9 * _VAST[1])
         return not found.seen and placed <= max(0.8 * rows, 4 * found.noise)
 
     found = find_distributions(counts, list(known), rows=rows, share=share, known=known)
     if lost := [name for name in found if is_lost(found[name])]:
         share = 0.4 * counts.filter.left / len(lost)
+        known |= {name: replace(known[name], bounds=_VAST) for name in lost if found[name].beyond}
         found |= find_distributions(counts, lost, rows=rows, share=share, known=known)
     if lost := [name for name in found if is_lost(found[name])]:
         names = ", ".join(map(repr, lost[:8])) + ", ..." * (len(lost) > 8)
         raise InputError(
-            f"There are too few rows to learn the bounds of {names} privately at this epsilon. "
+            f"There are too few rows to learn the bounds of {names} privately at this epsilon, "
+            "or the values pass 1e19. "
             f"Declare them in the schema, as in {lost[0]} = {{ bounds = [0, 100] }}, or raise "
             "epsilon. This attempt has spent its budget."
         )

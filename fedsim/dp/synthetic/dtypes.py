@@ -24,6 +24,8 @@ def dtype_named(name: str) -> Any:
 
 def name_of(dtype: Any) -> str | None:
     """The name to store, or None for a dtype in which values cannot be generated."""
+    if isinstance(dtype, pd.SparseDtype):
+        return None
     try:
         dtype_named(str(dtype))
     except (TypeError, ValueError, NotImplementedError):

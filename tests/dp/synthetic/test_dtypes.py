@@ -6,8 +6,10 @@ import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
+from fedsim import dp
 from fedsim.cli.main import main
 from fedsim.dp.synthetic import load
+from fedsim.errors import InputError
 from fedsim.workflows.synthesis_sites import fit_across_sites
 
 ROWS = 4000
@@ -20,7 +22,7 @@ CHOSEN = pd.DataFrame(
         "tenths": (WHOLE / 10).astype("float32"),
         "truth": (WHOLE > 50).astype("boolean").mask(GAPS),
         "ward": pd.Series(np.where(WHOLE > 90, "a", "b"), dtype="category"),
-        "day": DAYS.astype("date32[pyarrow]"),
+        "day": DAYS.astype("date32[pyarrow]").mask(WHOLE == 100),
         "zoned": DAYS.dt.tz_localize("Europe/Berlin"),
         "price": (WHOLE / 4).astype(pd.ArrowDtype(pa.decimal128(8, 2))),
         "stay": pd.to_timedelta(WHOLE, "h"),
@@ -76,3 +78,25 @@ def test_bounds_in_days_leave_dates_as_dates(fitted):
     schema = {"day": {"bounds": [19_400, 19_500]}}
     made = fitted(DAYS.to_frame("day"), schema=schema).sample(seed=0).day
     assert (str(made.min().date()), str(made.max().date())) == ("2023-02-12", "2023-05-23")
+
+
+def test_eight_digits_declared_as_dates_are_dates(fitted):
+    table = DAYS.dt.strftime("%Y%m%d").astype(int).to_frame("day")
+    made = fitted(table, schema={"day": {"kind": "date"}}).sample(seed=0).day
+    assert abs(made.median() - DAYS.median()) < pd.Timedelta(days=8)
+
+
+def test_numbers_past_the_octaves_are_learned_or_ask_for_bounds(fitted):
+    nanoseconds = DAYS.astype("datetime64[ns]").astype("int64")
+    made = fitted(nanoseconds.to_frame("x"), epsilon=1).sample(seed=0).x
+    assert made.median() == pytest.approx(nanoseconds.median(), rel=1e-3)
+    with pytest.raises(InputError, match="values pass 1e19"):
+        fitted((nanoseconds * 1e9).to_frame("x"), epsilon=1)
+
+
+@pytest.mark.parametrize("name", ["day", "zoned", "stay", "price"])
+def test_a_statistic_reads_every_type_of_quantity(name):
+    days = (DAYS - pd.Timestamp(0)).dt.days.mean()
+    truth = {"stay": WHOLE.mean() / 24, "price": WHOLE.mean() / 4}.get(name, days)
+    mean = dp.mean(CHOSEN, name, bounds=(0, 20_000), epsilon=1e8).value
+    assert mean == pytest.approx(truth, abs=0.1)
