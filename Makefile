@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-installed lint
 
 demo: .venv/.installed
 	$(BIN)/fedsim run hospitals
@@ -11,6 +11,9 @@ test: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -q -m slow
+
+test-installed: .venv/.installed-dev
+	$(BIN)/pytest -q -m slow tests/test_packaging.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

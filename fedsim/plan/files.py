@@ -3,6 +3,7 @@
 import sys
 import tomllib
 from collections.abc import Iterable, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.plan.scenario import RIVALS, Scenario, Training
 from fedsim.settings import parse, read_toml
 
-BUNDLED = Path(__file__).parent.parent / "scenarios"
+BUNDLED = Path(str(resources.files("fedsim.scenarios")))
 
 ScenarioSource = str | Path | Mapping[str, Any] | Scenario
 
