@@ -11,12 +11,13 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.review import releases
 from fedsim.deploy.site.site import Site
 from fedsim.dp import synthetic
 from fedsim.dp.budget import Budget
-from fedsim.errors import InputError
+from fedsim.errors import InputError, ProtocolError
 from fedsim.workflows.deployment import deploy
 
 STORED = Path(__file__).parent / "stored"
@@ -160,3 +161,12 @@ def test_a_site_whose_budget_was_made_anew_does_not_start(folders):
     Budget(10, 1e-4, path=site.path / "budget.sqlite")
     with pytest.raises(InputError, match="lacks the charge"):
         Site(site)
+
+
+def test_a_site_reads_as_format_1_only_for_the_very_run_that_began_so(folders):
+    """That reading leaves blank rows out, so refusals by its counts would tell their number."""
+    sites = StoredSites(folders)
+    begun = Proposal.model_validate_json((sites.root / "interrupted/proposal.json").read_bytes())
+    guess = begun.model_copy(update={"census": begun.census.model_copy(update={"rows": (1,) * 3})})
+    with pytest.raises(ProtocolError, match="began a run with this id"):
+        sites.sites[0]._start(guess.text)

@@ -18,6 +18,8 @@ from fedsim.data.targets import UNLISTED
 from fedsim.dp.discovery import OTHER
 from fedsim.errors import InputError, suggest
 
+MOST_UNLISTED = 0.05  # of the rows, past which a model without their labels would mislead
+
 
 @dataclass(frozen=True)
 class Dealing:
@@ -59,6 +61,12 @@ class Dealing:
 
         notes = [*pool.notes, *dict.fromkeys(noticed)]
         unlisted = int((targets == UNLISTED).sum()) if layout.classes else 0
+        if unlisted > max(MOST_UNLISTED * (unlisted + filled.sum()), 1):
+            raise InputError(
+                f"{unlisted:,} rows have a {name!r} that too few share for it to be found at this "
+                f"epsilon, beside {', '.join(layout.classes[:20])}. List all the classes in "
+                'data.classes, or for a count or amount set data.task = "regression".'
+            )
         if blanks := int((~filled).sum()) - unlisted:
             notes.append(f"{blanks:,} rows have no {name!r}. They are counted, and add nothing.")
         if unlisted or OTHER in layout.classes:
@@ -74,6 +82,19 @@ class Dealing:
             )
         train, test = typed(self.train), typed(self.test)
         return Population(self.site_names, train, test, layout, test_sites, tuple(notes))
+
+    def table(self, layout: Layout) -> Rows:
+        """Every row, by site, with `features` that are a table and hold any target as a column."""
+        pool, train, test = self.pool, self.train, self.test
+        places, sites = np.append(train.targets, test.targets), np.append(train.sites, test.sites)
+        persons = None
+        if train.persons is not None and test.persons is not None:
+            persons = np.append(train.persons, test.persons)
+        order = np.lexsort((sites,) if persons is None else (persons, sites))
+        typed = Rows(pool.features_by(layout), pool.targets_by(layout), np.zeros(len(pool), int))
+        rows = typed.take(places[order])
+        persons = None if persons is None else persons[order]
+        return Rows(rows.table(layout), rows.targets, sites[order], persons)
 
 
 def partition_pool(pool: Pool, settings: PartitionSettings, shuffle: Shuffle) -> Pool:

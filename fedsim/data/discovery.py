@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,11 @@ from fedsim.dp.discovery.labels import MOST_NUMBERS_AS_CLASSES
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.randomness import SecretStream
 
+if TYPE_CHECKING:
+    from fedsim.dp.cells import RawTable
+
 # The most that each step may take of what is left. Both stop once they can see clearly.
-CLASSES_SHARE, KINDS_SHARE = 0.5, 0.25
+CLASSES_SHARE, KINDS_SHARE = 0.5, 0.4
 
 # From a mask of the pool's rows that may be read, one such row for each unit that has any.
 Units = Callable[[NDArray[np.bool_]], Indices]
@@ -39,7 +43,7 @@ def find_layout(
             layout.target,
             privacy_filter,
             stream,
-            counted=everyone,
+            counted=units(_is_filled(pool.targets, layout.target)),
             rows=len(everyone),
             most_share=0.9 if is_all else CLASSES_SHARE,
             classify=data.task is not None or data.positive is not None,
@@ -61,6 +65,12 @@ def find_layout(
         )
         layout = layout.model_copy(update={"columns": kinds})
     return layout
+
+
+def _is_filled(raw: "RawTable", name: str) -> NDArray[np.bool_]:
+    """Which cells are not empty. A mark may yet turn out to be a class."""
+    filled: NDArray[np.bool_] = raw.cell_kinds(name).astype(bool)
+    return filled if filled.all() else raw.column(name, "text").notna().to_numpy()
 
 
 def exact_layout(pool: Pool) -> Layout:

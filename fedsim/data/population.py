@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.settings import Task
+from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column, Kind, Schema
 from fedsim.settings import Settings
 
@@ -90,6 +91,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self.targets)
 
+    @property
+    def frame(self) -> "pd.DataFrame":
+        """The features, which must be a table."""
+        assert not isinstance(self.features, np.ndarray)
+        return self.features
+
     def take(self, rows: Indices) -> "Rows":
         if isinstance(self.features, np.ndarray):
             features: Features = self.features[rows]
@@ -116,12 +123,16 @@ class Rows:
             owners = owners[first]
         return np.bincount(owners, minlength=sites)
 
-    def one_a_unit(self, unit: str) -> Indices:
-        """The places of the rows that stand for their record, person or site: each one's first."""
+    def one_a_unit(self, unit: str, stream: SecretStream | None = None) -> Indices:
+        """The places of the rows that stand for their record, person or site.
+
+        Each is drawn from the unit's own rows by the `stream`, or else is its first.
+        """
         owners = {"person": self.persons, "site": self.sites}.get(unit)
         if owners is None:
             return np.arange(len(self))
-        return np.sort(np.unique(owners, return_index=True)[1])
+        order = np.argsort(stream.words(len(self))) if stream else np.arange(len(self))
+        return np.sort(order[np.unique(owners[order], return_index=True)[1]])
 
     def table(self, layout: Layout) -> "pd.DataFrame":
         """The table that queries run on: the feature columns, and the target by its name."""
@@ -135,7 +146,7 @@ class Rows:
             table = pd.DataFrame(index=range(len(self)))
         target = pd.Series(self.targets, name=layout.target)
         if layout.classes:
-            classes = pd.Categorical.from_codes(self.targets, pd.Index(layout.classes))
+            classes = pd.Categorical.from_codes(self.targets.clip(-1), pd.Index(layout.classes))
             target = pd.Series(classes, name=layout.target)
         return pd.concat([table, target], axis=1)
 

@@ -9,7 +9,7 @@ from fedsim.dp.discovery.kinds import MOST_STRAYS
 from fedsim.dp.discovery.labels import MOST_NUMBERS_AS_CLASSES, is_pair
 from fedsim.errors import InputError
 
-MADE_UP = 20  # a sample of up to this many rows was written to serve as one
+MADE_UP = 20  # a sample of up to this many rows was written to show the kinds
 MARGIN = 10  # rows, by which a larger one must be clear of any other reading
 
 
@@ -19,7 +19,7 @@ def layout_of_sample(pool: Pool) -> Layout:
     People point at real rows too, and what a sample shows is public and costs nothing.
     """
     layout = exact_layout(pool)
-    if len(pool) > MADE_UP and "classes" in pool.doubts:
+    if "classes" in pool.doubts:
         _check_classes(pool, layout)
     if len(pool) > MADE_UP and "kinds" in pool.doubts:
         _check_kinds(pool, layout)
@@ -32,7 +32,7 @@ def _check_classes(pool: Pool, layout: Layout) -> None:
     if layout.classes:
         is_clear = is_pair(layout.classes) or rows.min() >= MARGIN
     else:
-        is_clear = len(rows) > MOST_NUMBERS_AS_CLASSES + MARGIN
+        is_clear = len(pool) <= MADE_UP or len(rows) > MOST_NUMBERS_AS_CLASSES + MARGIN
     if not is_clear:
         raise InputError(
             f"What {layout.target!r} can be hangs on a few rows of the sample, and a deployment "

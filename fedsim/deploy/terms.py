@@ -9,6 +9,7 @@ from typing import Self
 from pydantic import Field
 
 from fedsim.data.loading import deal_rows
+from fedsim.data.pool import Doubt
 from fedsim.data.population import Layout
 from fedsim.data.samples import layout_of_sample
 from fedsim.data.settings import DataSettings
@@ -28,6 +29,8 @@ class DataTerms(Settings):
     data: DataSettings
     layout: Layout
     seed: int = Field(ge=0, lt=2**63)  # of the split of persons, which all sites must share
+    # What a rehearsal found of the layout under noise, which each of its runs pays for.
+    discovered: tuple[Doubt, ...] = ()
 
     @classmethod
     def of(cls, scenario: Scenario, layout: Layout | None = None) -> Self:

@@ -18,6 +18,8 @@ from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import BudgetExceededError
 
+# Whatever delta is, a table of a million rows then has one row's own value named once in 2,000.
+MOST_THRESHOLD_DELTA = 5e-10
 _ROUNDING = 1e-9  # held back, so that rounding in the shares cannot overspend
 
 

@@ -16,6 +16,7 @@ from fedsim.federation.channel import Channel
 from fedsim.federation.progress import Progress
 from fedsim.federation.result import NoisedScore
 from fedsim.federation.site_sums import SiteSum
+from fedsim.plan.costs import LAYOUT_SHARE
 from fedsim.plan.plan import Plan
 
 
@@ -33,6 +34,8 @@ def agree_on_encoder(plan: Plan, channel: Channel) -> Encoder:
     noise = {site: plan.discovery_noise(site) for site in sites}
     total = SiteSum(channel, SCALES, noise, first=0, stream_for=lambda _: SecretStream())
     counts = NoisyCounts(total, PrivacyFilter(rho=0.5), sites=len(sites))
+    if plan.census.discovered:
+        counts.filter.pay([LAYOUT_SHARE])
     try:
         rows = plan.census.units(sites, unit=plan.scenario.privacy.unit)
         return find_encoder(layout, counts, rows=rows)

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
-import numpy as np
-
 from fedsim.data.dealing import Dealing
 from fedsim.data.encoding import undeclared_columns
 from fedsim.data.pool import Doubt
-from fedsim.data.population import Indices, Layout, Population
+from fedsim.data.population import Layout, Population
 from fedsim.errors import InputError
 from fedsim.plan.scenario import Privacy
 from fedsim.settings import Settings
@@ -56,13 +54,3 @@ class Census(Settings):
     def units(self, sites: Sequence[int], *, unit: str) -> int:
         """How many units of privacy these sites train on."""
         return len(sites) if unit == "site" else sum(self.rows[site] for site in sites)
-
-
-def check_sites_per_person(persons: Indices, sites: Indices, *, most_sites: int) -> None:
-    count = sites.max(initial=0) + 1
-    found = int(np.bincount(np.unique(persons * count + sites) // count).max(initial=0))
-    if found > most_sites:
-        raise InputError(
-            f"max_sites_per_person is {most_sites}, but someone has rows at {found} sites. "
-            "Raise it."
-        )

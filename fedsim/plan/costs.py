@@ -7,6 +7,7 @@ from typing import Literal
 
 from fedsim.dp import accounting
 from fedsim.dp.events import ApproximateDP, Event, Gaussian, merge, sized_for
+from fedsim.dp.privacy_filter import MOST_THRESHOLD_DELTA
 from fedsim.plan.scenario import Privacy
 
 # Held-out rows are disjoint from training rows, so their score adds nothing to a site's epsilon
@@ -15,6 +16,8 @@ SCORE_SHARE = 0.5
 # Of delta: the chance that discovery names a value which only one unit holds. Unlike the rest of
 # delta that would be a plain leak, so it is kept far below one in a million rows.
 THRESHOLD_SHARE = 1e-5
+# Of discovery's allowance: what a rehearsal spends on kinds and classes before its sites start.
+LAYOUT_SHARE = 0.4
 
 
 # What column discovery may use: nothing, noisy sums, or thresholds on the values present too.
@@ -112,7 +115,9 @@ def calibrate_costs(
         () if discovery == "none" else (unsampled(privacy.preprocessing_share),)
     )
     if discovery == "thresholds" and epsilon < math.inf:
-        found += (ApproximateDP(epsilon=0, delta=THRESHOLD_SHARE * delta),)
+        found += (
+            ApproximateDP(epsilon=0, delta=min(THRESHOLD_SHARE * delta, MOST_THRESHOLD_DELTA)),
+        )
     score = unsampled(SCORE_SHARE)
     noises = [given] * len(distinct)
     if target is not None and target < math.inf:

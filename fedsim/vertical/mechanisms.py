@@ -21,7 +21,7 @@ from fedsim.dp.events import ApproximateDP, Event, Gaussian, PureDP
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.response import randomised_response
 from fedsim.dp.noise import Integers
-from fedsim.dp.privacy_filter import PrivacyFilter
+from fedsim.dp.privacy_filter import MOST_THRESHOLD_DELTA, PrivacyFilter
 from fedsim.dp.queries.noisy_sum import add_noise
 from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
@@ -85,7 +85,7 @@ class Terms(Settings):
         """Together (epsilon, delta): the noise, and the thresholds for naming values."""
         if not self.private:
             return (Gaussian(noise_multiplier=0, neighbours="replace"),)
-        naming = self.delta * THRESHOLD_SHARE
+        naming = min(self.delta * THRESHOLD_SHARE, MOST_THRESHOLD_DELTA)
         noise = gaussian_noise_for(epsilon=self.epsilon, delta=self.delta - naming)
         return (
             Gaussian(noise_multiplier=noise, neighbours="replace"),

@@ -12,8 +12,7 @@ import numpy as np
 
 from fedsim.data.dealing import Dealing
 from fedsim.data.loading import by_site_name, deal_rows
-from fedsim.data.population import Population, Rows
-from fedsim.data.samples import layout_of_sample
+from fedsim.data.population import Population
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
 from fedsim.deploy.address import LOOPBACK, free_port
@@ -23,14 +22,18 @@ from fedsim.deploy.processes import Processes
 from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.terms import DataTerms
+from fedsim.dp.privacy_filter import PrivacyFilter
+from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
 from fedsim.plan.census import Census
+from fedsim.plan.costs import LAYOUT_SHARE
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import planned_epsilon
 from fedsim.workflows.deployment import deployable
 from fedsim.workflows.preflight import preflight
+from fedsim.workflows.preparation import allowance_of, before_discovery, discover_layout
 
 MOST_SITES = 32  # each takes half a gigabyte
 PERSON = "person number"
@@ -51,24 +54,29 @@ def cast(
 ) -> Cast:
     """Sets a federation up under `folder`. Each site's policy and budget allow just these runs."""
     dealing = deal_rows(scenario.data, scenario.partition, Shuffle.fresh(scenario.seed))
-    population = dealing.population(layout_of_sample(dealing.pool))
-    names = population.site_names
+    names = dealing.site_names
     if len(names) > MOST_SITES:
         raise InputError(
             f"The scenario has {len(names):,} sites, and a rehearsal starts at most {MOST_SITES}. "
             "Give it fewer, as with --set partition.sites=5."
         )
-    plan = make_plan(deployable(scenario), Census.of(population, scenario.privacy), deployed=True)
+    # The rows may be real, so what they must tell of the layout is paid for, as in a simulation.
+    census, shared = Census.of(dealing, scenario.privacy), deployable(scenario)
+    whole = allowance_of(make_plan(before_discovery(shared), census, deployed=True))
+    allowance = PrivacyFilter(rho=whole.rho * LAYOUT_SHARE)
+    layout = discover_layout(dealing, scenario.privacy.unit, allowance, SecretStream())
+    plan = make_plan(shared, census.with_layout(layout), deployed=True)
+    population = dealing.population(layout)
     preflight(plan)
-    data, layout = scenario.data, population.layout
+    data = scenario.data
     if len(data.files) > 1 and scenario.partition is None and data.site_column is None:
         tables = list(by_site_name(data.files).values())
     else:
         layout = layout.model_copy(update={"names": None})
         data = _data_for_copies(data, population, _held_out_share(data, dealing))
         scenario = scenario.model_copy(update={"data": data, "partition": None})
-        tables = [_copy(population, site, folder) for site in range(len(names))]
-    terms = DataTerms.of(scenario, layout)
+        tables = _copies(dealing, population, folder)
+    terms = DataTerms.of(scenario, layout).model_copy(update={"discovered": census.discovered})
     sites = [
         SiteFolder.create(
             folder / f"site{site}",
@@ -181,24 +189,23 @@ def _held_out_share(data: DataSettings, dealing: Dealing) -> float:
     return data.test_fraction if pool.test_rows is None else pool.test_rows / len(pool)
 
 
-def _copy(population: Population, site: int, folder: Path) -> Path:
-    import pandas as pd
-
-    layout = population.layout
-    parts: list[Rows] = [rows.of_sites([site]) for rows in (population.train, population.test)]
-    if not layout.feature_columns:
-        path = folder / f"site{site}.npz"
-        targets = np.concatenate([rows.targets for rows in parts])
-        np.savez(
-            path,
-            features=np.concatenate([rows.features for rows in parts]),
-            targets=np.array(layout.classes)[targets] if layout.classes else targets,
-        )
-        return path
-    tables = [
-        rows.table(layout).assign(**{} if rows.persons is None else {PERSON: rows.persons})
-        for rows in parts
-    ]
-    path = folder / f"site{site}.parquet"
-    pd.concat(tables, ignore_index=True).to_parquet(path, index=False)
-    return path
+def _copies(dealing: Dealing, population: Population, folder: Path) -> list[Path]:
+    """A file for each site. A table keeps its rows that have no target, since they are counted."""
+    layout, paths = population.layout, []
+    everything = dealing.table(layout) if layout.feature_columns else None
+    for site in range(len(population.site_names)):
+        if everything is None:
+            parts = [rows.of_sites([site]) for rows in (population.train, population.test)]
+            targets = np.concatenate([rows.targets for rows in parts])
+            paths.append(folder / f"site{site}.npz")
+            np.savez(
+                paths[-1],
+                features=np.concatenate([rows.features for rows in parts]),
+                targets=np.array(layout.classes)[targets] if layout.classes else targets,
+            )
+        else:
+            rows = everything.of_sites([site])
+            persons = {} if rows.persons is None else {PERSON: rows.persons}
+            paths.append(folder / f"site{site}.parquet")
+            rows.frame.assign(**persons).to_parquet(paths[-1], index=False)
+    return paths

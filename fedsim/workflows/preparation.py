@@ -16,7 +16,7 @@ from fedsim.data.encoding import Encoder, find_encoder, undeclared_columns, unme
 from fedsim.data.format_1 import as_in_format_1
 from fedsim.data.loading import deal_rows
 from fedsim.data.pool import Pool
-from fedsim.data.population import Indices, Population
+from fedsim.data.population import Indices, Layout, Population
 from fedsim.data.shuffling import Shuffle
 from fedsim.dp.budget import Budget
 from fedsim.dp.discovery import TableCounts
@@ -108,12 +108,11 @@ def prepare(
         census = census.with_layout(kept.encoder.layout)
     if kept or not census.discovered:
         plan = plan_for(scenario, census)
-        allowance = _allowance(plan)
+        allowance = allowance_of(plan)
     else:
-        unweighted = scenario.training.model_copy(update={"class_weights": {}})
-        booked = plan_for(scenario.model_copy(update={"training": unweighted}), census)
-        allowance, units = _allowance(booked), partial(_units, rows, scenario.privacy.unit)
-        layout = find_layout(rows.pool, allowance, stream, units=units)
+        booked = plan_for(before_discovery(scenario), census)
+        allowance = allowance_of(booked)
+        layout = discover_layout(rows, scenario.privacy.unit, allowance, stream)
         plan = plan_for(scenario, census.with_layout(layout))
         assert [site.costs for site in plan.sites] == [site.costs for site in booked.sites]
     preflight(plan)
@@ -152,17 +151,30 @@ def _may_threshold(scenario: Scenario) -> bool:
     return path is None or not Path(path).exists() or Budget.open(path).rule != "zcdp"
 
 
-def _allowance(plan: Plan) -> PrivacyFilter:
+def allowance_of(plan: Plan) -> PrivacyFilter:
     """For one sum over all sites, in which each unit counts once. The strictest site sets it."""
     booked = {plan.sites[site].costs.discovery for site in plan.surveyed} or {()}
     filters = (PrivacyFilter.of(plan.exposure.of_person(events)) for events in booked)
     return min(filters, key=lambda each: each.rho)
 
 
-def _units(dealing: Dealing, unit: str, readable: NDArray[np.bool_]) -> Indices:
-    rows = dealing.train.take(np.flatnonzero(readable[dealing.train.targets]))
-    places: Indices = rows.targets[rows.one_a_unit(unit)]
-    return places
+def before_discovery(scenario: Scenario) -> Scenario:
+    """The scenario less what names a class. It plans the same events."""
+    unweighted = scenario.training.model_copy(update={"class_weights": {}})
+    return scenario.model_copy(update={"training": unweighted})
+
+
+def discover_layout(
+    dealing: Dealing, unit: str, allowance: PrivacyFilter, stream: SecretStream
+) -> Layout:
+    """From one training row of each unit."""
+
+    def units(readable: NDArray[np.bool_]) -> Indices:
+        rows = dealing.train.take(np.flatnonzero(readable[dealing.train.targets]))
+        places: Indices = rows.targets[rows.one_a_unit(unit, stream)]
+        return places
+
+    return find_layout(dealing.pool, allowance, stream, units=units)
 
 
 def _encoder(
@@ -172,7 +184,7 @@ def _encoder(
     if not undeclared_columns(layout):
         return unmeasured_encoder(layout)
     if unit != "record":
-        rows = rows.take(rows.one_a_unit(unit))
+        rows = rows.take(rows.one_a_unit(unit, stream))
     counts = TableCounts(rows.table(layout), allowance, stream)
     return find_encoder(layout, counts, rows=plan.census.units(plan.census.trainers, unit=unit))
 

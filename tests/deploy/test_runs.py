@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from torch import nn
 
@@ -286,3 +287,20 @@ def test_a_run_may_use_fewer_columns_but_not_read_them_otherwise(federate):
     ]:
         with pytest.raises(InputError, match=complaint):
             local.run(overrides=overrides)
+
+
+def test_a_rehearsal_finds_its_layout_under_noise_and_counts_blank_rows(federate, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(60, 9, 1500), "ill": rng.choice(["no", "yes"], 1500)})
+    table.loc[:11, "ill"], table.loc[12:18, "ill"] = "withdrew", None
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    data = {
+        "files": [tmp_path / "rows.csv"],
+        "target": "ill",
+        "columns": {"*": {"bounds": [0, 99]}},
+    }
+    settings = {"data": data, "partition": {"sites": 3}, "rounds": 1, "privacy": {"epsilon": 0.7}}
+    result = federate(load_scenario(settings)).run()
+    assert result.classes == ("no", "yes")
+    assert [site.rows for site in result.privacy.sites] == [400] * 3
+    assert result.privacy.stages[0].purpose == "preprocessing"

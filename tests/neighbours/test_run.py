@@ -143,3 +143,10 @@ def test_a_starter_scenario_declares_nothing_that_it_read(tmp_path, monkeypatch)
         "site_column": "site",
         "columns": {},
     }
+
+
+def test_a_persons_label_is_found_on_whichever_of_their_rows_has_it(read):
+    table = patients(3000, who=np.arange(3000) // 3)
+    table.loc[table.id % 3 < 2, "y"] = None
+    study = read(table, overrides={"data.person_column": "who"})
+    assert study.plan.census.layout.classes == ("no", "yes")

@@ -40,7 +40,10 @@ class RemoteSites:
         counts = [reply.counts or (0, 0) for reply in replies]
         rows, held_out_rows = zip(*counts, strict=True)
         names = self.federation.names
-        return Census(names=names, rows=rows, held_out_rows=held_out_rows, layout=layout)
+        found = self.federation.terms.discovered
+        return Census(
+            names=names, rows=rows, held_out_rows=held_out_rows, layout=layout, discovered=found
+        )
 
     def propose(self, proposal: Proposal) -> None:
         """Returns if every site would take part. None has spent anything yet."""

@@ -7,8 +7,9 @@ from functools import partial
 from pydantic import ValidationError
 
 from fedsim.deploy.envelopes import MAX_PROPOSAL, MAX_REASON, Reply, Request, open_request, pack
+from fedsim.deploy.files import read_json
 from fedsim.deploy.keys import public_text
-from fedsim.deploy.proposal import Proposal, digest_of
+from fedsim.deploy.proposal import FILE_NAME, Proposal, digest_of
 from fedsim.deploy.site.consent import Consent
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.holdings import Holdings
@@ -90,8 +91,11 @@ class Site:
         except ValidationError:
             raise ProtocolError("The proposal is malformed, or from another version.") from None
         holdings = self._holdings
-        if proposal.format == 1 and (self._runs / proposal.run).exists():
-            holdings = self._read(key=None)  # its ledger is bound to that reading, or refuses it
+        if proposal.format == 1 and (agreed := self._runs / proposal.run / FILE_NAME).exists():
+            # That reading has other counts, which only the run that already knows them may test.
+            if read_json(Proposal, agreed) != proposal:
+                raise ProtocolError("The site began a run with this id under another plan.")
+            holdings = self._read(key=None)
         return SiteRun(
             proposal,
             consent=replace(self._consent, counts=holdings.counts),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MOST_STRAYS = 0.1  # the share of words that a column of numbers or dates may hold
 FALSE_ALARM = 1e-4  # that noise alone makes any column of a table text or dates
+_FIRST_LOOK = 0.6  # of the most that may be spent
 _CLARITY = 100  # the rows over the noise at which more precision is not worth its price
 
 
@@ -44,13 +45,18 @@ def find_kinds(
             [np.bincount(raw.cell_kinds(name)[counted], minlength=4) for name in doubtful]
         )
         wanted = len(doubtful) * privacy_filter.share_for(rows / _CLARITY)
-        answer = privacy_filter.perturb(
-            exact[:, [NUMBER, DATE, TEXT]], share=min(wanted, most_share), stream=stream
-        )
-        for name, cells in zip(doubtful, answer.values.tolist(), strict=True):
-            kinds[name] = _likeliest(
-                *cells, deviation=answer.deviation, rows=rows, columns=len(doubtful)
-            )
+        exact, share = exact[:, [NUMBER, DATE, TEXT]], min(wanted, most_share * _FIRST_LOOK)
+        answer = privacy_filter.perturb(exact, share=share, stream=stream)
+        counts, noise = answer.values, np.full(len(doubtful), answer.deviation)
+        # The few columns with no clear leader get a second look, which is sharper for being theirs.
+        lead = np.diff(np.sort(counts, axis=1)[:, 1:], axis=1)[:, 0]
+        if share < wanted and (unclear := lead < 6 * answer.deviation).any():
+            again = privacy_filter.perturb(exact[unclear], share=most_share - share, stream=stream)
+            weight = answer.deviation**2 / (answer.deviation**2 + again.deviation**2)
+            counts[unclear] += weight * (again.values - counts[unclear])
+            noise[unclear] *= math.sqrt(1 - weight)
+        for name, cells, deviation in zip(doubtful, counts.tolist(), noise.tolist(), strict=True):
+            kinds[name] = _likeliest(*cells, deviation=deviation, rows=rows, columns=len(doubtful))
     return {name: kind for name, kind in kinds.items() if kind}
 
 

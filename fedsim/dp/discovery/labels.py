@@ -27,16 +27,17 @@ OTHER = "(other)"
 """The one class of all labels that too few rows hold for them to be named."""
 
 MOST_NUMBERS_AS_CLASSES = 20
-PAIRS = tuple(
-    tuple(pair.split("/"))
-    for pair in (
-        "0/1", "1/2", "-1/1", "no/yes", "n/y", "false/true", "f/t", "negative/positive", "neg/pos",
-        "-/+", "absent/present", "alive/dead", "alive/died", "survived/died", "living/deceased",
-        "benign/malignant", "b/m", "control/case", "normal/abnormal", "good/bad", "fail/pass",
-        "failure/success", "ham/spam", "legitimate/fraud", "female/male", "f/m", "nein/ja",
-        "nee/ja", "non/oui", "no/sí", "no/si", "não/sim",
-    )
-)  # fmt: skip
+# Either label of these names the other. Those that follow them have other partners too, such as
+# "normal" and "pneumonia", so both of their labels must be seen.
+_FIRM = (
+    "0/1 1/2 -1/1 no/yes n/y false/true negative/positive neg/pos -/+ absent/present "
+    "benign/malignant female/male nein/ja nee/ja non/oui não/sim"
+)
+_LOOSE = (
+    "f/t f/m b/m no/sí no/si alive/dead alive/died alive/deceased survived/died living/deceased "
+    "control/case normal/abnormal good/bad fail/pass failure/success ham/spam legitimate/fraud"
+)
+PAIRS = tuple(tuple(pair.split("/")) for pair in f"{_FIRM} {_LOOSE}".split())
 _CASINGS = (str.lower, str.title, str.upper)
 _WORD_PAIRS = tuple(
     dict.fromkeys((case(one), case(other)) for case in _CASINGS for one, other in PAIRS[3:])
@@ -48,6 +49,7 @@ _NUMBER, _WORD, _ANSWER = "<number>", "<word>", "<answer>"
 # In deviations: noise alone passes the first among all candidates, or the second in one cell,
 # about once in 3,000 runs.
 _CERTAIN, _LIKELY = 4.7, 3.4
+_FAINT = 2.5  # enough for a cell that other counts point to
 _CLARITY = 500  # the rows over the noise at which more precision is not worth its price
 
 
@@ -149,6 +151,8 @@ class _Candidates:
         # A gap counts only where it can be told from a label of the usual size.
         level = counts[start : start + length].mean()
         least = level / 2 if level > 6 * self.deviation else -math.inf
+        if length < 10:
+            least = max(least, _FAINT * self.deviation)
         return [whole for whole in self.wholes[start:][:length] if self.counts[whole] > least]
 
     @property
@@ -172,7 +176,22 @@ class _Candidates:
         alone = {*map(label_key, others)} <= {*map(label_key, pair)}
         alone &= not self.is_numeric or not self.hides_wholes(pair)
         stands_out = self.rows_of(pair) > _CERTAIN * math.sqrt(2) * self.deviation
-        return pair if alone and (stands_out or any(map(self.shows, pair))) else None
+        if not (alone and (stands_out or any(map(self.shows, pair)))):
+            return None
+        rare, common = sorted(pair, key=self.counts.__getitem__)
+        is_firm = "/".join(pair).lower() in _FIRM.split()
+        return pair if is_firm or self.counts[rare] > _FAINT * self.deviation else (common, OTHER)
+
+    def fades(self, found: Iterable[str]) -> bool:
+        """Whether these small numbers thin out into the noise, as counts do, with more beyond."""
+        places = sorted(self.wholes.index(each) for each in found if each in self.wholes)
+        if len(places) < 3 or not self.deviation:
+            return False
+        counts = [self.counts[self.wholes[place]] for place in places]
+        faint = min(max(counts) / 2, 2 * _CERTAIN * self.deviation)
+        beyond = [*self.wholes[1 : places[0]][-2:], *self.wholes[places[-1] + 1 :][:3]]
+        has_more = self.rows_of(beyond) > _LIKELY * math.sqrt(len(beyond)) * self.deviation
+        return has_more or (len(places) > 3 and min(counts[0], counts[-1]) < faint)
 
     def hides_wholes(self, found: Iterable[str]) -> bool:
         """Whether the small numbers that do not show hold many rows between them."""
@@ -248,6 +267,7 @@ def _among_numbers(
     has_others = rest > _LIKELY * math.sqrt(1 + len(further)) * seen.deviation + 0.5
     has_others |= seen.hides_wholes(found)
     if classify:
+        has_others |= seen.fades(found)
         return (*found, OTHER) if found and (has_others or len(found) == 1) else tuple(found)
     few_whole = len(found) <= MOST_NUMBERS_AS_CLASSES and all(float(v) % 1 == 0 for v in found)
     run = seen.run
@@ -256,6 +276,6 @@ def _among_numbers(
     are_indices = (
         are_indices and min(first, last) > max(first, last) / 2 and int(run[-1]) <= len(run)
     )
-    if has_others or not (few_whole or len(found) <= 2 or are_indices):
+    if has_others or not (are_indices or len(found) <= 2 or (few_whole and not seen.fades(found))):
         return None
     return (*found, OTHER) if len(found) == 1 else tuple(found)

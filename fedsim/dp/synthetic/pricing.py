@@ -16,6 +16,7 @@ from fedsim.dp.events import (
     sized_for,
 )
 from fedsim.dp.mechanisms.release import checked_budget
+from fedsim.dp.privacy_filter import MOST_THRESHOLD_DELTA
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.dp.synthetic.generator import Privacy
 from fedsim.dp.synthetic.settings import Method, Neural
@@ -67,7 +68,7 @@ def price(settings: Method, *, epsilon: float, delta: float, thresholds: bool) -
             f"epsilon must be from {_EPSILONS[0]:g} to {_EPSILONS[1]:g}, or inf for no privacy, "
             f"not {epsilon!r}."
         )
-    threshold_delta = delta / 2 if thresholds else 0.0
+    threshold_delta = min(delta / 2, MOST_THRESHOLD_DELTA) if thresholds else 0.0
     rho = accounting.zcdp_for(epsilon=epsilon, delta=delta - threshold_delta)
     if not isinstance(settings, Neural):
         return Price(rho=rho, delta=delta, threshold_delta=threshold_delta)

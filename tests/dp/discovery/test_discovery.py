@@ -179,3 +179,18 @@ def test_shares_make_up_the_booked_gaussian_and_never_more():
     with pytest.raises(BudgetExceededError):
         privacy_filter.pay([0.3, 0.21])
     assert privacy_filter.left == 0.5
+
+
+@pytest.mark.parametrize("rows", [400, 800, 2400])
+def test_counts_that_fade_into_the_noise_are_a_regression(rows):
+    assert classes_of(np.random.default_rng(0).geometric(0.25, rows)) == {None}
+
+
+@pytest.mark.parametrize("labels", [("normal", "pneumonia"), ("control", "autism")])
+def test_a_label_with_many_partners_invents_none(labels):
+    for classes in classes_of([labels[0]] * 140 + [labels[1]] * 20, noise=4):
+        assert classes <= {*labels, OTHER}
+
+
+def test_a_gap_between_two_codes_is_no_class():
+    assert classes_of([2, 4] * 80, noise=4) == {frozenset({"2", "4"})}
