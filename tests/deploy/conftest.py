@@ -45,6 +45,7 @@ def write_study(folder, *, sites=4, rows=300, **overrides):
         "ward": {"categories": ["A", "B"]},
     }
     data = {"files": files, "target": "ill", "ignore": ["patient"], "columns": columns}
+    data |= {} if "data.target" in overrides else {"classes": ["no", "yes"]}
     return load_scenario({"rounds": 4, "data": data, "privacy": {"epsilon": 2.0}}, overrides)
 
 

@@ -24,7 +24,6 @@ from fedsim.plan.scenario import Scenario
 from fedsim.workflows.preparation import prepare
 from fedsim.workflows.study import execute
 
-CLASSES = {"data.classes": ["no", "yes"]}
 PERSONS = {"data.person_column": "patient", "data.ignore": None, "privacy.unit": "person"}
 
 
@@ -50,7 +49,7 @@ class Killed(BaseException):
     ids="+".join,
 )
 def test_a_study_runs_unchanged_at_the_cost_that_the_simulation_states(federate, overrides):
-    task = {"data.task": "regression"} if "data.target" in overrides else CLASSES
+    task = {"data.task": "regression"} if "data.target" in overrides else {}
     local = federate(**task, **overrides)
     deployed = local.run()
     scenario = load_scenario(local.cast.scenario, {"engine.name": "local"})
@@ -81,7 +80,7 @@ def test_a_deployments_noised_score_is_that_of_its_held_out_rows(federate):
 def test_the_model_is_the_simulations_but_for_the_noise(federate):
     settings = {"privacy.noise_multiplier": 0.02, "training.sampling_rate": 1.0, "rounds": 3}
     settings |= {"training.learning_rate": 0.5, "training.local_steps": 4, "privacy.clip_norm": 1.0}
-    local = federate(**settings, **CLASSES, **{"data.test_fraction": 0})
+    local = federate(**settings, **{"data.test_fraction": 0})
     deployed = local.run()
     simulated = execute(
         prepare(load_scenario(local.cast.scenario, {"engine.name": "local"})), save=False

@@ -90,7 +90,7 @@ def test_a_fit_replayed_on_a_neighbour_moves_no_further_than_is_booked(spy):
 def test_a_label_holders_person_moves_the_fit_or_their_own_signal_never_both(spy, classify, person):
     fitted = np.arange(ROWS) % 2 == 0
 
-    def signal(value, target):
+    def signal(value, target, seed=0):
         table = table_with([0, 0, 0, "x"])
         table.loc[person] = [value, value, value, "y", person]
         targets = (np.arange(ROWS) % 3 == 0).astype(float)
@@ -99,7 +99,7 @@ def test_a_label_holders_person_moves_the_fit_or_their_own_signal_never_both(spy
             targets[[2, 4]] = 1e9, -1e9
         targets[person] = target
         holder = party("holder", table, targets)
-        stream = SecretStream.from_seed(0)
+        stream = SecretStream.from_seed(seed)
         return lambda: make_signal(holder, fitted=fitted, told=~fitted, terms=TERMS, stream=stream)
 
     (layout, told), one = spy(signal(1e9, 1 if classify else 1e9))
@@ -109,7 +109,13 @@ def test_a_label_holders_person_moves_the_fit_or_their_own_signal_never_both(spy
     assert bool(layout.classes) == classify
     if person:
         assert shift == 0
-        assert np.flatnonzero(told != again).tolist() == [0]
+        # Randomising gives both values the same level now and then.
+        moved = {*np.flatnonzero(told != again)}
+        for seed in range(1, 4):
+            (_, told), one = spy(signal(1e9, 1 if classify else 1e9, seed))
+            (_, again), _ = spy(signal(-1e9, 0 if classify else -1e9, seed), one)
+            moved |= {*np.flatnonzero(told != again)}
+        assert moved == {0}
     else:
         assert 0.3 < shift <= 1
         assert (told == again).all()

@@ -188,9 +188,12 @@ class _Candidates:
         if len(places) < 3 or not self.deviation:
             return False
         counts = [self.counts[self.wholes[place]] for place in places]
-        faint = min(max(counts) / 2, 2 * _CERTAIN * self.deviation)
-        beyond = [*self.wholes[1 : places[0]][-2:], *self.wholes[places[-1] + 1 :][:3]]
-        has_more = self.rows_of(beyond) > _LIKELY * math.sqrt(len(beyond)) * self.deviation
+        faint = min(0.6 * max(counts), 2 * _CERTAIN * self.deviation)
+        ends = (self.wholes[1 : places[0]][-3:], self.wholes[places[-1] + 1 :][:4])
+        has_more = any(
+            self.rows_of(beyond) > _LIKELY * math.sqrt(len(beyond)) * self.deviation
+            for beyond in ends
+        )
         return has_more or (len(places) > 3 and min(counts[0], counts[-1]) < faint)
 
     def hides_wholes(self, found: Iterable[str]) -> bool:
