@@ -7,7 +7,17 @@ from pydantic import ValidationError
 
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import Guard, field_of, stage_of
-from fedsim.clients.messages import CONFIG, MASKING, MEASUREMENTS, SCALES, SCORE, TRAIN, number_of
+from fedsim.clients.messages import (
+    CONFIG,
+    MASKING,
+    MEASUREMENTS,
+    ROW_SUM,
+    SCALES,
+    SCORE,
+    TRAIN,
+    number_of,
+    row_sum_of,
+)
 from fedsim.dp.discovery.counts import CELLS_A_CALL
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.errors import ProtocolError
@@ -70,6 +80,8 @@ class PlanGuard(SumGuard):
             planned = 1 <= number <= plan.rounds and site in self._eligible(number)
         elif purpose == SCALES:
             planned = plan.deployed and site in plan.surveyed
+        elif purpose == ROW_SUM:
+            planned = site in plan.summed and number < len(plan.sites[site].costs.row_sums)
         else:
             planned = (purpose, number) == (SCORE, 0) and plan.scenario.privacy.unit != "site"
         if not planned:
@@ -81,6 +93,8 @@ class PlanGuard(SumGuard):
         super().admit(message, terms)
         if purpose == SCALES and stage_of(message) in (None, "input"):
             self._check_counts(message)
+        if purpose == ROW_SUM and stage_of(message) in (None, "input"):
+            row_sum_of(message)
 
     def allowance(self, site: int) -> PrivacyFilter:
         """What the site has left for column discovery, in which a multiplier of 1 takes it all."""

@@ -9,16 +9,18 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from numpy.typing import NDArray
 from pydantic import ConfigDict, TypeAdapter
 
+from fedsim.calibrated.row_sums import FUNCTIONS, Block, RowSum
 from fedsim.dp.queries import Measurement
 from fedsim.errors import ProtocolError
 
 # Message types.
 TRAIN = "train"
 SCALES = "query.scales"
+ROW_SUM = "query.rows"
 SCORE = "query.score"
 MONITOR = "query.monitor"
 MEASURE = "query.measure"
@@ -30,6 +32,8 @@ METRICS = "metrics"
 MASKING = "fedsim.masking"
 SURVIVORS = "fedsim.survivors"
 ENCODER = "fedsim.encoder"
+BASIS = "fedsim.basis"
+PUBLIC = "fedsim.public"
 CONTROL = "control"
 
 # Keys within records.
@@ -40,6 +44,7 @@ LEARNING_RATES = ("lr", "learning-rate", "learning_rate")  # Flower's examples u
 COUNTED_ROUND = "counted-round"
 CLIP_NORM = "clip-norm"
 
+MOST_SUM_VALUES = 1 << 20
 
 MEASUREMENTS = TypeAdapter(tuple[Measurement, ...], config=ConfigDict(defer_build=True))
 
@@ -75,6 +80,53 @@ def learning_rate_of(message: Message) -> float | None:
     if len(rates) > 1 or not isinstance(rates[0], int | float) or not 1e-20 <= rates[0] <= 1e6:
         raise ProtocolError("The learning rate, 'lr', must be one number from 1e-20 to 1e6.")
     return float(rates[0])
+
+
+def vector_of(message: Message, record: str, *, size: int) -> NDArray[np.float32]:
+    vector = arrays_of(message.content.get(record)).get(VALUES, np.zeros(0))
+    if vector.shape != (size,) or vector.dtype.kind != "f" or not np.isfinite(vector).all():
+        raise ProtocolError(f"The request's {record} are not {size} finite numbers.")
+    return vector.astype(np.float32)
+
+
+def arrays_of(record: object) -> dict[str, NDArray[Any]]:
+    """Empty for anything but a record of arrays."""
+    return (
+        {name: unpack(each) for name, each in record.items()}
+        if isinstance(record, ArrayRecord)
+        else {}
+    )
+
+
+def row_sum_records(query: RowSum) -> dict[str, ArrayRecord | ConfigRecord]:
+    terms = ConfigRecord({"function": query.function, "sampling-rate": query.sampling_rate})
+    public = {name: np.atleast_1d(each) for name, each in query.public.items()}
+    return {CONFIG: terms, PUBLIC: pack({**public, "blocks": np.array(query.blocks, float)})}
+
+
+def row_sum_of(message: Message) -> RowSum:
+    terms: Any = message.content.get(CONFIG) or {}
+    function, rate = terms.get("function"), terms.get("sampling-rate")
+    public = arrays_of(message.content.get(PUBLIC))
+    blocks = public.pop("blocks", np.zeros(0))
+    if (
+        isinstance(function, str)
+        and function in FUNCTIONS
+        and isinstance(rate, float)
+        and 0 < rate <= 1
+        and all(
+            each.dtype.kind in "if" and np.isfinite(each).all()
+            for each in (blocks, *public.values())
+        )
+        and all(each.ndim == 1 for name, each in public.items() if name != "matrix")
+        and blocks.shape in ((1, 3), (2, 3))
+        and (blocks > 0).all()
+    ):
+        parts = tuple(Block(int(width), bound, share) for width, bound, share in blocks.tolist())
+        query = RowSum(function, parts, public, rate)
+        if query.size <= MOST_SUM_VALUES and all(len(each) <= 1024 for each in public.values()):
+            return query
+    raise ProtocolError("The request's sum is malformed, or too large.")
 
 
 def failure(message: Message, code: Failure, reason: str) -> Message:

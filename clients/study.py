@@ -1,4 +1,4 @@
-"""The sites of a training run. They release column counts, updates and a held-out score."""
+"""The sites of a training run. They release noisy sums, updates and a held-out score."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -64,13 +64,14 @@ class _Answers:
 
     def _prepare(self, encoder: Encoder) -> None:
         # Here rather than at the top, so that a coordinator need not import Opacus.
+        from fedsim.clients.examples import Examples
         from fedsim.clients.training import Training
 
         if encoder.layout != self._plan.census.layout:
             raise ProtocolError("The request's encoder is for other columns than the plan's.")
-        self._encoder = encoder
+        self._encoder, self._examples = encoder, Examples(self._plan, self._sites.train, encoder)
         self._train: Answer = Training(
-            self._plan, self._sites.train, encoder, self._ledger, self._stream
+            self._plan, self._examples, encoder, self._ledger, self._stream
         )
 
     def __call__(self, messages: Sequence[Message]) -> list[Message]:
@@ -84,6 +85,8 @@ class _Answers:
                 self._encoder_text = text
         if purposes == {wire.SCORE}:
             return self._score(messages)
+        if purposes == {wire.ROW_SUM}:
+            return self._row_sums(messages)
         if purposes == {wire.TRAIN}:
             return self._train(messages)
         raise ProtocolError("Requests of different kinds came together.")
@@ -107,6 +110,17 @@ class _Answers:
             noise = self._plan.discovery_noise(site) * self._guard.noise_share(site)
             parts = [(each.query.steps(table)[0], each.noise_multiplier * noise) for each in asked]
             replies.append(noised_reply(message, parts, self._stream(message)))
+        return replies
+
+    def _row_sums(self, messages: Sequence[Message]) -> list[Message]:
+        from fedsim.clients.row_sums import RowSums
+
+        sums, replies = RowSums(self._plan, self._encoder, self._examples, messages[0]), []
+        for message in messages:
+            site = message.metadata.dst_node_id
+            cost = self._plan.sites[site].costs.row_sums[wire.number_of(message)]
+            steps = sums.steps(site, self._stream(message).derive("sample"))
+            replies.append(self._release(message, steps, cost))
         return replies
 
     def _score(self, messages: Sequence[Message]) -> list[Message]:
@@ -151,6 +165,6 @@ class _Answers:
     def _release(self, message: Message, steps: NDArray[np.int64], cost: Gaussian) -> Message:
         site = message.metadata.dst_node_id
         if self._plan.noised:
-            self._ledger.book(site, message.metadata.message_type, 0, (cost,))
+            self._ledger.book(site, message.metadata.message_type, wire.number_of(message), (cost,))
         deviation = self._plan.exposure.noise_multiplier(cost) * self._guard.noise_share(site)
         return noised_reply(message, [(steps, deviation)], self._stream(message))

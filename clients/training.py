@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, Message
+from flwr.app import Message
 from numpy.typing import NDArray
 
 from fedsim.clients import messages as wire
@@ -14,12 +14,11 @@ from fedsim.clients.examples import Examples
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import field_of
 from fedsim.data.encoding import Encoder
-from fedsim.data.population import Rows
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Trainer, get_weights
 from fedsim.dp.sgd.noise import gaussians, round_to_noise_grid
 from fedsim.errors import ProtocolError
-from fedsim.plan.learner import loss_of, module_of
+from fedsim.plan.learner import calibrated_loss, loss_of, module_of
 from fedsim.plan.plan import Plan
 from fedsim.plan.sums import SiteContribution, gradient_unit
 from fedsim.settings import load_object
@@ -31,29 +30,36 @@ class Training:
     def __init__(
         self,
         plan: Plan,
-        rows: Rows,
+        examples: Examples,
         encoder: Encoder,
         ledger: Ledger,
         stream_for: Callable[[Message], SecretStream],
     ) -> None:
         scenario = plan.scenario
         self._plan, self._ledger, self._stream_for = plan, ledger, stream_for
-        self._examples = Examples(plan, rows, encoder)
-        module = module_of(plan, encoder)
-        self._size = get_weights(module).size
+        self._examples, self._module = examples, module_of(plan, encoder)
+        self._size = get_weights(self._module).size
         self._correction = load_object(scenario.training.correction)
-        self._trainer = Trainer(
-            module,
-            loss_of(plan),
-            optimiser=plan.optimiser,
-            device=scenario.engine.device,
-            batch_invariant=plan.reproducible,
-        )
+        self._use_loss(1.0)
         self._poison = {
             plan.census.names.index(poison.site): poison.scale for poison in scenario.faults.poison
         }
 
+    def _use_loss(self, scale: float) -> None:
+        plan, self._loss_scale = self._plan, scale
+        self._trainer = Trainer(
+            self._module,
+            calibrated_loss(plan, scale) if plan.method else loss_of(plan),
+            optimiser=plan.strategy_optimiser,
+            device=plan.scenario.engine.device,
+            batch_invariant=plan.reproducible,
+        )
+
     def __call__(self, messages: Sequence[Message]) -> list[Message]:
+        if self._plan.method:
+            self._examples.use(messages[0].content.get(wire.BASIS))
+            if self._examples.loss_scale != self._loss_scale:
+                self._use_loss(self._examples.loss_scale)
         groups: dict[tuple[int, float], list[int]] = {}
         for position, message in enumerate(messages):
             key = (id(message.content.get(wire.ARRAYS)), _proximal_mu(message))
@@ -65,7 +71,7 @@ class Training:
         return [replies[position] for position in range(len(messages))]
 
     def _answer(self, messages: list[Message]) -> list[Message]:
-        plan, weights = self._plan, self._vector(messages[0], wire.ARRAYS)
+        plan, weights = self._plan, wire.vector_of(messages[0], wire.ARRAYS, size=self._size)
         if plan.noised and plan.cohorts.secret_rate is None:
             for message in messages:
                 site = message.metadata.dst_node_id
@@ -81,7 +87,7 @@ class Training:
         """Local noise: each site's own model, which its DP-SGD has made private."""
         controls: list[Control | None] = [None] * len(messages)
         if wire.CONTROL in messages[0].content:
-            server = self._vector(messages[0], wire.CONTROL)
+            server = wire.vector_of(messages[0], wire.CONTROL, size=self._size)
             controls = [Control.of(message, server, self._ledger) for message in messages]
         jobs = [self._job(*each) for each in zip(messages, controls, strict=True)]
         updates = self._train(messages, weights, jobs)
@@ -150,16 +156,6 @@ class Training:
         for message, update in zip(messages, updates, strict=True) if self._poison else ():
             update *= self._poison.get(message.metadata.dst_node_id, 1.0)
         return updates
-
-    def _vector(self, message: Message, record: str) -> Vector:
-        vector = wire.unpack(field_of(message, wire.VALUES, Array, record=record))
-        if (
-            vector.shape != (self._size,)
-            or vector.dtype.kind != "f"
-            or not np.isfinite(vector).all()
-        ):
-            raise ProtocolError(f"The request's {record} are not {self._size} finite numbers.")
-        return vector.astype(np.float32)
 
 
 def _proximal_mu(message: Message) -> float:

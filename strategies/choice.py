@@ -136,8 +136,8 @@ def _check(strategy: Strategy, plan: Plan) -> None:
                 f"{name} would wait for ever: its {key} is {getattr(strategy, key)}, but a round "
                 f"has {plan.cohorts.size} sites."
             )
-    training = scenario.training
-    if isinstance(strategy, Scaffold) and (training.momentum or training.optimizer != "sgd"):
+    optimiser = plan.strategy_optimiser
+    if isinstance(strategy, Scaffold) and (optimiser.momentum or optimiser.kind != "sgd"):
         raise InputError(
             "SCAFFOLD's control variates assume plain SGD. Remove training.momentum and "
             "training.optimizer."

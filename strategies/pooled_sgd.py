@@ -1,14 +1,26 @@
 """DP-SGD over all sites' rows at once, one step a round, with the optimiser on the server."""
 
+from collections.abc import Iterable
+
 import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
+from fedsim.clients.messages import LEARNING_RATES
 from fedsim.plan.sums import gradient_unit
 from fedsim.strategies.noised_sum import NoisedSumStrategy
 
 
 class PooledSgd(NoisedSumStrategy):
     """For shared and central noise. The divisor is public, whoever dropped out."""
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        rate = config.get(LEARNING_RATES[0]) or self.plan.learning_rates(server_round, 1)
+        self._rate = float(np.sum(rate))
+        return super().configure_train(server_round, arrays, config, grid)
 
     @property
     def contribution_bound(self) -> float:
@@ -18,5 +30,6 @@ class PooledSgd(NoisedSumStrategy):
         plan = self.plan
         cohort = [plan.sites[site] for site in plan.cohorts.eligible(server_round)]
         expected_batch = sum(site.rows * site.steps.sampling_rate for site in cohort)
-        rate = float(np.sum(plan.learning_rates(server_round, 1)))
-        self.descend(total * (gradient_unit(plan) / expected_batch), plan.optimiser, rate)
+        self.descend(
+            total * (gradient_unit(plan) / expected_batch), plan.strategy_optimiser, self._rate
+        )

@@ -24,8 +24,8 @@ MAX_ROWS = 10**12
 SHARED_KEYS = {
     "": "name rounds seed",
     "model": "kind hidden activation factory frozen",
-    "training": "batch_size sampling_rate local_epochs local_steps learning_rate optimizer "
-    "momentum weight_decay warmup decay average_last class_weights loss correction",
+    "training": "calibrated batch_size sampling_rate local_epochs local_steps learning_rate "
+    "optimizer momentum weight_decay warmup decay average_last class_weights loss correction",
     "strategy": "name weighting weight_power weight_cap fraction",
     "privacy": "epsilon noise_multiplier delta clip_norm unit noise colluders site_epsilon "
     "max_sites_per_person clip_quantile preprocessing_share",

@@ -29,15 +29,22 @@ def sites_of(plan: Plan, purpose: str, number: int) -> Sequence[int]:
         return plan.cohorts.eligible(number)
     if purpose == wire.SCALES:
         return sorted(plan.surveyed)
+    if purpose == wire.ROW_SUM:
+        return sorted(plan.summed)
     return [site for site, each in enumerate(plan.sites) if each.held_out_rows]
 
 
 def following(plan: Plan, purpose: str, number: int) -> tuple[str, int] | None:
     """The sum that comes after this one, if the plan says."""
-    if purpose != wire.TRAIN:
+    before, sums = (plan.method.sums_before, len(plan.method.shares)) if plan.method else (0, 0)
+    if purpose not in (wire.TRAIN, wire.ROW_SUM):
         return None
-    if number < plan.rounds:
+    if purpose == wire.TRAIN and number < plan.rounds:
         return wire.TRAIN, number + 1
+    if purpose == wire.ROW_SUM and number + 1 == before:
+        return wire.TRAIN, 1
+    if (next_sum := before if purpose == wire.TRAIN else number + 1) < sums:
+        return wire.ROW_SUM, next_sum
     return None if plan.scenario.privacy.unit == "site" else (wire.SCORE, 0)
 
 
@@ -48,6 +55,7 @@ def release_for(plan: Plan, request: Message) -> Release:
     events = {
         wire.TRAIN: (costs.round,),
         wire.SCALES: () if number else costs.discovery,
+        wire.ROW_SUM: costs.row_sums[number : number + 1],
         wire.SCORE: (costs.score,),
     }
     return Release(site, purpose, number, events[purpose])
@@ -59,6 +67,8 @@ def form_of(plan: Plan, request: Message) -> Form:
     if purpose == wire.SCALES:
         asked = field_of(request, "json", str, record=wire.CONFIG)
         size = sum(each.query.size for each in wire.MEASUREMENTS.validate_json(asked))
+    elif purpose == wire.ROW_SUM:
+        size = wire.row_sum_of(request).size
     elif purpose == wire.SCORE:
         size = Scorecard.of(plan).size
     else:

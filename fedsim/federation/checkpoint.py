@@ -48,6 +48,9 @@ class Checkpoints:
         arrays: Arrays = {"weights": progress.weights}
         if progress.average is not None:
             arrays["average"] = progress.average
+        if progress.velocity is not None:
+            arrays["velocity"] = progress.velocity
+        arrays |= {f"answer.{number}": each for number, each in enumerate(progress.answers)}
         header = _Header(
             plan=self._plan,
             last_round=progress.rounds[-1] if progress.rounds else None,
@@ -102,6 +105,8 @@ class Checkpoints:
             arrays.get("average"),
             header.averaged,
             header.noised_score,
+            answers=[arrays[name] for n in range(len(arrays)) if (name := f"answer.{n}") in arrays],
+            velocity=arrays.get("velocity"),
         )
 
     def _logged(self) -> dict[int, RoundRecord]:

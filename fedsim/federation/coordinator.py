@@ -1,5 +1,6 @@
 """One run over any Grid: agree on an encoder, play the rounds, and gather the result."""
 
+from functools import partial
 from pathlib import Path
 
 from flwr.serverapp import Grid
@@ -12,6 +13,7 @@ from fedsim.data.population import Rows
 from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.repair import layer_changes
 from fedsim.errors import InputError, StopTraining
+from fedsim.federation.calibration import Calibration
 from fedsim.federation.channel import Channel, MakeSecureGrid
 from fedsim.federation.checkpoint import Checkpoints
 from fedsim.federation.evaluation import Evaluator
@@ -70,6 +72,8 @@ def coordinate(
         channel.encoder_json = encoder.model_dump_json()
     evaluator = Evaluator(held_out_rows, encoder, module) if held_out_rows else None
 
+    save = partial(checkpoints.save, progress, strategy) if checkpoints else lambda: None
+    calibration = Calibration(plan, channel, progress, save)
     loop = RoundLoop(
         plan=plan,
         channel=channel,
@@ -78,6 +82,7 @@ def coordinate(
         spending=spending,
         evaluator=evaluator,
         checkpoints=checkpoints,
+        calibration=calibration,
         first_weights=first_weights,
     )
     callback, monitor = load_object(plan.scenario.callback), None
@@ -93,11 +98,15 @@ def coordinate(
 
     divergence = ""
     try:
-        with quiet_flower():
-            if progress.noised_score is None:  # or it has ended, perhaps early
-                loop.run(progress, after_round)
-    except StopTraining:
-        spending.charge_whole_plan()
+        calibration.begin(first_weights)
+        try:
+            with quiet_flower():
+                # Otherwise it has ended, perhaps early.
+                if progress.noised_score is None and not calibration.has_ended_training:
+                    loop.run(progress, after_round)
+        except StopTraining:
+            spending.charge_whole_plan()
+        loop.finish(progress)
     except DivergedError as error:
         divergence = f"The model diverged in round {len(progress.rounds) + 1}: {error}."
     wanted = not divergence and progress.noised_score is None and (plan.noised or not evaluator)
@@ -123,6 +132,11 @@ def _result(
     noised = progress.noised_score.metrics if progress.noised_score else {}
     completed = sum(record.status == "completed" for record in progress.rounds)
     notes = [divergence] if divergence else []
+    if lost := sum(not answer.size for answer in progress.answers):
+        notes.append(
+            f"{lost} of the {len(progress.answers)} sums that calibrate the model got no answer, "
+            "and stay charged. Check its calibration before relying on its numbers."
+        )
     if plan.noised and held_out and completed and not progress.noised_score and not divergence:
         notes.append(
             "The statement has no score: held-out rows could not give one within the guarantee."

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.encoding import Encoder
 from fedsim.federation.result import NoisedScore, RoundRecord
+from fedsim.plan.tuning import Tuning
 
 
 @dataclass
@@ -17,11 +18,20 @@ class Progress:
     average: NDArray[np.float64] | None = None  # of the later rounds' weights
     averaged: int = 0
     noised_score: NoisedScore | None = None
+    # Calibrated training: its sums' answers, what follows from them, and the server's momentum.
+    answers: list[NDArray[np.float64]] = field(default_factory=list)
+    tuning: Tuning | None = None
+    velocity: NDArray[np.float32] | None = None
+
+    @property
+    def trained_weights(self) -> NDArray[np.float32]:
+        """In the basis that sites train in."""
+        return self.weights if self.average is None else self.average.astype(np.float32)
 
     @property
     def released_weights(self) -> NDArray[np.float32]:
         """The model that the run would give if it ended now."""
-        return self.weights if self.average is None else self.average.astype(np.float32)
+        return self.tuning.released(self.trained_weights) if self.tuning else self.trained_weights
 
     def add_to_average(self) -> None:
         self.averaged += 1

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Entries, Release
-from fedsim.clients.messages import TRAIN, VALUES, pack, unpack
+from fedsim.clients.messages import BASIS, LEARNING_RATES, TRAIN, VALUES, pack, unpack
 from fedsim.errors import InputError, ProtocolError
+from fedsim.federation.calibration import Calibration
 from fedsim.federation.channel import Channel
 from fedsim.federation.checkpoint import Checkpoints
 from fedsim.federation.evaluation import Evaluator
@@ -47,11 +48,13 @@ class RoundLoop:
         spending: Spending,
         evaluator: Evaluator | None,
         checkpoints: Checkpoints | None,
+        calibration: Calibration,
         first_weights: NDArray[np.float32],
     ) -> None:
         self._plan, self._channel, self._strategy = plan, channel, strategy
         self._journal, self._spending = journal, spending
         self._evaluator, self._checkpoints = evaluator, checkpoints
+        self._calibration = calibration
         self._weight_limit = DIVERGED_AT * max(1.0, float(np.abs(first_weights).max()))
 
     def run(self, progress: Progress, on_round: OnRound) -> None:
@@ -62,7 +65,9 @@ class RoundLoop:
             end_run(self._strategy)
 
     def _run(self, progress: Progress, on_round: OnRound) -> None:
-        for number in range(len(progress.rounds) + 1, self._plan.rounds + 1):
+        plan = self._plan
+        self._basis = pack(progress.tuning.basis.arrays()) if progress.tuning else None
+        for number in range(len(progress.rounds) + 1, plan.rounds + 1):
             started = time.perf_counter()
             try:
                 record = self._play(number, progress)
@@ -73,17 +78,39 @@ class RoundLoop:
             progress.rounds.append(_timed(record, started))
             if self._checkpoints:
                 self._checkpoints.save(progress, self._strategy)
-                progress.rounds[-1] = _timed(record, started)
+            if number == plan.rounds:
+                self.finish(progress)
+            if self._checkpoints:
+                progress.rounds[-1] = _timed(progress.rounds[-1], started)
                 self._checkpoints.log(progress.rounds[-1])
             on_round(progress.rounds[-1])
+
+    def finish(self, progress: Progress) -> None:
+        """Takes calibrated training's last step if it is still due, as part of the last round."""
+        if not self._calibration.finish():
+            return
+        metrics = self._evaluator.round_scores(progress.released_weights) if self._evaluator else {}
+        epsilon = self._spending.so_far(self._plan.census.trainers)
+        changes = {"epsilon": epsilon, "loss": metrics.pop("loss", None), "metrics": metrics}
+        progress.rounds[-1] = progress.rounds[-1].model_copy(update=changes)
 
     def _play(self, number: int, progress: Progress) -> RoundRecord:
         plan, watch = self._plan, self._channel.watch
         cohort = plan.cohorts.draw(number, server_stream(plan, "cohort", number))
         self._channel.open(number, cohort)
-        replies, arrays = self._ask(number, progress.weights)
+        tuning, config = progress.tuning, ConfigRecord()
+        if tuning:
+            steps = plan.scenario.training.local_steps or 1
+            rate = float(np.mean(plan.learning_rates(number, steps))) * tuning.rate_factor
+            config[LEARNING_RATES[0]] = rate
+        replies, arrays = self._ask(number, progress.weights, config)
         if arrays is not None:
-            progress.weights = self._checked(arrays, progress.weights)
+            weights = self._checked(arrays, progress.weights)
+            if tuning:
+                weights, progress.velocity = tuning.step(
+                    progress.weights, weights, progress.velocity, distance=rate * steps
+                )
+            progress.weights = weights
         if number > plan.rounds - math.ceil(
             (plan.scenario.training.average_last or 0) * plan.rounds
         ):
@@ -111,7 +138,7 @@ class RoundLoop:
         )
 
     def _ask(
-        self, number: int, weights: NDArray[np.float32]
+        self, number: int, weights: NDArray[np.float32], config: ConfigRecord
     ) -> tuple[Sequence[Message], ArrayRecord | None]:
         plan = self._plan
         if plan.cohorts.secret_rate is not None and plan.noised:
@@ -125,12 +152,15 @@ class RoundLoop:
             generator_state = random.getstate()
             random.seed(f"{plan.scenario.seed} {number}")  # Flower's strategies sample with this
             try:
-                arrays, config = pack({VALUES: weights}), ConfigRecord()
+                arrays = pack({VALUES: weights})
                 asked = self._strategy.configure_train(number, arrays, config, self._channel)
                 messages = list(asked)
             finally:
                 random.setstate(generator_state)
         check_requests(messages, clips_updates=plan.scenario.privacy.unit == "site")
+        if self._basis is not None:  # sent every time, so that a restarted site has it too
+            for message in messages:
+                message.content[BASIS] = self._basis
         replies = self._channel.send_and_receive(messages)
         return replies, self._strategy.aggregate_train(number, list(replies))[0]
 

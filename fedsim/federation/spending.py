@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.messages import MONITOR, SCALES, SCORE, TRAIN
+from fedsim.clients.messages import MONITOR, ROW_SUM, SCALES, SCORE, TRAIN
 from fedsim.dp import accounting
 from fedsim.dp.events import Event, Gaussian, sized_for
 from fedsim.federation.result import Masking, Privacy, RoundRecord, SiteRecord, Stage
@@ -110,7 +110,8 @@ class Spending:
 
     def _booked(self, site: int) -> Spent:
         booked = (
-            self._journal.events(site, *each) for each in ([SCALES], [TRAIN], [MONITOR, SCORE])
+            self._journal.events(site, *each)
+            for each in ([SCALES], [TRAIN], [MONITOR, SCORE], [ROW_SUM])
         )
         return Spent(*map(_as_a_run, booked))
 
@@ -122,7 +123,10 @@ class Spending:
     def _spent(self, site: int) -> Spent:
         """What the site has booked, and the rest of its plan if it is charged for that."""
         spent, plan = self._booked(site), self._plan
-        if not (self._whole_plan and plan.noised):
+        if not plan.noised:
+            return spent
+        spent = spent._replace(row_sums=plan.row_sums(site))  # no fault of the scenario's takes one
+        if not self._whole_plan:
             return spent
         costs, unplayed = (
             plan.sites[site].costs,
@@ -132,6 +136,7 @@ class Spending:
             spent.scales or (costs.discovery if site in self._surveyed else ()),
             _as_a_run((*spent.training, *costs.training_events(unplayed, discovery=False))),
             spent.score,
+            spent.row_sums,
         )
 
     def _rounds(self, site: int) -> int:
@@ -164,7 +169,7 @@ class Spending:
         return SiteRecord(
             name=site.name,
             epsilon=self._epsilon(own) if plan.noised else math.inf,
-            events=(*own.scales, *own.training, *own.score),
+            events=(*own.scales, *own.training, *own.row_sums, *own.score),
             held_out_events=spent.score,
             rows=site.rows,
             held_out_rows=site.held_out_rows,
@@ -182,7 +187,11 @@ class Spending:
                 events=unit.scales,
                 epsilon=self._epsilon(Spent(unit.scales)),
             ),
-            Stage(purpose="training", events=unit.training, epsilon=self._epsilon(unit)),
+            Stage(
+                purpose="training",
+                events=(*unit.training, *unit.row_sums),
+                epsilon=self._epsilon(unit),
+            ),
             Stage(purpose="score", events=unit.score, epsilon=self._epsilon(unit)),
         ]
         return tuple(stage for stage in stages if stage.events)
@@ -190,7 +199,12 @@ class Spending:
     def _if_unmasked(self, units: Sequence[Spent]) -> float:
         """Epsilon against a server that sees each site's own share of the noise, and no more."""
         plan = self._plan
-        sharers = (len(plan.surveyed) * plan.deployed, plan.cohorts.size, len(self.scorers()))
+        sharers = (
+            len(plan.surveyed) * plan.deployed,
+            plan.cohorts.size,
+            len(self.scorers()),
+            len(plan.summed),
+        )
 
         def alone(event: Event, sites: int) -> Event:
             if not (sites and isinstance(event, Gaussian)):

@@ -26,16 +26,22 @@ Discovery = Literal["none", "sums", "thresholds"]
 
 @dataclass(frozen=True)
 class Costs:
-    """What one site books for a round, for column discovery, and for its held-out score."""
+    """What one site books for a round, for column discovery, and for its held-out score.
+
+    Calibrated training also books each of its `row_sums`.
+    """
 
     round: Gaussian
     discovery: tuple[Event, ...]
     score: Gaussian
+    row_sums: tuple[Gaussian, ...] = ()
 
     def __post_init__(self) -> None:  # a run shows each site's exact counts
         for name in ("round", "score"):
             object.__setattr__(self, name, replace(getattr(self, name), neighbours="blank"))
         object.__setattr__(self, "discovery", sized_for("blank", self.discovery))
+        sums = tuple(replace(each, neighbours="blank") for each in self.row_sums)
+        object.__setattr__(self, "row_sums", sums)
 
     def training_events(self, rounds: int, *, discovery: bool) -> tuple[Event, ...]:
         measured = self.discovery if discovery else ()
@@ -81,11 +87,17 @@ class Workload:
 
 
 def calibrate_costs(
-    workloads: Sequence[Workload], *, privacy: Privacy, target: float | None, discovery: Discovery
+    workloads: Sequence[Workload],
+    *,
+    privacy: Privacy,
+    target: float | None,
+    discovery: Discovery,
+    sum_shares: Sequence[float] = (),
 ) -> dict[Workload, Costs]:
     """The least noise at which each workload, with discovery, stays within `target`.
 
     With no target, training has the scenario's noise and the rest is sized to what that costs.
+    `sum_shares` are those of calibrated training's sums, of what discovery leaves.
     """
     assert privacy.delta is not None and privacy.preprocessing_share is not None
     exposure, delta = Exposure.of(privacy), privacy.delta
@@ -114,6 +126,11 @@ def calibrate_costs(
     found: tuple[Event, ...] = (
         () if discovery == "none" else (unsampled(privacy.preprocessing_share),)
     )
+    whole = unsampled(1.0).noise_multiplier if sum_shares else 0.0
+    if whole and discovery != "none":
+        taken = (whole / unsampled(privacy.preprocessing_share).noise_multiplier) ** 2
+        whole /= math.sqrt(1 - taken)
+    sums = tuple(Gaussian(noise_multiplier=whole / math.sqrt(share)) for share in sum_shares)
     if discovery == "thresholds" and epsilon < math.inf:
         found += (
             ApproximateDP(epsilon=0, delta=min(THRESHOLD_SHARE * delta, MOST_THRESHOLD_DELTA)),
@@ -122,11 +139,17 @@ def calibrate_costs(
     noises = [given] * len(distinct)
     if target is not None and target < math.inf:
         noises = accounting.calibrate_many(
-            requests, target_epsilon=target, delta=delta, alongside=exposure.of_person(found)
+            requests,
+            target_epsilon=target,
+            delta=delta,
+            alongside=exposure.of_person((*found, *sums)),
         )
     return {
         each: Costs(
-            Gaussian(sampling_rate=rate, noise_multiplier=noise, count=each.steps), found, score
+            Gaussian(sampling_rate=rate, noise_multiplier=noise, count=each.steps),
+            found,
+            score,
+            sums,
         )
         for each, (rate, _), noise in zip(distinct, requests, noises, strict=True)
     }

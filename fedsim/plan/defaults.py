@@ -1,4 +1,4 @@
-"""Settings that a scenario leaves open, chosen from public facts alone.
+"""Settings that a scenario leaves open, where training is not calibrated, from public facts alone.
 
 One idea sets most of them. Over a whole run, the noise in the mean clipped gradient does not depend
 on how the run is cut into steps: it is `clip_norm * noise`, where `noise` follows from epsilon and
@@ -91,26 +91,26 @@ def recommend(facts: Facts) -> Recipe:
         clip_norm = facts.clip_norm or _clip_norm(facts, clarity)
         distance = drift / (noise * clip_norm) if noise else math.inf
     steps = min(MOST_STEPS, max(LEAST_STEPS, 2 * distance / steady))
-    local_steps = 1 if facts.one_step_a_round else facts.local_steps
-    local_steps = local_steps or _local_steps(facts, math.ceil(steps / rounds))
-    sampling_rate = facts.sampling_rate or _sampling_rate(facts, rounds * local_steps)
+    each_round = 1 if facts.one_step_a_round else facts.local_steps
+    each_round = each_round or local_steps(facts, math.ceil(steps / rounds))
+    sampled = facts.sampling_rate or sampling_rate(facts, rounds * each_round)
     # A scenario that chooses its own batches runs whole epochs.
     if facts.local_epochs or (facts.sampling_rate and not facts.local_steps):
-        epoch = max(1, round((facts.local_epochs or 1) / sampling_rate))
-        local_steps = 1 if facts.one_step_a_round else epoch
-    rate = min(steady, distance / (rounds * local_steps))
-    if may_diverge and local_steps >= 10:
+        epoch = max(1, round((facts.local_epochs or 1) / sampled))
+        each_round = 1 if facts.one_step_a_round else epoch
+    rate = min(steady, distance / (rounds * each_round))
+    if may_diverge and each_round >= 10:
         # Unclipped regression diverges at a site with unusually large features. At the same pace,
         # momentum bears twenty times the curvature.
         momentum = 0.9
     return Recipe(
         rounds=rounds,
-        sampling_rate=_rounded(sampling_rate),
-        local_steps=local_steps,
-        learning_rate=_rounded(rate * (1 - momentum)),
+        sampling_rate=rounded(sampled),
+        local_steps=each_round,
+        learning_rate=rounded(rate * (1 - momentum)),
         momentum=momentum,
         average_last=AVERAGED_ROUNDS,
-        clip_norm=_rounded(clip_norm),
+        clip_norm=rounded(clip_norm),
         preprocessing_share=_preprocessing_share(facts, noise),
     )
 
@@ -126,9 +126,7 @@ def _noise(facts: Facts) -> float:
 
 def _preprocessing_share(facts: Facts, noise: float) -> float:
     """Of epsilon. Gaussian costs add in squares, so a quarter adds only 4% to training's noise."""
-    return _rounded(
-        min(0.35, max(0.15, 3.5 * (noise * math.sqrt(max(facts.undeclared, 2))) ** 0.5))
-    )
+    return rounded(min(0.35, max(0.15, 3.5 * (noise * math.sqrt(max(facts.undeclared, 2))) ** 0.5)))
 
 
 def _clarity(facts: Facts, noise: float) -> float:
@@ -168,18 +166,21 @@ def _steady_rate(facts: Facts) -> float:
 def _rounds(facts: Facts) -> int:
     if not (facts.one_step_a_round or facts.unit == "site"):
         return ROUNDS
-    # Here only more rounds take training further. A masked one costs a key agreement for each
-    # site and neighbour.
+    return affordable_rounds(facts, 150 if facts.one_step_a_round else 60)
+
+
+def affordable_rounds(facts: Facts, wanted: int) -> int:
+    """A masked round costs a key agreement for each site and neighbour."""
     agreements = facts.cohort * min(facts.cohort, 40) if facts.masked else facts.cohort
-    return round(min(150 if facts.one_step_a_round else 60, max(40, 250_000 / agreements)))
+    return round(min(wanted, max(40, 250_000 / agreements)))
 
 
-def _local_steps(facts: Facts, wanted: int) -> int:
+def local_steps(facts: Facts, wanted: int) -> int:
     """A site with few rows learns nothing from many steps but its own noise and quirks."""
     return max(1, min(wanted, round(facts.rows / facts.sites / 10)))
 
 
-def _sampling_rate(facts: Facts, steps: int) -> float:
+def sampling_rate(facts: Facts, steps: int) -> float:
     """As large as time allows: at one epsilon, a larger batch is never noisier."""
     hidden = {"linear": facts.outputs, "cnn": 1000}.get(facts.model, 100)
     examples = WORK / (OVERHEAD + facts.features * hidden)
@@ -194,5 +195,5 @@ def _sampling_rate(facts: Facts, steps: int) -> float:
     return 1.0 if batch > rows / 2 else batch / rows
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.2g}")

@@ -5,6 +5,7 @@ from torch import nn
 
 from fedsim.data.encoding import Encoder
 from fedsim.dp.sgd import Loss, cross_entropy, squared_error
+from fedsim.dp.sgd.losses import rescaled
 from fedsim.models import build_model
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
@@ -19,6 +20,11 @@ def module_of(plan: Plan, encoder: Encoder) -> nn.Module:
         seed=scenario.seed,
         private=scenario.privacy.clip_norm is not None,
     )
+
+
+def calibrated_loss(plan: Plan, scale: float) -> Loss:
+    """The plan's loss times `scale`. With classes, no row's clipping depends on its label."""
+    return rescaled(loss_of(plan), scale=scale, label_free_norm=plan.scenario.privacy.clip_norm)
 
 
 def loss_of(plan: Plan) -> Loss:

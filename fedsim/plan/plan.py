@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.dp.events import Event, Gaussian
+from fedsim.calibrated.method import Method
+from fedsim.dp.events import Event, Gaussian, merge
 from fedsim.dp.sgd.settings import OptimiserSettings, StepPlan, learning_rates
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.census import Census
@@ -50,6 +51,8 @@ class Plan:
     rounds: int
     delta: float
     reproducible: bool
+    method: Method | None = None  # if training is calibrated
+    summed: frozenset[int] = frozenset()  # the sites that answer its sums
 
     @cached_property
     def noised(self) -> bool:
@@ -72,6 +75,11 @@ class Plan:
             momentum=training.momentum or 0.0,
             weight_decay=training.weight_decay,
         )
+
+    @property
+    def strategy_optimiser(self) -> OptimiserSettings:
+        """What sites and strategies step by. Calibrated training adds its momentum afterwards."""
+        return OptimiserSettings() if self.method else self.optimiser
 
     @cached_property
     def largest_weight(self) -> float:
@@ -102,10 +110,18 @@ class Plan:
         assert isinstance(booked, Gaussian)
         return self.exposure.noise_multiplier(booked)
 
+    def row_sums(self, site: int) -> tuple[Event, ...]:
+        """What calibrated training's sums cost the site."""
+        return merge(self.sites[site].costs.row_sums) if site in self.summed else ()
+
+    def row_sum_noise(self, site: int, number: int) -> float:
+        return self.exposure.noise_multiplier(self.sites[site].costs.row_sums[number])
+
     def planned_events(self, site: int) -> tuple[Event, ...]:
         """What the site's training rows will have cost if it misses no round."""
         plan = self.sites[site]
-        return plan.costs.training_events(plan.rounds, discovery=site in self.surveyed)
+        events = plan.costs.training_events(plan.rounds, discovery=site in self.surveyed)
+        return (*events, *self.row_sums(site))
 
     @cached_property
     def settings_digest(self) -> str:

@@ -4,17 +4,20 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 
+from fedsim.calibrated.method import Method
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
 from fedsim.plan.aggregation import Aggregation
+from fedsim.plan.calibrated import method_of, summed_sites
 from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts, survey
 from fedsim.plan.costs import Costs, Discovery, Exposure, Workload, calibrate_costs
 from fedsim.plan.plan import Plan, SitePlan
 from fedsim.plan.resolve import aggregation_of, cohort_size_of, resolve
 from fedsim.plan.scenario import Scenario
-from fedsim.plan.weightings import SiteFacts, weigh
+from fedsim.plan.weightings import SiteFacts, Weighting, against_local_noise, weigh
 
+MANY_SITES = 20
 MAX_STEPS = 10_000_000  # at one site, over the run
 
 Batching = tuple[float, int]  # the sampling rate, and the steps in a round
@@ -46,10 +49,14 @@ def make_plan(
     )
     if surveyed and deployed:
         aggregation.check(len(surveyed))
+    method = method_of(scenario, census, aggregation) if scenario.training.calibrated else None
+    summed = summed_sites(scenario, census) if method else ()
+    if summed:
+        aggregation.check(len(summed))
 
     rounds = cohorts.rounds_by_site(scenario.rounds)
     batching = _batching(scenario, census)
-    costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery)
+    costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery, method)
     steps = _step_plans(scenario, aggregation, cohorts.size, batching, costs)
     facts = [
         SiteFacts(name, rows, *batches, cost.round.noise_multiplier)
@@ -57,9 +64,7 @@ def make_plan(
             census.names, census.rows, batching, costs, strict=True
         )
     ]
-    # Under site-level privacy the largest weight sets the noise, so equal weights do best.
-    default = "uniform" if scenario.privacy.unit == "site" else "size"
-    weights = weigh(facts, scenario.strategy, default=default)
+    weights = weigh(facts, scenario.strategy, default=_weighting(scenario, census, method))
     return Plan(
         scenario=scenario,
         census=census,
@@ -82,7 +87,18 @@ def make_plan(
         rounds=scenario.rounds,
         delta=scenario.privacy.delta,
         reproducible=reproducible,
+        method=method,
+        summed=frozenset(summed),
     )
+
+
+def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str | Weighting:
+    privacy = scenario.privacy
+    if privacy.unit == "site":  # the largest weight sets the noise, so equal weights do best
+        return "uniform"
+    if method and method.noise and privacy.noise == "local" and len(census.trainers) >= MANY_SITES:
+        return against_local_noise(privacy, columns=method.columns)
+    return "size"
 
 
 def _discovery(
@@ -136,7 +152,11 @@ def _workloads(
 
 
 def _costs(
-    scenario: Scenario, census: Census, workloads: list[Workload], discovery: Discovery
+    scenario: Scenario,
+    census: Census,
+    workloads: list[Workload],
+    discovery: Discovery,
+    method: Method | None,
 ) -> list[Costs]:
     privacy = scenario.privacy
     own_targets = privacy.site_epsilon if privacy.clip_norm else {}  # none when DP is off
@@ -145,7 +165,13 @@ def _costs(
     for target, workload in zip(targets, workloads, strict=True):
         by_target[target].append(workload)
     costs = {
-        target: calibrate_costs(group, privacy=privacy, target=target, discovery=discovery)
+        target: calibrate_costs(
+            group,
+            privacy=privacy,
+            target=target,
+            discovery=discovery,
+            sum_shares=method.shares if method else (),
+        )
         for target, group in by_target.items()
     }
     return [costs[target][workload] for target, workload in zip(targets, workloads, strict=True)]

@@ -9,8 +9,9 @@ from fedsim.data.population import Layout
 from fedsim.dp.schema import EVERY_OTHER_NUMBER
 from fedsim.errors import InputError, suggest
 from fedsim.plan.aggregation import Aggregation
+from fedsim.plan.calibrated import is_calibrated, method_of, schedule
 from fedsim.plan.census import Census
-from fedsim.plan.defaults import DEFAULT_DELTA, Facts, Recipe, recommend
+from fedsim.plan.defaults import DEFAULT_DELTA, Facts, Recipe, recommend, rounded
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
 
@@ -53,18 +54,38 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
     if scenario.privacy.unit == "site" or scenario.one_step_a_round:
         _check_summed(scenario)
     facts = _facts(scenario, census, aggregation)
+    masking = _fill(scenario.secure_aggregation, enabled=aggregation.masked)
+    scenario = scenario.model_copy(update={"secure_aggregation": masking})
+    if is_calibrated(scenario, census):
+        return _calibrated(scenario, census, aggregation, facts)
     if "classes" in census.discovered:
         # Events that are composed as a whole must be fixed before the first of them answers.
         fixed = recommend(replace(facts, outputs=2))
-        schedule = {key: getattr(fixed, key) for key in ("rounds", "local_steps", "sampling_rate")}
-        facts = replace(facts, **schedule)
+        timing = {key: getattr(fixed, key) for key in ("rounds", "local_steps", "sampling_rate")}
+        facts = replace(facts, **timing)
     recipe = recommend(facts)
     return scenario.model_copy(
         update={
             "rounds": scenario.rounds or recipe.rounds,
             "training": _training(scenario, recipe),
             "privacy": _privacy(scenario, recipe),
-            "secure_aggregation": _fill(scenario.secure_aggregation, enabled=aggregation.masked),
+        }
+    )
+
+
+def _calibrated(
+    scenario: Scenario, census: Census, aggregation: Aggregation, facts: Facts
+) -> Scenario:
+    (rounds, open_settings), recipe = schedule(scenario, facts), recommend(facts)
+    training = _fill(scenario.training, **open_settings)
+    timed = scenario.model_copy(
+        update={"rounds": rounds, "training": training, "privacy": _privacy(scenario, recipe)}
+    )
+    clip_norm, rate = method_of(timed, census, aggregation).nominal
+    return timed.model_copy(
+        update={
+            "training": _fill(training, learning_rate=rounded(rate / (training.local_steps or 1))),
+            "privacy": _privacy(scenario, replace(recipe, clip_norm=rounded(clip_norm))),
         }
     )
 

@@ -39,6 +39,11 @@ Positive = Annotated[float, Field(gt=0)]
 class Training(Settings):
     """How each site trains. Under shared or central noise the optimiser runs on the server."""
 
+    calibrated: bool | None = Field(
+        default=None,
+        description="Whitening, momentum on the server, clipping that ignores the label, and a "
+        "last step for the slope and level. On for tables, unless the scenario says how to train.",
+    )
     batch_size: int | None = Field(default=None, ge=1, description="The expected size of a batch.")
     sampling_rate: float | None = Field(
         default=None, gt=0, le=1, description="Each unit's chance of being in a batch."
@@ -110,8 +115,9 @@ class Strategy(Settings):
     )
     weighting: Any = Field(
         default=None,
-        description="size (the default), uniform, power, capped, inverse_variance, a table of "
-        "weights by site name, or the import path of a function of a site's public facts.",
+        description="size, uniform, power, capped, inverse_variance, a table of weights by site "
+        "name, or the import path of a function of a site's public facts. By default size, less "
+        "for the smallest of 20 or more sites in calibrated training with local noise.",
     )
     weight_power: float = Field(
         default=0.5, ge=0, le=4, description="The power of size, for `power`."

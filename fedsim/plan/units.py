@@ -19,30 +19,34 @@ RUN_NEIGHBOURS: Neighbours = "blank"
 
 
 class Spent(NamedTuple):
-    """Releases by purpose. The first two read training rows, and the score held-out rows."""
+    """Releases by purpose. The score reads held-out rows, and the others training rows."""
 
     scales: Events = ()
     training: Events = ()
     score: Events = ()
+    row_sums: Events = ()
 
     @property
     def events(self) -> Events:
-        return merge((*self.scales, *self.training, *self.score))
+        return merge((*self.scales, *self.training, *self.row_sums, *self.score))
 
 
 def trained_unit(plan: Plan, site: Spent) -> Spent:
     """A bound for a unit among the site's training rows, who may be at other sites too."""
     exposure = plan.exposure
     if exposure.copies == exposure.sensitivity == 1:
-        return Spent(site.scales, site.training)
+        return site._replace(score=())
     # All sites then make the same releases, so none of the person's has made more than the most.
     scales = exposure.of_person(plan.sites[0].costs.discovery)
+    sums = (
+        exposure.of_person(plan.sites[0].costs.row_sums) if site.row_sums or site.training else ()
+    )
     if exposure.copies > 1:
-        return Spent(scales, exposure.of_person(site.training))
+        return Spent(scales, exposure.of_person(site.training), row_sums=sums)
     rounds = (
         replace(e, count=min(plan.rounds, e.count * exposure.sensitivity)) for e in site.training
     )
-    return Spent(scales, tuple(rounds))
+    return Spent(scales, tuple(rounds), row_sums=sums)
 
 
 def held_out_unit(plan: Plan, site: Spent) -> Spent:
@@ -66,7 +70,13 @@ def planned_units(plan: Plan) -> list[Spent]:
     """The kinds of unit, if no site misses a round."""
     surveyed, scored = plan.surveyed, plan.scenario.privacy.unit != "site"
     distinct = {
-        (site.costs, site.rounds, number in surveyed, scored and site.held_out_rows > 0)
+        (
+            site.costs,
+            site.rounds,
+            number in surveyed,
+            number in plan.summed,
+            scored and site.held_out_rows > 0,
+        )
         for number, site in enumerate(plan.sites)
     }
     return kinds_of_unit(
@@ -76,8 +86,9 @@ def planned_units(plan: Plan) -> list[Spent]:
                 costs.discovery if measured else (),
                 costs.training_events(rounds, discovery=False),
                 (costs.score,) if held_out else (),
+                merge(costs.row_sums) if summed else (),
             )
-            for costs, rounds, measured, held_out in distinct
+            for costs, rounds, measured, summed, held_out in distinct
         ),
     )
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
+from fedsim.dp.accounting.gaussian import gaussian_noise_for
 from fedsim.errors import InputError, suggest
 from fedsim.plan.resolve import check_known
-from fedsim.plan.scenario import Strategy
+from fedsim.plan.scenario import Privacy, Strategy
 from fedsim.settings import load_object
 
 
@@ -33,7 +34,17 @@ def inverse_variance(site: SiteFacts) -> float:
     return site.steps * (site.sampling_rate * site.rows / site.noise_multiplier) ** 2
 
 
-def weigh(sites: Sequence[SiteFacts], strategy: Strategy, *, default: str = "size") -> list[float]:
+def against_local_noise(privacy: Privacy, *, columns: int) -> Weighting:
+    """Size, less for a site so small that its own noise outweighs its rows' sampling error."""
+    assert privacy.epsilon and privacy.delta
+    once = gaussian_noise_for(epsilon=privacy.epsilon, delta=privacy.delta)
+    swamped = 3 * (columns + 1) * once**2
+    return lambda site: site.rows**2 / (site.rows + swamped)
+
+
+def weigh(
+    sites: Sequence[SiteFacts], strategy: Strategy, *, default: str | Weighting = "size"
+) -> list[float]:
     """Each site's weight, scaled so that they add up to the rows, as size weights do."""
     weighting = _weighting(
         default if strategy.weighting is None else strategy.weighting, strategy, sites

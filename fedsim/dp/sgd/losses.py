@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +20,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 @dataclass(frozen=True)
 class _CrossEntropy:
     class_weights: tuple[float, ...] | None
+    scale: float = 1.0
+    label_free_norm: float | None = None  # see `rescaled`
 
     # A label that names no class counts as zero, since an error would reveal it.
 
@@ -33,7 +35,7 @@ class _CrossEntropy:
             )
         labels = targets.long().clamp(0, classes - 1)
         chosen = outputs.log_softmax(1).gather(1, labels.unsqueeze(1)).squeeze(1)
-        losses = -chosen * (labels == targets)
+        losses = -self.scale * chosen * (labels == targets)
         if self.class_weights is not None:
             if len(self.class_weights) != classes:
                 raise InputError(
@@ -47,10 +49,19 @@ class _CrossEntropy:
         labels, weights = _class_table(self.class_weights, outputs.shape[2], outputs.device)
         chances = outputs.mT.softmax(1)
         hits = torch.eq(targets.unsqueeze(1), labels, out=torch.empty_like(chances))
-        hits.mul_(shares.unsqueeze(1))
+        hits.mul_((shares if self.scale == 1 else shares * self.scale).unsqueeze(1))
         if self.class_weights is not None:
             hits.mul_(weights)
         return chances.mul_(hits.sum(1, keepdim=True)).sub_(hits).mT
+
+    def worst_label_ratio(self, outputs: Tensor, gradient: Tensor) -> Tensor:
+        """The squared length that the worst label would give each row's gradient, over its own."""
+        chances = outputs.mT.softmax(1)
+        squares = chances.square().sum(1, keepdim=True).add_(1).sub(chances, alpha=2)
+        if self.class_weights is not None:
+            squares.mul_(_class_table(self.class_weights, outputs.shape[2], outputs.device)[1] ** 2)
+        own = gradient.mT.square().sum(1).add_(1e-24)
+        return squares.amax(1).mul_(self.scale**2).div_(own).clamp_min_(1.0)
 
 
 @lru_cache(maxsize=16)
@@ -64,12 +75,14 @@ def _class_table(
 
 @dataclass(frozen=True)
 class _SquaredError:
+    scale: float = 1.0
+
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        squares = (outputs - targets.reshape(outputs.shape)).square()
+        squares = self.scale * (outputs - targets.reshape(outputs.shape)).square()
         return squares if squares.ndim == 1 else squares.flatten(1).sum(1)
 
     def gradient(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-        return (outputs - targets.view(outputs.shape)).mul_(2 * shares.unsqueeze(2))
+        return (outputs - targets.view(outputs.shape)).mul_(2 * self.scale * shares.unsqueeze(2))
 
 
 def cross_entropy(class_weights: Sequence[float] | NDArray[Any] | None = None) -> Loss:
@@ -83,6 +96,24 @@ def cross_entropy(class_weights: Sequence[float] | NDArray[Any] | None = None) -
 
 
 squared_error: Loss = _SquaredError()
+
+
+def rescaled(loss: Loss, *, scale: float, label_free_norm: float | None) -> Loss:
+    """A built-in loss times `scale`.
+
+    Clipping shortens the gradients of surprising labels most, and so understates a rare outcome.
+    With a `label_free_norm`, which is the clip norm, a perceptron shortens each row's gradient as
+    much as its worst label would need. That weight depends on the features alone, so the estimate
+    stays consistent, and it is never above clipping's own, so the sensitivity stands.
+    """
+    if isinstance(loss, _CrossEntropy):
+        return replace(loss, scale=scale, label_free_norm=label_free_norm)
+    assert isinstance(loss, _SquaredError)
+    return replace(loss, scale=scale)
+
+
+def if_label_free(loss: Loss) -> _CrossEntropy | None:
+    return loss if isinstance(loss, _CrossEntropy) and loss.label_free_norm else None
 
 
 def is_built_in(loss: Loss) -> bool:

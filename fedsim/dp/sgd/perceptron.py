@@ -15,7 +15,7 @@ from torch.linalg import vector_norm
 from fedsim.dp.sgd.batches import Piece
 from fedsim.dp.sgd.chain import Chain
 from fedsim.dp.sgd.clipping import LEAST_SQUARE, Gradients, Term, add_product
-from fedsim.dp.sgd.losses import is_built_in, output_gradient
+from fedsim.dp.sgd.losses import if_label_free, is_built_in, output_gradient
 from fedsim.dp.sgd.stages import Activation, Dense
 
 
@@ -59,7 +59,7 @@ class Perceptron:
     ) -> None:
         self._chain, self._layers, self._activations = chain, layers, activations
         self.floats_a_row, self.uses_autograd = chain.floats_a_row, not is_built_in(chain.loss)
-        self.is_random = chain.is_random
+        self.is_random, self._label_free = chain.is_random, if_label_free(chain.loss)
         self._widths = [len(layer.parameters[0]) for layer in layers]
         self._block = layers[0].parameters[0].new_empty(0)
         self._buffers_for = lru_cache(maxsize=256)(self._make_buffers)
@@ -88,7 +88,7 @@ class Perceptron:
     def _terms(self, piece: Piece) -> Sequence[Term]:
         jobs, rows = piece.shares.shape
         if rows != piece.units:
-            return self._of_persons(piece)
+            return self._of_persons(self._with_row_weights(piece))
         piece = self._chain.prepared(piece)
         self._buffers = buffers = self._buffers_for(jobs, rows)
         outputs, backprops = buffers.outputs, buffers.backprops
@@ -100,10 +100,24 @@ class Perceptron:
         backprops[-1].copy_(
             output_gradient(self._chain.loss, outputs[-1], piece.targets, piece.shares)
         )
+        if self._label_free:
+            self._ratios = self._label_free.worst_label_ratio(outputs[-1], backprops[-1])
         for depth in range(len(inputs) - 1, 0, -1):
             torch.bmm(backprops[depth], self._weights[depth][0], out=backprops[depth - 1])
             self._activations[depth - 1].backward_in_place(backprops[depth - 1], inputs[depth])
         return (self,)
+
+    def _with_row_weights(self, piece: Piece) -> Piece:
+        """Label-free weights for a person's rows, whose mean is then clipped as any other is."""
+        if not self._label_free:
+            return piece
+        self._terms(
+            Piece(
+                piece.features, piece.targets, torch.ones_like(piece.shares), piece.shares.shape[1]
+            )
+        )
+        weights = self.squared_norms().rsqrt().mul_(self._label_free.label_free_norm or 1.0)
+        return piece._replace(shares=piece.shares * weights.clamp_max_(1.0).nan_to_num_(0.0))
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -116,7 +130,8 @@ class Perceptron:
         torch.addcmul(buffers.least_square, buffers.norms, buffers.norms, out=buffers.norms)
         # The bias's part, plus the weight's.
         squares = buffers.backprop_norms.addcmul_(buffers.backprop_norms, buffers.input_norms)
-        return torch.sum(squares, 0, out=buffers.scales)
+        total = torch.sum(squares, 0, out=buffers.scales)
+        return total.mul_(self._ratios) if self._label_free else total
 
     def add(self, scales: Tensor | None) -> None:
         buffers = self._buffers
