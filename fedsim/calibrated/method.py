@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # Shares of the squared signal-to-noise ratio, in which Gaussian releases add up.
 TARGET_SHARES = (0.01, 0.01)
+DECLARED_TARGET_SHARES = (0.02,) * 4  # nothing else measures it, and its bounds may be far too wide
 LAST_STEP_SHARES = (0.015, 0.06, 0.075)
 WHITENING_SUMS = 4
 MOST_BLUR = 0.4  # past which whitening would learn only noise
@@ -36,6 +37,7 @@ class Method:
     noise: float
     network: bool
     amount: bool
+    declared_bounds: bool  # of the target
     rounds: int
     momentum_gain: float
 
@@ -43,6 +45,10 @@ class Method:
     def blur(self) -> float:
         """How far noise hides the columns' covariance."""
         return self.noise * math.pow(self.columns + 1, 1.5)
+
+    @property
+    def target_shares(self) -> tuple[float, ...]:
+        return DECLARED_TARGET_SHARES if self.declared_bounds else TARGET_SHARES
 
     @property
     def whitening_shares(self) -> tuple[float, ...]:
@@ -54,12 +60,16 @@ class Method:
     @property
     def sums_before(self) -> int:
         """How many of the sums come before the first round."""
-        return len(TARGET_SHARES) + len(self.whitening_shares)
+        return len(self.target_shares) + len(self.whitening_shares)
 
     @property
     def shares(self) -> tuple[float, ...]:
         """Of every sum, in order. They do not depend on the task, which may yet be unknown."""
-        return (*TARGET_SHARES, *self.whitening_shares, *(LAST_STEP_SHARES if self.noise else ()))
+        return (
+            *self.target_shares,
+            *self.whitening_shares,
+            *(LAST_STEP_SHARES if self.noise else ()),
+        )
 
     @property
     def nominal(self) -> Step:

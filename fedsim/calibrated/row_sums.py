@@ -124,8 +124,8 @@ def _classes(rows: Seen, _: Arrays) -> Sequence[Floats]:
     return [rows.targets]
 
 
-def _location(rows: Seen, _: Arrays) -> Sequence[Floats]:
-    return [np.ones_like(rows.targets), rows.targets]
+def _location(rows: Seen, public: Arrays) -> Sequence[Floats]:
+    return [np.ones_like(rows.targets), rows.targets - public["shift"]]
 
 
 def _spread(rows: Seen, public: Arrays) -> Sequence[Floats]:

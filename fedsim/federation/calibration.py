@@ -64,7 +64,9 @@ class Calibration:
         def ask(query: RowSum) -> list[Mean] | None:
             number = next(numbers)
             if number == len(answers):
-                answers.append(self._answer(number, RecordDict(model | row_sum_records(query))))  # type: ignore[arg-type]
+                answers.append(
+                    self._answer(number, RecordDict({**model, **row_sum_records(query)}))
+                )
                 self.save()
             answer = answers[number]
             return query.means(Mean(answer[1:], float(answer[0]))) if answer.size else None

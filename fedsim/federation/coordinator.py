@@ -141,6 +141,12 @@ def _result(
         notes.append(
             "The statement has no score: held-out rows could not give one within the guarantee."
         )
+    metrics = final_scores(held_out.predictions, held_out.targets) if held_out else noised
+    if completed and held_out and metrics.get("r2", 0) < -1:
+        notes.append(
+            f"The predictions are far worse than a constant. If the values of {layout.target!r} "
+            "lie close together, declare narrow bounds for it in [data.columns]."
+        )
     result = Result(
         name=scenario.name,
         status="diverged" if divergence else "completed" if completed else "failed",
@@ -162,7 +168,7 @@ def _result(
         caveats=wording.caveats(plan, progress.encoder),
         privacy=privacy,
         noised_score=progress.noised_score,
-        metrics=final_scores(held_out.predictions, held_out.targets) if held_out else noised,
+        metrics=metrics,
         metrics_are_exact=held_out is not None,
         rounds=tuple(progress.rounds),
         test_sites=tuple(site.name for site in plan.sites if not site.rows),

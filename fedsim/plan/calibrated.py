@@ -122,6 +122,7 @@ def method_of(scenario: Scenario, census: Census, aggregation: Aggregation) -> M
         noise=noise,
         network=scenario.model.kind == "mlp",
         amount=not census.layout.classes,
+        declared_bounds=census.layout.declaration(census.layout.target).bounds is not None,
         rounds=scenario.rounds,
         momentum_gain=own_gain / (1 - (scenario.training.momentum or 0.0)),
     )

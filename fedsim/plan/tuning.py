@@ -38,9 +38,9 @@ class Tuning:
         method, scenario, classes = plan.method, plan.scenario, encoder.layout.classes
         assert method is not None
         if classes:
-            target = measure_classes(ask, classes=len(classes), rows=method.rows)
+            target = measure_classes(ask, method, classes=len(classes))
         else:
-            target = measure_amount(ask, encoder.target)
+            target = measure_amount(ask, method, encoder)
         ask, rows = of_filled_rows(ask, target), method.rows * target.filled
         weights = np.array(
             [scenario.training.class_weights.get(name, 1.0) for name in classes] or [1.0]

@@ -134,7 +134,8 @@ def test_the_weights_of_idle_columns_are_as_noisy_as_reckoned(simulate, weights_
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(2000, 60))).add_prefix("x")
     data = {"target": "y", "columns": {"*": {"bounds": [-2.5, 2.5]}}}
-    settings = {"rounds": 20, "training": {}, "privacy": {"epsilon": 1, "noise": noise}}
+    settings = {"rounds": 20, "privacy": {"epsilon": 1, "noise": noise}}
+    settings["training"] = {"calibrated": False}  # or a model of nothing shrinks to the constant
     result = simulate(
         rows.assign(y=rng.integers(2, size=2000)), data=data, reproducible=True, **settings
     )

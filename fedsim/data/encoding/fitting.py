@@ -24,11 +24,16 @@ from fedsim.dp.discovery import (
     find_categories,
     find_distributions,
 )
+from fedsim.dp.discovery.ranges import sharpen
 from fedsim.dp.queries import Categories, Hashed
 from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 
 COUNTING_SHARE = 0.03  # at most, for the number of rows that have a target
+TARGET_SHARE = 0.15  # at least, for an amount's scale
+HARD_TARGET_SHARE = 0.6  # of the rest, at most, if that did not show it
+# Between these, a target's squared errors neither overflow nor vanish.
+LEAST_TARGET_RANGE, MOST_TARGET_RANGE = 1e-150, 1e150
 
 FOLDS = 35  # keeps apart the usual short vocabularies: yes and no, M and F, A to F, 0 to 5
 LEAST_CATEGORIES = 8
@@ -66,11 +71,17 @@ def find_encoder(layout: Layout, counts: NoisyCounts, *, rows: int) -> Encoder:
     (counted,) = counts([((), share)])
     filled = float(counted.values)
     filled = rows if filled > rows - 3 * counted.deviation else max(filled, counted.deviation, 1)
+    target = None
+    if layout.target in names:
+        share = max(1 / (len(names) + 1), TARGET_SHARE)
+        target = _find_target(layout.target, counts, rows=filled, share=share)
+        names.remove(layout.target)
     texts = [name for name in names if layout.columns.get(name) == "text"]
     numbers = [name for name in names if layout.columns.get(name) != "text"]
-    most, share = _most_categories(layout, rows), counts.filter.left / len(names)
-    distributions = find_distributions(counts, numbers, rows=filled, share=share)
-    categories = {}
+    most, distributions, categories = _most_categories(layout, rows), {}, {}
+    if numbers:
+        share = counts.filter.left / len(names)
+        distributions = find_distributions(counts, numbers, rows=filled, share=share)
     if texts:
         share = counts.filter.left / len(texts)
         categories = find_categories(counts, texts, rows=filled, share=share, most=most)
@@ -89,15 +100,47 @@ def find_encoder(layout: Layout, counts: NoisyCounts, *, rows: int) -> Encoder:
             "No column has values that recur, so there is nothing to learn from. Identifiers and "
             "free text make no features."
         )
-    if target := distributions.get(layout.target):
-        if target.beyond > target.nonzero:
-            raise InputError(
-                f"Most values of {layout.target!r} are too large to measure. Declare its bounds "
-                "in [data.columns], or use larger units."
-            )
-        scale = _scale(target, with_zeros=True, may_bend=False)
-        return encoder.model_copy(update={"target": scale})
-    return encoder
+    return encoder.model_copy(update={"target": target}) if target else encoder
+
+
+def _find_target(name: str, counts: NoisyCounts, *, rows: float, share: float) -> Scale:
+    """Raises InputError where no scale that noise lets us find would let the target be learnt."""
+    found = find_distributions(counts, [name], rows=rows, share=share * counts.filter.left)[name]
+    spare = HARD_TARGET_SHARE * counts.filter.left
+    if not found.seen:
+        found = find_distributions(counts, [name], rows=rows, share=spare)[name]
+    elif found.nonzero and _is_unresolved(found):
+        found = sharpen(counts, {name: found}, rows=rows, share=spare)[name]
+    scale, problem = _scale(found, with_zeros=True, may_bend=False), ""
+    if found.beyond > found.nonzero:
+        problem = "too large to measure. Declare its bounds in [data.columns], or use larger units"
+    elif not found.seen and found.nonzero <= 3 * found.noise < found.zeros:
+        problem = "zero, or too small to measure. Declare its bounds in [data.columns]"
+    elif found.nonzero and _is_far_out(found):
+        if _is_unresolved(found):
+            problem = "too close together to measure. Declare narrow bounds in [data.columns]"
+        # Each closer look may leave stray rows behind, in bins far wider than the true spread.
+        low, middle, high = found.quantiles(with_zeros=True, count=3).tolist()
+        if scale.deviation > 2 * (high - low) > 0:
+            scale = Scale(centre=middle, deviation=high - low)
+    if problem:
+        raise InputError(f"Most values of {name!r} are {problem}.")
+    return scale
+
+
+def _is_far_out(found: Distribution) -> bool:
+    """Whether all values lie within a tenth of their median, but for what noise could make."""
+    (middle,) = found.quantiles(with_zeros=True, count=1)
+    distances = np.maximum(np.abs(found.lows - middle), np.abs(found.highs - middle))
+    strays = found.zeros + found.counts[distances > abs(middle) / 10].sum()
+    return bool(strays <= min(4 * found.noise, found.nonzero / 5))
+
+
+def _is_unresolved(found: Distribution) -> bool:
+    """Whether most values are not zero, and lie within the width of two bins."""
+    low, middle, high = found.quantiles(with_zeros=True, count=3)
+    widths = (found.highs - found.lows)[(found.lows <= middle) & (middle <= found.highs)]
+    return bool(middle and high - low < 2 * widths.max(initial=0))
 
 
 def unmeasured_encoder(layout: Layout, *, rows: int = 1) -> Encoder:
@@ -129,6 +172,11 @@ def _encoder(layout: Layout, found: Mapping[str, ColumnEncoding]) -> Encoder:
         else:
             columns.append(found[name])
     bounds = None if layout.classes else layout.declaration(layout.target).bounds
+    if bounds and not LEAST_TARGET_RANGE < bounds[1] - bounds[0] < MOST_TARGET_RANGE:
+        raise InputError(
+            f"The bounds of {layout.target!r} must be from {LEAST_TARGET_RANGE:g} to "
+            f"{MOST_TARGET_RANGE:g} apart, or its errors cannot be scored. Give it in other units."
+        )
     target = _declared_scale(bounds) if bounds else Scale()
     return Encoder(layout=layout, columns=tuple(columns), target=target)
 
