@@ -73,7 +73,7 @@ def find_encoder(layout: Layout, counts: NoisyCounts, *, rows: int) -> Encoder:
     filled = rows if filled > rows - 3 * counted.deviation else max(filled, counted.deviation, 1)
     target = None
     if layout.target in names:
-        share = max(1 / (len(names) + 1), TARGET_SHARE)
+        share = max(1 / max(len(names), 2), TARGET_SHARE)
         target = _find_target(layout.target, counts, rows=filled, share=share)
         names.remove(layout.target)
     texts = [name for name in names if layout.columns.get(name) == "text"]
