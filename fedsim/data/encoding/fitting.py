@@ -30,8 +30,7 @@ from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 
 COUNTING_SHARE = 0.03  # at most, for the number of rows that have a target
-TARGET_SHARE = 0.15  # at least, for an amount's scale
-HARD_TARGET_SHARE = 0.6  # of the rest, at most, if that did not show it
+SPARE_FOR_TARGET = 0.3  # for more looks at an amount, if the first do not show its scale
 # Between these, a target's squared errors neither overflow nor vanish.
 LEAST_TARGET_RANGE, MOST_TARGET_RANGE = 1e-150, 1e150
 
@@ -71,17 +70,14 @@ def find_encoder(layout: Layout, counts: NoisyCounts, *, rows: int) -> Encoder:
     (counted,) = counts([((), share)])
     filled = float(counted.values)
     filled = rows if filled > rows - 3 * counted.deviation else max(filled, counted.deviation, 1)
-    target = None
-    if layout.target in names:
-        share = max(1 / max(len(names), 2), TARGET_SHARE)
-        target = _find_target(layout.target, counts, rows=filled, share=share)
-        names.remove(layout.target)
     texts = [name for name in names if layout.columns.get(name) == "text"]
     numbers = [name for name in names if layout.columns.get(name) != "text"]
-    most, distributions, categories = _most_categories(layout, rows), {}, {}
-    if numbers:
-        share = counts.filter.left / len(names)
-        distributions = find_distributions(counts, numbers, rows=filled, share=share)
+    spare = SPARE_FOR_TARGET * counts.filter.left if layout.target in names else 0.0
+    most, share = _most_categories(layout, rows), (counts.filter.left - spare) / len(names)
+    distributions = find_distributions(counts, numbers, rows=filled, share=share)
+    target, categories = None, {}
+    if found := distributions.get(layout.target):
+        target = _target_scale(layout.target, found, counts, rows=filled, spare=spare)
     if texts:
         share = counts.filter.left / len(texts)
         categories = find_categories(counts, texts, rows=filled, share=share, most=most)
@@ -103,10 +99,10 @@ def find_encoder(layout: Layout, counts: NoisyCounts, *, rows: int) -> Encoder:
     return encoder.model_copy(update={"target": target}) if target else encoder
 
 
-def _find_target(name: str, counts: NoisyCounts, *, rows: float, share: float) -> Scale:
+def _target_scale(
+    name: str, found: Distribution, counts: NoisyCounts, *, rows: float, spare: float
+) -> Scale:
     """Raises InputError where no scale that noise lets us find would let the target be learnt."""
-    found = find_distributions(counts, [name], rows=rows, share=share * counts.filter.left)[name]
-    spare = HARD_TARGET_SHARE * counts.filter.left
     if not found.seen:
         found = find_distributions(counts, [name], rows=rows, share=spare)[name]
     elif found.nonzero and _is_unresolved(found):
