@@ -20,7 +20,7 @@ def read_features(
     """The layout's feature columns of any table, under its names and of its kinds.
 
     Conventions belong to a file, so `source` is read by its own evidence and by `reading`, and not
-    as the training files were.
+    as the training files were. If it has no header, it takes the names that were given to those.
     """
     names = layout.feature_columns
     if isinstance(source, np.ndarray | list):
@@ -35,6 +35,7 @@ def read_features(
         **(reading or ReadingOptions()).given(),
         columns=layout.fixed_columns(),
         expected=names,
+        usual_names=layout.names,
         only=names,
         keep_empty_rows=True,
     )

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedsim.data.encoding import Encoder
+from fedsim.data.options import ReadingOptions
 from fedsim.data.population import Features
 from fedsim.dp.discovery import OTHER
 from fedsim.errors import InputError
@@ -63,32 +64,39 @@ class Model:
         """As `predict` gives them, in the order of `predict_proba`'s columns; or none."""
         return tuple(_typed(self.encoder.layout.classes).tolist())
 
-    def predict(self, rows: NewRows, *, allow_drift: bool = False) -> NDArray[Any]:
+    def predict(
+        self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
+    ) -> NDArray[Any]:
         """Each row's value, or its likeliest class: an integer, float, boolean or text.
 
+        `reading` says what a file of `rows` leaves open, such as its decimal mark.
         Raises InputError if a column of `rows` plainly does not fit the model, such as one in
         other units. `allow_drift` goes on regardless.
         """
-        names, batches = self.encoder.layout.classes, self.batches(rows, allow_drift=allow_drift)
-        if not names:
+        batches = self.batches(rows, reading=reading, allow_drift=allow_drift)
+        if not (names := self.encoder.layout.classes):
             return np.concatenate([*batches])
         return _typed(names).take(np.concatenate([batch.argmax(axis=1) for batch in batches]))
 
-    def predict_proba(self, rows: NewRows, *, allow_drift: bool = False) -> NDArray[np.float64]:
+    def predict_proba(
+        self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
+    ) -> NDArray[np.float64]:
         """Each row's probability of each of `classes`. The arguments are those of `predict`."""
         if not self.classes:
             raise InputError("A regression has no probabilities. Use predict.")
-        return np.concatenate([*self.batches(rows, allow_drift=allow_drift)])
+        return np.concatenate([*self.batches(rows, reading=reading, allow_drift=allow_drift)])
 
-    def batches(self, rows: NewRows, *, allow_drift: bool = False) -> Iterator[NDArray[np.float64]]:
+    def batches(
+        self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
+    ) -> Iterator[NDArray[np.float64]]:
         """Probabilities or values, a few million at a time. It takes what `predict` takes."""
         encoder, classes = self.encoder, len(self.encoder.layout.classes)
         if encoder.layout.array:
-            ready: Features = encoder.features(rows)
+            ready: Features = encoder.features(encoder.read(rows, reading) if reading else rows)
         else:
             from fedsim.data.tables import PREPARED  # pandas is slow to import
 
-            ready = encoder.read(rows)
+            ready = encoder.read(rows, reading)
             ready.attrs[PREPARED] = True
             if not allow_drift:
                 check_drift(encoder, ready)

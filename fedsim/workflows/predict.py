@@ -41,6 +41,7 @@ def write_predictions(
             **(reading or ReadingOptions()).given(),
             only=keep,
             expected=(*layout.feature_columns, *keep),
+            usual_names=layout.names,
             verbatim=keep,
             keep_empty_rows=True,
         )

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.reading import Hints, delimited, read_table, read_tables
+from fedsim.data.reading import Hints, body, read_raw, read_table
 from fedsim.data.writing import write_table
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
@@ -75,16 +75,15 @@ SAVED = {
     "comments": "# exported, by, the, ward, system\n" + CSV + "# end\n",
     "header as a comment": "# made by NumPy\n# " + CSV,
     "separator line": "sep=;\n" + text(sep=";"),
-    "units in brackets": HEADER + "(years),[EUR],,,\n" + BODY,
     "blank lines": HEADER + "\n".join(LINES) + "\n  \n",
     "empty rows": CSV + ",,,,\n" * 3,
     "repeated header": HEADER + "".join(LINES[:9]) + HEADER + "".join(LINES[9:]),
+    "joined files": "\ufeff" + HEADER + "".join(LINES[:9]) + "\ufeff" + HEADER + "".join(LINES[9:]),
     "footer": CSV + "\nSource: the ward\n",
     "padded footer": CSV + "Source: the ward,,,,\n",
     "trailing separator": CSV.replace("\n", ",\n"),
     "trailing separator in rows only": HEADER + BODY.replace("\n", ",\n"),
     "row numbers": text(index=True),
-    "row names as R writes them": text(index=True, index_label=False),
 }
 
 
@@ -96,6 +95,11 @@ def saved(tmp_path):
         return path
 
     return save
+
+
+def read_tables(sources, hints):
+    raw = read_raw(sources, hints).raw
+    return read_table(raw.typed(raw.exact_kinds()))
 
 
 def assert_is_the_table(found):
@@ -162,8 +166,19 @@ def test_a_ragged_row_is_named_by_its_line(line, saved):
         read_table(saved(content))
 
 
+@pytest.mark.parametrize(
+    "content",
+    [text(index=True, index_label=False), text(index=True, index_label="age")],
+    ids=["row names as R writes them", "a name twice"],
+)
+def test_a_header_without_a_name_for_each_column_must_be_replaced(content, saved):
+    with pytest.raises(InputError, match="--header and --names"):
+        read_table(saved(content))
+    assert_is_the_table(read_table(saved(content), header=True, names=["n", *TABLE], skip=["n"]))
+
+
 def test_a_header_with_too_few_names_is_refused(saved):
-    with pytest.raises(InputError, match="3 values in a row, and 2 names"):
+    with pytest.raises(InputError, match="column 3 holds values, but has no name"):
         read_table(saved("a,y\n1,2,3\n1,5,6\n"))
 
 
@@ -219,10 +234,10 @@ def test_a_stray_word_does_not_turn_numbers_into_text_and_is_reported(saved):
 
 
 def test_text_that_turns_up_late_keeps_the_spelling_of_earlier_cells(saved, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
-    table = read_table(saved("code,n\n" + "007,1\n" * 200 + "V57,2\n" * 200))
-    assert table.code.value_counts().to_dict() == {"007": 200, "V57": 200}
-    assert table.n.sum() == 600
+    monkeypatch.setattr(body, "CELLS_A_BATCH", 0)
+    table = read_table(saved("code,n\n" + "007,1\n" * 1200 + "V57,2\n" * 1200))
+    assert table.code.value_counts().to_dict() == {"007": 1200, "V57": 1200}
+    assert table.n.sum() == 3600
 
 
 def test_declarations_decide_kinds_and_missing_values(saved):
@@ -245,7 +260,7 @@ def test_files_may_differ_in_form_and_in_the_order_and_spelling_of_columns(saved
         "north": saved(TABLE[:12].to_csv(index=False), "north.csv"),
         "south": saved(south.to_csv(index=False, sep=";", decimal=","), "south.csv"),
     }
-    assert_is_the_table(read_tables(sources, Hints()).table)
+    assert_is_the_table(read_tables(sources, Hints()))
     sources["west"] = saved(
         TABLE.rename(columns={"ward": "wards"}).assign(cost=7).to_csv(index=False), "west.csv"
     )
@@ -255,7 +270,7 @@ def test_files_may_differ_in_form_and_in_the_order_and_spelling_of_columns(saved
 
 def test_a_column_that_one_site_never_fills_takes_its_kind_from_the_others():
     blank = TABLE.assign(ward=np.nan, seen=np.nan, cost=None)
-    table = read_tables({"blank": blank, "full": TABLE}, Hints()).table
+    table = read_tables({"blank": blank, "full": TABLE}, Hints())
     assert_is_the_table(table[ROWS:].reset_index(drop=True))
 
 
@@ -313,12 +328,13 @@ def test_published_files_load_as_they_are(real_data):
     ("content", "remedy"),
     [
         (HEADER + "years,EUR,,,\n" + BODY, {"skip_rows": 1}),
+        (HEADER + "(years),[EUR],,,\n" + BODY, {"skip_rows": 1}),
         (CSV + "Total,99,,,\n", {"skip_footer": 1}),
         (CSV + "Total,99,,,\nMean,3,,,\n\nSource: the ward,,,,\n", {"skip_footer": 3}),
         (CSV + f"{TABLE.age.sum()},{TABLE.cost.sum()},,,\n", {"skip_footer": 1}),
         (CSV + "Total,99,,,\nConfidential\n# end\n", {"skip_footer": 3}),
     ],
-    ids=["units", "total", "summary", "sums", "remarks"],
+    ids=["units", "bracketed units", "total", "summary", "sums", "remarks"],
 )
 def test_units_and_totals_stop_the_reading_and_name_the_remedy(content, remedy, saved):
     ((key, count),) = remedy.items()
@@ -390,7 +406,7 @@ def test_a_column_must_be_numbers_in_every_file_or_in_none(saved):
         read_tables(sources, Hints())
     with pytest.raises(InputError, match=r"south.csv, column 'age' holds numbers with a unit"):
         read_table(sources["south"])
-    assert len(read_tables(sources, Hints(columns={"age": Column(kind="text")})).table) == 2 * ROWS
+    assert len(read_tables(sources, Hints(columns={"age": Column(kind="text")}))) == 2 * ROWS
     assert read_table(saved("dose,n\n" + "10 mg,1\n20 mg,2\n" * 9)).dose.nunique() == 2
 
 
@@ -421,7 +437,7 @@ def test_rows_that_are_alike_by_chance_are_not_refused(sites, rows, width):
         str(site): pd.DataFrame(rng.integers(0, 2, (rows, width))).assign(number=range(rows))
         for site in range(sites)
     }
-    assert len(read_tables(frames, Hints()).table) == sites * rows
+    assert len(read_tables(frames, Hints())) == sites * rows
 
 
 def test_a_workbook_with_several_tables_asks_which(tmp_path):
@@ -431,3 +447,49 @@ def test_a_workbook_with_several_tables_asks_which(tmp_path):
     with pytest.raises(InputError, match=r"'North', 'South'.*--sheet"):
         read_table(tmp_path / "book.xlsx")
     assert_is_the_table(read_table(tmp_path / "book.xlsx", sheet="North"))
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_a_column_of_words_can_be_tried_as_numbers_or_dates(separator, saved):
+    cells = ["high", "low"] * 5 + ["1,234", "01/02/2024", "7", "2024-03-01"]
+    path = saved(pd.DataFrame({"n": 1, "a": cells}).to_csv(index=False, sep=separator))
+    raw = read_raw({"t": path}, Hints()).raw
+    assert raw.column("a", "number").dropna().tolist() == [7]
+    assert raw.column("a", "date").dropna().tolist() == [pd.Timestamp("2024-03-01")]
+
+
+def test_an_ambiguous_cell_stops_the_reading_itself_or_nothing(saved):
+    def reading(words):
+        content = "n;a\n" + "1;1,234\n" * 5 + "2;1,5\n" * 5 + "3;high\n" * words
+        try:
+            raw = read_raw({"t": saved(content)}, Hints()).raw
+        except InputError as error:
+            assert "--decimal" in str(error)
+            return "stop"
+        return str(raw.column("a", "number")[0])
+
+    # Replacing a number by a word moves two steps, and so cannot pass over the stops.
+    assert list(map(reading, range(10, 14))) == ["1.234", "stop", "stop", "nan"]
+    with pytest.raises(InputError, match="--day-first"):
+        read_raw({"t": saved("n,a\n" + "1,01/02/2024\n" * 8 + "2,never\n" * 2)}, Hints())
+
+
+@pytest.mark.parametrize("place", [0, 998, 999, 1000, 2499])
+def test_odd_lines_are_read_alike_wherever_a_batch_ends(place, saved, monkeypatch):
+    monkeypatch.setattr(body, "CELLS_A_BATCH", 0)
+
+    def read(line):
+        lines = [f"{number},x\n" for number in range(2500)]
+        return read_table(saved("".join(["n,a\n", *lines[:place], line, *lines[place:]])))
+
+    for line in ("\n", ",\n", "n,a\n", "# note,\n"):
+        assert read(line).n.tolist() == list(range(2500))
+    table = read('-1,"two\n3,lines"\n')
+    assert (len(table), table.a[place]) == (2501, "two\n3,lines")
+    for line in ('-1,"open\n', "1,2,3\n"):
+        with pytest.raises(InputError, match=f"line {place + 2}:"):
+            read(line)
+
+
+def test_a_byte_order_mark_wins_over_a_declared_encoding(saved):
+    assert_is_the_table(read_table(saved(CSV.encode("utf-8-sig")), encoding="cp1251"))

@@ -2,6 +2,6 @@
 
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import find_column
-from fedsim.data.reading.tables import kind_of, read_raw, read_table, read_tables
+from fedsim.data.reading.tables import read_raw, read_table
 
-__all__ = ["Hints", "find_column", "kind_of", "read_raw", "read_table", "read_tables"]
+__all__ = ["Hints", "find_column", "read_raw", "read_table"]

@@ -1,77 +1,123 @@
-"""Stops for columns that would be read otherwise than they were meant."""
+"""Stops for rows and columns that would be read otherwise than they were meant."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 
+from fedsim.data.reading.body import FOOTER_KEPT
+from fedsim.data.reading.delimited import Record
+from fedsim.data.reading.heading import compare
+from fedsim.data.reading.hints import Hints
 from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT, RawTable
-from fedsim.dp.cells.columns import Part
-from fedsim.dp.cells.table import LEAST_SHARE_OF_KIND, exact_kind
+from fedsim.dp.cells.columns import CODES, Part
+from fedsim.dp.cells.spellings import matches, spellings_of
+from fedsim.dp.cells.table import LEAST_SHARE_OF_KIND
 from fedsim.dp.cells.words import Words
-from fedsim.dp.schema import Column, Kind
 from fedsim.errors import InputError
 
-_CODES = {"number": NUMBER, "date": DATE, "text": TEXT}
 _AS_TEXT = 'declare the column with kind = "text"'
 _WITH_UNIT = r"^-?\d[\d.,]*(?P<unit> [\pL°/][\pL\pN°/^]{0,11}|[mkµ]?g|[mck]m|m[lL]|°[CF])$"
 _MOST_DOSES = 20  # fewer amounts, such as 10 mg and 20 mg, serve well as categories
+_SUMMARY = (
+    r"(?i)^(?:(?:grand|sub)[ -]?)?(?:totals?|totale|totaal|sum|summe|suma|somme|gesamt\w*|mean|"
+    r"average)(?::| \(.*\)| result)?$"
+)
+
+
+def check_for_units(records: Sequence[Record], hints: Hints, label: str) -> None:
+    """Stops if the first row has words where the others have numbers, and no number itself."""
+    if hints.skip_rows is None and len(records) > 2:
+        kinds, heads, recurring = compare(records[0], records[1:])
+        is_usual = (spellings_of(list(recurring)).kinds == TEXT).any()
+        if len(heads) > is_usual and not np.isin(kinds, (NUMBER, DATE)).any():
+            raise InputError(
+                f"{label}: the first row has {heads[0][:40]!r} above numbers, and may hold units "
+                "or names. To skip it, pass --skip-rows 1 (data.skip_rows = 1). If it is data, "
+                "pass --skip-rows 0."
+            )
+
+
+def check_for_totals(parts: Sequence[Part], lines_after: int, hints: Hints, label: str) -> None:
+    """Stops if a row looks like a summary of the others, by its label or by its sums."""
+    if hints.skip_footer == 0 or (rows := len(parts[0].cells)) < 3:
+        return
+    suspects = [row for part in parts[:3] for row in _labelled_as_totals(part)]
+    if suspects or any(map(_ends_in_its_sum, parts)):
+        row = min(suspects, default=rows - 1)
+        count = rows - row + lines_after + (hints.skip_footer or 0)
+        remedy = f"To skip it, pass --skip-footer {count} (data.skip_footer = {count})."
+        raise InputError(
+            f"{label}: {parts[0].quote(row)} may start a row of totals. "
+            f"{remedy if rows - row <= 5 else 'If so, remove each such row.'} {FOOTER_KEPT}"
+        )
+
+
+def _labelled_as_totals(part: Part) -> list[int]:
+    """Rows that say Total, unless that is one of their column's ordinary values."""
+    if not isinstance(cells := part.cells, Words):
+        return []
+    if not len(rows := np.flatnonzero(matches(cells.distinct.strings, _SUMMARY)[cells.codes])):
+        return []
+    is_plain = matches(cells.distinct.strings, r"(?i)^sub")[cells.codes[rows]].any()
+    others = np.bincount(np.delete(cells.distinct.kinds[cells.codes], rows), minlength=4)
+    is_last = rows[0] >= len(cells) - 5 and len(set(cells.codes[rows])) == len(rows)
+    among_numbers = others[NUMBER] + others[DATE] > 4 * others[TEXT]
+    return [int(rows[0])] if is_plain or among_numbers or is_last else []
+
+
+def _ends_in_its_sum(part: Part) -> bool:
+    if isinstance(cells := part.cells, Words):
+        cells = cells.distinct.under(part.origin.usual_decimal)[cells.codes]
+    with np.errstate(all="ignore"):
+        last, others = cells[-1], cells[:-1]
+        is_large = abs(last) > 3 * np.fmax.reduce(np.abs(others))
+        return bool(is_large and abs(last - np.nansum(others)) <= 1e-4 * abs(last))
 
 
 def check_columns(raw: RawTable) -> None:
     """Makes every stop that a column's cells can cause, so that none comes after a charge."""
     for name, parts in raw.parts.items():
-        declared, kind = raw.declaration(name), raw.declared_kind(name)
-        if kind == "text":
+        declared, settled = raw.declaration(name), raw.declared_kind(name)
+        if settled == "text":
             continue
-        if kind is None and len(parts) > 1:
-            _check_agreement(name, parts, declared)
+        if settled or len(parts) > 1:
+            _check_kinds(raw, name, [part for part in parts if not (settled and part.labels)])
         for part in parts:
-            if kind is not None and part.labels is None:
-                _check_fit(name, part, kind, declared)
             if isinstance(part.cells, Words):
-                if (own := kind or exact_kind([part], declared)) == "text":
-                    _check_units(name, part, part.cells)
-                else:
-                    part.quantities(name, own, declared)  # stops at what is ambiguous
+                _check_units(name, part, part.cells)
+                for kind, code in CODES.items():
+                    if (part.cells.distinct.kinds == code).any():
+                        part.quantities(name, kind, declared)  # stops at what is ambiguous
 
 
-def _check_fit(name: str, part: Part, kind: Kind, declared: Column) -> None:
-    kinds = part.kinds(declared)
-    misfits = (kinds != MISSING) & (kinds != _CODES[kind])
-    if misfits.sum() > max(1, (kinds != MISSING).sum() / 2):
-        raise InputError(
-            f"{part.origin.label}, column {name!r} should hold {kind}s, but most of its values are "
-            f"not, such as {part.quote(int(misfits.argmax()))}. Correct them, or {_AS_TEXT}."
-        )
-
-
-def _check_agreement(name: str, parts: Sequence[Part], declared: Column) -> None:
-    """Stops if one source has numbers or dates where another mostly has not."""
-    counts = np.array([np.bincount(part.kinds(declared), minlength=4) for part in parts])
-    present = counts.sum(axis=1) - counts[:, MISSING]
-    for kind in ("number", "date"):
-        share = counts[:, _CODES[kind]] / present.clip(1)
-        has, lacks = (share >= LEAST_SHARE_OF_KIND), (share < 0.5)
-        if (has := has & (present > 2)).any() and (lacks := lacks & (present > 2)).any():
-            one, other = parts[has.argmax()], parts[lacks.argmax()]
-            odd = ~np.isin(other.kinds(declared), (MISSING, _CODES[kind]))
-            usual = one.kinds(declared) == _CODES[kind]
+def _check_kinds(raw: RawTable, name: str, parts: Sequence[Part]) -> None:
+    """Stops if a source mostly lacks the kind that is declared, or that another source has."""
+    cells, settled = [part.kinds(raw.declaration(name)) for part in parts], raw.declared_kind(name)
+    present = np.array([np.count_nonzero(each) for each in cells])
+    for kind, code in CODES.items():
+        fitting = np.array([np.count_nonzero(each == code) for each in cells])
+        has = (fitting >= LEAST_SHARE_OF_KIND * present) & (present > 2)
+        lacks = present - fitting > np.maximum(1, present / 2)
+        if lacks.any() and (kind == settled if settled else has.any()):
+            one, other = int(has.argmax()), int(lacks.argmax())
+            claim = (
+                f"should hold {kind}s" if settled else f"holds {kind}s in {parts[one].origin.label}"
+            )
+            odd = parts[other].quote(int((~np.isin(cells[other], (MISSING, code))).argmax()))
             raise InputError(
-                f"Column {name!r} holds {kind}s in {one.origin.label}, such as "
-                f"{one.quote(int(usual.argmax()))}, but not in {other.origin.label}, which has "
-                f"{other.quote(int(odd.argmax()))}. Write it alike in every file, or {_AS_TEXT}."
+                f"Column {name!r} {claim}, but mostly does not in {parts[other].origin.label}, "
+                f"which has {odd}. Correct it, or {_AS_TEXT}."
             )
 
 
 def _check_units(name: str, part: Part, cells: Words) -> None:
-    if len(cells.distinct) <= _MOST_DOSES:
-        return
     counts = cells.counts() * (cells.distinct.kinds != MISSING)
-    found = pc.extract_regex(cells.distinct.strings, _WITH_UNIT)
-    fits = np.asarray(found.is_valid())
-    if counts[fits].sum() > counts.sum() / 2 and len(found.filter(fits).field(0).unique()) <= 3:
-        raise InputError(
-            f"{part.origin.label}, column {name!r} holds numbers with a unit, such as "
-            f"{part.quote(int(fits[cells.codes].argmax()))}. Remove the unit, or {_AS_TEXT}."
-        )
+    if (cells.distinct.kinds == TEXT).sum() > _MOST_DOSES:
+        found = pc.extract_regex(cells.distinct.strings, _WITH_UNIT)
+        fits = np.asarray(found.is_valid())
+        if counts[fits].sum() > counts.sum() / 2 and len(found.filter(fits).field(0).unique()) <= 3:
+            raise InputError(
+                f"{part.origin.label}, column {name!r} holds numbers with a unit, such as "
+                f"{part.quote(int(fits[cells.codes].argmax()))}. Remove the unit, or {_AS_TEXT}."
+            )

@@ -1,176 +1,126 @@
-"""From a grid of text to columns of cells."""
+"""From delimited text to columns of cells."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedsim.data.reading.heading import COMMENT, Heading, Line, Record, filled, sample_size
+from fedsim.data.reading.body import Body
+from fedsim.data.reading.checks import check_for_totals, check_for_units
+from fedsim.data.reading.delimited import Record, Text
+from fedsim.data.reading.heading import Heading, find_heading, sample_size
 from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.names import Header, match_columns
-from fedsim.data.reading.rows import Batch, RowFilter, check_for_totals, check_for_units
-from fedsim.data.reading.sheet import Sheet
+from fedsim.data.reading.names import checked_header, match_columns
+from fedsim.data.reading.typed import Sheet
 from fedsim.dp.cells.columns import Origin, Part
-from fedsim.dp.cells.spellings import Spellings, Strings, matches
+from fedsim.dp.cells.spellings import Strings, decimal_mark, matches
 from fedsim.dp.cells.words import Cells, Words
 from fedsim.errors import InputError
 
-CELLS_A_BATCH = 500_000
 COMMON_MARKS = pa.array(("", "?", "NA", "N/A", "NULL", "null", "n/a", ".", "-"))
 
 
-def batches_of(
-    lines: Iterable[Line], heading: Heading, hints: Hints, label: str
-) -> Iterator[Batch]:
-    """The lines below the header, less those that the user has said to skip."""
-    lines = (line for line in lines if line[0] >= heading.first_line)
-    deque(islice((line for line in lines if filled(line[1])), hints.skip_rows or 0), maxlen=0)
-    if hints.skip_footer:
-        lines = _without_last(lines, hints.skip_footer)
-    records = _of_one_width(lines, len(heading.names), label)
-    while batch := list(islice(records, max(250, CELLS_A_BATCH // len(heading.names)))):
-        yield [pa.array(column, pa.string()) for column in zip(*batch, strict=True)]
-
-
-def _without_last(lines: Iterable[Line], count: int) -> Iterator[Line]:
-    held: deque[list[Line]] = deque()  # each line that is not empty, with the empty ones after it
-    for line in lines:
-        if any(map(str.strip, line[1])):
-            held.append([line])
-            yield from held.popleft() if len(held) > count else ()
-        elif held:
-            held[-1].append(line)
-
-
-def _of_one_width(lines: Iterable[Line], width: int, label: str) -> Iterator[Record]:
-    """Stops at a ragged row. A line of one cell may follow the table, and a comment any row."""
-    lone: Line | None = None
-    for line, record in lines:
-        if len(record) != width:
-            if not (places := filled(record)):
-                continue
-            is_comment = COMMENT.match(record[0])
-            if is_comment or (len(record) == 1 and sum(map(str.isalpha, record[0])) > 2):
-                lone = lone if is_comment else lone or (line, record)
-                yield ["#", *[""] * (width - 1)]  # for the row filter to count and drop
-                continue
-            if len(record) > width > places[-1]:
-                record = record[:width]
-        if len(record) != width or (lone and filled(record)):
-            line, record = lone or (line, record)
-            raise InputError(
-                f"{label}, line {line}: {len(record)} value{'s' * (len(record) > 1)}, where the "
-                f"table has {width} columns. Correct the line, and put quotes round any value that "
-                "holds the separator. Skip a footer with --skip-footer (data.skip_footer)."
-            )
-        yield record
-
-
-def read_grid(
-    heading: Heading,
-    batches: Callable[[], Iterable[Batch]],
-    usual_decimal: Callable[[Sequence[Record]], str | None],
-    hints: Hints,
-    label: str,
-) -> Sheet:
-    """Collects the wanted columns. `usual_decimal` finds the mark that the first rows favour."""
-    names = heading.names
-    header = Header(filter(None, names))
-    rows = RowFilter(heading, hints, label)
-    sample, data = _peek(rows(_with_unnamed_empty(batches(), heading, label)), len(names))
-    if not sample:
+def read_grid(text: Text, hints: Hints) -> Sheet:
+    """Finds the header, and collects the wanted columns."""
+    label, heading = text.label, find_heading(text, hints)
+    names, header = heading.names, checked_header(filter(None, heading.names), text.label)
+    if not (sample := list(islice(Body(text, heading, hints).rows(), sample_size(len(names))))):
         return Sheet(header, {}, 0)
-    check_for_units(sample, hints, label)
-    decimal = hints.decimal or usual_decimal(sample)
-    origin = Origin(label, decimal, hints.decimal, hints.day_first)
+    decimal = hints.decimal or _decimal_of(sample, text.separator)
+    origin = Origin(label, decimal, hints.decimal, hints.day_first, text.separator == ",")
 
     wanted = hints.wanted(header)
-    places = [place for place, name in enumerate(names) if name in wanted or not place]
+    places = [place for place, name in enumerate(names) if name in wanted or not (name and place)]
     # A column with a part to play, such as a target of 0 and 1, is often asked for as text.
-    named = match_columns((n for n in hints.expected if not hints.declaration(n)), header)
-    text = {
-        place
-        for place in places
-        if hints.is_text(names[place])
-        or (names[place] in named and len({row[place] for row in sample}) <= 20)
-    }
-    cells = _collect(data, places, text, decimal)
-    if late := [place for place in places if place not in cells]:
-        cells |= _collect(RowFilter(heading, hints, label)(batches()), late, set(late), decimal)
-    Spellings.pool([each.distinct for each in cells.values() if isinstance(each, Words)])
-    parts = {names[place]: Part(cells[place], origin) for place in places}
-    check_for_totals(list(parts.values()), rows.lines_after, hints, label)
+    roles = match_columns((n for n in hints.expected if not hints.declaration(n)), header)
+    worded = {p for p in places if names[p] in roles and len({row[p] for row in sample}) <= 20}
+    worded |= {p for p in places if (hints.is_text(names[p]) if names[p] else p)}
+    cells = _collect(body := Body(text, heading, hints), places, worded, decimal)
+    again = _SecondReading(text, heading, hints, body.kept, places)
+    cells |= again.read([place for place in places if place not in cells])
+    parts = {p: Part(cells[p], origin, spelt=partial(again.words, p)) for p in places}
+    for place, part in parts.items():
+        # Leaving out such a column only while it is empty would let one row add it.
+        if place and not names[place] and matches(part.words().distinct.strings, ".").any():
+            raise InputError(
+                f"{label}: column {place + 1} holds values, but has no name in the header. Give "
+                "each column a name there, or with --header and --names (data.names). If the file "
+                "has no header, pass --no-header (data.header = false)."
+            )
+    check_for_units(sample, hints, label)
+    check_for_totals(list(parts.values()), body.lines_after, hints, label)
 
     notes = list(heading.notes)
-    if rows.dropped:
-        notes.append(f"{label}: {rows.dropped:,} empty rows, remarks or headers were skipped.")
-    if rows.kept_empty:
-        notes.append(f"{label}: {rows.kept_empty:,} empty rows were kept, so that results line up.")
+    if body.dropped:
+        notes.append(f"{label}: {body.dropped:,} empty rows, remarks or headers were skipped.")
+    if body.kept_empty:
+        notes.append(f"{label}: {body.kept_empty:,} empty rows were kept, so that results line up.")
     if not names[0] and any(row[0].strip() for row in sample):
         notes.append(f"{label}: the first column has no name, and was left out as row labels.")
-    columns = {name: part for name, part in parts.items() if name in wanted}
-    return Sheet(header, columns, rows.kept, notes)
+    columns = {names[place]: part for place, part in parts.items() if names[place] in wanted}
+    return Sheet(header, columns, body.kept, notes)
 
 
-def _peek(batches: Iterator[Batch], width: int) -> tuple[list[Record], Iterator[Batch]]:
-    """The first rows, and then all the batches."""
-    sample: list[Record] = []
-    seen: list[Batch] = []
-    while (lacking := sample_size(width) - len(sample)) and (batch := next(batches, None)):
-        sample += zip(*(column[:lacking].to_pylist() for column in batch), strict=True)
-        seen.append(batch)
-    return sample, chain(seen, batches)
+@dataclass
+class _SecondReading:
+    """The spelling of columns that were first taken for plain numbers: 00.10, and not 0.1."""
+
+    text: Text
+    heading: Heading
+    hints: Hints
+    rows: int
+    places: Sequence[int]
+    found: dict[int, Any] = field(default_factory=dict)
+
+    def read(self, places: Sequence[int]) -> dict[int, Cells]:
+        if not places:
+            return {}
+        cells = _collect(body := Body(self.text, self.heading, self.hints), places, places)
+        if body.kept != self.rows:
+            raise InputError(f"{self.text.label} changed while it was being read. Try again.")
+        return cells
+
+    def words(self, place: int) -> Any:
+        if place not in self.found:  # after a few, all come at once, so that time stays linear
+            self.found |= self.read([place] if len(self.found) < 3 else self.places)
+        return self.found[place]
 
 
-def _with_unnamed_empty(batches: Iterable[Batch], heading: Heading, label: str) -> Iterator[Batch]:
-    """A column with no name is left out whatever it holds, so only row labels may be in one."""
-    unnamed = [place for place, name in enumerate(heading.names) if place and not name]
-    for batch in batches:
-        for place in unnamed:
-            if (used := matches(batch[place], r"[^\pZ\s]")).any():
-                raise InputError(
-                    f"{label}: column {place + 1} has no name in the header, but holds "
-                    f"{batch[place][used.argmax()].as_py()[:40]!r}. Name it, or remove it. If the "
-                    "file has no header, pass --no-header (data.header = false)."
-                )
-        yield batch
+def _decimal_of(records: Sequence[Record], separator: str) -> str | None:
+    if separator == ";":  # which spreadsheets write where the decimal mark is a comma
+        return decimal_mark(records, usual=",", presumed=False)
+    mark = decimal_mark(records, usual=".", presumed=True)
+    if mark != "." or separator == ",":
+        return mark
+    return mark if any(re.search(r"\d\.\d", " ".join(record)) for record in records) else None
 
 
 def _collect(
-    batches: Iterable[Batch], places: Sequence[int], text: Collection[int], decimal: str | None
+    body: Body, places: Sequence[int], worded: Collection[int], decimal: str | None = None
 ) -> dict[int, Cells]:
     """Keeps plain numbers as floats from the start, which is smaller and faster than as text.
 
     A column in which text turns up after the first batch is left out, to be read again.
     """
-    words: dict[int, list[Any]] = {place: [] for place in text}
+    words: dict[int, list[Any]] = {place: [] for place in worded}
     numbers = {place: pa.BufferOutputStream() for place in places if place not in words}
-    marked: set[int] = set()
-    for batch in batches:
+    for batch in body.batches():
         for place in places:
-            strings = batch[place]
             if place in numbers:
-                floats = None if place in marked else _plain_numbers(strings, decimal)
-                if floats is None:
-                    marked.add(place)
-                    floats = _plain_numbers(_without_marks(strings), decimal)
-                if floats is not None:
+                if (floats := _plain_numbers(batch[place], decimal)) is not None:
                     numbers[place].write(floats.to_numpy(zero_copy_only=False))
                 elif not numbers.pop(place).tell():
                     words[place] = []
             if place in words:
-                words[place].append(strings.dictionary_encode())
+                words[place].append(batch[place].dictionary_encode())
     cells: dict[int, Cells] = {place: Words.of(chunks) for place, chunks in words.items()}
     return cells | {place: np.frombuffer(sink.getvalue()) for place, sink in numbers.items()}
-
-
-def _without_marks(strings: Strings) -> Strings:
-    strings = pc.ascii_trim_whitespace(strings)
-    return pc.if_else(pc.is_in(strings, COMMON_MARKS), None, strings)
 
 
 def _plain_numbers(strings: Strings, decimal: str | None) -> Any:
@@ -178,8 +128,15 @@ def _plain_numbers(strings: Strings, decimal: str | None) -> Any:
         return None
     if decimal == ",":
         strings = pc.replace_substring(strings, ",", ".")
+    if (floats := _floats(strings)) is not None:
+        return floats
+    strings = pc.ascii_trim_whitespace(strings)
+    return _floats(pc.if_else(pc.is_in(strings, COMMON_MARKS), None, strings))
+
+
+def _floats(strings: Strings) -> Any:
     try:
-        strings[:16].cast(pa.float64())  # a failing cast is slow, so try a few first
+        strings[:64].cast(pa.float64())  # a failing cast is slow, so try a few first
         return strings.cast(pa.float64())
     except pa.ArrowInvalid:
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fedsim.data.reading.names import is_numbered, match_columns, name_key
-from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column
+from fedsim.dp.schema import Column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class Hints:
     skip_footer: int | None = None
     columns: Mapping[str, Column] = field(default_factory=dict)
     expected: Sequence[str] = ()  # names that mark the header row
+    usual_names: Sequence[str] | None = None  # for a file that turns out to have no such row
     only: Sequence[str] | None = None
     skip: Sequence[str] = ()
     keep_empty_rows: bool = False  # so that results line up with the source
@@ -31,8 +32,12 @@ class Hints:
     def declaration(self, name: str) -> Column | None:
         return self.columns.get(name) or self._declared.get(name_key(name))
 
-    def wildcard(self) -> Column:
-        return self.columns.get(EVERY_OTHER_NUMBER) or Column()
+    def names_under(self, top: Sequence[str]) -> Sequence[str] | None:
+        """The names to give a file whose first line is `top`, if not its own."""
+        if self.names or self.header or not self.usual_names:
+            return self.names
+        is_header = 2 * len(match_columns(self.expected, top)) > len(self.expected)
+        return None if is_header and self.header is None else self.usual_names
 
     def is_verbatim(self, name: str) -> bool:
         return name_key(name) in self._verbatim

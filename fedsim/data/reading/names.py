@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -17,14 +18,10 @@ class Header(tuple[str, ...]):
     """Names, among which one is found in constant time."""
 
     def __contains__(self, name: object) -> bool:
-        return name in self._exact
+        return name in self.spelt_like(str(name))
 
     def spelt_like(self, name: str) -> list[str]:
         return self._by_key.get(name_key(name), [])
-
-    @cached_property
-    def _exact(self) -> frozenset[str]:
-        return frozenset(self)
 
     @cached_property
     def _by_key(self) -> dict[str, list[str]]:
@@ -32,6 +29,16 @@ class Header(tuple[str, ...]):
         for name in self:
             found.setdefault(name_key(name), []).append(name)
         return found
+
+
+def checked_header(names: Iterable[object], label: str) -> Header:
+    header = Header(map(tidy_name, names))
+    if twice := [name for name, count in Counter(header).items() if count > 1]:
+        raise InputError(
+            f"{label} has two columns named {twice[0]!r}. Rename or remove one. A text file's "
+            "header can be replaced with --header and --names (data.names)."
+        )
+    return header
 
 
 def tidy_name(name: object) -> str:

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.data.reading.names import match_column
-from fedsim.data.reading.sheet import Sheet
-from fedsim.dp.cells import DATE, MISSING, NUMBER
+from fedsim.data.reading.typed import Sheet
+from fedsim.dp.cells import NUMBER, TEXT
 from fedsim.dp.cells.columns import Part
-from fedsim.dp.cells.spellings import AmbiguousError, Spellings, parse_dates
+from fedsim.dp.cells.spellings import Spellings
 from fedsim.dp.cells.words import Words, widened
 from fedsim.errors import InputError
 
@@ -48,38 +48,22 @@ def check_for_repeats(sheets: Sequence[Sheet], labels: Sequence[str]) -> None:
 
 
 def _values(part: Part) -> NDArray[np.float64]:
-    """A number for each cell, the same however the cell is stored."""
+    """A number for each cell, the same however it is stored. Dates, spelt many ways, have none."""
     cells = part.cells if part.labels is None else part.labels
     if isinstance(cells, Words):
-        distinct, origin = cells.distinct, part.origin
-        texts = pc.utf8_lower(distinct.strings).to_numpy(zero_copy_only=False)
-        values = (pd.util.hash_array(texts, categorize=False) >> 11).astype(np.float64)
-        numbers = distinct.under(origin.decimal or origin.usual_decimal)
-        values = np.select(
-            [distinct.kinds == NUMBER, distinct.kinds == MISSING], [numbers, np.nan], values
-        )
-        if (dated := distinct.kinds == DATE).any():
-            strings, counts = distinct.strings.filter(dated), cells.counts()[dated]
-            try:
-                dates = parse_dates(strings, counts, day_first=origin.day_first)
-            except AmbiguousError:
-                dates = parse_dates(strings, counts, day_first=True)
-            values[dated] = _seconds(dates)
-        values = values[cells.codes]
+        texts = pc.utf8_lower(cells.distinct.strings).to_numpy(zero_copy_only=False)
+        hashes = pd.util.hash_array(texts, categorize=False) >> 40
+        kinds, numbers = cells.distinct.kinds, cells.distinct.under(part.origin.usual_decimal)
+        values = np.select([kinds == NUMBER, kinds == TEXT], [numbers, hashes], np.nan)[cells.codes]
     else:
-        values = _seconds(cells) if cells.dtype.kind == "M" else widened(cells)
+        values = np.full(len(cells), np.nan) if cells.dtype.kind == "M" else widened(cells)
     mantissas, exponents = np.frexp(values)  # formats keep different numbers of digits
-    return np.where(
-        np.isnan(values), -np.inf, np.ldexp(np.rint(mantissas * 2**34), exponents - 34) + 0.0
-    )
-
-
-def _seconds(times: NDArray[np.datetime64]) -> NDArray[np.float64]:
-    return np.asarray(np.floor((times - np.datetime64(0, "s")) / np.timedelta64(1, "s")))
+    rounded = np.ldexp(np.rint(mantissas * 2**34), exponents - 34) + 0.0
+    return np.where(np.isnan(values), -np.inf, rounded)
 
 
 def _counts_rows(values: NDArray[np.float64]) -> bool:
-    """Whether a column may be a site's own numbering or calendar, which other sites repeat."""
+    """Whether a column may be a site's own numbering, which other sites repeat."""
     return all(
         (each == np.rint(each)).all() and len(pd.unique(each)) == len(each)
         for each in (values[:100], values)

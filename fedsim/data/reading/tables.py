@@ -1,7 +1,5 @@
 """One typed table from one source or several."""
 
-import ctypes
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,31 +15,20 @@ from fedsim.data.reading.checks import check_columns
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import Header, find_column, match_column
 from fedsim.data.reading.repeats import check_for_repeats
-from fedsim.data.reading.sheet import Sheet
 from fedsim.data.reading.sources import read_sheet
+from fedsim.data.reading.typed import Sheet
 from fedsim.dp.cells import RawTable
 from fedsim.dp.cells.columns import Part
 from fedsim.dp.cells.words import EXACT_IN_A_FLOAT
-from fedsim.dp.schema import EVERY_OTHER_NUMBER, Kind, Schema
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Schema
 from fedsim.errors import InputError
 
 Source = str | PathLike[str] | pd.DataFrame
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The sources' rows in order. `header` also has the columns that were not asked for."""
-
-    table: pd.DataFrame
-    lengths: tuple[int, ...]
-    header: tuple[str, ...]
-    label: str
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class RawReading:
-    """As `Reading`, before the columns have kinds."""
+    """The sources' rows in order. `header` also has the columns that were not asked for."""
 
     raw: RawTable
     lengths: tuple[int, ...]
@@ -60,21 +47,13 @@ def read_table(source: Source, **hints: Any) -> pd.DataFrame:
     The keywords are those of `Hints`. What was skipped or could not be read is listed in the
     result's `attrs["notes"]`.
     """
-    reading = read_tables({"the table": source}, Hints(**hints))
-    reading.table.attrs["notes"] = reading.notes
-    return reading.table
-
-
-def read_tables(sources: Mapping[str, Source], hints: Hints) -> Reading:
-    """As `read_raw`, with the kinds that the exact cells have. Those kinds are not private."""
-    read = read_raw(sources, hints)
-    table = read.raw.typed(read.raw.exact_kinds())
-    columns = {
-        name: _whole_if_possible(read.raw, column) if column.dtype == np.float64 else column
-        for name, column in table.items()
-    }
-    table = pd.DataFrame(columns, copy=False)
-    return Reading(table, read.lengths, read.header, read.label, read.notes)
+    raw = read_raw({"the table": source}, Hints(**hints)).raw
+    columns = raw.typed(raw.exact_kinds()).items()
+    table = pd.DataFrame(
+        {name: _whole_if_possible(raw, each) for name, each in columns}, copy=False
+    )
+    table.attrs["notes"] = tuple(raw.notes)
+    return table
 
 
 def read_raw(sources: Mapping[str, Source], hints: Hints) -> RawReading:
@@ -90,7 +69,7 @@ def read_raw(sources: Mapping[str, Source], hints: Hints) -> RawReading:
     sheets: dict[str, Sheet] = {}
     for label, source in zip(labels, sources.values(), strict=True):
         given = source if isinstance(source, pd.DataFrame) else Path(source)
-        sheets[label] = sheet = read_sheet(given, asked, label=label)
+        sheets[label] = sheet = read_sheet(given, asked, label)
         if not sheet.rows or not sheet.columns:
             raise InputError(f"{label} has no rows. Give it some, or leave it out.")
     if len(sheets) > 1:
@@ -101,32 +80,24 @@ def read_raw(sources: Mapping[str, Source], hints: Hints) -> RawReading:
     first = sheets[labels[0]]
     aligned = [_align(labels[0], first, label, sheet) for label, sheet in sheets.items()]
     parts = {name: [each[name] for each in aligned] for name in first.columns}
-    declared = {name: each for name in parts if (each := hints.declaration(name))}
+    declared = {n: each for n in (*parts, EVERY_OTHER_NUMBER) if (each := hints.declaration(n))}
     lengths = tuple(sheet.rows for sheet in sheets.values())
-    schema = Schema(columns=declared | {EVERY_OTHER_NUMBER: hints.wildcard()})
+    schema = Schema(columns=declared)
     raw = RawTable(parts, sum(lengths), schema, set(filter(hints.is_verbatim, parts)))
     raw.notes += (note for sheet in sheets.values() for note in sheet.notes)
     check_columns(raw)
-    release_memory()
-    header = Header(dict.fromkeys([*first.header, *_skipped_elsewhere(first, sheets)]))
-    return RawReading(raw, lengths, header, labels[0])
-
-
-def kind_of(column: "pd.Series[Any]") -> Kind:
-    return (
-        "date" if column.dtype.kind == "M" else "number" if column.dtype.kind in "iuf" else "text"
-    )
-
-
-def release_memory() -> None:
-    """Hands freed memory back to the system: Arrow's own, and the C library's."""
     pa.default_memory_pool().release_unused()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    # Names that only later sources have were ignored, or `_align` would have refused them.
+    later = (name for sheet in sheets.values() for name in sheet.header)
+    ignored = dict.fromkeys(name for name in later if not match_column(name, first.header))
+    header = Header([*first.header, *ignored])
+    return RawReading(raw, lengths, header, labels[0])
 
 
 def _whole_if_possible(raw: RawTable, column: "pd.Series[float]") -> "pd.Series[Any]":
     """Integers where every value is one. Long keys keep the digits that a float would lose."""
+    if column.dtype != np.float64:
+        return column
     values = column.to_numpy()
     if any((np.rint(each) != each)[~np.isnan(each)].any() for each in (values[:64], values)):
         return column
@@ -156,9 +127,3 @@ def _align(first_label: str, first: Sheet, label: str, sheet: Sheet) -> dict[str
     if len(theirs) < len(matches):
         raise InputError(f"{label} has fewer columns than {first_label}. Give both the same.")
     return {name: sheet.columns[own] for name, own in matches.items()}
-
-
-def _skipped_elsewhere(first: Sheet, sheets: Mapping[str, Sheet]) -> list[str]:
-    """Names that only later sources have. They were ignored, or `_align` would have refused."""
-    names = dict.fromkeys(name for sheet in sheets.values() for name in sheet.header)
-    return [name for name in names if match_column(name, first.header) is None]

@@ -1,30 +1,26 @@
-"""Sources whose cells have types: DataFrames, Parquet, JSON, Stata, SAS and SPSS."""
+"""Sources whose cells have types: DataFrames and Parquet."""
 
-import io
-import json
-import re
-from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import dataclass, field
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from fedsim.data.reading.hints import Hints
-from fedsim.data.reading.names import Header, tidy_name
-from fedsim.data.reading.sheet import Sheet
+from fedsim.data.reading.names import Header, checked_header
 from fedsim.dp.cells.columns import Origin, Part
-from fedsim.dp.cells.words import Words, cells_of, kind_of_type, text_of
+from fedsim.dp.cells.words import cells_of, kind_of_type
 from fedsim.errors import InputError
 
-STATISTICS_READERS = {
-    "Stata": "read_dta",
-    "SPSS": "read_sav",
-    "SAS": "read_sas7bdat",
-    "SAS transport": "read_xport",
-}
-_MONTHS_IN_A_STATA_PERIOD = {"%tm": 1, "%tq": 3, "%th": 6}
+
+@dataclass
+class Sheet:
+    """A source's whole header, and the cells of the columns that were wanted."""
+
+    header: Header
+    columns: dict[str, Part]
+    rows: int
+    notes: list[str] = field(default_factory=list)
 
 
 def read_frame(frame: pd.DataFrame, hints: Hints, label: str) -> Sheet:
@@ -35,7 +31,7 @@ def read_frame(frame: pd.DataFrame, hints: Hints, label: str) -> Sheet:
         column = frame.iloc[:, place]
         return Part(cells_of(column), origin, kind_of_type(column.dtype, inferred=True))
 
-    return _sheet(frame.columns, len(frame), part, hints, label)
+    return sheet_of(frame.columns, len(frame), part, hints, label)
 
 
 def read_parquet(content: bytes, hints: Hints, label: str) -> Sheet:
@@ -55,93 +51,19 @@ def read_parquet(content: bytes, hints: Hints, label: str) -> Sheet:
             pa.BufferReader(content), coerce_int96_timestamp_unit="us"
         )
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        return _sheet(names, file.metadata.num_rows, part, hints, label)
+        return sheet_of(names, file.metadata.num_rows, part, hints, label)
     except pa.ArrowException as error:
         raise InputError(f"{label} is not a readable Parquet file: {error}") from None
 
 
-def read_statistics_file(content: bytes, package: str, hints: Hints, label: str) -> Sheet:
-    """A labelled value is its label as text, and its code as a number. Missing codes are blank."""
-    import pyreadstat
-
-    def read(**options: Any) -> Any:
-        return getattr(pyreadstat, STATISTICS_READERS[package])(
-            io.BytesIO(content), dates_as_pandas_datetime=True, encoding=hints.encoding, **options
-        )
-
-    def part(place: int, origin: Origin) -> Part:
-        name = frame.columns[place]
-        column, storage = frame[name], schema.readstat_variable_types[name]
-        shown = schema.original_variable_types[name] or ""
-        if empty[name].dtype.kind == "M":
-            return Part(cells_of(pd.to_datetime(column)), origin, "date")
-        is_number = storage != "string" and pd.api.types.is_numeric_dtype(empty[name])
-        if is_number:
-            column = column.astype(np.float32 if storage == "float" else np.float64)
-        if is_number and (step := _MONTHS_IN_A_STATA_PERIOD.get(shown[:3])):
-            months = (column.to_numpy() * step).astype("timedelta64[M]")
-            return Part(
-                (np.datetime64("1960-01") + months).astype("datetime64[us]"), origin, "date"
-            )
-        if labels := schema.variable_value_labels.get(name):
-            named = Words.of_values(column.map(lambda code: text_of(labels.get(code, code))))
-            return Part(cells_of(column), origin, labels=named)
-        return Part(cells_of(column), origin, "number" if is_number else None)
-
-    try:
-        # The types that pandas gives the columns depend on the values, unless there are none.
-        (frame, schema), (empty, _) = read(), read(metadataonly=True)
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError) as e:
-        raise InputError(
-            f"{label} is not a readable {package} file ({e}). Save it again, or name its encoding "
-            "with --encoding (data.encoding)."
-        ) from None
-    return _sheet(frame.columns, len(frame), part, hints, label)
-
-
-def read_json(text: str, hints: Hints, label: str) -> Sheet:
-    """A list of objects, or an object on each line."""
-    one_a_line = re.match(r"\s*\{[^\r\n]*\}\s*([\r\n]\{|$)", text)
-    lines = (line for line in re.split(r"[\r\n]", text) if line.strip())
-    try:
-        rows = json.loads(f"[{','.join(lines)}]" if one_a_line else text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{label} is not valid JSON: {getattr(error, 'msg', error)}.") from None
-    if (
-        not isinstance(rows, list)
-        or not all(isinstance(row, dict) for row in rows)
-        or (len(rows) == 1 and any(isinstance(cell, dict | list) for cell in rows[0].values()))
-    ):
-        raise InputError(
-            f"{label} is JSON, but not a list with an object for each row. Save it as one, as "
-            'pandas does with orient="records", or as CSV.'
-        )
-    keys = list(hints.names or next(iter(rows), ()))
-    for number, row in enumerate(() if hints.names else rows, 1):
-        if list(row) != keys:  # JSON has no header, and one row must not add a column
-            raise InputError(
-                f"{label}, row {number:,}: its JSON keys differ from the first row's. List the "
-                "columns with --names (data.names)."
-            )
-
-    def part(place: int, origin: Origin) -> Part:
-        return Part(
-            cells_of(pd.Series([row.get(keys[place]) for row in rows], dtype=object)), origin
-        )
-
-    return _sheet(keys, len(rows), part, hints, label)
-
-
-def _sheet(
+def sheet_of(
     names: Iterable[object],
     rows: int,
     part: Callable[[int, Origin], Part],
     hints: Hints,
     label: str,
 ) -> Sheet:
-    header = Header(map(tidy_name, names))
-    if twice := [name for name, count in Counter(header).items() if count > 1]:
-        raise InputError(f"{label} has two columns named {twice[0]!r}. Rename or remove one.")
+    header = checked_header(names, label)
     origin, wanted = Origin(label, ".", hints.decimal, hints.day_first), hints.wanted(header)
     columns = {name: part(place, origin) for place, name in enumerate(header) if name in wanted}
     return Sheet(header, columns, rows)

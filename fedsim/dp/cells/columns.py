@@ -12,11 +12,21 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.dp.cells import spellings
-from fedsim.dp.cells.spellings import DATE, NO_VALUE, NUMBER
+from fedsim.dp.cells.spellings import DATE, NO_VALUE, NUMBER, Spellings
 from fedsim.dp.cells.words import Cells, Words, widened
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import Column, Kind
 from fedsim.errors import InputError
+
+# Each spelling's value by its column's vote, its value alone, and whether it has two readings.
+Readings = tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_]]
+
+CODES: dict[Kind, int] = {"number": NUMBER, "date": DATE}
+_AMBIGUITIES = {
+    "number": 'could have decimals or thousands. Set --decimal (data.decimal) to "," or "."',
+    "date": "could have the day or the month first. Pass --day-first or --month-first "
+    "(data.day_first), or write dates as 2024-12-31",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Origin:
     usual_decimal: str | None = "."  # for a column that could take either; None if nothing says
     decimal: str | None = None
     day_first: bool | None = None
+    presumes_point: bool = True  # by its format, whatever its rows are
 
 
 @dataclass
@@ -51,11 +62,16 @@ class Part:
             kinds[self._declared_missing(declared)] = NO_VALUE
         return np.asarray(kinds)
 
-    def quantities(self, name: str, kind: Kind, declared: Column) -> NDArray[Any]:
-        """Numbers or times, missing where a cell is something else."""
+    def quantities(
+        self, name: str, kind: Kind, declared: Column, *, as_text: bool = False
+    ) -> NDArray[Any]:
+        """Numbers or times, missing where a cell is something else.
+
+        `as_text` says that the column is declared as text, and so has no convention.
+        """
         cells, nothing = self.cells, np.datetime64("NaT", "us") if kind == "date" else np.nan
         if isinstance(cells, Words):
-            values = self._parse(name, cells, kind, declared)[cells.codes]
+            values = self._parse(name, cells, kind, declared, as_text=as_text)[cells.codes]
         elif (cells.dtype.kind == "M") != (kind == "date"):
             values = np.full(len(cells), nothing)
         else:
@@ -91,19 +107,46 @@ class Part:
             found |= np.isin(cells.distinct.under(self.origin.usual_decimal), _codes(declared))
         return np.asarray(found[cells.codes])
 
-    def _parse(self, name: str, words: Words, kind: Kind, declared: Column) -> NDArray[Any]:
-        origin, counts = self.origin, words.counts()
-        try:
-            if kind == "number":
-                return spellings.parse_numbers(
-                    words.distinct, counts, declared=origin.decimal, usual=origin.usual_decimal
-                )
-            strings = words.distinct.strings
-            strings = pc.if_else(spellings.among(strings, _marks(declared)), "", strings)
-            return spellings.parse_dates(strings, counts, day_first=origin.day_first)
-        except spellings.AmbiguousError as error:
-            cell = self.quote(int((words.codes == error.position).argmax()))
-            raise InputError(f"{origin.label}, column {name!r}: {cell} {error.remedy}.") from None
+    def _parse(
+        self, name: str, words: Words, kind: Kind, declared: Column, *, as_text: bool
+    ) -> NDArray[Any]:
+        """A cell with two readings takes the one that its column votes for, or reading stops.
+
+        A column that is mostly something else has no vote: such a cell is missing, unless the
+        format settles it. One row cannot cross from one case to the other without a stop.
+        """
+        origin, cells = self.origin, words.distinct
+        rows = words.counts() * ~spellings.among(cells.strings, _marks(declared))
+        read = _numbers if kind == "number" else _dates
+        values, alone, is_open = read(cells, rows, origin)
+        others = rows[cells.kinds != NO_VALUE].sum() - 2 * rows[cells.kinds == CODES[kind]].sum()
+        if as_text or others >= 3:
+            return alone
+        if (
+            stops := is_open & (rows > 0) & (np.isnan(values) | ((others > 0) & (values != alone)))
+        ).any():
+            cell = self.quote(int(stops[words.codes].argmax()))
+            raise InputError(f"{origin.label}, column {name!r}: {cell} {_AMBIGUITIES[kind]}.")
+        return values
+
+
+def _numbers(cells: Spellings, rows: NDArray[np.int64], origin: Origin) -> Readings:
+    mark = origin.decimal or spellings.mark_of_column(cells, rows, origin.usual_decimal)
+    is_open = cells.fit(".") & cells.fit(",") & (origin.decimal is None)
+    point, comma = cells.numbers.T
+    presumed = np.where((abs(point) < abs(comma)) & origin.presumes_point, point, np.nan)
+    values = np.where(is_open & (mark is None), np.nan, cells.under(mark))
+    return values, np.where(is_open, presumed, values), is_open
+
+
+def _dates(cells: Spellings, rows: NDArray[np.int64], origin: Origin) -> Readings:
+    day_first, is_open = spellings.date_orders(cells.strings, rows, origin.day_first)
+    values, nothing = (
+        spellings.parse_dates(cells.strings, day_first == 1),
+        np.datetime64("NaT", "us"),
+    )
+    values[np.isnan(day_first)] = nothing
+    return values, np.where(is_open, nothing, values), is_open
 
 
 def categories(parts: Sequence[Part], declared: Column) -> pd.Categorical:
@@ -135,4 +178,4 @@ def _codes(declared: Column) -> NDArray[np.float64]:
 
 def _days(declared: Column) -> NDArray[np.datetime64]:
     marks = pa.array(_marks(declared), pa.string())
-    return spellings.parse_dates(marks, np.ones(len(marks), np.int64), day_first=True)
+    return spellings.parse_dates(marks, np.ones(len(marks), bool))

@@ -46,42 +46,31 @@ _DATE = (
 )
 
 
-class AmbiguousError(Exception):
-    """A value can be read in two ways, and its column does not clearly say which."""
-
-    def __init__(self, position: int, remedy: str) -> None:
-        self.position, self.remedy = position, remedy
-
-
 class Spellings:
     """Distinct cells, and what each can mean by itself."""
 
     def __init__(self, given: Strings) -> None:
         self._given = given
-        self._pool: tuple[Spellings, slice] | None = None
 
     def __len__(self) -> int:
         return len(self._given)
 
     @staticmethod
     def pool(many: Sequence["Spellings"]) -> None:
-        """Has short lists examined together, since compiling a pattern costs more than using it."""
-        short = [each for each in many if len(each) < 5000]
-        if len(short) > 1:
+        """Examines short lists together, since compiling a pattern costs more than using it."""
+        if short := [each for each in many if len(each) < 5000 and "kinds" not in vars(each)]:
             whole, start = Spellings(pa.concat_arrays([each._given for each in short])), 0
             for each in short:
-                each._pool = whole, slice(start, start := start + len(each))
+                own = slice(start, start := start + len(each))
+                each.strings, each.numbers = whole.strings[own], whole.numbers[own]
+                each.kinds = whole.kinds[own]
 
     @cached_property
     def strings(self) -> Strings:
-        if self._pool:
-            return self._pool[0].strings[self._pool[1]]
         return tidy(self._given)
 
     @cached_property
     def kinds(self) -> NDArray[np.int8]:
-        if self._pool:
-            return self._pool[0].kinds[self._pool[1]]
         kinds = np.where(np.isnan(self.numbers).all(axis=1), TEXT, NUMBER).astype(np.int8)
         others = self.strings.filter(kinds == TEXT)
         tests = [among(others, MISSING + NOT_A_QUANTITY), _are_dates(others)]
@@ -91,8 +80,6 @@ class Spellings:
     @cached_property
     def numbers(self) -> NDArray[np.float64]:
         """Each value with a decimal point and with a decimal comma, or NaN where it fits none."""
-        if self._pool:
-            return self._pool[0].numbers[self._pool[1]]
         bare = _only_where(self.strings, r"[^\d.,-]|.-", _bare)
         values = np.full((len(bare), 2), np.nan)
         for place, (mark, pattern) in enumerate(_NUMBER_WITH.items()):
@@ -153,42 +140,42 @@ def _are_dates(strings: Strings) -> NDArray[np.bool_]:
     return matches(pc.utf8_lower(strings), f"{_DATE}|{_YEAR_LAST}")
 
 
-def parse_numbers(
-    cells: Spellings, rows: NDArray[np.int64], *, declared: str | None, usual: str | None
-) -> NDArray[np.float64]:
-    """NaN for what is not a number. `rows` counts the rows that have each spelling.
+def mark_of_column(cells: Spellings, rows: NDArray[np.int64], usual: str | None) -> str | None:
+    """The column's own mark if that is clear, or else the file's if the column lets it stand.
 
-    A value such as 1.234 takes the declared mark, or else the column's if that is clear, or else
-    the file's `usual` one if the column does not speak against it.
+    `rows` counts the rows that have each spelling.
     """
-    fits = {mark: cells.fit(mark) for mark in ".,"}
-    mark = declared or _mark_of_column(fits, rows, usual)
-    if mark is None and (open_ := fits["."] & fits[","] & (rows > 0)).any():
-        remedy = 'could have decimals or thousands. Set --decimal (data.decimal) to "," or "."'
-        raise AmbiguousError(int(open_.argmax()), remedy)
-    return cells.under(mark)
-
-
-def _mark_of_column(
-    fits: dict[str, NDArray[np.bool_]], rows: NDArray[np.int64], usual: str | None
-) -> str | None:
     mark = usual or "."
-    votes = Votes.of(fits[mark], fits[_OTHER_MARK[mark]], rows)
+    votes = Votes.of(cells.fit(mark), cells.fit(_OTHER_MARK[mark]), rows)
     if votes.clear:
         return mark if votes.lead > 0 else _OTHER_MARK[mark]
     return usual if votes.keep_usual(presumed=True) else None
 
 
-def parse_dates(
-    strings: Strings, rows: NDArray[np.int64], *, day_first: bool | None
-) -> NDArray[np.datetime64]:
+def date_orders(
+    strings: Strings, rows: NDArray[np.int64], declared: bool | None
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Whether each date has the day first (1, 0, or NaN if unsettled), and which took a vote."""
+    lower = pc.utf8_lower(strings)
+    dates = pc.if_else(matches(lower, _YEAR_LAST), lower, "0/0/00")
+    first, second = (
+        pc.replace_substring_regex(dates, _YEAR_LAST, part).cast(pa.int8()).to_numpy()
+        for part in (r"\1", r"\2")
+    )
+    dotted, verdicts = matches(dates, r"^\d+\."), np.empty(len(dates))
+    # Dates with points have the day first almost everywhere, so they are settled apart.
+    for alike, presumed in ((dotted, True), (~dotted, False)):
+        votes = Votes.of(second <= 12, first <= 12, rows * (alike & (first != second)))
+        verdicts[alike] = votes.keep_usual(presumed=presumed) if declared is None else declared
+    either = (first <= 12) & (second <= 12) & (first != second) & (np.minimum(first, second) > 0)
+    return np.where(either, verdicts, first > 12), either & (declared is None)
+
+
+def parse_dates(strings: Strings, day_first: NDArray[np.bool_]) -> NDArray[np.datetime64]:
     """NaT for what is not a date. Times with a zone are given in UTC."""
     lower = pc.utf8_lower(strings)
-    if (year_last := matches(lower, _YEAR_LAST)).any():
-        lower = pc.if_else(
-            _have_day_first(lower, year_last, rows, day_first),
-            *(pc.replace_substring_regex(lower, _YEAR_LAST, o) for o in _TO_MONTH_FIRST),
-        )
+    orders = (pc.replace_substring_regex(lower, _YEAR_LAST, each) for each in _TO_MONTH_FIRST)
+    lower = pc.if_else(day_first, *orders)
     lower = pc.replace_substring_regex(lower, r"^(\d+)/(\d+)/(\d{4})", r"\3-\1-\2")
     # One time in nanoseconds would narrow the range of years that pandas takes for all.
     lower = pc.replace_substring_regex(lower, r"(:\d\d\.\d{6})\d+", r"\1")
@@ -200,32 +187,6 @@ def parse_dates(
             parsed = pd.to_datetime(texts[left], format=form, errors="coerce", utc=True)
             dates[left] = parsed.dt.tz_localize(None).to_numpy("datetime64[us]")
     return dates
-
-
-def _have_day_first(
-    strings: Strings, year_last: NDArray[np.bool_], rows: NDArray[np.int64], declared: bool | None
-) -> NDArray[np.bool_]:
-    """A date that fits one order alone has it. Others take the declared one, or their column's."""
-    dates = pc.if_else(year_last, strings, "0/0/00")
-    first, second = (
-        pc.replace_substring_regex(dates, _YEAR_LAST, part).cast(pa.int8()).to_numpy()
-        for part in (r"\1", r"\2")
-    )
-    day_first: NDArray[np.bool_] = first > 12
-    open_ = (first <= 12) & (second <= 12) & (first != second)
-    dotted = matches(dates, r"^\d+\.")
-    # Dates with points have the day first almost everywhere, so they are settled apart.
-    for alike, presumed in ((dotted, True), (~dotted, False)):
-        votes = Votes.of(second <= 12, first <= 12, rows * (alike & (first != second)))
-        order = votes.keep_usual(presumed=presumed) if declared is None else declared
-        if order is None and (alike & open_).any():
-            remedy = (
-                "could have the day or the month first. Pass --day-first or --month-first "
-                "(data.day_first), or write dates as 2024-12-31"
-            )
-            raise AmbiguousError(int((alike & open_).argmax()), remedy)
-        day_first[alike & open_] = bool(order)
-    return day_first
 
 
 def _bare(strings: Strings) -> Strings:

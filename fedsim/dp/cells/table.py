@@ -37,7 +37,6 @@ class RawTable:
         self._rows, self._schema, self._verbatim = rows, schema, verbatim
         cells = (part.cells for column in parts.values() for part in column)
         Spellings.pool([each.distinct for each in cells if isinstance(each, Words)])
-        self._stacked = {name: _stack(column) for name, column in parts.items() if len(column) > 1}
 
     @classmethod
     def of(cls, frame: pd.DataFrame, schema: Schema | None = None) -> "RawTable":
@@ -96,10 +95,8 @@ class RawTable:
         declared, parts = self._schema.column(name, numeric=kind == "number"), self.parts[name]
         if kind == "text":
             return categories(parts, declared)
-        stacked = self._stacked.get(name)
-        if kind == "number" and stacked is not None and not declared.missing:
-            return stacked
-        pieces = [part.quantities(name, kind, declared) for part in parts]
+        as_text = self.declared_kind(name) == "text"
+        pieces = [part.quantities(name, kind, declared, as_text=as_text) for part in parts]
         for part, values in zip(parts, pieces, strict=True):
             if isinstance(part.cells, Words):
                 self._note_misfits(name, kind, part, np.isnan(values), declared)
@@ -127,13 +124,3 @@ def exact_kind(parts: Sequence[Part], declared: Column) -> Kind:
     if counts[DATE] >= LEAST_SHARE_OF_KIND * present:
         return "date"
     return "number" if counts[NUMBER] >= LEAST_SHARE_OF_KIND * present else "text"
-
-
-def _stack(parts: Sequence[Part]) -> NDArray[np.float64] | None:
-    """Moves the parts' floats into one array, so that the column is never held twice."""
-    if any(isinstance(part.cells, Words) or part.cells.dtype != np.float64 for part in parts):
-        return None
-    whole, start = np.concatenate([np.asarray(part.cells) for part in parts]), 0
-    for part in parts:
-        part.cells = whole[start : (start := start + len(part.cells))]
-    return whole

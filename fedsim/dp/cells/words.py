@@ -80,15 +80,10 @@ def text_of(value: object) -> str:
 
 def widened(values: NDArray[Any]) -> NDArray[np.float64]:
     """As float64. A single-precision 0.1 becomes 0.1, and not 0.10000000149."""
-    exact = wide = values.astype(np.float64, copy=False)
-    if _is_single(values):
-        with np.errstate(all="ignore"):
-            order = np.floor(np.log10(np.abs(exact))).clip(-15, 5)
-            for digits in (7, 6) if values.dtype == np.float32 else (3,):
-                scale = 10.0 ** (digits - 1 - order)
-                short = np.rint(exact * scale) / scale
-                wide = np.where(short.astype(values.dtype) == values, short, wide)
-    return wide
+    if not _is_single(values):
+        return values.astype(np.float64, copy=False)
+    shortest = pa.array(values if values.dtype == np.float32 else values.astype(str))
+    return np.asarray(shortest.cast(pa.string()).cast(pa.float64()))
 
 
 def cells_of(column: "pd.Series[Any]") -> Cells:
