@@ -12,7 +12,7 @@ from fedsim.data.population import Indices, Population, Rows
 from fedsim.errors import InputError, suggest
 from fedsim.plan.files import load_scenario
 from fedsim.plan.plan import Plan
-from fedsim.plan.scenario import Scenario
+from fedsim.plan.scenario import Scenario, Training
 from fedsim.plan.units import planned_epsilon
 
 BASELINES = ("pooled", "pooled_dp", "federated_no_dp", "alone")
@@ -21,11 +21,21 @@ MOST_SITES_ALONE = 5000
 _NO_DP = {
     "privacy.epsilon": math.inf,
     "privacy.delta": None,
+    "privacy.noise": None,
     "privacy.clip_norm": None,
     "privacy.clip_quantile": None,
     "privacy.site_epsilon": None,
     "privacy.preprocessing_share": None,
 }
+_UNTUNED = dict.fromkeys(
+    ["rounds", *(f"training.{key}" for key in Training.model_fields if key != "loss")]
+)
+# These only optimise in other ways. A robust rule, or the user's own, is part of the federation.
+_OPTIMISERS = ("fedavg", "fedprox", "scaffold", "fedavgm", "fedadam", "fedyogi")
+_AVERAGING = dict.fromkeys(
+    f"strategy.{key}"
+    for key in ("name", "mu", "server_learning_rate", "server_momentum", "options")
+)
 _ONE_SITE = {
     "strategy": None,
     "faults": None,
@@ -52,7 +62,7 @@ def chosen(baselines: bool | Iterable[str]) -> tuple[str, ...]:
 def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
     """The scenario less whatever the baseline has no use for, so that like baselines are equal.
 
-    The model and the training settings stay. What the scenario leaves open is planned afresh.
+    One without DP keeps the model and its loss, and nothing of how the scenario trains it.
     """
     if name != "pooled_dp" and scenario.privacy.budget:
         raise InputError(
@@ -64,17 +74,22 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
             f"Training each of {len(plan.census.trainers):,} sites alone is past the limit of "
             f"{MOST_SITES_ALONE:,}. Name the other baselines."
         )
-    changes: dict[str, Any] = {"callback": None}
-    if name != "federated_no_dp":
-        # Rounds that were set for one step each must not become whole epochs.
-        stepwise = scenario.one_step_a_round and scenario.rounds is not None
-        changes |= _ONE_SITE | {"privacy.noise": "central" if stepwise else None}
-        if scenario.privacy.unit == "site":
-            changes |= {"privacy.unit": None, "privacy.clip_norm": None}
     epsilon = math.inf
     if name == "pooled_dp":
         epsilon = plan.scenario.privacy.epsilon or planned_epsilon(plan)
-    changes |= {"privacy.epsilon": epsilon} if math.isfinite(epsilon) else _NO_DP
+    changes: dict[str, Any] = {"callback": None}
+    if name != "federated_no_dp":
+        changes |= _ONE_SITE
+    elif str(scenario.strategy.name).lower() in _OPTIMISERS:
+        changes |= _AVERAGING
+    if scenario.privacy.unit == "site":
+        changes |= {"privacy.unit": None, "privacy.clip_norm": None}
+    if math.isinf(epsilon):
+        changes |= _NO_DP | _UNTUNED
+    else:
+        # Rounds that were set for one step each must not become whole epochs.
+        stepwise = scenario.one_step_a_round and scenario.rounds is not None
+        changes |= {"privacy.epsilon": epsilon, "privacy.noise": "central" if stepwise else None}
     return load_scenario(scenario, changes)
 
 

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -56,7 +57,8 @@ def test_the_tables_are_tidy_and_on_disk(swept):
     assert len(pd.read_csv(swept.folder / "sites.csv")) == 3 * len(runs)
     assert len(pd.read_csv(swept.folder / "groups.csv")) == 2 * len(runs)
     assert len(pd.read_csv(swept.folder / "joining.csv")) == 3 * 3
-    assert set(pd.read_csv(swept.folder / "rounds.csv")["round"]) == {1, 2}
+    rounds = pd.read_csv(swept.folder / "rounds.csv")
+    assert set(rounds.query("training == 'federated'")["round"]) == {1, 2}
 
 
 def test_each_baseline_has_its_own_epsilon_and_the_same_held_out_rows(swept):
@@ -70,8 +72,8 @@ def test_each_baseline_has_its_own_epsilon_and_the_same_held_out_rows(swept):
 
 
 def test_a_baseline_that_settings_share_is_run_once(swept):
-    # Two with DP for each finite epsilon, and one each of the three without.
-    assert len(journal_lines(swept.folder)) == swept.runs["run"].nunique() == 2 * (2 * 2 + 3)
+    # Two with DP for each finite epsilon, and one each of the four without.
+    assert len(journal_lines(swept.folder)) == swept.runs["run"].nunique() == 2 * (2 * 2 + 4)
 
 
 def test_the_report_states_the_cost_and_its_limits(swept):
@@ -172,7 +174,7 @@ def test_the_command_fails_when_nothing_trains(tmp_path):
     arguments += ["--set", "data.task=regression", "--set", "training.learning_rate=1e12"]
     result = CliRunner().invoke(main, [*arguments, "--engine", "local", "--baselines", "alone"])
     assert result.exit_code == 1
-    assert "2 of 2 runs failed" in result.output
+    assert "1 of 2 runs failed" in result.output
 
 
 @pytest.mark.parametrize(
@@ -189,6 +191,15 @@ def test_every_baseline_runs_beside_every_kind_of_privacy(tmp_path, overrides):
     ).runs
     assert runs["private"].tolist() == [True, False, True, False, False]
     assert runs["auc"][1:].min() > 0.75
+
+
+def test_a_run_with_secret_cohorts_is_not_timed(tmp_path):
+    privacy = {"privacy.unit": "site", "privacy.noise": "central", "training": {}}
+    found = sweep(
+        SCENARIO, vary={"strategy.fraction": [0.7, 1]}, seeds=1, overrides=privacy, out=tmp_path
+    )
+    assert pd.read_csv(found.folder / "runs.csv")["seconds"].isna().tolist() == [True, False]
+    assert sum(json.loads(line)["seconds"] is None for line in journal_lines(tmp_path)) == 1
 
 
 def test_objects_with_one_name_are_different_runs(tmp_path):
@@ -243,6 +254,24 @@ def test_the_command_prints_the_table_and_the_cost(tmp_path, monkeypatch):
     assert CliRunner().invoke(main, [*arguments, "--vary", "rounds"]).exit_code == 2
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core runs a sweep in process")
+def test_a_ray_worker_keeps_its_bench_and_finds_the_users_module(tmp_path, monkeypatch):
+    (tmp_path / "own_spy.py").write_text(
+        "import gc, os\n"
+        "def note(record):\n"
+        "    held = [id(x) for x in gc.get_objects() if type(x).__name__ == 'Bench']\n"
+        f"    with open({str(tmp_path / 'seen')!r}, 'a') as file:\n"
+        "        file.write(f'{os.getpid()} {held}\\n')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    overrides = {"callback": import_module("own_spy").note, "engine.workers": 2, "rounds": 1}
+    vary = {"privacy.epsilon": [1, 2, 3, 4, 5, 6]}
+    sweep(SCENARIO, vary=vary, seeds=1, overrides=overrides, engine="ray", out=tmp_path / "out")
+    seen = (tmp_path / "seen").read_text().splitlines()
+    assert len(seen) == 6 and len(set(seen)) <= 2
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core runs a sweep in process")
 def test_ray_gives_the_same_runs_and_outlives_a_worker(swept, tmp_path):
     parent = os.getpid()
@@ -266,3 +295,5 @@ def test_ray_gives_the_same_runs_and_outlives_a_worker(swept, tmp_path):
     (loss,) = set(swept.runs["loss"][swept.runs["run"] == plain["run"]])
     assert plain["loss"] == pytest.approx(loss, abs=1e-6)
     assert "worker died" in fatal["error"]
+    (composed,) = found.composed
+    assert composed.runs == 2 and composed.epsilon > 3.5

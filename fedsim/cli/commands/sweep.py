@@ -61,6 +61,7 @@ def command(
     from fedsim.plan.files import parse_overrides
     from fedsim.report.sweep.page import cost_in_words
     from fedsim.report.sweep.sections import summary_table
+    from fedsim.report.sweep.tables import federated
     from fedsim.workflows.run import assemble
     from fedsim.workflows.sweep import sweep
     from fedsim.workflows.sweep.grid import parse_vary
@@ -96,7 +97,7 @@ def command(
     click.echo(f"Report: {found.report}\nTable:  {found.folder / 'runs.csv'}")
     if len(errors := found.runs["error"][found.runs["status"] == "failed"]):
         message = f"{len(errors):,} of {len(found.runs):,} runs failed. The first: {errors.iloc[0]}"
-        # A rate that diverges is one of a sweep's findings, unless nothing at all trained.
-        if len(errors) == len(found.runs):
+        # A rate that diverges is one of a sweep's findings, unless no setting trained.
+        if federated(found.runs)["status"].eq("failed").all():
             raise click.ClickException(message)
         click.echo(message, err=True)

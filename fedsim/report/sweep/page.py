@@ -24,6 +24,7 @@ def write_sweep_page(
         findings = [block for section in (*usual, sections.learning) for block in section(tables)]
     blocks = [_headline(tables), _cost(tables), *_failures(tables)]
     blocks += [*findings, Heading("Every setting"), sections.summary_table(tables)]
+    blocks += sections.calibration(tables)
     return write_page(path, kind=kind, title=title, lead=lead, blocks=blocks)
 
 

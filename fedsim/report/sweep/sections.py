@@ -12,6 +12,7 @@ from fedsim.report.markup import MISSING
 from fedsim.report.page import Block, Heading, LineChart, Series, Table, Text, show
 from fedsim.report.sweep.charts import knee_of, score_chart
 from fedsim.report.sweep.tables import (
+    ALONE_MODEL,
     EPSILON,
     FEDERATED,
     FLAT,
@@ -27,6 +28,8 @@ BANDS = "Each point is a mean over the seeds; bands and bars reach one standard 
 _MOST_PANELS = 6
 _MOST_ACROSS = 6
 _NEAR = 0.01
+_RANKING = ("average_precision", "auc", "accuracy", "r2", "rmse", "loss")
+_CALIBRATION = ("mean_predicted", "mean_observed", "calibration_slope", "brier")
 
 
 def scores(tables: SweepTables) -> list[Block]:
@@ -82,10 +85,13 @@ def baselines(tables: SweepTables) -> list[Block]:
     axis = tables.axis
     text = (
         "All are scored on the same held-out rows. Pooling puts every site's rows in one place. "
-        "A site alone trains on its own rows, and its model answers for its own held-out rows."
+        "A site alone trains on its own rows, and its model answers for its own held-out rows. "
+        "Those without DP take only the model from the scenario, and not how it is trained."
     )
     along, by = (axis, ["training"]) if axis else ("training", [])
-    panels = _panels(tables, tables.runs, "Against the baselines", along=along, by=by)
+    panels = _panels(
+        tables, tables.runs, "Against the baselines", along=along, by=by, score=tables.score
+    )
     return [Heading("Baselines"), Text(text if axis else f"{text} {BANDS}"), *panels]
 
 
@@ -93,18 +99,22 @@ def groups(tables: SweepTables) -> list[Block]:
     if tables.groups.empty:
         return []
     along, by = (tables.axis, ["group"]) if tables.axis else ("group", [])
-    title = f"{SCORE_NAMES[tables.score]} by group"
+    title = f"{SCORE_NAMES[tables.part_score]} by group"
     return [
         Heading("Groups"),
-        *_panels(tables, federated(tables.groups), title, along=along, by=by),
+        *_panels(
+            tables, federated(tables.groups), title, along=along, by=by, score=tables.part_score
+        ),
     ]
 
 
 def learning(tables: SweepTables) -> list[Block]:
     if tables.rounds.empty:
         return []
-    title, by = f"{SCORE_NAMES[tables.score]} by round", [tables.axis] if tables.axis else []
-    panels = _panels(tables, federated(tables.rounds), title, along="round", by=by)
+    title, by = f"{SCORE_NAMES[tables.part_score]} by round", [tables.axis] if tables.axis else []
+    panels = _panels(
+        tables, federated(tables.rounds), title, along="round", by=by, score=tables.part_score
+    )
     return [Heading("Training"), *panels]
 
 
@@ -113,12 +123,13 @@ def joining(tables: SweepTables) -> list[Block]:
     gains = tables.joining()
     if gains.empty:
         return []
-    name = SCORE_NAMES[tables.score]
+    name = SCORE_NAMES[tables.part_score]
     settings = list(split(gains, tables.keys))
     text = (
-        f"The gain is the federated model's {in_a_sentence(tables.score)} on a site's own held-out "
-        "rows, less that of a model the site trains alone with no DP. The answer is yes or no when "
-        "the gain's 95% interval over the seeds is clear of zero; more seeds settle more cases."
+        f"The gain is the federated model's {in_a_sentence(tables.part_score)} on a site's own "
+        "held-out rows, less that of a model the site trains alone with no DP. The answer is yes "
+        "or no when the gain's 95% interval over the seeds is clear of zero; more seeds settle "
+        f"more cases. {_own_models(tables)}"
     )
     counts = [
         [
@@ -142,12 +153,24 @@ def joining(tables: SweepTables) -> list[Block]:
     return [*blocks, _gains_by_site(settings)]
 
 
+def _own_models(tables: SweepTables) -> str:
+    fits = tables.sites.reindex(columns=[ALONE_MODEL])[ALONE_MODEL]
+    shares = fits[fits != ""].value_counts(normalize=True)
+    return (
+        "Each site uses the scenario's model or, on a table, boosting, whichever validates better "
+        "on its own training rows: "
+        + ", ".join(f"{name} in {share:.0%} of cases" for name, share in shares.items())
+        + "."
+    )
+
+
 def _gains_by_site(settings: Sequence[tuple[str, pd.DataFrame]]) -> Table:
     if len(settings) == 1:
         rows = [
             [
                 site["site"],
                 round(site["training_rows"]),
+                site[ALONE_MODEL],
                 site["alone"],
                 site["joined"],
                 plus_minus(_signed(site["gain"]), site["margin"]),
@@ -155,7 +178,10 @@ def _gains_by_site(settings: Sequence[tuple[str, pd.DataFrame]]) -> Table:
             ]
             for site in settings[0][1].to_dict("records")
         ]
-        return Table(["Site", "Training rows", "Alone", "Joined", "Gain", "Joining wins"], rows)
+        return Table(
+            ["Site", "Training rows", "Its own model", "Alone", "Joined", "Gain", "Joining wins"],
+            rows,
+        )
     cells = pd.DataFrame(
         {
             setting: (rows["gain"].map(_signed) + " " + rows["verdict"]).set_axis(rows["site"])
@@ -174,11 +200,28 @@ def _gains_by_site(settings: Sequence[tuple[str, pd.DataFrame]]) -> Table:
     )
 
 
+def calibration(tables: SweepTables) -> list[Block]:
+    names = [name for name in _CALIBRATION if name in tables.runs]
+    if not names:
+        return []
+    text = (
+        "A calibrated model predicts the observed mean, and has a slope of 1. Under 1 its "
+        "predictions are too extreme, and over 1 too timid."
+    ) + " A lower Brier score is better." * ("brier" in names)
+    return [Heading("Calibration"), Text(text), _by_setting(tables, names)]
+
+
 def summary_table(tables: SweepTables) -> Table:
+    """The scores that suit the outcome, the leading one first."""
+    is_rare = tables.score == "average_precision"
+    names = dict.fromkeys([tables.score, *_RANKING])
+    del names["accuracy" if is_rare else "average_precision"]
+    return _by_setting(tables, [name for name in names if name in tables.runs])
+
+
+def _by_setting(tables: SweepTables, names: Sequence[str]) -> Table:
     """A row for each setting, then the baselines; one that no value of a key changes, once."""
-    runs = tables.runs
-    names = [name for name in ("auc", "accuracy", "r2", "rmse", "loss") if name in runs]
-    rows = []
+    runs, rows = tables.runs, []
     for training, trained in split(runs, ["training"]):
         keys = [key for key in tables.keys if _matters(key, trained, tables.keys)]
         for _, listed in split(trained, keys):
@@ -232,14 +275,18 @@ def _others(tables: SweepTables) -> list[str]:
 
 
 def _panels(
-    tables: SweepTables, table: pd.DataFrame, title: str, *, along: str, by: Sequence[str]
+    tables: SweepTables,
+    table: pd.DataFrame,
+    title: str,
+    *,
+    along: str,
+    by: Sequence[str],
+    score: str,
 ) -> list[Block]:
     """One chart for each combination of the keys that are not the main one."""
     parts = list(split(table, _others(tables)))
     charts: list[Block] = [
-        score_chart(
-            f"{title}: {name}" if name else title, rows, along=along, by=by, score=tables.score
-        )
+        score_chart(f"{title}: {name}" if name else title, rows, along=along, by=by, score=score)
         for name, rows in islice(parts, _MOST_PANELS)
     ]
     omitted = left_out(len(parts), len(charts), "charts")

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fedsim.report.wording import SCORE_NAMES, main_score
+from fedsim.report.wording import SCORE_NAMES, headline_scores, main_score
 
 EPSILON = "privacy.epsilon"
 FEDERATED = "federated"
+ALONE_MODEL = "alone_model"
 FLAT = 0.005  # a privacy-utility curve that rises by no more than this has no knee
 TRAININGS = {
     FEDERATED: "Federated",
@@ -25,6 +26,7 @@ RESERVED = frozenset(
     {*SCORE_NAMES, "training", "seed", "status", "error", "private", "epsilon", "seconds"}
     | {"training_rows", "held_out_rows", "round", "site", "group", "alone", "joined", "gain"}
     | {"margin", "verdict", "mean", "deviation", "seeds", "low", "high", "aborted_rounds", "run"}
+    | {ALONE_MODEL}
 )
 
 
@@ -58,6 +60,14 @@ class SweepTables:
 
     @property
     def score(self) -> str:
+        """The score to lead with, among those that every run with any score has."""
+        scored = self.runs.filter(list(SCORE_NAMES)).dropna(how="all").dropna(axis=1)
+        means = {str(name): mean for name, mean in scored.mean().dropna().items()}
+        return next(iter(headline_scores(means, self.classes)), self.part_score)
+
+    @property
+    def part_score(self) -> str:
+        """The score for a site, group or round. Average precision would follow its base rate."""
         return main_score(self.runs.dropna(axis=1, how="all").columns, self.classes)
 
     @property
@@ -75,13 +85,16 @@ class SweepTables:
 
         Both are scored on that site's held-out rows, and paired by seed. `verdict` is "yes" or
         "no" when the gain's 95% interval, `gain` ± `margin`, is clear of zero, or else "unclear".
+        `alone_model` names the models that the site chose over the seeds, the commonest first.
         """
         from scipy.special import stdtrit
 
-        keys, score = [*self.keys, "site"], self.score
-        sites = self.sites.reindex(columns=[*keys, "seed", "training", "training_rows", score])
-        alone = sites[sites["training"] == "alone"][[*keys, "seed", score]]
-        pairs = federated(sites).merge(alone.rename(columns={score: "alone"}), on=[*keys, "seed"])
+        keys, score = [*self.keys, "site"], self.part_score
+        shared = [*keys, "seed", "training", "training_rows", score]
+        sites = self.sites.reindex(columns=[*shared, ALONE_MODEL])
+        alone = sites[sites["training"] == "alone"][[*keys, "seed", score, ALONE_MODEL]]
+        alone = alone.rename(columns={score: "alone"})
+        pairs = federated(sites[shared]).merge(alone, on=[*keys, "seed"])
         pairs["gain"] = (pairs[score] - pairs["alone"]) * (-1 if score == "rmse" else 1)
         pairs.loc[pairs["gain"].isna(), [score, "alone"]] = np.nan
         table = pairs.groupby(keys, sort=False, as_index=False).agg(
@@ -91,6 +104,7 @@ class SweepTables:
             gain=("gain", "mean"),
             margin=("gain", "sem"),
             seeds=("gain", "count"),
+            alone_model=(ALONE_MODEL, lambda names: " or ".join(names.value_counts().index)),
         )
         table["margin"] *= stdtrit(table["seeds"] - 1, 0.975)
         clear = [table["gain"] > table["margin"], -table["gain"] > table["margin"]]

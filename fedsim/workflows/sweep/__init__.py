@@ -76,10 +76,11 @@ def sweep(
     if bench.secret:
         write_atomically(folder / _SECRET, bench.secret.hex().encode())
     trials = {trial.key: trial for _, trial in design}
-    outcomes = {key: found for key, found in journal.finished().items() if resume and key in trials}
+    outcomes = _reusable(journal, design) if resume else {}
     reused = len(outcomes)
 
     def record(outcome: Outcome) -> None:
+        outcome = trials[outcome.key].shown(outcome)
         journal.add(outcome)
         outcomes[outcome.key] = outcome
         progress(len(outcomes), len(trials))
@@ -145,6 +146,18 @@ def _design(
     return design, classes
 
 
+def _reusable(
+    journal: Journal, design: Sequence[tuple[dict[str, Any], Trial]]
+) -> dict[str, Outcome]:
+    """The design's finished runs, less baselines without DP from before they converged."""
+    found = journal.finished()
+    for labels, trial in design:
+        is_plain = labels["training"] != FEDERATED and trial.is_plain
+        if is_plain and trial.key in found and found[trial.key].format < 3:
+            del found[trial.key]
+    return {trial.key: trial.shown(found[trial.key]) for _, trial in design if trial.key in found}
+
+
 def _secret_of(folder: Path) -> bytes | None:
     """What deals and splits the rows for every run of the folder's sweep."""
     try:
@@ -182,7 +195,7 @@ def _run(
         from fedsim.workflows.sweep.workers import run_on_ray
 
         workers = workers or worker_count(engine.workers, most=len(trials), address=engine.address)
-        run_on_ray(trials, Bench(bench.supplied, bench.secret), workers=workers, record=record)
+        run_on_ray(trials, bench, workers=workers, record=record)
 
 
 def _write(found: Sweep, *, title: str, lead: str) -> None:

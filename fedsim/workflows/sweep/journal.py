@@ -22,6 +22,7 @@ class Parts(Record):
 
     names: tuple[str, ...] = ()
     columns: dict[str, list[Score]] = {}  # noqa: RUF012
+    alone_models: tuple[str, ...] = ()  # what each site used, if it trained alone
 
 
 class Spending(Record):
@@ -33,10 +34,11 @@ class Spending(Record):
 
 
 class Outcome(Record):
-    format: Literal[1, 2] = 2  # the runs of format 1 were split by their seed alone
+    # The runs of format 1 were split by their seed alone. Before 3, baselines did not converge.
+    format: Literal[1, 2, 3] = 3
     key: str
     error: str = ""  # why it failed, if it did
-    seconds: float
+    seconds: float | None = None
     private: bool = False
     epsilon: Epsilon = math.inf
     spending: Spending | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from fedsim.report.sweep.tables import ALONE_MODEL
 from fedsim.workflows.sweep.journal import Outcome, Parts
 
 # The leading cells of a run's rows, and how it came out.
@@ -22,7 +23,7 @@ def runs_table(entries: Sequence[Entry]) -> pd.DataFrame:
             "training_rows": int(sum(outcome.sites.columns.get("training_rows", ()))),
             "aborted_rounds": outcome.aborted_rounds,
             "status": "failed" if outcome.error else "completed",
-            "seconds": outcome.seconds,
+            "seconds": math.nan if outcome.seconds is None else outcome.seconds,
             "error": outcome.error,
             "run": outcome.key,
         }
@@ -37,7 +38,9 @@ def rounds_table(entries: Sequence[Entry]) -> pd.DataFrame:
 
 def parts_table(entries: Sequence[tuple[Mapping[str, Any], Parts]], *, noun: str) -> pd.DataFrame:
     tables = [
-        pd.DataFrame({**labels, noun: parts.names, **parts.columns})
+        pd.DataFrame({**labels, noun: parts.names, **parts.columns}).assign(
+            **({ALONE_MODEL: parts.alone_models} if parts.alone_models else {})
+        )
         for labels, parts in entries
         if parts.names
     ]

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 import pickle
 import time
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from fedsim.workflows.outputs import FailedRunError
 from fedsim.workflows.preparation import Study, prepare
 from fedsim.workflows.study import execute
 from fedsim.workflows.sweep.composition import spending_of
+from fedsim.workflows.sweep.converged import Learners
 from fedsim.workflows.sweep.journal import Outcome, Parts
 
 Arrangement = Literal["federated", "pooled", "alone"]
@@ -69,6 +71,16 @@ class Trial:
         """Equal for two trials that start from the same rows."""
         scenario = self.scenario
         return _digest([scenario.seed, plain_values([scenario.data, scenario.partition or {}])])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no DP."""
+        return self.scenario.privacy.epsilon == math.inf
+
+    def shown(self, outcome: Outcome) -> Outcome:
+        """Without its time, if that would tell the sizes of secret cohorts."""
+        secret = self.scenario.secret_cohorts
+        return outcome.model_copy(update={"seconds": None}) if secret else outcome
 
 
 def _digest(values: object) -> str:
@@ -124,13 +136,21 @@ class Bench:
             if trial.arrangement == "federated":
                 found = _together(trial, dealing)
             else:  # whoever pools the rows sees their kinds and classes
-                train = _each_alone if trial.arrangement == "alone" else _together
+                pool = _pooled_plainly if trial.is_plain else _together
+                train = _each_alone if trial.arrangement == "alone" else pool
                 found = train(trial, dealing.population(exact_layout(dealing.pool)))
         except TrainingError as error:
-            found = {"error": str(error), **_planned_cost(trial, dealing)}
+            found = self.failure(trial, str(error))
             if isinstance(error, FailedRunError):
                 found["aborted_rounds"] = error.aborted_rounds
         return Outcome(key=trial.key, seconds=time.perf_counter() - start, **found)
+
+    def failure(self, trial: Trial, error: str) -> dict[str, Any]:
+        """That a run failed depends on its rows too, so it costs all that it had planned."""
+        if trial.is_plain or not (plan := plan_of(trial, self.dealing(trial))).noised:
+            return {"error": error}
+        cost = {"epsilon": planned_epsilon(plan), "spending": spending_of(plan)}
+        return {"error": error, "private": not trial.reproducible, **cost}
 
 
 def _together(trial: Trial, rows: Dealing | Population) -> dict[str, Any]:
@@ -159,30 +179,32 @@ def plan_of(trial: Trial, dealing: Dealing) -> Plan:
     return prepare(trial.scenario, rows, reproducible=trial.reproducible).plan
 
 
-def _planned_cost(trial: Trial, dealing: Dealing) -> dict[str, Any]:
-    """That a run failed depends on its rows too, so it costs all that it had planned."""
-    if trial.arrangement == "alone":  # which has no noise
-        return {}
-    plan = plan_of(trial, dealing)
-    if not plan.noised:
-        return {}
-    private = not trial.reproducible
-    return {"private": private, "epsilon": planned_epsilon(plan), "spending": spending_of(plan)}
+def _pooled_plainly(trial: Trial, population: Population) -> dict[str, Any]:
+    pooled, order = baselines.pooled(population)
+    learners = Learners(prepare(trial.scenario, pooled, reproducible=trial.reproducible))
+    predictions = learners.predictions(learners.own_model)[order.argsort()]
+    return _scores(population, predictions, np.ones(len(predictions), bool))
 
 
 def _each_alone(trial: Trial, population: Population) -> dict[str, Any]:
     test, layout = population.test, population.layout
     predictions = np.zeros((len(test), layout.outputs) if layout.classes else len(test))
-    answered = np.isin(test.sites, population.train.sites)
+    answered, models = (
+        np.isin(test.sites, population.train.sites),
+        [""] * len(population.site_names),
+    )
     for site in np.unique(test.sites[answered]).tolist():
         own = slice(*test.sites.searchsorted([site, site + 1]))
+        rows = baselines.alone(population, site)
+        learners = Learners(prepare(trial.scenario, rows, reproducible=trial.reproducible))
         try:
-            predictions[own] = _simulate(trial, baselines.alone(population, site))[1]
+            name, learner = learners.best()
+            predictions[own], models[site] = learners.predictions(learner), name
         except TrainingError:
             answered[own] = False
             if not answered.any():
                 raise
-    return _scores(population, predictions, answered)
+    return _scores(population, predictions, answered, tuple(models))
 
 
 def _simulate(trial: Trial, rows: Dealing | Population) -> tuple[Result, Array, Study]:
@@ -197,14 +219,16 @@ def _simulate(trial: Trial, rows: Dealing | Population) -> tuple[Result, Array, 
     return result, result.held_out.predictions, study
 
 
-def _scores(population: Population, predictions: Array, answered: Array) -> dict[str, Any]:
+def _scores(
+    population: Population, predictions: Array, answered: Array, alone_models: tuple[str, ...] = ()
+) -> dict[str, Any]:
     """A site with no model of its own leaves rows unanswered, and then the whole has no score."""
     test, count = population.test, len(population.site_names)
     by_site: dict[str, Array] = metrics.scores_by(
         predictions[answered], test.targets[answered], test.sites[answered], count=count
     )
     by_site |= {"rows": test.counts(count), "training_rows": population.train.counts(count)}
-    found: dict[str, Any] = {"sites": _parts(population.site_names, by_site)}
+    found: dict[str, Any] = {"sites": _parts(population.site_names, by_site, alone_models)}
     if answered.all():
         found["metrics"] = metrics.final_scores(predictions, test.targets)
         if test.groups is not None:
@@ -214,6 +238,8 @@ def _scores(population: Population, predictions: Array, answered: Array) -> dict
     return found
 
 
-def _parts(names: tuple[str, ...], table: dict[str, Array]) -> Parts:
+def _parts(
+    names: tuple[str, ...], table: dict[str, Array], alone_models: tuple[str, ...] = ()
+) -> Parts:
     columns = {"held_out_rows" if name == "rows" else name: table[name].tolist() for name in table}
-    return Parts(names=names, columns=columns)
+    return Parts(names=names, columns=columns, alone_models=alone_models)

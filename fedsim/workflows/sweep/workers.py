@@ -1,8 +1,9 @@
-"""Runs a sweep's trials side by side, each on the local engine inside a resident Ray worker."""
+"""Runs a sweep's trials side by side as Ray tasks, each on the local engine."""
 
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from pickle import PicklingError
 from typing import Any
@@ -15,70 +16,62 @@ from fedsim.errors import FedsimError, InputError
 from fedsim.workflows.sweep.journal import Outcome
 from fedsim.workflows.sweep.trials import Bench, Trial
 
+_DIED = "Its worker died. If memory ran out, lower engine.workers."
 
-class Worker:
-    def __init__(self, search_path: list[str], bench: Bench) -> None:
-        sys.path += search_path  # where the user's own modules are
-        self._bench = bench
 
-    def run(self, trial: Trial) -> Outcome:
-        import torch
+@lru_cache(maxsize=1)
+def _bench(reference: "ray.ObjectRef[Bench]") -> Bench:
+    """Each worker process keeps one, and so its loaded rows, from task to task."""
+    return ray.get(reference)
 
-        torch.set_num_threads(1)
-        return self._bench.run(trial)
+
+def _run(search_path: list[str], references: tuple[Any, Any]) -> Outcome:
+    import torch
+
+    torch.set_num_threads(1)
+    # The trial may name the user's own modules, so it is fetched once they can be found.
+    sys.path += [folder for folder in search_path if folder not in sys.path]
+    return _bench(references[0]).run(ray.get(references[1]))
 
 
 def run_on_ray(
     trials: Sequence[Trial], bench: Bench, *, workers: int, record: Callable[[Outcome], None]
 ) -> None:
-    """Needs a `ray_session`. A worker that dies fails its trial, and another takes its place."""
-    devices = [trial.scenario.engine.device for trial in trials]
-    with places(workers, max(devices, key=lambda device: device != "cpu")) as options:
-        _run(trials, bench, options, record)
+    """Needs a `ray_session`. A worker that dies fails its own trial alone."""
+    # A retry would spend privacy unrecorded. Ray would end a GPU's worker after each call.
+    task = ray.remote(max_retries=0, max_calls=0)(_run)
+    path, shared = [*sys.path, str(Path.cwd())], _put(Bench(bench.supplied, bench.secret))
+    device = max((trial.scenario.engine.device for trial in trials), key=lambda name: name != "cpu")
+    waiting, running = deque(trials), dict[Any, tuple[Trial, dict[str, Any]]]()
+    with places(workers, device) as options:
+        free = list(options)
+        try:
+            while waiting or running:
+                while waiting and free:
+                    trial, place = waiting.popleft(), free.pop()
+                    call = task.options(**place).remote(path, (shared, _put(trial)))
+                    running[call] = trial, place
+                (call,), _ = ray.wait(list(running))
+                trial, place = running.pop(call)
+                free.append(place)
+                record(_outcome(call, trial, bench))
+        finally:
+            for call in running:
+                ray.cancel(call, force=True)
 
 
-def _run(
-    trials: Sequence[Trial],
-    bench: Bench,
-    options: Sequence[dict[str, Any]],
-    record: Callable[[Outcome], None],
-) -> None:
-    arguments = [*sys.path, str(Path.cwd())], ray.put(bench)
-    place_of: dict[Any, dict[str, Any]] = {}
-
-    def start(place: dict[str, Any]) -> Any:
-        worker = ray.remote(Worker).options(**place).remote(*arguments)
-        place_of[worker] = place
-        return worker
-
-    idle = [start(place) for place in options]
-    waiting, busy = deque(trials), dict[Any, tuple[Any, Trial]]()
+def _outcome(call: "ray.ObjectRef[Outcome]", trial: Trial, bench: Bench) -> Outcome:
     try:
-        while waiting or busy:
-            while waiting and idle:
-                call = _send(idle[-1], waiting[0])
-                busy[call] = idle.pop(), waiting.popleft()
-            call = ray.wait(list(busy))[0][0]
-            worker, trial = busy.pop(call)
-            idle.append(worker)
-            try:
-                outcome = ray.get(call)
-            except RayTaskError as error:
-                raise (error.cause if isinstance(error.cause, FedsimError) else error) from None
-            except RayError:
-                reason = "Its worker died. If memory ran out, lower engine.workers."
-                outcome = Outcome(key=trial.key, error=reason, seconds=0)
-                ray.kill(idle.pop())
-                idle.append(start(place_of.pop(worker)))
-            record(outcome)
-    finally:
-        for worker in (*idle, *(worker for worker, _ in busy.values())):
-            ray.kill(worker)
+        return ray.get(call)
+    except RayTaskError as error:
+        raise (error.cause if isinstance(error.cause, FedsimError) else error) from None
+    except RayError:
+        return Outcome(key=trial.key, **bench.failure(trial, _DIED))
 
 
-def _send(worker: Any, trial: Trial) -> Any:
+def _put(value: object) -> Any:
     try:
-        return worker.run.remote(trial)
+        return ray.put(value)
     except (TypeError, RuntimeError, PicklingError):
         raise InputError(
             "An object in the scenario cannot be sent to a Ray worker. Name it by an import path, "

@@ -1,0 +1,177 @@
+"""Models trained to convergence with no privacy, on rows that lie in one place."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedsim.data.population import Indices
+from fedsim.dp.randomness import SecretStream
+from fedsim.errors import TrainingError
+from fedsim.federation.metrics import Array, scores
+from fedsim.report.wording import main_score
+from fedsim.workflows.preparation import Study
+
+# Learns from the training rows at some places, and gives predictions for some features.
+Learner = Callable[[Indices, Array], Array]
+
+_LEAST_ROWS_TO_BOOST = 60  # below this, a fold cannot fill two of scikit-learn's leaves
+_FOLDS, _ENOUGH_TO_VALIDATE = 3, 2000
+_ADAM_RATES, _BATCH, _PATIENCE, _MOST_STRETCHES = (3e-3, 1e-3, 3e-4), 128, 3, 200
+
+
+@dataclass(frozen=True)
+class Learners:
+    """Ways to learn from a study's training rows. No choice among them sees a held-out row."""
+
+    study: Study
+
+    @cached_property
+    def _features(self) -> Array:
+        return self.study.encoder.features(self.study.population.train.features)
+
+    @property
+    def _targets(self) -> Array:
+        return self.study.population.train.targets
+
+    @property
+    def _classes(self) -> int:
+        return len(self.study.population.layout.classes)
+
+    def predictions(self, learner: Learner) -> Array:
+        """For the held-out rows, after learning from every training row."""
+        held_out = self.study.encoder.features(self.study.population.test.features)
+        return learner(np.arange(len(self._targets)), held_out)
+
+    def best(self) -> tuple[str, Learner]:
+        """The scenario's model, unless boosting beats it in cross-validation on a table."""
+        model = self.study.plan.scenario.model
+        if not np.ptp(self._targets):
+            return "constant", self._constant
+        is_table = self.study.population.layout.feature_columns
+        if is_table and len(self._targets) >= _LEAST_ROWS_TO_BOOST and self._boosting_gain() > 0:
+            return "boosting", self.boosting
+        return "factory" if model.factory else model.kind, self.own_model
+
+    def own_model(self, rows: Indices, features: Array) -> Array:
+        """The scenario's model. A linear one has scikit-learn's default penalty."""
+        from sklearn.linear_model import LogisticRegression, Ridge
+
+        scenario = self.study.plan.scenario
+        model = scenario.model
+        if model.kind != "linear" or any(
+            (model.factory, model.weights, model.frozen, scenario.training.loss)
+        ):
+            return self._network(rows, features)
+        linear = LogisticRegression(tol=1e-6, max_iter=10_000) if self._classes else Ridge()
+        return self._estimate(linear, rows, features)
+
+    def boosting(self, rows: Indices, features: Array) -> Array:
+        from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+        kind, stops_early = HistGradientBoostingRegressor, len(rows) >= 10
+        if self._classes:  # its own validation tenth is stratified
+            sizes = np.unique(self._targets[rows], return_counts=True)[1]
+            kind = HistGradientBoostingClassifier
+            stops_early = bool(sizes.min() > 1 and len(rows) >= 10 * len(sizes))
+        trees = kind(
+            max_iter=1000 if stops_early else 100,
+            early_stopping=stops_early,
+            l2_regularization=1.0,  # or a leaf of a rare class takes a huge step
+            random_state=self.study.plan.scenario.seed % 2**32,
+        )
+        return self._estimate(trees, rows, features)
+
+    def _boosting_gain(self) -> float:
+        """In the score by which a site's joining is judged, or in loss where no fold has it."""
+        everyone, found = np.arange(len(self._targets)), list[list[dict[str, float]]]()
+        folds = self._folds(everyone, _FOLDS)
+        for fold in range(_FOLDS if len(everyone) < _FOLDS * _ENOUGH_TO_VALIDATE else 1):
+            held = folds == fold
+            if held.any() and not held.all():
+                features, targets = self._features[held], self._targets[held]
+                rivals = (self.boosting, self.own_model)
+                found.append([scores(each(everyone[~held], features), targets) for each in rivals])
+        for name, sign in ((main_score(("auc", "r2"), self._classes), 1), ("loss", -1)):
+            gains = [new[name] - old[name] for new, old in found if name in new and name in old]
+            if gains:
+                return sign * sum(gains) / len(gains)
+        return 0.0
+
+    def _folds(self, rows: Indices, count: int) -> Indices:
+        """Each row's fold. A person's rows share one, and the targets are spread evenly."""
+        persons = self.study.population.train.persons
+        owners = rows if persons is None else persons[rows]
+        _, firsts, units = np.unique(owners, return_index=True, return_inverse=True)
+        lots = np.random.default_rng(self.study.plan.scenario.seed).random(len(firsts))
+        ranks = np.lexsort((lots, self._targets[rows[firsts]])).argsort()
+        return ranks[units] % count
+
+    def _constant(self, rows: Indices, features: Array) -> Array:
+        """The mean, or the classes' shares by Laplace's rule."""
+        targets = self._targets[rows]
+        if not self._classes:
+            return np.full(len(features), targets.mean())
+        counts = np.bincount(targets, minlength=self._classes) + 1
+        return np.tile(counts / counts.sum(), (len(features), 1))
+
+    def _estimate(self, estimator: Any, rows: Indices, features: Array) -> Array:
+        targets, found = self._targets[rows], self._constant(rows, features)
+        if not (np.ptp(targets) and features.size):
+            return found
+        known, asked = (
+            each.reshape(len(each), -1).astype(np.float64)
+            for each in (self._features[rows], features)
+        )
+        estimator.fit(known, targets)
+        if not self._classes:
+            return np.asarray(estimator.predict(asked))
+        seen = estimator.classes_  # the others keep the constant's small share
+        found[:, seen] = found[0, seen].sum() * estimator.predict_proba(asked)
+        return found
+
+    def _network(self, rows: Indices, features: Array) -> Array:
+        """Adam, slower each time that it stalls on a fifth of the rows; then that again on all."""
+        from fedsim.dp import sgd
+        from fedsim.models import outputs_of
+        from fedsim.plan.learner import loss_of, module_of
+
+        plan, encoder = self.study.plan, self.study.encoder
+        if not np.ptp(self._targets[rows]):
+            return self._constant(rows, features)
+        module, adam = module_of(plan, encoder), sgd.OptimiserSettings("adam")
+        device, stream = plan.scenario.engine.device, SecretStream.from_seed(plan.scenario.seed)
+        trainer = sgd.Trainer(module, loss_of(plan), optimiser=adam, device=device)
+        held = self._folds(rows, 5) == 0
+        fitting, checking = rows if held.all() else rows[~held], rows[held][:20_000]
+        steps = min(500, max(20, len(fitting) // _BATCH))
+
+        def stretch(weights: Array, places: Indices, rate: float) -> Array:
+            shard = sgd.Shard(self._features[places], encoder.targets(self._targets[places]))
+            job = sgd.Job(shard, sgd.StepPlan(min(1, _BATCH / len(places)), steps), stream, rate)
+            return np.asarray(weights + trainer.train(weights, [job])[0])
+
+        def predict(weights: Array, asked: Array) -> Array:
+            sgd.set_weights(module, weights)
+            return encoder.predictions(outputs_of(module, asked, classes=self._classes))
+
+        first = best = sgd.get_weights(module)
+        least, schedule = math.inf, list[float]()
+        for rate in _ADAM_RATES:
+            weights, waited = best, 0
+            while waited < _PATIENCE and len(schedule) < _MOST_STRETCHES:
+                weights, waited = stretch(weights, fitting, rate), waited + 1
+                found = scores(predict(weights, self._features[checking]), self._targets[checking])
+                if found.get("loss", math.inf) < 0.999 * least:
+                    schedule += [rate] * waited
+                    best, least, waited = weights, found["loss"], 0
+        weights = first
+        for rate in schedule:
+            weights = stretch(weights, rows, rate)
+        predictions = predict(weights, features)
+        if not (schedule and np.isfinite(predictions).all()):
+            raise TrainingError("The baseline diverged. Check the model and its loss.")
+        return predictions
