@@ -6,12 +6,13 @@ import numpy as np
 
 from fedsim import dp
 from fedsim.report.page import LineChart, Mark, Series, Table, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 ROWS, RATE, EPSILON = 200, 10, 0.5
 BOUNDS = (10, 11, 12, 13, 14, 15, 16, 17, 18, 20, 25, 30, 40, 50)
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     samples = np.random.default_rng(0).poisson(RATE, (10 if quick else 400, ROWS))
     rows = []
     for bound in BOUNDS:
@@ -41,12 +42,12 @@ def run(out: Path, *, quick: bool = False) -> Path:
         Series("Noise alone", BOUNDS, noises, style="dashed", colour=2),
     ]
     mark = Mark(BOUNDS[best], totals[best], f"Least at {BOUNDS[best]}")
-    return write_page(
+    page = write_page(
         out / "clamping_bound.html",
         title="Where to clamp",
-        lead="A low bound cuts off real values, and a high one pays for noise that nobody needs. "
-        "Choose it from public knowledge or with find_bounds: trying bounds on the real rows "
-        "spends privacy.",
+        lead=f"A low bound cuts off real values, and a high one pays for noise. Here the error is "
+        f"least at {BOUNDS[best]}. Choose a bound from public knowledge or with find_bounds: "
+        "trying bounds on the real rows spends privacy.",
         blocks=[
             LineChart("Error against the sample mean", "Upper bound", "RMSE", series, marks=[mark]),
             Table(
@@ -56,6 +57,9 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 f"for replacing one, over {len(samples):,} samples.",
             ),
         ],
+    )
+    return StudyResult(
+        page, {"bounds": BOUNDS, "best": BOUNDS[best], "expected": totals, "measured": measured}
     )
 
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from fedsim import dp
 from fedsim.report.page import LineChart, Series, Table, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 BEST, OTHERS = 4200, (3100, 2500, 900)
 EPSILONS, GAPS = (0.1, 0.3, 1.0), (0, 1, 2, 5, 10, 20, 35, 50)
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     trials, stream = 30 if quick else 1000, dp.SecretStream.from_seed(0)
 
     def scores(gap: float) -> list[float]:
@@ -27,17 +28,19 @@ def run(out: Path, *, quick: bool = False) -> Path:
         ]
         return choices.count(1) / trials
 
+    exact = {epsilon: [chance(gap, epsilon) for gap in GAPS] for epsilon in EPSILONS}
+    drawn = {epsilon: [share(gap, epsilon) for gap in GAPS] for epsilon in EPSILONS}
     series, gaps = [], np.linspace(0, GAPS[-1], 101)
     for colour, epsilon in enumerate(EPSILONS):
-        law, seen = [chance(gap, epsilon) for gap in gaps], [share(gap, epsilon) for gap in GAPS]
+        law, seen = [chance(gap, epsilon) for gap in gaps], drawn[epsilon]
         series.append(Series(f"Epsilon {epsilon:g}", gaps, law, colour=colour))
         series.append(Series(f"Drawn at {epsilon:g}", GAPS, seen, style="points", colour=colour))
     rows = [[gap, *(f"{chance(gap, epsilon):.4g}" for epsilon in EPSILONS)] for gap in GAPS]
-    return write_page(
+    page = write_page(
         out / "close_scores.html",
         title="Choosing between close scores",
-        lead="A clear winner is all but certain to be chosen. The runner-up has a real chance only "
-        "within a few times 1 / epsilon of the best, where choosing it loses little.",
+        lead=f"At epsilon 1 the runner-up is chosen {chance(1, 1):.0%} of the time when it is 1 "
+        f"behind the best, and {chance(10, 1):.1%} of the time when it is 10 behind.",
         blocks=[
             LineChart("How often the runner-up is chosen", "Gap in score", "Probability", series),
             Table(
@@ -48,3 +51,4 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
         ],
     )
+    return StudyResult(page, {"gaps": GAPS, "exact": exact, "drawn": drawn})

@@ -11,13 +11,14 @@ from fedsim.report.sweep import sections
 from fedsim.report.sweep.charts import score_chart
 from fedsim.report.sweep.page import write_sweep_page
 from fedsim.report.sweep.tables import split
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 
 ALPHA = "partition.alpha"
 GOAL = 0.8
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     methods: dict[str, dict[str, Any]] = {"FedAvg": {"strategy.name": "fedavg"}}
     for mu in [1] if quick else [0.001, 0.01, 0.1, 1]:
         methods[f"FedProx, mu {mu}"] = {"strategy.name": "fedprox", "strategy.mu": mu}
@@ -29,6 +30,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         overrides={"rounds": 2} if quick else {},
         engine="local" if quick else "ray",
         out=out,
+        reproducible=True,
     )
     columns = ["Method", *(name for name, _ in split(found.runs, [ALPHA]))]
     rounds = [
@@ -42,8 +44,14 @@ def run(out: Path, *, quick: bool = False) -> Path:
         ]
         for method, rows in split(found.runs, ["method"])
     ]
+    accuracy = found.runs.groupby([ALPHA, "method"])["accuracy"].mean().unstack()
+    skewed = accuracy.iloc[0]
     findings: list[Block] = [
         Heading("How fast, and how far"),
+        Text(
+            f"At alpha {accuracy.index[0]:g}, {skewed.idxmax()} ends highest, with an accuracy of "
+            f"{skewed.max():.2f}. FedAvg ends at {skewed['FedAvg']:.2f}."
+        ),
         Table(columns, rounds, f"Rounds to {GOAL:.0%} accuracy", note="The median over the seeds."),
         Table(columns, final, "Final accuracy", note="The mean and standard deviation."),
         Heading("Accuracy by round"),
@@ -53,7 +61,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         score_chart(f"Dirichlet {name}", rows, along="round", by=["method"], score="accuracy")
         for name, rows in split(found.rounds, [ALPHA])
     ]
-    return write_sweep_page(
+    page = write_sweep_page(
         found.report,
         found,
         kind="Study",
@@ -61,6 +69,15 @@ def run(out: Path, *, quick: bool = False) -> Path:
         lead="Ten sites share 1,797 handwritten digits (UCI; Alpaydin 1998). The smaller alpha is, "
         "the fewer sites each digit goes to. DP is off, to show the skew alone.",
         findings=findings,
+    )
+    return StudyResult(
+        page,
+        {
+            "accuracy": accuracy.to_dict("index"),
+            "rounds_to_goal": {
+                method: dict(zip(accuracy.index, cells, strict=True)) for method, *cells in rounds
+            },
+        },
     )
 
 

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 from fedsim import dp
 from fedsim.models import ModelSettings, build_model, outputs_of
 from fedsim.report.page import BarChart, Table, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 EPSILON, SELECTION, DELTA = 3.0, 0.5, 1e-5
 FEATURES, INFORMATIVE, CHOSEN, HELD_OUT = 400, 15, 20, 4000
 ARMS = ("All at 3", "20 at 0.5, then 2.5")
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     sizes, seeds = ((500,), range(1)) if quick else ((2000, 8000, 32_000), range(3))
     results = np.array([[_compare(rows, seed, quick) for seed in seeds] for rows in sizes])
     means, lows, highs = (each(results, axis=1).T for each in (np.mean, np.min, np.max))
@@ -26,11 +27,15 @@ def run(out: Path, *, quick: bool = False) -> Path:
         high=dict(zip(ARMS, highs, strict=False)),
         baseline=0.5,
     )
-    return write_page(
+    gains = ", ".join(
+        f"{gain:+.3f} on {rows:,} rows"
+        for gain, rows in zip(means[1] - means[0], sizes, strict=True)
+    )
+    page = write_page(
         out / "feature_selection.html",
         title="Is choosing features worth its epsilon?",
         lead="Fewer features mean fewer weights to noise, but only if the choice finds the right "
-        "ones, and a private choice needs enough rows. Both ways cost the same in all.",
+        f"ones. At the same cost in all, choosing changes accuracy by {gains}.",
         blocks=[
             chart,
             Table(
@@ -41,6 +46,9 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 f"budget of epsilon {EPSILON:g} and delta {DELTA:g}.",
             ),
         ],
+    )
+    return StudyResult(
+        page, {"rows": sizes, "all": means[0], "chosen": means[1], "informative_found": means[2]}
     )
 
 

@@ -7,6 +7,7 @@ from fedsim.report.sweep import sections
 from fedsim.report.sweep.charts import score_chart
 from fedsim.report.sweep.page import write_sweep_page
 from fedsim.report.sweep.tables import federated
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 
 DROPOUT = "faults.dropout"
@@ -18,7 +19,7 @@ SMALLER = {
 }
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     found = sweep(
         "fifty-hospitals",
         vary={DROPOUT: [0.0, 0.4] if quick else [0.0, 0.1, 0.3, 0.5]},
@@ -27,10 +28,17 @@ def run(out: Path, *, quick: bool = False) -> Path:
         overrides=SMALLER if quick else {},
         engine="local" if quick else "ray",
         out=out,
+        reproducible=True,
     )
     runs = federated(found.runs)
+    auc = runs.groupby(DROPOUT)["auc"].mean().dropna()
+    pooled = found.runs.query("training == 'pooled'")["auc"].mean()
     findings: list[Block] = [
         Heading("What dropouts cost"),
+        Text(
+            f"Up to a dropout rate of {auc.index[-1]:g}, AUC is at most {pooled - auc.min():.3f} "
+            f"below the {pooled:.3f} of pooled training with no DP."
+        ),
         Text(
             "A round goes ahead while two thirds of the hospitals survive it. With fewer it is "
             f"abandoned, and what was sent is charged all the same. {sections.BANDS}"
@@ -41,7 +49,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         ),
         *sections.learning(found),
     ]
-    return write_sweep_page(
+    page = write_sweep_page(
         found.report,
         found,
         kind="Study",
@@ -49,4 +57,12 @@ def run(out: Path, *, quick: bool = False) -> Path:
         lead="They hold 500 to 50,000 made-up rows each, and train at epsilon 1 under secure "
         "aggregation. Each may drop out of any round, at any stage of the masking.",
         findings=findings,
+    )
+    return StudyResult(
+        page,
+        {
+            "auc": auc.to_dict(),
+            "pooled": pooled,
+            "aborted_rounds": runs.groupby(DROPOUT)["aborted_rounds"].mean().to_dict(),
+        },
     )

@@ -7,6 +7,7 @@ from fedsim.report.sweep import sections
 from fedsim.report.sweep.charts import score_chart
 from fedsim.report.sweep.page import write_sweep_page
 from fedsim.report.sweep.tables import EPSILON, against, federated, split
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 
 WEIGHTING = "strategy.weighting"
@@ -14,7 +15,7 @@ WEIGHTINGS = ["size", "power", "capped", "uniform", "inverse_variance"]
 SMALLEST = "rural"
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     found = sweep(
         "five-hospitals",
         vary={
@@ -26,14 +27,17 @@ def run(out: Path, *, quick: bool = False) -> Path:
         overrides={"rounds": 2} if quick else {},
         engine="local" if quick else "ray",
         out=out,
+        reproducible=True,
     )
     sites, runs = federated(found.sites), federated(found.runs)
     smallest = sites[sites["site"] == SMALLEST]
     findings: list[Block] = [Heading("Who gains from each weighting")]
+    figures = {}
     for (privacy, everyone), (_, own) in zip(
         split(runs, [EPSILON]), split(smallest, [EPSILON]), strict=True
     ):
         overall, rural = (rows.groupby(WEIGHTING)["auc"].mean() for rows in (everyone, own))
+        figures[privacy] = {"all": overall.to_dict(), SMALLEST: rural.to_dict()}
         findings.append(
             Text(
                 f"With {privacy}, {overall.idxmax()} weights are best over all rows (AUC "
@@ -50,12 +54,13 @@ def run(out: Path, *, quick: bool = False) -> Path:
             )
         )
     findings += sections.joining(found)
-    return write_sweep_page(
+    page = write_sweep_page(
         found.report,
         found,
         kind="Study",
         title="Five hospitals under each weighting",
         lead="They hold 1,000, 500, 200, 100 and 50 made-up rows. The smallest serves a different "
-        "population, so it wants more weight; under DP its update is also the noisiest.",
+        "population, and under DP its update is also the noisiest.",
         findings=findings,
     )
+    return StudyResult(page, figures)

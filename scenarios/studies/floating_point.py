@@ -8,11 +8,12 @@ from fedsim import dp
 from fedsim.dp.attacks import audit_outputs, floating_point_attack, textbook_laplace
 from fedsim.report.audit.wording import at_least
 from fedsim.report.page import BarChart, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 EPSILON = 1.0
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     draws, stream = 2000 if quick else 200_000, dp.SecretStream.from_seed(0)
     outputs = {
         "Textbook": [textbook_laplace(x, scale=1, size=draws, stream=stream) for x in (0, 1)],
@@ -28,12 +29,13 @@ def run(out: Path, *, quick: bool = False) -> Path:
     by_bits = {name: audit_outputs(*sides).epsilon_lower_bound for name, sides in accepted.items()}
     by_size = {name: audit_outputs(*sides).epsilon_lower_bound for name, sides in outputs.items()}
     counts = {name: [int(side[:1000].sum()) for side in sides] for name, sides in accepted.items()}
-    return write_page(
+    page = write_page(
         out / "floating-point.html",
         kind="Study",
         title="The last bits of floating-point noise",
         lead=f"Both samplers claim epsilon {EPSILON:g}. The attack shows that the textbook one has "
-        f"at least {at_least(by_bits['Textbook'])}, a figure that grows with every further draw.",
+        f"at least {at_least(by_bits['Textbook'])}, and fedsim's at least "
+        f"{at_least(by_bits['fedsim'])}.",
         blocks=[
             Text(
                 "The textbook sampler adds the logarithm of a uniform double to the true value. "
@@ -60,3 +62,4 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
         ],
     )
+    return StudyResult(page, {"by_bits": by_bits, "by_size": by_size})

@@ -14,12 +14,13 @@ from fedsim.dp.sgd import (
     train_private,
 )
 from fedsim.report.page import Figures, Heading, LineChart, Series, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, digits_mlp, load_digits, over_seeds
 
 EPSILON, PROFILE_EPSILON, LEARNING_RATE = 3.0, 0.1, 0.25
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     train, test = load_digits()
     seeds, epochs = (range(1), 2) if quick else (range(5), 20)
 
@@ -48,18 +49,20 @@ def run(out: Path, *, quick: bool = False) -> Path:
     )
     accuracies = [[test.accuracy(trained(seed, clip)) for clip in clip_norms] for seed in seeds]
     profiles = {"Before training": before, "After training": after}
-    return write_page(
+    means = np.mean(accuracies, 0)
+    page = write_page(
         out / "gradient_norms.html",
         title="An MLP's gradient norms",
-        lead="A clip norm far below the gradients slows learning, and one far above them only "
-        "adds noise. The profiler proposes their median, privately.",
+        lead="The profiler proposes the gradients' median as the clip norm, privately. Accuracy "
+        f"is {means[len(means) // 2]:.2f} with it, {means[0]:.2f} with the lowest tried, and "
+        f"{means[-1]:.2f} with the highest.",
         blocks=[
             Figures(
                 {
                     "Proposed clip norm": (proposal.clip_norm, f"at epsilon {PROFILE_EPSILON}"),
                     "Exact median": (before.clip_norm, "before training"),
                     "Best clip norm tried": (
-                        clip_norms[np.mean(accuracies, 0).argmax()],
+                        clip_norms[means.argmax()],
                         "by held-out accuracy",
                     ),
                 }
@@ -90,6 +93,15 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
             Text(f"The model is 64-64-10 with ReLU. {SOURCE}"),
         ],
+    )
+    return StudyResult(
+        page,
+        {
+            "proposed": proposal.clip_norm,
+            "median": before.clip_norm,
+            "clip_norms": clip_norms,
+            "accuracy": means,
+        },
     )
 
 

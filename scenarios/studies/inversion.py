@@ -10,6 +10,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.plan.files import load_scenario
 from fedsim.report.audit.sections import inversion_blocks
 from fedsim.report.page import Block, Heading, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.audit.probes import Probes
 from fedsim.workflows.preparation import prepare
 
@@ -17,7 +18,7 @@ NOISE_MULTIPLIER = 1.0
 MODELS = {"mlp": "A dense network", "cnn": "A convolutional network"}
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     garments = data_set("fashion-mnist")
     images = garments if not quick and garments.find() else data_set("digits")
     blocks: list[Block] = [
@@ -27,6 +28,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
             f"they arrive. The noised one has a noise multiplier of {NOISE_MULTIPLIER:g}."
         )
     ]
+    errors: dict[str, dict[str, float]] = {}
     population, stream = None, SecretStream.from_seed(0)
     for kind in ["mlp"] if quick else MODELS:
         scenario = load_scenario({"data": {"dataset": images.name}, "model": {"kind": kind}})
@@ -39,12 +41,16 @@ def run(out: Path, *, quick: bool = False) -> Path:
             probes.invert("masked", stream=stream),
             probes.invert("noised", noise_multiplier=NOISE_MULTIPLIER, stream=stream),
         ]
+        errors[kind] = {each.update: each.error for each in findings}
         blocks += [Heading(MODELS[kind]), *inversion_blocks(findings)]
-    return write_page(
+    dense = errors["mlp"]
+    page = write_page(
         out / "inversion.html",
         kind="Study",
         title="An update is not anonymous",
-        lead="Sending gradients in place of rows protects nothing by itself. Masking hides each "
-        "site's update from the server, and noise protects the rows even if it is seen.",
+        lead=f"From a dense network's bare update the server rebuilds an image with an error of "
+        f"{dense['bare']:.2f}, where 1 is no better than the average image. From a masked one "
+        f"the error is {dense['masked']:.2f}, and from a noised one {dense['noised']:.2f}.",
         blocks=blocks,
     )
+    return StudyResult(page, {"errors": errors})

@@ -7,8 +7,10 @@ from fedsim.report.sweep import sections
 from fedsim.report.sweep.charts import score_chart
 from fedsim.report.sweep.page import write_sweep_page
 from fedsim.report.sweep.tables import TRAININGS, federated, split
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 
+POOLED = TRAININGS["pooled"]
 PARTITIONS = {"IID": {"partition.kind": "iid"}, "Label-sorted": {"partition.kind": "label_sorted"}}
 METHODS: dict[str, dict[str, object]] = {
     "FedAvg": {"strategy.name": "fedavg"},
@@ -17,7 +19,7 @@ METHODS: dict[str, dict[str, object]] = {
 }
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     found = sweep(
         "label-sorted",
         vary={"sites": PARTITIONS, "method": METHODS},
@@ -26,26 +28,30 @@ def run(out: Path, *, quick: bool = False) -> Path:
         overrides={"rounds": 2} if quick else {},
         engine="local" if quick else "ray",
         out=out,
+        reproducible=True,
     )
     # The one pooled run of each split is listed under every method; here it is one more.
-    runs, rounds = (
-        table.assign(
-            method=federated(table)["method"].reindex(table.index, fill_value=TRAININGS["pooled"])
-        )
-        .drop_duplicates()
-        .sort_values("training", kind="stable")
-        for table in (found.runs, found.rounds)
+    methods = federated(found.runs)["method"].reindex(found.runs.index, fill_value=POOLED)
+    runs = (
+        found.runs.assign(method=methods).drop_duplicates().sort_values("training", kind="stable")
     )
+    accuracy = runs.groupby(["sites", "method"])["accuracy"].mean().unstack()
+    iid, skewed = (accuracy.loc[name] for name in PARTITIONS)
     findings: list[Block] = [Heading("Accuracy by round"), Text(sections.BANDS)]
     findings += [
         score_chart(sites, rows, along="round", by=["method"], score="accuracy")
-        for sites, rows in split(rounds, ["sites"])
+        for sites, rows in split(found.rounds, ["sites"])
     ]
     findings += [
         Heading("Final accuracy"),
+        Text(
+            f"FedAvg reaches {iid['FedAvg']:.2f} on IID sites and {skewed['FedAvg']:.2f} on sorted "
+            f"ones, where FedProx at its best reaches {skewed.filter(like='FedProx').max():.2f}. "
+            f"Pooled training reaches {skewed[POOLED]:.2f}."
+        ),
         score_chart("After the last round", runs, along="method", by=["sites"], score="accuracy"),
     ]
-    return write_sweep_page(
+    page = write_sweep_page(
         found.report,
         found,
         kind="Study",
@@ -54,3 +60,4 @@ def run(out: Path, *, quick: bool = False) -> Path:
         "that each holds about one digit. DP is off, to show the skew alone.",
         findings=findings,
     )
+    return StudyResult(page, {"accuracy": accuracy.to_dict("index")})

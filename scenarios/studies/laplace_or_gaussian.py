@@ -7,12 +7,13 @@ import numpy as np
 
 from fedsim import dp
 from fedsim.report.page import LineChart, Series, Table, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 ROWS, EPSILON, DELTA = 10_000, 1.0, 1e-5
 LENGTHS = (1, 2, 5, 10, 20, 50, 100, 300, 1000)
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     values, stream = 200 if quick else 5000, dp.SecretStream.from_seed(0)
 
     def errors(length: int) -> tuple[float, float]:
@@ -46,7 +47,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         [length, length / ROWS, math.sqrt(length) / ROWS, *pair]
         for length, pair in zip(LENGTHS, measured, strict=True)
     ]
-    return write_page(
+    page = write_page(
         out / "laplace_or_gaussian.html",
         title="Laplace or Gaussian noise?",
         lead="Laplace noise grows with the number of values released, and Gaussian noise with its "
@@ -61,4 +62,13 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 "row. Laplace noise needs no delta.",
             ),
         ],
+    )
+    return StudyResult(
+        page,
+        {
+            "lengths": LENGTHS,
+            "crossing": math.ceil(crossing),
+            "laplace": measured[:, 0],
+            "gaussian": measured[:, 1],
+        },
     )

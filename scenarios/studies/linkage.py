@@ -12,6 +12,7 @@ from fedsim.dp.attacks import k_anonymity, link, unique_without_each
 from fedsim.report.audit.linkage import linkage_blocks
 from fedsim.report.page import BarChart, Block, Heading, Table, Text, write_page
 from fedsim.report.wording import percent
+from fedsim.scenarios.catalogue import StudyResult
 
 KNOWN = ["born", "postcode", "sex"]
 POSTCODES = 200
@@ -20,7 +21,7 @@ CENSUS_DAY = np.datetime64("1994-07-01")
 SYLLABLES = [first + second for first in "bdfklmnprstvz" for second in "aeiou"]
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     rng = np.random.default_rng(0)
     rows, source = _rows(rng, quick=quick)
     table = _with_identities(rows, rng)
@@ -41,6 +42,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
             "Birth decade only": (10, POSTCODES),
         }.items()
     }
+    named = {label: (joined.correct or 0) / joined.rows for label, (_, joined) in results.items()}
     classes, linked = results["Birth date, postcode"]
     people = linked.people.head(6).assign(born=lambda found: found["born"].dt.date)
     blocks: list[Block] = [
@@ -49,9 +51,10 @@ def run(out: Path, *, quick: bool = False) -> Path:
         Table(list(people.columns), people.to_numpy().tolist(), "Some of the people found"),
         Heading("Coarser columns"),
         Text(
-            "Coarsening stops the join long before it makes every class large, and a large class "
-            "with one income still discloses it. Neither figure bounds what an outsider who knows "
-            "another column can do. Differential privacy does."
+            f"With birth years and districts, {percent(named['Birth year, district'])} of the rows "
+            f"are named, and k is {results['Birth year, district'][0].k}. A large class with one "
+            "income still discloses it. Neither figure bounds what an outsider who knows another "
+            "column can do. Differential privacy does."
         ),
         Table(
             ["Released with sex", "k", "Unique rows", "Named rightly", "Income disclosed by class"],
@@ -69,16 +72,19 @@ def run(out: Path, *, quick: bool = False) -> Path:
         BarChart(
             "Share of the rows named rightly",
             list(results),
-            {"Named": [(joined.correct or 0) / joined.rows for _, joined in results.values()]},
+            {"Named": list(named.values())},
         ),
     ]
-    return write_page(
+    page = write_page(
         out / "linkage.html",
         kind="Study",
         title="Removing names does not make a table anonymous",
         lead=f"A register that lists {ON_THE_REGISTER:.0%} of the table's people, among many "
         f"others, rightly names {percent((linked.correct or 0) / linked.rows)} of its rows.",
         blocks=blocks,
+    )
+    return StudyResult(
+        page, {"named": named, "k": {label: each.k for label, (each, _) in results.items()}}
     )
 
 

@@ -12,6 +12,7 @@ from fedsim.report.audit.record import MembershipFinding
 from fedsim.report.audit.sections import membership_blocks
 from fedsim.report.audit.wording import at_least
 from fedsim.report.page import Heading, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, load_digits
 from fedsim.scenarios.studies._overfitting import DELTA, EPSILON, recipe_for, wide_mlp
 
@@ -19,7 +20,7 @@ WRONG_LABELS = 0.2
 CANARIES = 300
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     (pool, test), rng, stream = (
         load_digits(),
         np.random.default_rng(0),
@@ -29,7 +30,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
     targets = np.where(rng.random(size) < WRONG_LABELS, rng.integers(10, size=size), pool.targets)
     members, count = rng.permutation(size) < size // 2, 8 if quick else 64
     canaries = attacks.plant_canaries(features, pool.targets, count=CANARIES, stream=stream)
-    findings, rows = [], []
+    findings, rows, figures = [], [], {}
     allowed: dict[float, float] = {}
     for epsilon in (math.inf, EPSILON):
         recipe, with_dp = recipe_for(epsilon, quick=quick), epsilon < math.inf
@@ -69,12 +70,17 @@ def run(out: Path, *, quick: bool = False) -> Path:
         right, shown = f"{bound.correct} of {bound.guesses}", at_least(bound.epsilon_lower_bound)
         accuracy = test.accuracy(with_canaries.model)
         rows.append(["With DP" if with_dp else "Without", epsilon, right, shown, accuracy])
+        figures["with_dp" if with_dp else "without_dp"] = {
+            "loss_auc": by_loss.auc.value,
+            "ratio_auc": by_ratio.auc.value,
+            "epsilon_at_least": bound.epsilon_lower_bound,
+        }
         if with_dp:
             rates = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
             allowed |= dp.attack_risk(
                 trained.events, false_positive_rates=rates
             ).true_positive_rates
-    return write_page(
+    page = write_page(
         out / "membership.html",
         kind="Study",
         title="Who was in the training data?",
@@ -90,8 +96,9 @@ def run(out: Path, *, quick: bool = False) -> Path:
             Text(
                 f"In another run {CANARIES} images get a wrong label, and a coin decides whether "
                 "each is trained on. Guessing the coins from the final model bounds epsilon from "
-                "below. `fedsim audit` uses gradients as canaries, which come far closer."
+                "below. `fedsim audit` uses gradients as canaries, which is a stronger attack."
             ),
             Table(["Training", "Epsilon", "Guessed right", "Epsilon at least", "Accuracy"], rows),
         ],
     )
+    return StudyResult(page, figures)

@@ -7,11 +7,13 @@ import numpy as np
 
 from fedsim import dp
 from fedsim.report.page import Heading, LineChart, Series, Table, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 COUNT, EPSILONS, DRAWN = 500, (0.01, 0.1, 0.5, 1.0, 3.0), (0.1, 1.0, 3.0)
+FIGURES = ("epsilon", "real_error", "integer_error", "bound", "within", "odds", "most_odds")
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     trials, stream = 5000 if quick else 400_000, dp.SecretStream.from_seed(0)
     charts, rows = [], []
     for epsilon in EPSILONS:
@@ -42,11 +44,12 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ]
             charts.append(LineChart(f"Epsilon {epsilon:g}", "Answer", "Probability", series))
     columns = ["Epsilon", "Mean error, real", "Mean error, integer", "95% bound", "Within it"]
-    return write_page(
+    page = write_page(
         out / "noisy_counts.html",
         title="What epsilon does to a count",
-        lead="Two tables differ by one person. The smaller epsilon is, the more their answers "
-        "overlap, and the further each strays from the truth.",
+        lead=f"Two tables differ by one person. A count's mean error is {rows[0][2]:.3g} at "
+        f"epsilon {EPSILONS[0]:g}, and {rows[-1][2]:.2g} at {EPSILONS[-1]:g}. The larger the "
+        "error, the more the two tables' answers overlap.",
         blocks=[
             *charts,
             Heading("Error, and what an observer learns"),
@@ -59,3 +62,4 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
         ],
     )
+    return StudyResult(page, dict(zip(FIGURES, zip(*rows, strict=True), strict=True)))

@@ -20,12 +20,13 @@ from fedsim.dp.sgd import (
 )
 from fedsim.dp.sgd.repair import without_batch_statistics
 from fedsim.report.page import BarChart, Heading, LineChart, Series, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, Digits, load_digits
 
 EPSILON, BATCH, CLIP_NORM = 3.0, 64, 1.0
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     train, test = load_digits()
     seeds, epochs = (range(1), 2) if quick else (range(5), 20)
     brightnesses = [1.0, 10.0] if quick else [1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0]
@@ -53,11 +54,14 @@ def run(out: Path, *, quick: bool = False) -> Path:
     bound = Series(
         "What the noise is sized for", brightnesses, [1.0] * len(brightnesses), style="reference"
     )
-    return write_page(
+    most = {each.name: float(np.max(each.y)) for each in influence}
+    accuracy = {name: float(np.mean(each)) for name, each in scores.items()}
+    page = write_page(
         out / "normalisation.html",
         title="BatchNorm against GroupNorm",
-        lead="Under BatchNorm one record changes every other record's gradient, so clipping "
-        "no longer bounds its effect. GroupNorm treats each record alone.",
+        lead="Under BatchNorm one record changes every other record's gradient. Here one moves the "
+        f"clipped sum by up to {most['BatchNorm']:.1f} clip norms, and by {most['GroupNorm']:.1f} "
+        "under GroupNorm. The noise is sized for 1.",
         blocks=[
             LineChart(
                 "How far one record moves the clipped sum",
@@ -70,7 +74,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
             BarChart(
                 "Held-out accuracy",
                 list(scores),
-                {"Accuracy": [float(np.mean(each)) for each in scores.values()]},
+                {"Accuracy": list(accuracy.values())},
             ),
             Heading("Accuracy over the seeds"),
             Table(
@@ -83,6 +87,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
         ],
     )
+    return StudyResult(page, {"most_influence": most, "accuracy": accuracy})
 
 
 def _network(seed: int) -> nn.Sequential:

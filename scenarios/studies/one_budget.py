@@ -10,6 +10,7 @@ from fedsim import dp
 from fedsim.errors import BudgetExceededError
 from fedsim.models import ModelSettings, build_model, outputs_of
 from fedsim.report.page import BarChart, Heading, Notice, Table, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._patients import SCHEMA, TARGET, patients
 
 EPSILON, DELTA = 10.0, 1e-5
@@ -18,7 +19,7 @@ WEIGHTS = {"statistics": 2, "training": 5, "synthesis": 3}
 Finding = tuple[str, float, float, float | None]
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     table, held_out = patients(1000 if quick else 20_000, seed=0), patients(5000, seed=1)
     budget = dp.Budget(EPSILON, DELTA, analyst="study")
     stages, stream = budget.allocate(WEIGHTS), dp.SecretStream.from_seed(0)
@@ -34,11 +35,12 @@ def run(out: Path, *, quick: bool = False) -> Path:
     try:
         dp.count(table, epsilon=0.1, budget=budget)
     except BudgetExceededError as error:
-        ending = Notice("One more count is refused.", str(error))
+        refused, ending = True, Notice("One more count is refused.", str(error))
     else:
+        refused = False
         ending = Notice("One more count was allowed.", f"{budget.remaining} is left.", "warning")
     charges = [each for each in budget.entries() if isinstance(each, dp.Charge)]
-    return write_page(
+    page = write_page(
         out / "one_budget.html",
         title="One budget for a whole project",
         lead=f"Statistics, a model and a synthetic table of {len(table):,} made-up patients "
@@ -57,6 +59,14 @@ def run(out: Path, *, quick: bool = False) -> Path:
             Table(["Release", "Cost"], [[each.description, str(each.cost)] for each in charges]),
             ending,
         ],
+    )
+    return StudyResult(
+        page,
+        {
+            "spent": budget.spent.epsilon,
+            "refused": refused,
+            "results": {name: values for name, *values in findings},
+        },
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from fedsim import dp
 from fedsim.dp.attacks import Membership, peel_onion
 from fedsim.report.page import BarChart, Images, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, load_digits
 from fedsim.scenarios.studies._overfitting import DELTA, EPSILON, recipe_for, wide_mlp
 
@@ -15,7 +16,7 @@ REMOVED = 100
 FALSE_POSITIVES = 0.01
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     pool, _ = load_digits()
     size, count = (300, 8) if quick else (800, 64)
     chosen = np.random.default_rng(0).choice(len(pool.targets), size, replace=False)
@@ -49,7 +50,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
     }
     layers = ["First layer", "Next layer, before", "Next layer, retrained"]
     plain, (_, hoped, got, _) = onions["Without DP"], found["Without DP"]
-    return write_page(
+    page = write_page(
         out / "onion.html",
         kind="Study",
         title="The privacy onion",
@@ -75,6 +76,9 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 )
             ),
         ],
+    )
+    return StudyResult(
+        page, {"stages": stages, "found": found, "layers": layers, "exposure": exposure}
     )
 
 

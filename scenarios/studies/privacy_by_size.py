@@ -3,16 +3,18 @@
 import math
 from pathlib import Path
 
+from fedsim.report.page import Text
 from fedsim.report.sweep import sections
 from fedsim.report.sweep.page import write_sweep_page
 from fedsim.report.sweep.tables import EPSILON
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 
 EPSILONS = [0.5, 1, 2, 3, 5, 8, 15, math.inf]
 SIZES = [5_000, 50_000, 500_000]
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     sizes = SIZES[:1] if quick else SIZES
     # Shares of one table, so that every size is scored on the same held-out rows.
     shares = {rows: {"train_fraction": rows / sizes[-1]} for rows in sizes}
@@ -23,13 +25,22 @@ def run(out: Path, *, quick: bool = False) -> Path:
         overrides={"data.generate.rows": sizes[-1], "rounds": 2 if quick else None},
         engine="local" if quick else "ray",
         out=out,
+        reproducible=True,
     )
-    return write_sweep_page(
+    auc = found.runs.groupby(["rows", EPSILON])["auc"].mean().unstack()
+    gains = auc[EPSILONS[0]] - auc[math.inf]
+    changes = ", ".join(f"{gain:+.3f} on {rows:,} rows" for rows, gain in gains.items())
+    page = write_sweep_page(
         found.report,
         found,
         kind="Study",
         title="Epsilon by size of data",
         lead="Five sites share 5,000, 50,000 or 500,000 made-up rows, a fifth of them from a "
         "minority whose outcome follows a somewhat different rule. Each site adds its own noise.",
-        findings=[*sections.scores(found), *sections.groups(found)],
+        findings=[
+            Text(f"Epsilon {EPSILONS[0]:g} changes AUC by {changes}."),
+            *sections.scores(found),
+            *sections.groups(found),
+        ],
     )
+    return StudyResult(page, {"auc": auc.to_dict("index")})

@@ -8,13 +8,14 @@ import numpy as np
 from fedsim import dp
 from fedsim.dp.statistics.regression import USUAL_SPLIT
 from fedsim.report.page import Heading, Heatmap, LineChart, Series, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 ROWS, EPSILONS, SEARCHED_AT = 2000, (0.1, 0.3, 1.0, 3.0, 10.0), 1.0
 X_BOUNDS, Y_BOUNDS = (0, 10), (0, 30)
 WEIGHTS = (0.5, 2, 4, 16)
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     random = np.random.default_rng(0)
     x = random.uniform(*X_BOUNDS, ROWS)
     y = (2 * x + 5 + random.normal(0, 2, ROWS)).clip(*Y_BOUNDS)
@@ -67,7 +68,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         ]
         for epsilon, lines in by_epsilon.items()
     ]
-    return write_page(
+    page = write_page(
         out / "private_regression.html",
         title="A private line against the plain one",
         lead=f"On {ROWS:,} made-up rows the plain line is {plain}. The private one comes from five "
@@ -92,4 +93,11 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 "made-up rows like these: on real ones, every trial would be charged."
             ),
         ],
+    )
+    return StudyResult(
+        page,
+        {
+            "gap": {epsilon: gap(lines) for epsilon, lines in by_epsilon.items()},
+            "best_split_gap": grid.min(),
+        },
     )

@@ -8,6 +8,7 @@ import numpy as np
 from fedsim import dp
 from fedsim.dp.attacks import random_subsets, reconstruct_bits, reconstruction_bound
 from fedsim.report.page import LineChart, Series, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 PEOPLE = 100
 QUERIES = 400
@@ -15,7 +16,7 @@ DELTA = 1e-5
 DEVIATIONS = [0.5, 1, 2, 3, 5, 8, 12, 20, 35, 60, 100, 200, 400, 1000]
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     stream, trials = dp.SecretStream.from_seed(0), 2 if quick else 100
     rng = np.random.default_rng(0)
     subsets = random_subsets(people=PEOPLE, queries=QUERIES, stream=stream)
@@ -47,7 +48,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         ]
         return LineChart(title, label, "Share of the bits right", series, log_x=True)
 
-    return write_page(
+    page = write_page(
         out / "reconstruction.html",
         kind="Study",
         title="Too many accurate counts give the table away",
@@ -67,4 +68,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
                 list(zip(map(str, DEVIATIONS), epsilons, rebuilt, tight, strict=True)),
             ),
         ],
+    )
+    return StudyResult(
+        page, {"deviations": DEVIATIONS, "epsilons": epsilons, "rebuilt": rebuilt, "bound": tight}
     )

@@ -9,6 +9,7 @@ from fedsim.report.sweep import sections
 from fedsim.report.sweep.charts import score_chart
 from fedsim.report.sweep.page import write_sweep_page
 from fedsim.report.sweep.tables import TRAININGS, federated, split
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 
 METHODS = {
@@ -24,7 +25,7 @@ SMALLER = {
 }
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     found = sweep(
         "small-hospitals",
         vary={"method": METHODS},
@@ -33,6 +34,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         overrides=SMALLER if quick else {},
         engine="local" if quick else "ray",
         out=out,
+        reproducible=True,
     )
     # The baselines are the same under each method: take them once, as further methods.
     others = found.sites[found.sites["method"] == "Local noise"].query("training != 'federated'")
@@ -56,7 +58,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         Table(["Method", *means], table),
         *sections.joining(found),
     ]
-    return write_sweep_page(
+    page = write_sweep_page(
         found.report,
         found,
         kind="Study",
@@ -65,4 +67,8 @@ def run(out: Path, *, quick: bool = False) -> Path:
         "model carries fifty hospitals' noise. Inverse-variance weights turn the noisiest down; "
         "shared noise adds up to that of about one and a half.",
         findings=findings,
+    )
+    return StudyResult(
+        page,
+        {among: rows.groupby("method")["auc"].mean().to_dict() for among, rows in means.items()},
     )

@@ -9,6 +9,7 @@ import pandas as pd
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.synthetic import fit
 from fedsim.report.page import Block, Heading, LineChart, Mark, Series, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 
 AGE, INCOME, EPSILON = 105, 2_000_000, 1.0
 # The bounds admit the outlier, so nothing but the noise can hide them.
@@ -36,19 +37,22 @@ def gives_away(rows: pd.DataFrame) -> bool:
     return bool((rows.age.between(100, 110) & rows.income.between(1.9e6, 2.1e6)).any())
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     trials = 3 if quick else 100
     charts: list[Block] = []
     alarms: dict[str, list[int]] = {}
     for name, epsilon in {"No privacy": math.inf, f"Epsilon {EPSILON:g}": EPSILON}.items():
         present, absent = (
-            [synthetic(with_outlier=inside, epsilon=epsilon) for _ in range(trials)]
+            [
+                synthetic(with_outlier=inside, epsilon=epsilon, seed=2 * trial + inside)
+                for trial in range(trials)
+            ]
             for inside in (True, False)
         )
         alarms[name] = [sum(map(gives_away, tables)) for tables in (present, absent)]
         charts.append(_scatter(name, present[0]))
     plain, private = alarms.values()
-    return write_page(
+    page = write_page(
         out / "synthetic_outlier.html",
         title="Does a synthetic table give an outlier away?",
         lead=f"One of 100 people is {AGE} and earns {INCOME:,}. Someone like them appears in "
@@ -66,11 +70,12 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
             Text(
                 f"By the guarantee, any attack succeeds at most {math.exp(EPSILON):.2f} times as "
-                "often with the person as without, plus delta. It has a price: 100 rows are too "
-                "few for epsilon 1, and the private table keeps little of the other 99 either."
+                "often with the person as without, plus delta. Its price is what the "
+                "private table loses of the other 99, which the second chart shows."
             ),
         ],
     )
+    return StudyResult(page, {"fits": trials, "found_when_present_and_absent": alarms})
 
 
 def _scatter(title: str, rows: pd.DataFrame) -> LineChart:

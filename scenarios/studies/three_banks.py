@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from fedsim.report.page import Text
 from fedsim.report.sweep import sections
 from fedsim.report.sweep.page import write_sweep_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 
 SMALLER = {
@@ -14,7 +16,7 @@ SMALLER = {
 }
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     found = sweep(
         "three-banks",
         seeds=1 if quick else 8,
@@ -22,13 +24,21 @@ def run(out: Path, *, quick: bool = False) -> Path:
         overrides=SMALLER if quick else {},
         engine="local" if quick else "ray",
         out=out,
+        reproducible=True,
     )
-    return write_sweep_page(
+    banks = found.joining().set_index("site")
+    changes = ", ".join(f"{gain:+.3f} for the {name} bank" for name, gain in banks["gain"].items())
+    page = write_sweep_page(
         found.report,
         found,
         kind="Study",
         title="Three banks",
         lead="They hold 500,000, 50,000 and 10,000 made-up payments, and train one fraud model at "
         "epsilon 1. Fraud is so rare that the smallest bank has seen only a few dozen cases.",
-        findings=[*sections.joining(found), *sections.baselines(found)],
+        findings=[
+            Text(f"Joining changes AUC by {changes}."),
+            *sections.joining(found),
+            *sections.baselines(found),
+        ],
     )
+    return StudyResult(page, {"banks": banks.to_dict("index")})

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy.special import expit
 
 from fedsim.report.page import Figures, Heading, LineChart, Series, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.vertical.result import JOIN_NOTICE
 from fedsim.workflows.vertical import train_vertical
 
@@ -30,7 +31,7 @@ def make_people(count: int, seed: int) -> pd.DataFrame:
     return people.assign(customer=np.arange(count), default=default.astype(int))
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     count, seeds = (2000, 1) if quick else (50_000, 3)
     epsilons = (3.0,) if quick else (1.5, 3.0, 6.0, 9.0, 15.0, 24.0)
     together, alone, pooled = np.zeros((len(epsilons), seeds)), np.zeros(seeds), np.zeros(seeds)
@@ -69,7 +70,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         (f"{epsilon:g}", f"{epsilon / len(HELD):g}", mean, f"{share:.0%}")
         for epsilon, mean, share in zip(epsilons, means, closed, strict=True)
     ]
-    return write_page(
+    page = write_page(
         out / "report.html",
         kind="Study",
         title="Three banks, the same people",
@@ -100,4 +101,12 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
             JOIN_NOTICE,
         ],
+    )
+    return StudyResult(
+        page,
+        {
+            "alone": alone.mean(),
+            "pooled": pooled.mean(),
+            "vertical": dict(zip(epsilons, means, strict=True)),
+        },
     )

@@ -8,12 +8,13 @@ import numpy as np
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import OptimiserSettings, Recipe, train_private
 from fedsim.report.page import Heading, LineChart, Table, Text, write_page
+from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, digits_mlp, load_digits, over_seeds
 
 EPSILON, PEAK_RATES = 3.0, (0.2, 1.0)
 
 
-def run(out: Path, *, quick: bool = False) -> Path:
+def run(out: Path, *, quick: bool = False) -> StudyResult:
     train, test = load_digits()
     seeds, epochs = (range(1), 2) if quick else (range(5), 30)
 
@@ -30,6 +31,7 @@ def run(out: Path, *, quick: bool = False) -> Path:
         return losses, test.accuracy(result.model)
 
     charts, rows = [], []
+    figures: dict[str, dict[str, float]] = {}
     for peak in PEAK_RATES:
         constant = Recipe(
             epochs=epochs, learning_rate=peak, optimiser=OptimiserSettings(momentum=0.9)
@@ -46,12 +48,16 @@ def run(out: Path, *, quick: bool = False) -> Path:
             )
             curves.append(over_seeds(name, np.arange(losses.shape[1]) + 1, losses))
             rows.append([name, peak, losses.mean(0).min(), losses[:, -1].mean(), accuracies.mean()])
+            figures.setdefault(f"Final loss at rate {peak:g}", {})[name] = losses[:, -1].mean()
         charts.append(LineChart(f"Peak rate {peak:g}", "Step", "Held-out loss", curves, log_y=True))
-    return write_page(
+    highest = figures[f"Final loss at rate {PEAK_RATES[-1]:g}"]
+    best = min(highest, key=highest.__getitem__)
+    page = write_page(
         out / "warmup.html",
         title="Warm-up against a constant rate",
-        lead=f"Each schedule sees the same batches and noise, at epsilon {EPSILON:g}. "
-        "A schedule reads no data, so it costs no privacy.",
+        lead=f"Each schedule sees the same batches and noise, at epsilon {EPSILON:g}. At the "
+        f"higher rate the lowest final loss is {highest[best]:.2f} ({best.lower()}), and the "
+        f"highest {max(highest.values()):.2f}. A schedule reads no data, so it costs no privacy.",
         blocks=[
             *charts,
             Heading("Means over the seeds"),
@@ -62,3 +68,4 @@ def run(out: Path, *, quick: bool = False) -> Path:
             ),
         ],
     )
+    return StudyResult(page, figures)
