@@ -17,7 +17,7 @@ HEAD = """# Scenario reference
 <!-- Written by scenario_reference.py from the schema. Edit the schema's descriptions. -->
 
 Every key of a scenario. [Running studies](running.md) shows them in use. Where the default is
-blank the key is optional, or the planner [chooses it](data.md#default-training-settings) from
+blank the key is optional, or the planner [chooses it](defaults.md) from
 public facts; `fedsim run --dry-run` shows the choice.
 """
 WORDS = {int: "integer", float: "number", str: "text", bool: "boolean", Path: "path", Any: "any"}
