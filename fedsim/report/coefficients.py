@@ -9,8 +9,7 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.columns import Effect
 from fedsim.data.population import Features
 from fedsim.federation.metrics import Array
-from fedsim.report.figure import left_out
-from fedsim.report.markup import shorten
+from fedsim.report.markup import left_out, shorten
 from fedsim.report.page import BarChart, Block, Heading, Table, Text
 from fedsim.report.weight_noise import WeightNoise
 

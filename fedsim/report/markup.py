@@ -65,3 +65,7 @@ def shorten(text: str, limit: int) -> str:
         return text
     tail = max(1, limit // 3)
     return f"{text[: max(1, limit - tail - 1)]}…{text[-tail:]}"
+
+
+def left_out(total: int, shown: int, things: str) -> str:
+    return f"The first {shown:,} of {total:,} {things} are shown." if total > shown else ""

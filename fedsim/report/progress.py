@@ -7,8 +7,8 @@ import numpy as np
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Floats
 from fedsim.federation.result import HeldOut, Result
-from fedsim.report.figure import left_out
 from fedsim.report.guarantee import is_noised
+from fedsim.report.markup import left_out
 from fedsim.report.page import BarChart, Block, LineChart, Series, Table, Text, show
 from fedsim.report.quality import (
     MOST_WITH_INTERVALS,

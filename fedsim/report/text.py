@@ -7,8 +7,7 @@ from typing import Literal
 
 from markupsafe import Markup
 
-from fedsim.report.figure import left_out
-from fedsim.report.markup import MISSING, join, shorten, show, tag
+from fedsim.report.markup import MISSING, join, left_out, shorten, show, tag
 
 MOST_ROWS = 1000
 _ROWS_WITHOUT_SCROLLING = 26

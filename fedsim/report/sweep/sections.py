@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.report.figure import left_out
-from fedsim.report.markup import MISSING
+from fedsim.report.markup import MISSING, left_out
 from fedsim.report.page import Block, Heading, LineChart, Series, Table, Text, show
 from fedsim.report.sweep.charts import knee_of, score_chart
 from fedsim.report.sweep.tables import (
