@@ -118,7 +118,8 @@ def _lines(chart: LineChart, drawing: Drawing, width: float) -> float:
 def _points(series: Series, chart: LineChart) -> Floats:
     """Rows of x, y, low and high, with a column of NaN for a point that cannot be drawn."""
     edges = [series.y if edge is None else edge for edge in (series.low, series.high)]
-    points = np.vstack([drawable(series.x, chart.log_x), drawable([series.y, *edges], chart.log_y)])
+    heights = drawable(np.array([series.y, *edges]), chart.log_y)
+    points = np.vstack([drawable(series.x, chart.log_x), heights])
     points[2:] = np.where(np.isnan(points[2:]), points[1], points[2:])
     points[:, np.isnan(points[:2]).any(axis=0)] = np.nan
     return points
@@ -149,7 +150,7 @@ def _thinned(axes: Axes, points: Floats, style: str) -> Floats:
 
 def _series(axes: Axes, points: Floats, style: str, pen: dict[str, Any]) -> Line2D:
     x, y, low, high = points
-    pen = pen | {"linewidth": 2, "solid_capstyle": "butt"} | _LINES.get(style, {})
+    pen = {**pen, "linewidth": 2, "solid_capstyle": "butt", **_LINES.get(style, {})}
     known = np.pad(~np.isnan(x), 1)
     alone = known[1:-1] & ((style == "points") | (~known[:-2] & ~known[2:]))
     if style == "points":
@@ -193,7 +194,9 @@ def _bars(chart: BarChart, drawing: Drawing, width: float) -> float:
         [part.get(name, chart.series[name]) for part in (chart.series, chart.low, chart.high)]
         for name in names
     ]
-    values = drawable(rows, chart.log).reshape(len(names), 3, len(chart.labels))[..., :count]
+    values = drawable(np.array(rows), chart.log).reshape(len(names), 3, len(chart.labels))[
+        ..., :count
+    ]
     if sideways:
         height = 56 + count * max(22, 8 + 10 * len(names))
         axes = _axes(drawing.figure, _fit(chart.y_label, 0.55 * width), "", grid="x")
@@ -254,11 +257,18 @@ def _heatmap(chart: Heatmap, drawing: Drawing, width: float) -> float:
     upright = longest + 4 > across
     axes = _axes(drawing.figure, "", "", grid="")
     ramp = LinearSegmentedColormap.from_list("", _RAMP, N=48).with_extremes(bad="#e4e6e9")
-    mesh = axes.pcolormesh(drawable(given), cmap=ramp, norm=norm, edgecolor="white", linewidth=0.6)
+    mesh = axes.pcolormesh(drawable(given), cmap=ramp, norm=norm, clip_on=False)
+    axes.hlines(range(1, len(rows)), 0, len(columns), color="white", linewidth=1)
+    axes.vlines(range(1, len(columns)), 0, len(rows), color="white", linewidth=1)
     axes.invert_yaxis()
     axes.spines["bottom"].set_visible(False)
     axes.tick_params(length=0, labelbottom=False, labeltop=True, labelsize=size)
-    turned = {"rotation": 90, "rotation_mode": "anchor", "ha": "left", "va": "center"}
+    turned: dict[str, Any] = {
+        "rotation": 90,
+        "rotation_mode": "anchor",
+        "ha": "left",
+        "va": "center",
+    }
     axes.set_xticks(np.arange(len(columns)) + 0.5, columns, **turned if upright else {})
     axes.set_yticks(np.arange(len(rows)) + 0.5, rows)
     for (row, column), value in np.ndenumerate(given):
@@ -297,12 +307,13 @@ def shades(image: ArrayLike, limits: tuple[float, float] | None) -> Floats:
     values = np.atleast_3d(drawable(image))
     stride = -(-max(values.shape[:2]) // 256)
     values = values[::stride, ::stride] * np.ones(3)
-    return np.nan_to_num(np.asarray(_norm(values, limits)(values)))
+    return np.asarray(np.nan_to_num(_norm(values, limits)(values)))
 
 
 def _norm(values: Floats, limits: tuple[float, float] | None) -> Normalize:
     known = values[~np.isnan(values)]
-    return Normalize(*limits or ((known.min(), known.max()) if known.size else (0, 1)), clip=True)
+    low, high = limits or ((known.min(), known.max()) if known.size else (0, 1))
+    return Normalize(low, high, clip=True)
 
 
 def _axes(figure: Figure, x_label: str, y_label: str, *, grid: str = "y") -> Axes:
