@@ -61,6 +61,10 @@ def test_a_finished_run_keeps_its_result_and_its_predictions(release):
     np.testing.assert_allclose(found[:, 1], expected, atol=1e-5)
 
 
+def test_a_finished_run_gives_its_figures(release):
+    assert {"Held-out loss", "Epsilon"} <= set(fedsim.load_result(release / "run").figures())
+
+
 def test_an_interrupted_run_resumes_with_its_spending(release):
     folder = release / "interrupted"
     result = fedsim.run(folder / "scenario.toml", out=folder, resume=True)

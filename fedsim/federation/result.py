@@ -22,6 +22,8 @@ from fedsim.federation.statement import Epsilon as Epsilon
 from fedsim.federation.statement import Record as Record
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from fedsim.federation.model import Model
 
 # Past a quarter of the way from chance to perfect, a margin leaves nothing to learn from a score.
@@ -164,6 +166,18 @@ class Result(Description):
 
     def attach(self, model: "Model", held_out: "HeldOut | None") -> None:
         self._model, self._held_out = model, held_out
+
+    def figures(self, *, threshold: float = 0.5) -> dict[str, "Figure"]:
+        """The report's charts as new matplotlib Figures, by title. They are not private.
+
+        `threshold` is the probability that the curves mark. Held-out predictions are never stored,
+        so a result loaded from disk has only the curves that its noised counts give.
+
+        Example: `result.figures()["Held-out score"].savefig("score.pdf")`.
+        """
+        from fedsim.report.run.page import run_figures
+
+        return run_figures(self, threshold=threshold)
 
     def statement(self) -> Statement:
         scores = None

@@ -1,42 +1,31 @@
-"""One kit for every page: a single HTML file with no script, which needs no network."""
+"""One kit for every page: a single HTML file with no script, which needs no network.
 
-from collections.abc import Sequence
+A page is a list of blocks, whose text is shown as it is written. A chart is a plain description,
+which `fedsim.report.charts` draws.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain, count, groupby
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 from markupsafe import Markup
+from numpy.typing import ArrayLike
 
 from fedsim.durable import writing
-from fedsim.report.charts.kinds import BarChart, Chart, Heatmap, Images, LineChart, Mark, Series
-from fedsim.report.markup import join, show, tag
-from fedsim.report.text import Facts, Figures, Heading, Notice, Table, Text
+from fedsim.report.markup import MISSING, join, left_out, shorten, tag
+from fedsim.report.markup import show as show
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = [
-    "BarChart",
-    "Block",
-    "Facts",
-    "Figures",
-    "Heading",
-    "Heatmap",
-    "Images",
-    "LineChart",
-    "Mark",
-    "Notice",
-    "Series",
-    "Table",
-    "Text",
-    "figures_of",
-    "show",
-    "write_page",
-]
 
-Block = Heading | Text | Notice | Facts | Figures | Table | Chart
-
-_SHARE_A_ROW = (LineChart, BarChart, Heatmap)
+MOST_ROWS = 1000
+_ROWS_WITHOUT_SCROLLING = 26
+_LONGEST_CELL = 600
 _WIDTH_BY_COLUMNS = {1: 760, 2: 486, 3: 314}
 # The policy is a second defence: were markup ever to slip in, it could neither run nor load.
 _DOCUMENT = Markup("""<!doctype html>
@@ -54,6 +43,233 @@ _DOCUMENT = Markup("""<!doctype html>
 </main></body>
 </html>
 """)
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+    def html(self) -> Markup:
+        return tag("h2", self.text)
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+    def html(self) -> Markup:
+        return tag("p", self.text)
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A boxed message that a reader must not miss."""
+
+    title: str
+    text: str
+    tone: Literal["note", "good", "warning"] = "note"
+
+    def html(self) -> Markup:
+        return tag("aside", tag("strong", self.title), " ", self.text, class_=self.tone)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Terms down the left, each with its sentence or value."""
+
+    facts: Mapping[str, object]
+
+    def html(self) -> Markup:
+        pairs = [
+            join([tag("dt", term), tag("dd", show(fact))]) for term, fact in self.facts.items()
+        ]
+        return tag("dl", *pairs, class_="facts")
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Headline numbers. A value may be a pair: the number, and a line of small print."""
+
+    values: Mapping[str, object]
+
+    def html(self) -> Markup:
+        tiles = []
+        for label, given in self.values.items():
+            value, detail = given if isinstance(given, tuple) else (given, None)
+            text = show(value)
+            figure = tag("dd", text, class_="wordy" if len(text) > 11 else None)
+            small = tag("dd", detail, class_="detail") if detail else None
+            tiles.append(tag("div", tag("dt", label), figure, small))
+        return tag("dl", *tiles, class_="figures")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Numbers are rounded for reading and set to the right. None and NaN show as a dash."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    caption: str = ""
+    _: KW_ONLY
+    note: str = ""
+
+    def html(self) -> Markup:
+        rows = self.rows[:MOST_ROWS]
+        if any(len(row) != len(self.columns) for row in rows):
+            raise ValueError(f"Each row needs a cell for each of the columns {self.columns}.")
+        aligned = [
+            "number" if at and 2 * sum(_is_numeric(row[at]) for row in rows) > len(rows) else None
+            for at in range(len(self.columns))
+        ]
+        head = [
+            tag("th", name, scope="col", class_=kind)
+            for name, kind in zip(self.columns, aligned, strict=True)
+        ]
+        # One format call a row: a table of sites has thousands of cells.
+        line = tag("tr", *[tag("td", "{}", class_=kind) for kind in aligned])
+        body = [line.format(*[shorten(show(cell), _LONGEST_CELL) for cell in row]) for row in rows]
+        table = tag("table", tag("thead", tag("tr", *head)), tag("tbody", *body))
+        frame = "table long" if len(rows) > _ROWS_WITHOUT_SCROLLING else "table"
+        note = f"{self.note} {left_out(len(self.rows), len(rows), 'rows')}".strip()
+        return tag(
+            "figure",
+            tag("figcaption", self.caption) if self.caption else None,
+            tag("div", table, class_=frame, tabindex=0),
+            tag("p", note, class_="note") if note else None,
+            class_="tabular",
+        )
+
+
+def _is_numeric(cell: object) -> bool:
+    """Whether a cell is a number, or short text that opens with one, such as "0.8 ± 0.1"."""
+    if isinstance(cell, str):
+        opening = cell.lstrip("+-<>≤≥ ")[:1]
+        return len(cell) <= 28 and (opening.isdigit() or opening in ("", "∞", MISSING))
+    return cell is None or (isinstance(cell, Real) and not isinstance(cell, bool))
+
+
+@dataclass(frozen=True)
+class Chart:
+    """What every chart has: a title above it, and a note below."""
+
+    title: str
+    note: str = field(default="", kw_only=True)
+
+    def figure(self, width: float = 6.5) -> "Figure":
+        """The chart under its title, as a new matplotlib Figure that is `width` inches wide."""
+        from fedsim.report.charts.drawing import draw
+
+        return draw(self, width=72 * width, titled=True).figure
+
+
+@dataclass(frozen=True)
+class Series:
+    """`low` and `high` draw a band, or error bars on points. NaN leaves a gap.
+
+    A "reference" is a thin grey dashed line. `colour` numbers a colour, so that series can share.
+    """
+
+    name: str
+    x: ArrayLike
+    y: ArrayLike
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+    style: Literal["line", "points", "dashed", "steps", "reference"] = "line"
+    colour: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [values for values in (self.x, self.y, self.low, self.high) if values is not None]
+        if len({np.shape(values) for values in given}) > 1 or np.ndim(self.x) != 1:
+            raise ValueError(f"Series {self.name!r} needs flat lists of one length.")
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A ring and a label on one point of interest."""
+
+    x: float
+    y: float
+    label: str
+    falling: bool = False  # the curve falls through the point, so the label keeps to its left
+
+
+@dataclass(frozen=True)
+class LineChart(Chart):
+    """Lines and scatters. A point beyond `x_range` or `y_range` rests on that edge."""
+
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    log_x: bool = False
+    log_y: bool = False
+    _: KW_ONLY
+    x_range: tuple[float, float] | None = None
+    y_range: tuple[float, float] | None = None
+    x_ticks: Mapping[float, str] | None = None
+    marks: Sequence[Mark] = ()
+
+
+@dataclass(frozen=True)
+class BarChart(Chart):
+    """Bars stand upright, or lie sideways when that gives long labels room.
+
+    `low` and `high` give error bars to the series they name. Bars grow from `baseline`.
+    "dots" mark the values alone, so that the axis can close in on small differences.
+    """
+
+    labels: Sequence[object]
+    series: Mapping[str, ArrayLike]
+    y_label: str = ""
+    _: KW_ONLY
+    x_label: str = ""
+    low: Mapping[str, ArrayLike] = field(default_factory=dict)
+    high: Mapping[str, ArrayLike] = field(default_factory=dict)
+    baseline: float = 0.0
+    log: bool = False
+    style: Literal["bars", "dots"] = "bars"
+
+    def __post_init__(self) -> None:
+        for name, values in (*self.series.items(), *self.low.items(), *self.high.items()):
+            if np.shape(values) != (len(self.labels),):
+                raise ValueError(f"Series {name!r} needs one value for each label.")
+
+
+@dataclass(frozen=True)
+class Heatmap(Chart):
+    """`values[i][j]` belongs to `rows[i]` and `columns[j]`. `limits` fixes the colour scale."""
+
+    rows: Sequence[object]
+    columns: Sequence[object]
+    values: ArrayLike
+    _: KW_ONLY
+    limits: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        shape = len(self.rows), len(self.columns)
+        if np.shape(self.values) != shape and all(shape):
+            raise ValueError(f"Heatmap {self.title!r} needs a value for each row and column.")
+
+
+@dataclass(frozen=True)
+class Images(Chart):
+    """Small pictures, [height, width] or [height, width, 3], over their captions.
+
+    Each is stretched from black to white by itself, unless `limits` fixes one scale for all.
+    """
+
+    images: Mapping[str, ArrayLike]
+    _: KW_ONLY
+    limits: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        for caption, image in self.images.items():
+            shape = np.shape(image)
+            if not all(shape) or len(shape) < 2 or shape[2:] not in ((), (3,)):
+                raise ValueError(f"Image {caption!r} has the shape {shape}.")
+
+
+Block = Heading | Text | Notice | Facts | Figures | Table | Chart
+_SHARE_A_ROW = (LineChart, BarChart, Heatmap)
 
 
 def write_page(

@@ -13,7 +13,7 @@ from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan import wording
 from fedsim.plan.plan import Plan
 from fedsim.report.markup import shorten, show
-from fedsim.report.verdict import no_better_than_a_constant
+from fedsim.report.run.diagnostics import no_better_than_a_constant
 from fedsim.report.wording import headline_scores
 
 MOST_SITES_SHOWN = 50

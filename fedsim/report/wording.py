@@ -5,7 +5,6 @@ from collections.abc import Container, Mapping
 
 from fedsim.federation.metrics import is_rare
 from fedsim.federation.statement import round_up
-from fedsim.report.diagnostics import Estimate
 from fedsim.report.markup import MISSING, scientific, show
 
 SCORE_NAMES = {
@@ -55,14 +54,6 @@ def bound(value: float) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:.1f}%" if math.isfinite(share) else MISSING
-
-
-def span(estimate: Estimate) -> str:
-    return f"{show(estimate.low)} to {show(estimate.high)}"
-
-
-def with_interval(estimate: Estimate | None) -> str:
-    return f"{show(estimate.value)} ({span(estimate)})" if estimate else MISSING
 
 
 def counted(count: int, noun: str) -> str:

@@ -35,12 +35,10 @@ def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None
     if trained:
         model.save(folder / "model")
     if settings.report.pages:
-        from fedsim.dp.sgd import get_weights
-        from fedsim.report.run_report import write_report
+        from fedsim.report.run.coefficients import linear_weights
+        from fedsim.report.run.page import write_report
         from fedsim.report.statement import write_statement
 
-        network = settings.model
-        linear = network.kind == "linear" and network.factory is None and not network.frozen
         if trained:
             write_statement(folder / "model" / "statement.html", result.statement())
         write_report(
@@ -48,7 +46,7 @@ def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None
             result,
             result.held_out if trained else None,
             encoder=model.encoder,
-            weights=get_weights(model.module) if linear and trained else None,
+            weights=linear_weights(result),
             threshold=settings.report.threshold,
             rows=rows.features if rows else None,
         )

@@ -6,7 +6,7 @@ from sklearn import metrics as reference
 from sklearn.linear_model import LogisticRegression
 
 from fedsim.federation.metrics import final_scores, scores, scores_by
-from fedsim.report import diagnostics
+from fedsim.report.run import diagnostics
 
 
 def classified(seed, rows, classes, *, levels=None):

@@ -14,10 +14,10 @@ from fedsim.dp.events import Gaussian
 from fedsim.dp.sgd import get_weights
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation.result import HeldOut, Stage
-from fedsim.report.run_report import write_report
+from fedsim.report.run.coefficients import WeightNoise
+from fedsim.report.run.page import write_report
 from fedsim.report.statement import write_statement
 from fedsim.report.terminal import show_result
-from fedsim.report.weight_noise import WeightNoise
 from fedsim.report.wording import bound
 
 MARKUP = "<b>'\"</text><script>alert(1)</script>"
@@ -69,6 +69,22 @@ def hospitals(tmp_path_factory):
         "report": {"threshold": 0.3},
     }
     return run(tmp_path_factory.mktemp("run"), scenario, data=patients())
+
+
+def test_a_result_gives_the_report_s_charts_as_figures(hospitals):
+    figures = hospitals.figures(threshold=0.3)
+    page = (hospitals.folder / "report.html").read_text()
+    assert list(figures) == re.findall("<svg[^>]*><title>(.*?)</title>", page)
+    false, true = figures["ROC curve"].axes[0].lines[0].get_data()
+    assert abs(np.trapezoid(true, false)) == pytest.approx(hospitals.metrics["auc"], abs=0.005)
+
+
+def test_a_stored_result_gives_the_figures_that_need_no_predictions(hospitals):
+    figures = fedsim.load_result(hospitals.folder).figures()
+    assert {"ROC curve, from noised counts", "The strongest effects", "Epsilon"} <= set(figures)
+    assert "ROC curve" not in figures
+    losses = figures["Held-out loss"].axes[0].lines[0].get_ydata()
+    assert losses[-1] == pytest.approx(hospitals.rounds[-1].loss)
 
 
 def cells(page, first):

@@ -21,8 +21,8 @@ from matplotlib.text import Text
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator, ScalarFormatter
 from numpy.typing import ArrayLike, NDArray
 
-from fedsim.report.charts.kinds import BarChart, Chart, Heatmap, Images, LineChart, Mark, Series
 from fedsim.report.markup import left_out, scientific, shorten, show
+from fedsim.report.page import BarChart, Chart, Heatmap, Images, LineChart, Mark, Series
 
 Floats = NDArray[np.float64]
 

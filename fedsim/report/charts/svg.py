@@ -16,8 +16,8 @@ from matplotlib.image import imsave
 from matplotlib.text import Text
 
 from fedsim.report.charts.drawing import FONT_SIZE, MOST_IMAGES, draw, shades, text_width
-from fedsim.report.charts.kinds import BarChart, Chart, Heatmap, Images, LineChart
 from fedsim.report.markup import join, left_out, shorten, tag
+from fedsim.report.page import BarChart, Chart, Heatmap, Images, LineChart
 
 
 def chart_html(chart: Chart, width: int) -> Markup:

@@ -1,6 +1,7 @@
-"""`report.html`: a run, for the analyst who holds its rows."""
+"""The run report's sections in order, as a page or as figures."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,15 +9,18 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.population import Features
 from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut, Result
-from fedsim.report import accounting, diagnostics, guarantee, progress
-from fedsim.report.coefficients import coefficients
-from fedsim.report.noised import noised_figures, noised_quality
-from fedsim.report.page import Block, Figures, Heading, Notice, Text, write_page
-from fedsim.report.quality import calibration, compare, quality
+from fedsim.report import guarantee
+from fedsim.report.page import Block, Figures, Heading, Notice, Text, figures_of, write_page
+from fedsim.report.run import accounting, diagnostics, progress
+from fedsim.report.run.coefficients import WeightNoise, coefficients, linear_weights
+from fedsim.report.run.diagnostics import no_better_than_a_constant, span
+from fedsim.report.run.noised import noised_figures, noised_quality
+from fedsim.report.run.quality import calibration, compare, quality
 from fedsim.report.statement import describe
-from fedsim.report.verdict import no_better_than_a_constant
-from fedsim.report.weight_noise import WeightNoise
-from fedsim.report.wording import SCORE_NAMES, counted, headline_scores, span
+from fedsim.report.wording import SCORE_NAMES, counted, headline_scores
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def write_report(
@@ -33,6 +37,29 @@ def write_report(
 
     `rows` are training features, from which hashed categories get their names back.
     """
+    effects = (
+        [] if weights is None else coefficients(encoder, weights, rows, WeightNoise.of(result))
+    )
+    blocks = _blocks(result, held_out, effects, threshold)
+    return write_page(
+        path, kind="Run report", title=result.name, lead=describe(result), blocks=blocks
+    )
+
+
+def run_figures(result: Result, *, threshold: float) -> dict[str, "Figure"]:
+    """The report's charts. Without the held-out predictions, the noised counts stand in."""
+    held_out, effects = result.held_out if result.completed_rounds else None, []
+    if (weights := linear_weights(result)) is not None:
+        effects = coefficients(result.model.encoder, weights, None, WeightNoise.of(result))
+    blocks = _blocks(result, held_out, effects, threshold)
+    if held_out is None and not _is_deployed(result):
+        blocks = noised_quality(result, threshold=threshold) + blocks
+    return figures_of(blocks)
+
+
+def _blocks(
+    result: Result, held_out: HeldOut | None, effects: list[Block], threshold: float
+) -> list[Block]:
     found = {}
     if held_out:
         found = diagnostics.estimates(held_out.predictions, held_out.targets, held_out.persons)
@@ -50,16 +77,12 @@ def write_report(
         blocks += [Text("There are no held-out predictions to score.")]
     else:
         blocks += noised_quality(result, threshold=threshold)
-    if weights is not None:
-        blocks += coefficients(encoder, weights, rows, WeightNoise.of(result))
-    blocks += [Heading("Training"), *progress.training(result)]
+    blocks += [*effects, Heading("Training"), *progress.training(result)]
     blocks += [Heading("Sites"), *progress.sites(result, held_out)]
     blocks += [Heading("Privacy"), *accounting.details(result)]
     if result.notes:
         blocks += [Heading("Notes on this run"), *map(Text, result.notes)]
-    return write_page(
-        path, kind="Run report", title=result.name, lead=describe(result), blocks=blocks
-    )
+    return blocks
 
 
 def _headline(result: Result, found: dict[str, diagnostics.Estimate]) -> Figures:

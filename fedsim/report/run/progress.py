@@ -9,15 +9,14 @@ from fedsim.federation.metrics import Floats
 from fedsim.federation.result import HeldOut, Result
 from fedsim.report.guarantee import is_noised
 from fedsim.report.markup import left_out
-from fedsim.report.page import BarChart, Block, LineChart, Series, Table, Text, show
-from fedsim.report.quality import (
+from fedsim.report.page import MOST_ROWS, BarChart, Block, LineChart, Series, Table, Text, show
+from fedsim.report.run.quality import (
     MOST_WITH_INTERVALS,
     estimates_by,
     has_rare_class,
     means_by,
     score_chart,
 )
-from fedsim.report.text import MOST_ROWS
 from fedsim.report.wording import SCORE_NAMES, bound, counted, main_score, sentence
 
 

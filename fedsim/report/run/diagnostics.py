@@ -1,4 +1,4 @@
-"""Curves and 95% intervals for held-out predictions, laid out as in `federation.metrics`."""
+"""Curves, 95% intervals and a verdict on held-out predictions, laid out as in `metrics`."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ import numpy as np
 
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array, Floats
+from fedsim.federation.result import HeldOut, NoisedScore, Result
+from fedsim.report.markup import MISSING, show
 
 Z95 = 1.959964
 
@@ -26,6 +28,14 @@ class Curves:
     sensitivity: Floats
     false_positive_rate: Floats
     precision: Floats
+
+
+def span(estimate: Estimate) -> str:
+    return f"{show(estimate.low)} to {show(estimate.high)}"
+
+
+def with_interval(estimate: Estimate | None) -> str:
+    return f"{show(estimate.value)} ({span(estimate)})" if estimate else MISSING
 
 
 def curves(probabilities: Array, positive: Array) -> Curves:
@@ -197,3 +207,35 @@ def reliability(claimed: Floats, happened: Floats) -> list[tuple[float, Estimate
         for at in range(count)
         if (observed := share(happened[bins == at]))
     ]
+
+
+def no_better_than_a_constant(result: Result, held_out: HeldOut | None) -> str:
+    """Empty if the held-out rows show the model to be better, or cannot be scored at all."""
+    constant = "the same probabilities" if result.classes else "the mean"
+    useless = (
+        "The model is no better than a constant: held-out rows cannot tell it from giving every "
+        f"row {constant}."
+    )
+    if held_out is None:
+        return useless if result.noised_score and _at_chance(result.noised_score) else ""
+    scored = (held_out.predictions, held_out.targets, held_out.persons)
+    gain = gain_over_constant(*scored)
+    if gain is None or gain.low > 0:
+        return ""
+    auc = estimates(*scored).get("auc")
+    if auc is None or auc.low <= 0.5:
+        return useless
+    if gain.value > 0:
+        return ""
+    return (
+        "The model ranks rows better than chance, but its probabilities are no better than a "
+        "constant: do not read them as risks."
+    )
+
+
+def _at_chance(score: NoisedScore) -> bool:
+    found = score.informative()
+    return any(
+        name in found and found[name] - score.margins.get(name, 0.0) <= chance
+        for name, chance in (("auc", 0.5), ("r2", 0.0))
+    )

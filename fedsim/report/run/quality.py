@@ -7,12 +7,12 @@ import numpy as np
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut
-from fedsim.report import diagnostics
-from fedsim.report.diagnostics import Estimate, share
 from fedsim.report.markup import shorten
-from fedsim.report.noised import CHANCE
 from fedsim.report.page import BarChart, Block, Heatmap, LineChart, Mark, Series, Table, Text, show
-from fedsim.report.wording import SCORE_NAMES, main_score, percent, span, with_interval
+from fedsim.report.run import diagnostics
+from fedsim.report.run.diagnostics import Estimate, share, span, with_interval
+from fedsim.report.run.noised import CHANCE
+from fedsim.report.wording import SCORE_NAMES, main_score, percent
 
 MOST_WITH_INTERVALS = 24
 _MOST_CONFUSED_CLASSES = 20

@@ -1,7 +1,11 @@
 """A linear model's weights, as named odds ratios or as changes in the target."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import compress
+from statistics import NormalDist
+from typing import Self
 
 import numpy as np
 
@@ -9,9 +13,9 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.columns import Effect
 from fedsim.data.population import Features
 from fedsim.federation.metrics import Array
+from fedsim.federation.result import Result
 from fedsim.report.markup import left_out, shorten
 from fedsim.report.page import BarChart, Block, Heading, Table, Text
-from fedsim.report.weight_noise import WeightNoise
 
 _MOST_CHARTED = 12
 _MOST_LISTED = 300
@@ -23,6 +27,75 @@ _CAUTION = (
     "and a short training all bias them, so they have no intervals: read them for direction and "
     "rough size."
 )
+# The sums below are for an optimiser that makes the best use of its noisy gradients. Clipping and
+# a last iterate do worse: this is the factor that columns with no signal show.
+_INEFFICIENCY = 1.5
+_NORMAL = NormalDist()
+_QUANTILES = np.array([_NORMAL.inv_cdf((step + 0.5) / 64) for step in range(64)])
+
+
+@dataclass(frozen=True)
+class WeightNoise:
+    """Roughly how far training noise, and the luck of the rows, move a linear model's weights.
+
+    The deviations are of the noise on a weight's mean gradient over the run, and on the weight.
+    """
+
+    rows: int
+    on_gradients: float = 0.0
+    on_weights: float = 0.0
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        privacy = result.privacy
+        sites = [site for site in privacy.sites if site.rows and site.rounds]
+        rows, clip = max(1, sum(site.rows for site in sites)), privacy.clip_norm or 0.0
+        # Local noise adds up over the sites. Shared or central noise is there once.
+        copies = 1 if privacy.noise == "local" else max(1, len(sites))
+        if privacy.unit == "site":
+            variance = sum(site.noise_multiplier**2 * site.rounds for site in sites) / copies
+            cohort = sum(site.rounds * site.sampling_rate for site in sites) / result.planned_rounds
+            return cls(rows, on_weights=clip * math.sqrt(variance) / max(1.0, cohort))
+        variance = sum(
+            (site.noise_multiplier * site.weight / site.sampling_rate / site.rows) ** 2
+            / (site.rounds * site.steps)
+            for site in sites
+        )
+        return cls(rows, on_gradients=clip * math.sqrt(variance / copies))
+
+    def stands_out(
+        self, effects: list[Effect], *, log_odds: float | None, unit: float
+    ) -> list[bool]:
+        """Which effects noise would hardly give any of these features, 19 times in 20.
+
+        `log_odds` is a class's at the average row, or None for a regression, whose target has a
+        deviation of `unit`.
+        """
+        curvature = 1.0
+        if log_odds is not None:
+            spread = math.hypot(*(effect.typical for effect in effects))
+            scores = (log_odds + spread * _QUANTILES).clip(-30, 30)
+            curvature = float(np.mean(0.5 / (1 + np.cosh(scores))))
+        bar = unit * _NORMAL.inv_cdf(1 - 0.025 / max(1, len(effects)))
+        return [abs(effect.typical) > bar * self._error(effect, curvature) for effect in effects]
+
+    def _error(self, effect: Effect, curvature: float) -> float:
+        return math.hypot(
+            1 / math.sqrt(self.rows * curvature),
+            _INEFFICIENCY * self.on_gradients / (curvature * effect.spread),
+            self.on_weights * effect.spread,
+        )
+
+
+def linear_weights(result: Result) -> Array | None:
+    """The flat weights of a linear model that was trained whole, or None for any other."""
+    from fedsim.dp.sgd import get_weights
+
+    # Asked first, since a stored model of the user's own design does not load without its code.
+    linear = result.architecture in ("logistic regression", "linear regression")
+    if not linear or not result.completed_rounds or result.model.card.model.get("frozen"):
+        return None
+    return get_weights(result.model.module)
 
 
 def coefficients(
