@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from fedsim.report.page import Block, Heading, Text, show
-from fedsim.report.sweep import sections
-from fedsim.report.sweep.charts import score_chart
-from fedsim.report.sweep.page import write_sweep_page
-from fedsim.report.sweep.tables import EPSILON, against, federated, split
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
+from fedsim.workflows.sweep.report import sections
+from fedsim.workflows.sweep.report.charts import score_chart
+from fedsim.workflows.sweep.report.page import write_sweep_page
+from fedsim.workflows.sweep.tables import EPSILON, against, federated, split
 
 WEIGHTING = "strategy.weighting"
 WEIGHTINGS = ["size", "power", "capped", "uniform", "inverse_variance"]

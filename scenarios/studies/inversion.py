@@ -8,10 +8,10 @@ from fedsim.data.encoding import unmeasured_encoder
 from fedsim.data.named import data_set
 from fedsim.dp.randomness import SecretStream
 from fedsim.plan.files import load_scenario
-from fedsim.report.audit.sections import inversion_blocks
 from fedsim.report.page import Block, Heading, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.audit.probes import Probes
+from fedsim.workflows.audit.report.sections import inversion_blocks
 from fedsim.workflows.preparation import prepare
 
 NOISE_MULTIPLIER = 1.0

@@ -9,7 +9,7 @@ from fedsim.data.named import data_set
 from fedsim.data.named.catalogue import ADULT_COLUMNS
 from fedsim.data.reading import read_table
 from fedsim.dp.attacks import k_anonymity, link, unique_without_each
-from fedsim.report.audit.linkage import linkage_blocks
+from fedsim.report.linkage import linkage_blocks
 from fedsim.report.page import BarChart, Block, Heading, Table, Text, write_page
 from fedsim.report.wording import percent
 from fedsim.scenarios.catalogue import StudyResult

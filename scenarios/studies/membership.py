@@ -8,13 +8,13 @@ import numpy as np
 from fedsim import dp
 from fedsim.dp import attacks
 from fedsim.dp.sgd import train_private
-from fedsim.report.audit.record import MembershipFinding
-from fedsim.report.audit.sections import membership_blocks
-from fedsim.report.audit.wording import at_least
 from fedsim.report.page import Heading, Table, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, load_digits
 from fedsim.scenarios.studies._overfitting import DELTA, EPSILON, recipe_for, wide_mlp
+from fedsim.workflows.audit.record import MembershipFinding
+from fedsim.workflows.audit.report.sections import membership_blocks
+from fedsim.workflows.audit.report.wording import at_least
 
 WRONG_LABELS = 0.2
 CANARIES = 300

@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 
 from fedsim.report.page import Text
-from fedsim.report.sweep import sections
-from fedsim.report.sweep.page import write_sweep_page
-from fedsim.report.sweep.tables import EPSILON
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
+from fedsim.workflows.sweep.report import sections
+from fedsim.workflows.sweep.report.page import write_sweep_page
+from fedsim.workflows.sweep.tables import EPSILON
 
 EPSILONS = [0.5, 1, 2, 3, 5, 8, 15, math.inf]
 SIZES = [5_000, 50_000, 500_000]

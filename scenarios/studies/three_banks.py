@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from fedsim.report.page import Text
-from fedsim.report.sweep import sections
-from fedsim.report.sweep.page import write_sweep_page
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
+from fedsim.workflows.sweep.report import sections
+from fedsim.workflows.sweep.report.page import write_sweep_page
 
 SMALLER = {
     "rounds": 2,

@@ -235,6 +235,7 @@ def test_only_a_bare_update_is_inverted_and_only_the_page_shows_it(audited):
     stored = json.loads((found.folder / "audit.json").read_text())["inversion"][0]
     assert {"batch_size": 1, "local_steps": 1, "batch_norm": "none"}.items() <= stored.items()
     assert "true" not in stored and "rebuilt" not in stored
+    assert len(found.figures()["Example 1"].axes) == 4
 
 
 def test_attacks_that_do_not_apply_say_why(audited):

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 from importlib import import_module
 
 import numpy as np
@@ -74,6 +75,11 @@ def test_each_baseline_has_its_own_epsilon_and_the_same_held_out_rows(swept):
 def test_a_baseline_that_settings_share_is_run_once(swept):
     # Two with DP for each finite epsilon, and one each of the four without.
     assert len(journal_lines(swept.folder)) == swept.runs["run"].nunique() == 2 * (2 * 2 + 4)
+
+
+def test_the_report_s_charts_come_as_figures(swept):
+    titles = re.findall("<svg[^>]*><title>(.*?)</title>", swept.report.read_text())
+    assert list(swept.figures()) == titles != []
 
 
 def test_the_report_states_the_cost_and_its_limits(swept):

@@ -11,12 +11,12 @@ from fedsim.data.population import Layout, Population, Rows
 from fedsim.data.shuffling import Shuffle
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
-from fedsim.report.sweep.charts import knee_of
-from fedsim.report.sweep.tables import SweepTables, knee
 from fedsim.workflows import baselines
 from fedsim.workflows.sweep.composition import compose
 from fedsim.workflows.sweep.grid import parse_vary
 from fedsim.workflows.sweep.journal import Outcome, Spending
+from fedsim.workflows.sweep.report.charts import knee_of
+from fedsim.workflows.sweep.tables import SweepTables, knee
 
 EPSILONS = np.array([0.5, 1, 2, 4, 8, 16])
 

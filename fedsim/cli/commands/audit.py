@@ -27,8 +27,8 @@ def command(sources: tuple[str, ...], assignments: tuple[str, ...], **settings: 
     or if the noise, clipping or ledger is measured to be wrong.
     """
     from fedsim.plan.files import parse_overrides
-    from fedsim.report.audit.terminal import show_audit
     from fedsim.workflows.audit import audit
+    from fedsim.workflows.audit.report.terminal import show_audit
 
     found = audit(
         sources if len(sources) > 1 else sources[0],

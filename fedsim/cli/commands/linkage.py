@@ -60,7 +60,7 @@ def command(
     from fedsim.data.reading import find_column, read_table
     from fedsim.data.writing import write_table
     from fedsim.dp.attacks import k_anonymity, link, unique_without_each
-    from fedsim.report.audit.linkage import linkage_blocks, linkage_facts
+    from fedsim.report.linkage import linkage_blocks, linkage_facts
     from fedsim.report.page import write_page
     from fedsim.report.terminal import printable
     from fedsim.workflows.destinations import check_destinations

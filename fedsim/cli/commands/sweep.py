@@ -59,12 +59,12 @@ def command(
     from rich.progress import MofNCompleteColumn, Progress
 
     from fedsim.plan.files import parse_overrides
-    from fedsim.report.sweep.page import cost_in_words
-    from fedsim.report.sweep.sections import summary_table
-    from fedsim.report.sweep.tables import federated
     from fedsim.workflows.run import assemble
     from fedsim.workflows.sweep import sweep
     from fedsim.workflows.sweep.grid import parse_vary
+    from fedsim.workflows.sweep.report.page import cost_in_words
+    from fedsim.workflows.sweep.report.sections import summary_table
+    from fedsim.workflows.sweep.tables import federated
 
     source = sources if len(sources) > 1 else sources[0]
     scenario, _ = assemble(source, overrides=parse_overrides(assignments), **table_settings)

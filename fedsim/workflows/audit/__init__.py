@@ -9,7 +9,7 @@ from fedsim.errors import InputError
 from fedsim.workflows.run import assemble
 
 if TYPE_CHECKING:
-    from fedsim.report.audit.record import Audit
+    from fedsim.workflows.audit.record import Audit
 
 CANARIES = range(100, 1_000_001)
 
@@ -35,8 +35,8 @@ def audit(
     """
     from fedsim.dp.attacks.shadows import LEAST_SHADOWS, MOST_SHADOWS
     from fedsim.federation.folder import claim_folder, write_atomically
-    from fedsim.report.audit.page import write_audit_page
     from fedsim.workflows.audit.auditor import Auditor, for_audit
+    from fedsim.workflows.audit.report.page import write_audit_page
     from fedsim.workflows.preparation import prepare
 
     if canaries is not None and not (isinstance(canaries, int) and canaries in CANARIES):

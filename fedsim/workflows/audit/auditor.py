@@ -13,17 +13,17 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.errors import TrainingError
 from fedsim.federation.result import Result
 from fedsim.plan.scenario import Scenario
-from fedsim.report.audit.record import (
+from fedsim.workflows.audit.canary_run import canary_run
+from fedsim.workflows.audit.files import check_files
+from fedsim.workflows.audit.membership import Suspects, affordable_shadows, attack_membership
+from fedsim.workflows.audit.probes import MOST_WEIGHTS_INVERTED, Probes
+from fedsim.workflows.audit.record import (
     Audit,
     InversionFinding,
     LinkageFinding,
     MembershipFinding,
     WhiteBox,
 )
-from fedsim.workflows.audit.canary_run import canary_run
-from fedsim.workflows.audit.files import check_files
-from fedsim.workflows.audit.membership import Suspects, affordable_shadows, attack_membership
-from fedsim.workflows.audit.probes import MOST_WEIGHTS_INVERTED, Probes
 from fedsim.workflows.audit.white_box import attack_white_box
 from fedsim.workflows.preparation import Study, prepare
 from fedsim.workflows.study import execute

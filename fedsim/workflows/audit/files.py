@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.errors import InputError
-from fedsim.report.audit.record import Check
+from fedsim.workflows.audit.record import Check
 from fedsim.workflows.preparation import prepare
 from fedsim.workflows.run import assemble, run
 from fedsim.workflows.synthesis import Outputs, Source, synthesise

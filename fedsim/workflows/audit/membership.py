@@ -17,7 +17,7 @@ from fedsim.dp.sgd.sampling import ranks
 from fedsim.federation.result import Result
 from fedsim.plan.learner import loss_of, module_of
 from fedsim.plan.plan import Plan
-from fedsim.report.audit.record import MembershipFinding
+from fedsim.workflows.audit.record import MembershipFinding
 from fedsim.workflows.preparation import Study
 
 MOST_A_SIDE = 5000

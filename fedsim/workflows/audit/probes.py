@@ -21,8 +21,8 @@ from fedsim.engines.grid import WrappedGrid
 from fedsim.errors import TrainingError
 from fedsim.plan.learner import loss_of, module_of
 from fedsim.plan.plan import Plan
-from fedsim.report.audit.record import Check, InversionFinding
 from fedsim.secagg import decode
+from fedsim.workflows.audit.record import Check, InversionFinding
 from fedsim.workflows.audit.trials import asks_for_updates, trial, values_in
 from fedsim.workflows.preparation import Study
 from fedsim.workflows.study import execute

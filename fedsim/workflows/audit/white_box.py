@@ -11,10 +11,10 @@ from fedsim.dp.sgd import get_weights
 from fedsim.errors import TrainingError
 from fedsim.federation.result import Result
 from fedsim.plan.units import planned_epsilon
-from fedsim.report.audit.record import Check, WhiteBox
 from fedsim.workflows.audit.adversary import Adversary
 from fedsim.workflows.audit.canary_run import CanaryRun
 from fedsim.workflows.audit.evidence import Evidence
+from fedsim.workflows.audit.record import Check, WhiteBox
 from fedsim.workflows.study import execute
 
 DEVIATIONS = 6.2  # a normal value strays further with odds below one in a billion

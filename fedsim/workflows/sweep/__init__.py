@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fedsim.data.writing import write_table
 from fedsim.engines.ray_runtime import ray_session, worker_count
@@ -14,8 +14,7 @@ from fedsim.errors import InputError
 from fedsim.federation.folder import RUNS, write_atomically
 from fedsim.plan.files import load_scenario
 from fedsim.plan.scenario import Engine
-from fedsim.report.sweep.page import write_sweep_page
-from fedsim.report.sweep.tables import FEDERATED, SweepTables
+from fedsim.report.page import figures_of
 from fedsim.report.wording import counted
 from fedsim.workflows.baselines import baseline_scenario, chosen
 from fedsim.workflows.preflight import check_room
@@ -25,7 +24,12 @@ from fedsim.workflows.sweep import tidy
 from fedsim.workflows.sweep.composition import compose
 from fedsim.workflows.sweep.grid import Setting, Vary, settings_of
 from fedsim.workflows.sweep.journal import Journal, Outcome
+from fedsim.workflows.sweep.report.page import usual_findings, write_sweep_page
+from fedsim.workflows.sweep.tables import FEDERATED, SweepTables
 from fedsim.workflows.sweep.trials import ARRANGEMENTS, Bench, Trial, digest_inputs, plan_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _JOURNAL, _SECRET = "journal.jsonl", "split.secret"
 _TABLES = ("runs", "rounds", "sites", "groups", "joining")
@@ -41,6 +45,13 @@ class Sweep(SweepTables):
     @property
     def report(self) -> Path:
         return self.folder / "report.html"
+
+    def figures(self) -> dict[str, "Figure"]:
+        """The report's charts as new matplotlib Figures, by title.
+
+        Example: `found.figures()["AUC by epsilon"].savefig("auc.pdf")`.
+        """
+        return figures_of(usual_findings(self))
 
 
 def sweep(

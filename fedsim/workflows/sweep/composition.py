@@ -9,8 +9,8 @@ from fedsim.dp.accounting.renyi import converted
 from fedsim.federation.result import Events
 from fedsim.plan.plan import Plan
 from fedsim.plan.units import planned_units
-from fedsim.report.sweep.tables import Composed
 from fedsim.workflows.sweep.journal import Outcome, Spending
+from fedsim.workflows.sweep.tables import Composed
 
 # Whole orders are quick to compute, so the others are tried only when 2 is the best of those.
 _HIGHER_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)

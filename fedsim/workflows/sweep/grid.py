@@ -13,7 +13,7 @@ import numpy as np
 from fedsim.errors import InputError
 from fedsim.plan.files import load_scenario, parse_value, plain_values
 from fedsim.plan.scenario import Scenario
-from fedsim.report.sweep.tables import EPSILON, RESERVED, value_text
+from fedsim.workflows.sweep.tables import EPSILON, RESERVED, value_text
 
 # The one key that is not the scenario's: the share of each site's training rows that is used.
 TRAIN_FRACTION = "train_fraction"

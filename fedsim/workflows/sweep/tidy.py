@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedsim.report.sweep.tables import ALONE_MODEL
 from fedsim.workflows.sweep.journal import Outcome, Parts
+from fedsim.workflows.sweep.tables import ALONE_MODEL
 
 # The leading cells of a run's rows, and how it came out.
 Entry = tuple[Mapping[str, Any], Outcome]

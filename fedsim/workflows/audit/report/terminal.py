@@ -1,8 +1,8 @@
 """An audit in the terminal."""
 
-from fedsim.report.audit import wording
-from fedsim.report.audit.record import Audit
 from fedsim.report.terminal import plain_console, printable
+from fedsim.workflows.audit.record import Audit
+from fedsim.workflows.audit.report import wording
 
 
 def show_audit(audit: Audit) -> None:

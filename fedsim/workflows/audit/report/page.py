@@ -4,9 +4,6 @@ import math
 from pathlib import Path
 from typing import Literal
 
-from fedsim.report.audit import wording
-from fedsim.report.audit.record import Audit
-from fedsim.report.audit.sections import inversion_blocks, membership_blocks
 from fedsim.report.markup import show
 from fedsim.report.page import (
     BarChart,
@@ -22,12 +19,24 @@ from fedsim.report.page import (
     write_page,
 )
 from fedsim.report.wording import bound, counted, percent
+from fedsim.workflows.audit.record import Audit
+from fedsim.workflows.audit.report import wording
+from fedsim.workflows.audit.report.sections import inversion_blocks, membership_blocks
 
 
 def write_audit_page(path: Path, audit: Audit) -> Path:
+    lead = (
+        "An audit can refute a privacy claim but never prove it. These attacks ran on the planner, "
+        "sites, trainer, masking and ledger that a run uses."
+    )
+    blocks = audit_blocks(audit)
+    return write_page(path, kind="Privacy audit", title=audit.name, lead=lead, blocks=blocks)
+
+
+def audit_blocks(audit: Audit) -> list[Block]:
     claimed = audit.epsilon_claimed < math.inf
     tone: Literal["good", "warning"] = "good" if audit.passed and claimed else "warning"
-    blocks: list[Block] = [
+    return [
         Notice(*wording.verdict(audit), tone),
         Figures(
             {
@@ -53,11 +62,6 @@ def write_audit_page(path: Path, audit: Audit) -> Path:
             "does not cover them.",
         ),
     ]
-    lead = (
-        "An audit can refute a privacy claim but never prove it. These attacks ran on the planner, "
-        "sites, trainer, masking and ledger that a run uses."
-    )
-    return write_page(path, kind="Privacy audit", title=audit.name, lead=lead, blocks=blocks)
 
 
 def _white_box(audit: Audit) -> list[Block]:

@@ -9,8 +9,9 @@ import pandas as pd
 
 from fedsim.report.markup import MISSING, left_out
 from fedsim.report.page import Block, Heading, LineChart, Series, Table, Text, show
-from fedsim.report.sweep.charts import knee_of, score_chart
-from fedsim.report.sweep.tables import (
+from fedsim.report.wording import SCORE_NAMES, bound, in_a_sentence
+from fedsim.workflows.sweep.report.charts import knee_of, score_chart
+from fedsim.workflows.sweep.tables import (
     ALONE_MODEL,
     EPSILON,
     FEDERATED,
@@ -21,7 +22,6 @@ from fedsim.report.sweep.tables import (
     split,
     value_text,
 )
-from fedsim.report.wording import SCORE_NAMES, bound, in_a_sentence
 
 BANDS = "Each point is a mean over the seeds; bands and bars reach one standard deviation."
 _MOST_PANELS = 6

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.attacks.membership import FALSE_POSITIVE_RATES
-from fedsim.report.audit import wording
-from fedsim.report.audit.record import InversionFinding, MembershipFinding
 from fedsim.report.page import Block, Images, LineChart, Series, Table
+from fedsim.workflows.audit.record import InversionFinding, MembershipFinding
+from fedsim.workflows.audit.report import wording
 
 
 def membership_blocks(

@@ -3,9 +3,9 @@
 import math
 
 from fedsim.dp.attacks.intervals import Interval
-from fedsim.report.audit.record import Audit, Check, InversionFinding, MembershipFinding
 from fedsim.report.markup import show
 from fedsim.report.wording import bound
+from fedsim.workflows.audit.record import Audit, Check, InversionFinding, MembershipFinding
 
 EXACT = 1e-3
 RECOGNISABLE = 0.7  # half of the variance about the average example is explained

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedsim.report.page import Block, Figures, Heading, Notice, Table, write_page
-from fedsim.report.sweep import sections
-from fedsim.report.sweep.tables import SweepTables, federated
 from fedsim.report.wording import SCORE_NAMES, bound, counted, in_a_sentence
+from fedsim.workflows.sweep.report import sections
+from fedsim.workflows.sweep.tables import SweepTables, federated
 
 
 def write_sweep_page(
@@ -20,12 +20,16 @@ def write_sweep_page(
 ) -> Path:
     """`findings` take the place of the usual sections. The cost and the full table stay."""
     if findings is None:
-        usual = (sections.scores, sections.baselines, sections.groups, sections.joining)
-        findings = [block for section in (*usual, sections.learning) for block in section(tables)]
+        findings = usual_findings(tables)
     blocks = [_headline(tables), _cost(tables), *_failures(tables)]
     blocks += [*findings, Heading("Every setting"), sections.summary_table(tables)]
     blocks += sections.calibration(tables)
     return write_page(path, kind=kind, title=title, lead=lead, blocks=blocks)
+
+
+def usual_findings(tables: SweepTables) -> list[Block]:
+    usual = (sections.scores, sections.baselines, sections.groups, sections.joining)
+    return [block for section in (*usual, sections.learning) for block in section(tables)]
 
 
 def _headline(tables: SweepTables) -> Figures:

@@ -1,7 +1,7 @@
 """What an audit found. `Audit` is `audit.json`. None of it is covered by the guarantee."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, computed_field
 
@@ -9,6 +9,9 @@ from fedsim.dp.attacks.intervals import Interval
 from fedsim.dp.attacks.membership import Membership
 from fedsim.dp.attacks.one_run import OneRunBound
 from fedsim.federation.result import Epsilon, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Check(Record):
@@ -122,3 +125,13 @@ class Audit(Record):
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    def figures(self) -> dict[str, "Figure"]:
+        """The page's charts as new matplotlib Figures, by title. They are not private.
+
+        Example: `audit.figures()["Epsilon"].savefig("epsilon.pdf")`.
+        """
+        from fedsim.report.page import figures_of
+        from fedsim.workflows.audit.report.page import audit_blocks
+
+        return figures_of(audit_blocks(self))

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from fedsim.report.page import BarChart, LineChart, Mark, Series
-from fedsim.report.sweep.tables import (
+from fedsim.report.wording import SCORE_NAMES
+from fedsim.workflows.sweep.tables import (
     EPSILON,
     FEDERATED,
     TRAININGS,
@@ -16,7 +17,6 @@ from fedsim.report.sweep.tables import (
     split,
     value_text,
 )
-from fedsim.report.wording import SCORE_NAMES
 
 _MOST_OWN_TICKS = 10
 # How far to the right of the largest epsilon "none" stands, on a logarithmic axis.

@@ -1,1 +1,0 @@
-"""An audit's findings as records, a page and lines in the terminal."""

@@ -1,1 +1,0 @@
-"""A sweep's tidy tables, and the page drawn from them."""

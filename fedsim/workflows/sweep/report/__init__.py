@@ -1,0 +1,1 @@
+"""The page that is drawn from a sweep's tables."""
