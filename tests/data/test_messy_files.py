@@ -16,6 +16,7 @@ VALUES = {
     "ward": ["Total", "Partial", "Zürich Süd", "NA", "a;b"],
     "seen": ["01/02/2024", "25/03/2024", "13/01/2023"],
     "code": ["00.10", "007", "7"],
+    "result": ["1.234", "2.5", "high", "low"],
     "tags": ["a;b", "b;c"],
     "name": [f"person {letter}{other}" for letter in "abcdefgh" for other in "ijklmnop"],
 }
@@ -97,10 +98,7 @@ class Messy:
         for name in raw.names:
             found[name, "kind"] = raw.cell_kinds(name).tolist()
             for kind in ("number", "date", "text"):
-                try:
-                    found[name, kind] = list(map(str, raw.column(name, kind)))
-                except InputError:
-                    continue
+                found[name, kind] = list(map(str, raw.column(name, kind)))  # no stop comes late
         return raw.names, found
 
 
@@ -125,7 +123,7 @@ def check(seeds, path):
             if (after := table.read(rows, path)) is None:
                 continue
             assert after[0] == before[0], seed
-            views = sorted(before[1].keys() & after[1].keys())
+            views = sorted(before[1])
             others = rows_of(table, before, views, changed)
             assert len(others) == len(table.rows) - (changed is not None), seed
             assert rows_of(table, after, views, changed) == others, seed

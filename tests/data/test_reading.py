@@ -429,6 +429,15 @@ def test_the_same_rows_twice_are_refused(form, saved):
         read_tables({"first": saved(CSV), "again": again}, Hints(only=["ill"]))
 
 
+def test_dates_count_in_whether_rows_are_the_same(saved):
+    visits = TABLE[["seen", "ill"]]
+    path = saved(visits.to_csv(index=False, date_format="%d/%m/%Y"))
+    with pytest.raises(InputError, match="the same rows"):
+        read_raw({"first": path, "again": visits[::-1]}, Hints())
+    later = visits.assign(seen=visits.seen + pd.Timedelta(days=1))
+    assert len(read_raw({"first": path, "later": later}, Hints()).raw) == 2 * ROWS
+
+
 @pytest.mark.parametrize(("sites", "rows"), [(2, 3), (40, 6), (3, 60), (2, 3000)])
 @pytest.mark.parametrize("width", [1, 3, 12])
 def test_rows_that_are_alike_by_chance_are_not_refused(sites, rows, width):

@@ -20,7 +20,7 @@ from fedsim.data.reading.names import checked_header, match_columns
 from fedsim.data.reading.typed import Sheet
 from fedsim.dp.cells.columns import Origin, Part
 from fedsim.dp.cells.spellings import Strings, decimal_mark, matches
-from fedsim.dp.cells.words import Cells, Words
+from fedsim.dp.cells.words import Cells, Words, pool
 from fedsim.errors import InputError
 
 COMMON_MARKS = pa.array(("", "?", "NA", "N/A", "NULL", "null", "n/a", ".", "-"))
@@ -44,6 +44,7 @@ def read_grid(text: Text, hints: Hints) -> Sheet:
     cells = _collect(body := Body(text, heading, hints), places, worded, decimal)
     again = _SecondReading(text, heading, hints, body.kept, places)
     cells |= again.read([place for place in places if place not in cells])
+    pool(cells.values())
     parts = {p: Part(cells[p], origin, spelt=partial(again.words, p)) for p in places}
     for place, part in parts.items():
         # Leaving out such a column only while it is empty would let one row add it.

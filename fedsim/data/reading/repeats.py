@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from fedsim.data.reading.names import match_column
 from fedsim.data.reading.typed import Sheet
-from fedsim.dp.cells import NUMBER, TEXT
+from fedsim.dp.cells import DATE, TEXT
 from fedsim.dp.cells.columns import Part
-from fedsim.dp.cells.spellings import Spellings
-from fedsim.dp.cells.words import Words, widened
+from fedsim.dp.cells.spellings import date_orders, parse_dates
+from fedsim.dp.cells.words import Words, pool, widened
 from fedsim.errors import InputError
 
 Hashes = NDArray[np.uint64]
@@ -28,8 +28,7 @@ def check_for_repeats(sheets: Sequence[Sheet], labels: Sequence[str]) -> None:
         for name in sheets[0].header
         if None not in (names := [match_column(name, sheet.header) for sheet in sheets])
     ]
-    cells = (part.cells for parts in columns for part in parts)
-    Spellings.pool([each.distinct for each in cells if isinstance(each, Words)])
+    pool(part.cells for parts in columns for part in parts)
     lengths = np.array([sheet.rows for sheet in sheets])
     owners = np.repeat(np.arange(len(labels)), lengths)
     whole, unkeyed = np.zeros((2, len(owners)), np.uint64)
@@ -48,22 +47,29 @@ def check_for_repeats(sheets: Sequence[Sheet], labels: Sequence[str]) -> None:
 
 
 def _values(part: Part) -> NDArray[np.float64]:
-    """A number for each cell, the same however it is stored. Dates, spelt many ways, have none."""
+    """A number for each cell, the same however the cell is stored."""
     cells = part.cells if part.labels is None else part.labels
     if isinstance(cells, Words):
-        texts = pc.utf8_lower(cells.distinct.strings).to_numpy(zero_copy_only=False)
-        hashes = pd.util.hash_array(texts, categorize=False) >> 40
-        kinds, numbers = cells.distinct.kinds, cells.distinct.under(part.origin.usual_decimal)
-        values = np.select([kinds == NUMBER, kinds == TEXT], [numbers, hashes], np.nan)[cells.codes]
+        strings, kinds = cells.distinct.strings, cells.distinct.kinds
+        hashes = pd.util.hash_array(np.asarray(pc.utf8_lower(strings)), categorize=False) >> 30
+        values = np.where(kinds == TEXT, hashes, cells.distinct.under(part.origin.usual_decimal))
+        if (kinds == DATE).any():
+            day_first, _ = date_orders(strings, cells.counts(), part.origin.day_first)
+            values = np.fmax(values, _seconds(parse_dates(strings, day_first != 0)))
+        values = values[cells.codes]
     else:
-        values = np.full(len(cells), np.nan) if cells.dtype.kind == "M" else widened(cells)
+        values = _seconds(cells) if cells.dtype.kind == "M" else widened(cells)
     mantissas, exponents = np.frexp(values)  # formats keep different numbers of digits
     rounded = np.ldexp(np.rint(mantissas * 2**34), exponents - 34) + 0.0
     return np.where(np.isnan(values), -np.inf, rounded)
 
 
+def _seconds(times: NDArray[np.datetime64]) -> NDArray[np.float64]:
+    return np.asarray(np.floor((times - np.datetime64(0, "s")) / np.timedelta64(1, "s")))
+
+
 def _counts_rows(values: NDArray[np.float64]) -> bool:
-    """Whether a column may be a site's own numbering, which other sites repeat."""
+    """Whether a column may be a site's own numbering or calendar, which other sites repeat."""
     return all(
         (each == np.rint(each)).all() and len(pd.unique(each)) == len(each)
         for each in (values[:100], values)

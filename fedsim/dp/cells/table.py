@@ -8,8 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsim.dp.cells.columns import Origin, Part, categories
-from fedsim.dp.cells.spellings import DATE, NO_VALUE, NOT_A_QUANTITY, NUMBER, Spellings, among
-from fedsim.dp.cells.words import Words, cells_of, kind_of_type
+from fedsim.dp.cells.spellings import DATE, NO_VALUE, NOT_A_QUANTITY, NUMBER, among
+from fedsim.dp.cells.words import Words, cells_of, kind_of_type, pool
 from fedsim.dp.schema import Column, Kind, Schema
 from fedsim.errors import InputError
 
@@ -35,8 +35,7 @@ class RawTable:
         self.notes: list[str] = []
         self.parts = parts
         self._rows, self._schema, self._verbatim = rows, schema, verbatim
-        cells = (part.cells for column in parts.values() for part in column)
-        Spellings.pool([each.distinct for each in cells if isinstance(each, Words)])
+        pool(part.cells for column in parts.values() for part in column)
 
     @classmethod
     def of(cls, frame: pd.DataFrame, schema: Schema | None = None) -> "RawTable":

@@ -2,7 +2,7 @@
 
 import datetime
 import decimal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -48,6 +48,11 @@ class Words:
 
 # Numbers or datetime64 where the source has typed them, or where all parse plainly.
 Cells = NDArray[Any] | Words
+
+
+def pool(columns: Iterable[Cells]) -> None:
+    """Examines many short columns of text at once."""
+    Spellings.pool([each.distinct for each in columns if isinstance(each, Words)])
 
 
 def text_of(value: object) -> str:
