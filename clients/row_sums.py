@@ -53,9 +53,10 @@ class RowSums:
         return total
 
     def _seen(self, shard: Shard, part: slice | NDArray[np.int64]) -> Seen:
-        features, targets = shard.features[part], shard.targets[part, None]
-        targets = (targets == np.arange(self._classes) if self._classes else targets).astype(float)
-        if self._module is None:
-            return Seen(features, targets, np.zeros_like(targets))
-        scores = outputs_of(self._module, features, classes=self._classes)
-        return Seen(features, targets, scores.astype(float))
+        # With few outputs, arithmetic is many times faster when each one's values are adjacent.
+        features, labels = shard.features[part], shard.targets[None, part]
+        targets = labels == np.arange(self._classes)[:, None] if self._classes else labels
+        scores = np.zeros(targets.shape[::-1], "f", order="F")
+        if self._module is not None:
+            scores = outputs_of(self._module, features, classes=self._classes)
+        return Seen(features, targets.T.astype(float), np.asfortranarray(scores, float))

@@ -14,6 +14,7 @@ from fedsim.calibrated.targets import Target
 from fedsim.dp.floats import Floats
 
 LEAST_SLOPE = 0.02  # above zero, to keep the ranking
+NOISE_THAT_HIDES_A_SIGNAL = 0.0065  # even a strong one, from these sums
 # For classes and for amounts: how far from 1 a slope is expected to lie, and the most it may be.
 CLASS_SLOPES, AMOUNT_SLOPES = (0.5, 2.0), (1.5, 4.0)
 
@@ -85,5 +86,6 @@ def _slope(
     curvature = signal * flatness
     change = remainder * curvature / (curvature**2 + (left.deviation / doubt) ** 2)
     slope = min(most, max(LEAST_SLOPE, 1 + change))
-    # A model that has learnt nothing becomes the constant.
-    return max(LEAST_SLOPE, slope * (1 - (left.deviation / (slope * signal)) ** 2))
+    # A model that has learnt nothing becomes the constant, if the noise lets that be told.
+    power = min(1.0, (NOISE_THAT_HIDES_A_SIGNAL * target.filled / method.noise) ** 2)
+    return max(LEAST_SLOPE, slope * (1 - power * min(1, left.deviation / (slope * signal)) ** 2))
