@@ -94,6 +94,7 @@ def test_what_is_left_out_is_said():
     assert "The first 600 of 100,000 labels" in chart_html(BarChart("", many, {"a": many}), 760)
     chart = LineChart("", "", "", [Series("a", [0, 1, math.inf], [1, 2, 3])], log_x=True)
     assert "left out: 2." in chart_html(chart, 760)
+    assert "left out: 2." in chart.figure().get_suptitle()
 
 
 def test_a_gap_breaks_the_line_and_a_lone_point_is_marked():

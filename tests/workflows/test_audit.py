@@ -236,6 +236,8 @@ def test_only_a_bare_update_is_inverted_and_only_the_page_shows_it(audited):
     assert {"batch_size": 1, "local_steps": 1, "batch_norm": "none"}.items() <= stored.items()
     assert "true" not in stored and "rebuilt" not in stored
     assert len(found.figures()["Example 1"].axes) == 4
+    loaded = type(found).model_validate_json((found.folder / "audit.json").read_bytes()).figures()
+    assert list(loaded) == [name for name in found.figures() if not name.startswith("Example")]
 
 
 def test_attacks_that_do_not_apply_say_why(audited):

@@ -59,6 +59,7 @@ class Drawing:
 
 
 def draw(chart: Chart, *, width: float, titled: bool) -> Drawing:
+    """A page sets the title and notes itself. A `titled` figure has them above the chart."""
     figure = ChartFigure((width / 72, 4), dpi=144, facecolor="white")
     drawing = Drawing(figure)
     match chart:
@@ -73,10 +74,11 @@ def draw(chart: Chart, *, width: float, titled: bool) -> Drawing:
         case _:
             raise TypeError(f"A {type(chart).__name__} is not a kind of chart.")
     below = _legend(figure, width)
-    height += below + 26 * titled
-    if titled:
-        title = _fit(chart.title, 0.75 * width)
-        figure.suptitle(title, x=0.01, y=1 - 5 / height, ha="left", weight="bold", color=INK)
+    heading = [_fit(line, 0.8 * width) for line in (chart.title, *drawing.notes) if line and titled]
+    height += below + 24 * len(heading)
+    if heading:
+        title = "\n".join(heading)
+        figure.suptitle(title, x=0.01, y=1 - 3 / height, ha="left", weight="bold", color=INK)
     figure.set_figheight(height / 72)
     figure.set_layout_engine("tight", pad=0.3, rect=(0, below / height, 1, 1))
     for text in figure.findobj(Text):
@@ -299,6 +301,7 @@ def _images(chart: Images, drawing: Drawing, width: float) -> float:
         )
         axes.imshow(shades(image, chart.limits), interpolation="nearest", origin="upper")
         axes.set_xlabel(_fit(caption, 130), size=9, color=SOFT)
+    drawing.notes.append(left_out(len(chart.images), len(shown), "images"))
     return 10 + 125 * rows
 
 

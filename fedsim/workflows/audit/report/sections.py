@@ -76,7 +76,7 @@ def inversion_blocks(findings: Sequence[InversionFinding]) -> list[Block]:
         note=f"The error is the median over {findings[0].examples} examples of the distance to the "
         "true one. An error of 1 is that of guessing the average example.",
     )
-    true = pictures(findings[0].true)
+    true = None if findings[0].true is None else pictures(findings[0].true)  # never stored
     if true is None:
         return [table]
     views = {"True": true} | {
