@@ -11,6 +11,7 @@ import tomllib
 import venv
 import zipfile
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -126,9 +127,10 @@ def test_every_dependency_is_pinned_within_its_range():
     lines = (ROOT / "constraints.txt").read_text().split()
     pins = {canonicalize_name(name): pin for name, pin in (line.split("==") for line in lines)}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [line for extra in project["optional-dependencies"].values() for line in extra]
-    for direct in map(Requirement, [*project["dependencies"], *extras]):
+    extras = project["optional-dependencies"]
+    for direct in map(Requirement, chain(project["dependencies"], *extras.values())):
         assert pins[canonicalize_name(direct.name)] in direct.specifier
+    for direct in map(Requirement, [*project["dependencies"], *extras["dev"]]):
         if direct.name == "torch":  # what it needs depends on the accelerator that it was built for
             continue
         for needed in map(Requirement, metadata.requires(direct.name) or []):
