@@ -1,5 +1,6 @@
 """New rows, read as the columns that a model was fitted to."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,23 @@ from fedsim.data.population import Layout
 from fedsim.data.reading import Hints, find_column, read_raw
 from fedsim.data.reading.tables import Source
 from fedsim.data.tables import PREPARED
+from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 
 
 def read_features(
-    source: Source | NDArray[Any], layout: Layout, reading: ReadingOptions | None = None
+    source: Source | NDArray[Any],
+    layout: Layout,
+    reading: ReadingOptions | None = None,
+    *,
+    unsure: Collection[str] = (),
 ) -> pd.DataFrame:
     """The layout's feature columns of any table, under its names and of its kinds.
 
     Conventions belong to a file, so `source` is read by its own evidence and by `reading`, and not
     as the training files were. If it has no header, it takes the names that were given to those.
+    Noise may have given the `unsure` columns the wrong kind. Unless it was declared, their cells of
+    another kind are missing, as they were in training, and are no reason to stop.
     """
     names = layout.feature_columns
     if isinstance(source, np.ndarray | list):
@@ -31,9 +39,10 @@ def read_features(
             source.columns = pd.Index(names)
     if isinstance(source, pd.DataFrame) and _is_prepared(source, layout):
         return source
+    fixed = layout.fixed_columns()
     hints = Hints(
         **(reading or ReadingOptions()).given(),
-        columns=layout.fixed_columns(),
+        columns=fixed | {name: layout.declared.get(name, Column()) for name in unsure},
         expected=names,
         usual_names=layout.names,
         only=names,
@@ -41,7 +50,8 @@ def read_features(
     )
     read = read_raw({"The table": source}, hints)
     found = [find_column(name, read.header, context=read.label) for name in names]
-    table = read.raw.typed(read.raw.exact_kinds())[found].set_axis(list(names), axis=1)
+    kinds = {own: fixed[name].kind or "number" for own, name in zip(found, names, strict=True)}
+    table = read.raw.typed(kinds)[found].set_axis(list(names), axis=1)
     table.attrs["notes"] = read.notes
     return table
 

@@ -5,7 +5,10 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.data.new_rows import read_features
 from fedsim.data.options import ReadingOptions
+from fedsim.data.population import Layout
+from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 from fedsim.workflows.predict import write_predictions
 
@@ -42,3 +45,14 @@ def test_predictions_take_reading_options(model, tmp_path):
     reading = ReadingOptions(decimal=".")
     assert model.predict(path, reading=reading).tolist() == model.predict(TABLE).tolist()
     assert (model.predict_proba(path, reading=reading) == model.predict_proba(TABLE)).all()
+
+
+@pytest.mark.parametrize(("name", "kind"), [("ill", "number"), ("lab", "date")])
+def test_a_kind_that_noise_may_have_chosen_is_not_held_against_new_rows(name, kind):
+    layout = Layout(columns={"age": "number", name: kind}, target="y", task="regression")
+    table = read_features(TABLE, layout, unsure=["age", name])
+    assert table[name].isna().all() and table.age.tolist() == TABLE.age.tolist()
+    declared = layout.model_copy(update={"declared": {name: Column(kind=kind)}})
+    for known, unsure in ((layout, ["age"]), (declared, [name])):
+        with pytest.raises(InputError, match=f"'{name}' should hold {kind}s"):
+            read_features(TABLE, known, unsure=unsure)
