@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.data.reading import Hints, body, read_raw, read_table
+from fedsim.data.reading import Hints, body, find_column, read_raw, read_table
 from fedsim.data.writing import write_table
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
@@ -84,6 +84,8 @@ SAVED = {
     "trailing separator": CSV.replace("\n", ",\n"),
     "trailing separator in rows only": HEADER + BODY.replace("\n", ",\n"),
     "row numbers": text(index=True),
+    "row numbers as R writes them": text(index=True, index_label=False),
+    "the same with spaces": text(index=True, index_label=False, sep=" ", na_rep="#N/A"),
 }
 
 
@@ -168,7 +170,7 @@ def test_a_ragged_row_is_named_by_its_line(line, saved):
 
 @pytest.mark.parametrize(
     "content",
-    [text(index=True, index_label=False), text(index=True, index_label="age")],
+    [TABLE.rename("P{}".format).to_csv(index_label=False), text(index=True, index_label="age")],
     ids=["row names as R writes them", "a name twice"],
 )
 def test_a_header_without_a_name_for_each_column_must_be_replaced(content, saved):
@@ -180,6 +182,61 @@ def test_a_header_without_a_name_for_each_column_must_be_replaced(content, saved
 def test_a_header_with_too_few_names_is_refused(saved):
     with pytest.raises(InputError, match="column 3 holds values, but has no name"):
         read_table(saved("a,y\n1,2,3\n1,5,6\n"))
+
+
+def test_one_value_after_the_last_separator_does_not_shift_the_names(saved):
+    rows = [f"{number},{number % 3},\n" for number in range(9)]
+    assert read_table(saved("id,n\n" + "".join(rows))).id.tolist() == list(range(9))
+    with pytest.raises(InputError, match="column 3 holds values, but has no name"):
+        read_table(saved("id,n\n" + "".join(rows) + "9,1,x\n"))
+
+
+WORDS = "sex,ward,ill\n" + "F,A,yes\nM,B,no\nF,B,no\n" * 10
+
+
+@pytest.mark.parametrize(
+    ("title", "content"),
+    [
+        ("Admissions,North,wing,2024,final\n", CSV),
+        ("Admissions, by age, cost, ward, and day\n\n", CSV),
+        ("Patient,Stay,Outcome\n", WORDS),
+    ],
+    ids=["with a year", "prose", "above words"],
+)
+def test_a_title_as_wide_as_the_table_yields_to_expected_names_or_stops(title, content, saved):
+    clean, path = read_table(saved(content)), saved(title + content)
+    pd.testing.assert_frame_equal(read_table(path, expected=["ill"]), clean)
+    with pytest.raises(InputError, match="a title, remove it, or pass --header, --names and a --s"):
+        read_table(path)
+    mended = read_table(path, header=True, names=list(clean), skip_rows=1)
+    pd.testing.assert_frame_equal(mended, clean)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES[1] + HEADER + BODY,
+        "F,A,yes\nX,Y,ill\n" + "F,A,no\n" * 9,
+        "X,Y,Z\nF,W,ill\n" + "F,A,no\n" * 9,
+    ],
+    ids=["a row above the header", "a row above the name", "the name in a row"],
+)
+def test_an_expected_name_makes_no_row_a_title_or_a_header(content, saved):
+    with pytest.raises(InputError, match=r"no column 'ill'|may be a row"):
+        find_column("ill", list(read_table(saved(content), expected=["ill"])), context="It")
+
+
+@pytest.mark.parametrize("line", ["(F/M),,", "(F/M),[code],", "---,---,---", "code,code,", "-----"])
+def test_units_or_a_rule_above_words_stop_the_reading(line, saved):
+    path = saved(WORDS.replace("\n", f"\n{line}\n", 1))
+    with pytest.raises(InputError, match=r"--skip-rows.*data.skip_rows"):
+        read_table(path)
+    assert read_table(path, skip_rows=1).sex.tolist() == ["F", "M", "F"] * 10
+
+
+@pytest.mark.parametrize("line", ["(unknown),A,no", "X,,", "X,Y,no"])
+def test_a_first_row_of_rare_words_is_a_row(line, saved):
+    assert len(read_table(saved(WORDS.replace("\n", f"\n{line}\n", 1)))) == 31
 
 
 def test_a_cut_off_file_is_refused(saved):
@@ -329,12 +386,13 @@ def test_published_files_load_as_they_are(real_data):
     [
         (HEADER + "years,EUR,,,\n" + BODY, {"skip_rows": 1}),
         (HEADER + "(years),[EUR],,,\n" + BODY, {"skip_rows": 1}),
+        (HEADER + "---,---,---,---,---\n" + BODY, {"skip_rows": 1}),
         (CSV + "Total,99,,,\n", {"skip_footer": 1}),
         (CSV + "Total,99,,,\nMean,3,,,\n\nSource: the ward,,,,\n", {"skip_footer": 3}),
         (CSV + f"{TABLE.age.sum()},{TABLE.cost.sum()},,,\n", {"skip_footer": 1}),
         (CSV + "Total,99,,,\nConfidential\n# end\n", {"skip_footer": 3}),
     ],
-    ids=["units", "bracketed units", "total", "summary", "sums", "remarks"],
+    ids=["units", "bracketed units", "rule", "total", "summary", "sums", "remarks"],
 )
 def test_units_and_totals_stop_the_reading_and_name_the_remedy(content, remedy, saved):
     ((key, count),) = remedy.items()

@@ -94,10 +94,13 @@ class Body:
         place, count = f"{self._text.label}, line {line.number}", len(line.cells)
         if count == self._width:
             return InputError(f"{place} looks like a remark. If so, remove it. {FOOTER_KEPT}")
+        skip = "a footer with --skip-footer (data.skip_footer)"
+        if self.kept == self.kept_empty:
+            skip = "a rule or units below the header with --skip-rows (data.skip_rows)"
         return InputError(
             f"{place}: {count} value{'s' * (count > 1)}, where the table has {self._width} "
             "columns. Correct the line, and put quotes round any value that holds the separator. "
-            "Skip a footer with --skip-footer (data.skip_footer)."
+            f"Skip {skip}."
         )
 
     def _split_plainly(self, block: list[str]) -> Sequence[Strings] | None:

@@ -1,5 +1,6 @@
 """Stops for rows and columns that would be read otherwise than they were meant."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow.compute as pc
 
 from fedsim.data.reading.body import FOOTER_KEPT
 from fedsim.data.reading.delimited import Record
-from fedsim.data.reading.heading import compare
+from fedsim.data.reading.heading import TITLE_REMEDY, compare
 from fedsim.data.reading.hints import Hints
 from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT, RawTable
 from fedsim.dp.cells.columns import CODES, Part
@@ -18,6 +19,7 @@ from fedsim.errors import InputError
 
 _AS_TEXT = 'declare the column with kind = "text"'
 _WITH_UNIT = r"^-?\d[\d.,]*(?P<unit> [\pL°/][\pL\pN°/^]{0,11}|[mkµ]?g|[mck]m|m[lL]|°[CF])$"
+_UNIT_OR_RULE = re.compile(r"\(.*\)|\[.*\]|[-=:]{3,}")
 _MOST_DOSES = 20  # fewer amounts, such as 10 mg and 20 mg, serve well as categories
 _SUMMARY = (
     r"(?i)^(?:(?:grand|sub)[ -]?)?(?:totals?|totale|totaal|sum|summe|suma|somme|gesamt\w*|mean|"
@@ -26,16 +28,27 @@ _SUMMARY = (
 
 
 def check_for_units(records: Sequence[Record], hints: Hints, label: str) -> None:
-    """Stops if the first row has words where the others have numbers, and no number itself."""
-    if hints.skip_rows is None and len(records) > 2:
-        kinds, heads, recurring = compare(records[0], records[1:])
-        is_usual = (spellings_of(list(recurring)).kinds == TEXT).any()
-        if len(heads) > is_usual and not np.isin(kinds, (NUMBER, DATE)).any():
-            raise InputError(
-                f"{label}: the first row has {heads[0][:40]!r} above numbers, and may hold units "
-                "or names. To skip it, pass --skip-rows 1 (data.skip_rows = 1). If it is data, "
-                "pass --skip-rows 0."
-            )
+    """Stops if the first row has no number, and words of another sort than the other rows'."""
+    if hints.skip_rows is None and len(records) > 2 and (oddity := _oddity(*records)):
+        raise InputError(
+            f"{label}: the first row has {oddity}, and may hold units or names. To skip it, pass "
+            "--skip-rows 1 (data.skip_rows = 1). If it is data, pass --skip-rows 0. If it is the "
+            f"header, and the line above it a title, {TITLE_REMEDY}"
+        )
+
+
+def _oddity(first: Record, *others: Record) -> str | None:
+    kinds, heads, recurring = compare(first, others)
+    if np.isin(kinds, (NUMBER, DATE)).any():
+        return None
+    if len(heads) > (spellings_of(list(recurring)).kinds == TEXT).any():
+        return f"{heads[0][:40]!r} above numbers"
+    if recurring or not len(words := np.flatnonzero(kinds == TEXT)):
+        return None
+    among_few = sum(10 * len({row[place] for row in others}) <= len(others) for place in words)
+    if among_few > 1 or all(_UNIT_OR_RULE.fullmatch(first[place].strip()) for place in words):
+        return f"{first[words[0]][:40]!r}, unlike the rows below"
+    return None
 
 
 def check_for_totals(parts: Sequence[Part], lines_after: int, hints: Hints, label: str) -> None:

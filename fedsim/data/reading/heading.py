@@ -17,6 +17,8 @@ from fedsim.errors import InputError
 
 MAX_COLUMNS = 50_000
 MOST_TITLES = 30
+MOST_WIDE_TITLES = 4
+TITLE_REMEDY = "remove it, or pass --header, --names and a --skip-rows that takes in the header."
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ def find_heading(text: Text, hints: Hints) -> Heading:
     if (width := usual_width([len(record) for record in records])) > MAX_COLUMNS:
         raise InputError(f"{label} has {width:,} columns; at most {MAX_COLUMNS:,} can be read.")
     top = _top_row(records, width)
-    record = [cell.strip() for cell in [*records[top], *[""] * width][:width]]
+    top += _wide_titles(records[top:], width, hints)
+    indent = [""] * _has_row_numbers(records[top:], width)
+    record = [cell.strip() for cell in [*indent, *records[top], *[""] * width][:width]]
     cells = ["" if re.match(r"Unnamed: \d", cell) else tidy_name(cell) for cell in record]
     cells[0] = cells[0].removeprefix("# ") if COMMENT.match(cells[0]) else cells[0]
     names = hints.names_under(cells)
@@ -59,7 +63,8 @@ def find_heading(text: Text, hints: Hints) -> Heading:
         raise InputError(
             f"{label}, line {sample[top].number}, may be a row of data and not a header: {doubt}. "
             "If it has no header, pass --no-header (data.header = false) or name its columns with "
-            "--names (data.names). If that line is the header, pass --header (data.header = true)."
+            "--names (data.names). If that line is the header, pass --header (data.header = true). "
+            f"If it is a title, {TITLE_REMEDY}"
         )
     notes = (f"{label}: what stands above line {sample[top].number} was skipped.",) if top else ()
     return Heading(names or cells, sample[top].end, record, notes)
@@ -86,6 +91,38 @@ def _top_row(records: Sequence[Record], width: int) -> int:
         if fits and (2 * len(places) > in_use[place + 1] or (width, places) == (2, [1])):
             return place
     return 0
+
+
+def _wide_titles(records: Sequence[Record], width: int, hints: Hints) -> int:
+    """How many lines as wide as the table stand above the one that has the expected names.
+
+    None may be like a row. As the first has no such name, the alternative is a stop.
+    """
+    expected = {name for name in hints.expected if not name.isdigit()}
+    if not expected or hints.names or hints.header is False:
+        return 0
+    for place, record in enumerate(records[: MOST_WIDE_TITLES + 1]):
+        if named := match_columns(expected, list(map(tidy_name, record))):
+            if not place or len(named) < len(expected):
+                break
+            below = [row for row in records[place:] if len(row) >= width and row != record]
+            looks = (compare(line[:width], below) for line in records[: place + 1])
+            return place * all(
+                not recurring and (heads or not np.isin(kinds, (NUMBER, DATE)).any())
+                for kinds, heads, recurring in looks
+            )
+    return 0
+
+
+def _has_row_numbers(records: Sequence[Record], width: int) -> bool:
+    """Whether the header is short by a first column of row numbers, as R writes them.
+
+    The last column of rows that only end in a separator is empty. One value in it is a stop.
+    """
+    rows = [row for row in records[1:] if len(row) == width]
+    numbers = {row[0] for row in rows if row[0].strip().isdigit()}
+    is_full = sum(bool(row[-1].strip()) for row in rows) > 1
+    return len(records[0]) == width - 1 and len(numbers) == len(rows) and is_full
 
 
 def _is_declared_headless(top: Record, names: Record | None, hints: Hints, label: str) -> bool:
