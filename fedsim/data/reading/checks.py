@@ -43,7 +43,7 @@ def _oddity(first: Record, *others: Record) -> str | None:
         return None
     if len(heads) > (spellings_of(list(recurring)).kinds == TEXT).any():
         return f"{heads[0][:40]!r} above numbers"
-    if recurring or not len(words := np.flatnonzero(kinds == TEXT)):
+    if recurring or not (words := np.flatnonzero(kinds == TEXT).tolist()):
         return None
     among_few = sum(10 * len({row[place] for row in others}) <= len(others) for place in words)
     if among_few > 1 or all(_UNIT_OR_RULE.fullmatch(first[place].strip()) for place in words):
