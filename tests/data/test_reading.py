@@ -387,12 +387,13 @@ def test_published_files_load_as_they_are(real_data):
         (HEADER + "years,EUR,,,\n" + BODY, {"skip_rows": 1}),
         (HEADER + "(years),[EUR],,,\n" + BODY, {"skip_rows": 1}),
         (HEADER + "---,---,---,---,---\n" + BODY, {"skip_rows": 1}),
+        (HEADER + "-,-,,,\n" + BODY, {"skip_rows": 1}),
         (CSV + "Total,99,,,\n", {"skip_footer": 1}),
         (CSV + "Total,99,,,\nMean,3,,,\n\nSource: the ward,,,,\n", {"skip_footer": 3}),
         (CSV + f"{TABLE.age.sum()},{TABLE.cost.sum()},,,\n", {"skip_footer": 1}),
         (CSV + "Total,99,,,\nConfidential\n# end\n", {"skip_footer": 3}),
     ],
-    ids=["units", "bracketed units", "rule", "total", "summary", "sums", "remarks"],
+    ids=["units", "bracketed units", "rule", "no units", "total", "summary", "sums", "remarks"],
 )
 def test_units_and_totals_stop_the_reading_and_name_the_remedy(content, remedy, saved):
     ((key, count),) = remedy.items()

@@ -43,6 +43,8 @@ def _oddity(first: Record, *others: Record) -> str | None:
         return None
     if len(heads) > (spellings_of(list(recurring)).kinds == TEXT).any():
         return f"{heads[0][:40]!r} above numbers"
+    if {cell.strip() for cell in first} - {""} == {"-"}:
+        return "only dashes"
     if recurring or not (words := np.flatnonzero(kinds == TEXT).tolist()):
         return None
     among_few = sum(10 * len({row[place] for row in others}) <= len(others) for place in words)
