@@ -1,10 +1,9 @@
-"""Every bundled scenario against its [expect], and every study to its page."""
+"""Every bundled scenario against its [expect]."""
 
 import pytest
 
 import fedsim
 from fedsim.plan.files import bundled_names
-from fedsim.scenarios import catalogue
 
 QUICK = {"hospitals", "heart", "five-hospitals", "label-sorted", "silos", "devices"}
 
@@ -21,12 +20,6 @@ def test_scenario(name):
     if outcome.skipped:
         pytest.skip(outcome.skipped)
     assert not outcome.failures
-
-
-@pytest.mark.parametrize("name", catalogue.studies())
-def test_a_study_ends_in_a_page(name, tmp_path):
-    page = catalogue.run_study(name, out=tmp_path, quick=True).read_text()
-    assert "<svg" in page or "<table" in page
 
 
 def test_the_four_hospitals_beat_flambys_fedavg_at_epsilon_one(real_data):

@@ -45,8 +45,8 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     page = write_page(
         out / "clamping_bound.html",
         title="Where to clamp",
-        lead=f"A low bound cuts off real values, and a high one pays for noise. Here the error is "
-        f"least at {BOUNDS[best]}. Choose a bound from public knowledge or with find_bounds: "
+        lead=f"A low bound cuts off real values, and a high one pays for noise. Here the best "
+        f"bound is {BOUNDS[best]}. Choose a bound from public knowledge or with find_bounds: "
         "trying bounds on the real rows spends privacy.",
         blocks=[
             LineChart("Error against the sample mean", "Upper bound", "RMSE", series, marks=[mark]),

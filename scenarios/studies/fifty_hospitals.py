@@ -36,7 +36,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     findings: list[Block] = [
         Heading("What dropouts cost"),
         Text(
-            f"Up to a dropout rate of {auc.index[-1]:g}, AUC is at most {pooled - auc.min():.3f} "
+            f"Up to a dropout rate of {auc.index[-1]:g}, AUC is at most {pooled - auc.min():.4f} "
             f"below the {pooled:.3f} of pooled training with no DP."
         ),
         Text(

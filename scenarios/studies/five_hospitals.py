@@ -36,7 +36,9 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     for (privacy, everyone), (_, own) in zip(
         split(runs, [EPSILON]), split(smallest, [EPSILON]), strict=True
     ):
-        overall, rural = (rows.groupby(WEIGHTING)["auc"].mean() for rows in (everyone, own))
+        overall, rural = (
+            rows.groupby(WEIGHTING, sort=False)["auc"].mean() for rows in (everyone, own)
+        )
         figures[privacy] = {"all": overall.to_dict(), SMALLEST: rural.to_dict()}
         findings.append(
             Text(

@@ -8,7 +8,7 @@ from fedsim.scenarios.catalogue import StudyResult
 from fedsim.workflows.sweep import sweep
 from fedsim.workflows.sweep.report import sections
 from fedsim.workflows.sweep.report.page import write_sweep_page
-from fedsim.workflows.sweep.tables import EPSILON
+from fedsim.workflows.sweep.tables import EPSILON, value_text
 
 EPSILONS = [0.5, 1, 2, 3, 5, 8, 15, math.inf]
 SIZES = [5_000, 50_000, 500_000]
@@ -29,7 +29,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     )
     auc = found.runs.groupby(["rows", EPSILON])["auc"].mean().unstack()
     gains = auc[EPSILONS[0]] - auc[math.inf]
-    changes = ", ".join(f"{gain:+.3f} on {rows:,} rows" for rows, gain in gains.items())
+    changes = ", ".join(f"{gain:+.4f} on {rows:,} rows" for rows, gain in gains.items())
     page = write_sweep_page(
         found.report,
         found,
@@ -43,4 +43,4 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
             *sections.groups(found),
         ],
     )
-    return StudyResult(page, {"auc": auc.to_dict("index")})
+    return StudyResult(page, {"auc": auc.rename(columns=value_text).to_dict("index")})

@@ -34,7 +34,8 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         kind="Study",
         title="Three banks",
         lead="They hold 500,000, 50,000 and 10,000 made-up payments, and train one fraud model at "
-        "epsilon 1. Fraud is so rare that the smallest bank has seen only a few dozen cases.",
+        "epsilon 1. Fraud is so rare that the smallest bank has seen only a few dozen cases. "
+        "The runs with DP weight fraud tenfold, so their risks are too high by design.",
         findings=[
             Text(f"Joining changes AUC by {changes}."),
             *sections.joining(found),
