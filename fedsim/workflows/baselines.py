@@ -10,6 +10,8 @@ import numpy as np
 from fedsim.data.dealing import Dealing
 from fedsim.data.population import Indices, Population, Rows
 from fedsim.errors import InputError, suggest
+from fedsim.plan.calibrated import is_calibrated
+from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario, Training
@@ -17,6 +19,7 @@ from fedsim.plan.units import planned_epsilon
 
 BASELINES = ("pooled", "pooled_dp", "federated_no_dp", "alone")
 MOST_SITES_ALONE = 5000
+_EPOCHS, _BATCH = 20, 256
 
 _NO_DP = {
     "privacy.epsilon": math.inf,
@@ -90,7 +93,21 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
         # Rounds that were set for one step each must not become whole epochs.
         stepwise = scenario.one_step_a_round and scenario.rounds is not None
         changes |= {"privacy.epsilon": epsilon, "privacy.noise": "central" if stepwise else None}
-    return load_scenario(scenario, changes)
+    baseline = load_scenario(scenario, changes)
+    return _converging(baseline, plan.census) if name == "federated_no_dp" else baseline
+
+
+def _converging(scenario: Scenario, census: Census) -> Scenario:
+    """Where the defaults take local steps, which drift, Adam on the server takes their place."""
+    strategy = scenario.strategy
+    is_one_sum = strategy.name == "fedavg" and strategy.weighting in (None, "size")
+    if is_calibrated(scenario, census) or not is_one_sum or scenario.faults.poison:
+        return scenario
+    rounds = min(10_000, max(500, _EPOCHS * sum(census.rows) // _BATCH))
+    training = {"optimizer": "adam", "learning_rate": 0.01, "decay": "cosine", "batch_size": _BATCH}
+    changes = {f"training.{key}": value for key, value in training.items()}
+    timing = {"rounds": rounds, "report.evaluate_every": rounds // 50}
+    return load_scenario(scenario, changes | timing | {"privacy.noise": "central"})
 
 
 def pooled(population: Population) -> tuple[Population, Indices]:

@@ -55,6 +55,20 @@ def test_a_pooled_network_converges(tmp_path):
     assert pooled < least + 0.05 < federated - 0.1
 
 
+def test_a_federation_of_images_converges_on_sites_that_differ(tmp_path):
+    settings = {"rounds": 1, "partition.sites": 3, "secure_aggregation.enabled": False}
+    found = sweep(
+        "label-sorted",
+        seeds=1,
+        baselines=["federated_no_dp"],
+        overrides=settings,
+        engine="local",
+        reproducible=True,
+        out=tmp_path,
+    )
+    assert found.runs["accuracy"][0] < 0.7 < 0.94 < found.runs["accuracy"][1]
+
+
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_a_site_alone_boosts_where_a_line_will_not_do(tmp_path, task):
     table, _ = rows(1500, lambda t: np.where(t.site == "east", 4 * t.a * t.b, t.a + t.b))
