@@ -35,9 +35,12 @@ _FORMAT_1 = (
     """CREATE TRIGGER no_removals BEFORE DELETE ON releases
         BEGIN SELECT RAISE(ABORT, 'releases are append-only'); END""",
 )
-# The budgets that the run was charged to, each by its path from the ledger's folder.
+# The budgets that the run was charged to, each by its path from the ledger's folder; and what a
+# site must remember of a stage's last sum.
 _FORMAT_2 = (
     "CREATE TABLE IF NOT EXISTS budgets (path TEXT PRIMARY KEY)",
+    "ALTER TABLE releases ADD COLUMN spent REAL NOT NULL DEFAULT 1",
+    "ALTER TABLE releases ADD COLUMN receipt TEXT NOT NULL DEFAULT ''",
     "PRAGMA user_version = 2",
 )
 
@@ -124,10 +127,10 @@ class Journal:
             return
         added = []
         with self._transaction():
-            for site, purpose, number, events in entries.releases:
+            for site, purpose, number, events, *progress in entries.releases:
                 row = (purpose, number, site, _to_text(events, self._neighbours))
                 if self._db.execute(
-                    "INSERT OR IGNORE INTO releases VALUES (?,?,?,?)", row
+                    "INSERT OR IGNORE INTO releases VALUES (?,?,?,?,?,?)", (*row, *progress)
                 ).rowcount:
                     added.append(row)
                 elif not self._replays:
@@ -175,9 +178,13 @@ class Journal:
     def history(self, sites: Collection[int]) -> Entries:
         """Each of these sites' last release for each purpose, and its states."""
         wanted = set(sites)
-        last = self._db.execute("SELECT site, purpose, max(number) FROM releases GROUP BY 1, 2")
+        last = self._db.execute(
+            "SELECT site, purpose, max(number), spent, receipt FROM releases GROUP BY 1, 2"
+        )
         releases = [
-            Release(site, purpose, number, ()) for site, purpose, number in last if site in wanted
+            Release(site, purpose, number, (), spent, receipt)
+            for site, purpose, number, spent, receipt in last
+            if site in wanted
         ]
         states = self._db.execute("SELECT site, number, data FROM states ORDER BY number")
         return Entries(releases, [State(*row) for row in states if row[0] in wanted])

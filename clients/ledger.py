@@ -16,6 +16,9 @@ class Release(NamedTuple):
     purpose: str  # the message type that it answered
     number: int
     events: tuple[Event, ...]
+    # Of a stage's sum: the share of the allowance now used, and a digest of what was summed.
+    spent: float = 1.0
+    receipt: str = ""
 
 
 class State(NamedTuple):
@@ -43,23 +46,30 @@ class Ledger:
 
     def __init__(self, history: Entries, *, replays: bool = False) -> None:
         self._replays = replays
-        self._last = {(each.site, each.purpose): each.number for each in history.releases}
+        self._last = {(each.site, each.purpose): each for each in history.releases}
         self._states: dict[int, dict[int, bytes]] = {}
         self._unwritten = Entries()
         for state in history.states:
             self._states.setdefault(state.site, {})[state.number] = state.data
 
+    def last(self, site: int, purpose: str) -> Release | None:
+        return self._last.get((site, purpose))
+
     def check_new(self, site: int, purpose: str, number: int) -> None:
-        if not self._replays and number <= self._last.get((site, purpose), -1):
+        last = self.last(site, purpose)
+        if not self._replays and last and number <= last.number:
             raise ProtocolError(
                 f"The site has answered {purpose} request {number} or a later one already, and "
                 "never answers again with fresh noise."
             )
 
     def book(self, site: int, purpose: str, number: int, events: Iterable[Event]) -> None:
-        self.check_new(site, purpose, number)
-        self._last[site, purpose] = number
-        self._unwritten.releases.append(Release(site, purpose, number, tuple(events)))
+        self.add(Release(site, purpose, number, tuple(events)))
+
+    def add(self, release: Release) -> None:
+        self.check_new(release.site, release.purpose, release.number)
+        self._last[release.site, release.purpose] = release
+        self._unwritten.releases.append(release)
 
     def state(self, site: int, number: int) -> bytes | None:
         return self._states.get(site, {}).get(number)

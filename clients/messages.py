@@ -9,12 +9,10 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
 from numpy.typing import NDArray
-from pydantic import ConfigDict, TypeAdapter
 
-from fedsim.calibrated.row_sums import FUNCTIONS, Block, RowSum
-from fedsim.dp.queries import Measurement
+from fedsim.dp.randomness import SecretStream
 from fedsim.errors import ProtocolError
 
 # Message types.
@@ -43,10 +41,6 @@ PROXIMAL_MU = "proximal-mu"
 LEARNING_RATES = ("lr", "learning-rate", "learning_rate")  # Flower's examples use all three
 COUNTED_ROUND = "counted-round"
 CLIP_NORM = "clip-norm"
-
-MOST_SUM_VALUES = 1 << 20
-
-MEASUREMENTS = TypeAdapter(tuple[Measurement, ...], config=ConfigDict(defer_build=True))
 
 
 class Failure(IntEnum):
@@ -98,37 +92,6 @@ def arrays_of(record: object) -> dict[str, NDArray[Any]]:
     )
 
 
-def row_sum_records(query: RowSum) -> dict[str, ArrayRecord | ConfigRecord]:
-    terms = ConfigRecord({"function": query.function, "sampling-rate": query.sampling_rate})
-    public = {name: np.atleast_1d(each) for name, each in query.public.items()}
-    return {CONFIG: terms, PUBLIC: pack({**public, "blocks": np.array(query.blocks, float)})}
-
-
-def row_sum_of(message: Message) -> RowSum:
-    terms: Any = message.content.get(CONFIG) or {}
-    function, rate = terms.get("function"), terms.get("sampling-rate")
-    public = arrays_of(message.content.get(PUBLIC))
-    blocks = public.pop("blocks", np.zeros(0))
-    if (
-        isinstance(function, str)
-        and function in FUNCTIONS
-        and isinstance(rate, float)
-        and 0 < rate <= 1
-        and all(
-            each.dtype.kind in "if" and np.isfinite(each).all()
-            for each in (blocks, *public.values())
-        )
-        and all(each.ndim == 1 for name, each in public.items() if name != "matrix")
-        and blocks.shape in ((1, 3), (2, 3))
-        and (blocks > 0).all()
-    ):
-        parts = tuple(Block(int(width), bound, share) for width, bound, share in blocks.tolist())
-        query = RowSum(function, parts, public, rate)
-        if query.size <= MOST_SUM_VALUES and all(len(each) <= 1024 for each in public.values()):
-            return query
-    raise ProtocolError("The request's sum is malformed, or too large.")
-
-
 def failure(message: Message, code: Failure, reason: str) -> Message:
     return Message(Error(int(code), reason), reply_to=message)
 
@@ -174,3 +137,11 @@ def payload_bytes(content: RecordDict) -> int:
             data = value.data if isinstance(value, Array) else value
             total += len(data) if isinstance(data, bytes | str) else 8
     return total
+
+
+def secret_stream(seed: int | None, message: Message) -> SecretStream:
+    """A stream for one reply: keyed by the system, or with a seed the same on every engine."""
+    if seed is None:
+        return SecretStream()
+    address = message.metadata
+    return SecretStream.from_seed(seed, address.dst_node_id, address.message_type, address.group_id)

@@ -1,4 +1,7 @@
+from . import core as core
+from . import deploy as deploy
 from . import dp as dp
+from .computations.result import ComputationResult as ComputationResult
 from .errors import BudgetExceededError as BudgetExceededError
 from .errors import FedsimError as FedsimError
 from .errors import InputError as InputError
@@ -11,9 +14,11 @@ from .federation.result import RoundRecord as RoundRecord
 from .plan.scenario import Scenario as Scenario
 from .workflows.audit import audit as audit
 from .workflows.check import check as check
+from .workflows.connection import connect as connect
 from .workflows.outputs import load_result as load_result
 from .workflows.query import open_sites as open_sites
 from .workflows.run import run as run
 from .workflows.sweep import sweep as sweep
+from .workflows.synthesis_sites import fit_across_sites as fit_across_sites
 from .workflows.vertical import predict_vertical as predict_vertical
 from .workflows.vertical import train_vertical as train_vertical

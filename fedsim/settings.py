@@ -27,6 +27,8 @@ class Settings(BaseModel):
     def _check_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
+                if cls.model_config["extra"] == "allow":
+                    continue
                 known = cls.model_fields
                 hint = suggest(str(key), known) or f" The keys here are: {', '.join(known)}."
                 context = {"key": key, "hint": hint}

@@ -83,18 +83,22 @@ class Dealing:
         train, test = typed(self.train), typed(self.test)
         return Population(self.site_names, train, test, layout, test_sites, tuple(notes))
 
-    def table(self, layout: Layout) -> Rows:
-        """Every row, by site, with `features` that are a table and hold any target as a column."""
-        pool, train, test = self.pool, self.train, self.test
+    @property
+    def everyone(self) -> Rows:
+        """Both parts as one, in the same form and order."""
+        train, test, persons = self.train, self.test, None
         places, sites = np.append(train.targets, test.targets), np.append(train.sites, test.sites)
-        persons = None
         if train.persons is not None and test.persons is not None:
             persons = np.append(train.persons, test.persons)
         order = np.lexsort((sites,) if persons is None else (persons, sites))
+        return Rows(np.empty((len(places), 0)), places, sites, persons).take(order)
+
+    def table(self, layout: Layout) -> Rows:
+        """Every row, by site, with `features` that are a table and hold any target as a column."""
+        pool, everyone = self.pool, self.everyone
         typed = Rows(pool.features_by(layout), pool.targets_by(layout), np.zeros(len(pool), int))
-        rows = typed.take(places[order])
-        persons = None if persons is None else persons[order]
-        return Rows(rows.table(layout), rows.targets, sites[order], persons)
+        rows = typed.take(everyone.targets)
+        return replace(everyone, features=rows.table(layout), targets=rows.targets)
 
 
 def partition_pool(pool: Pool, settings: PartitionSettings, shuffle: Shuffle) -> Pool:

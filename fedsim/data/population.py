@@ -29,7 +29,7 @@ class ArrayForm(Settings):
 
 
 class Layout(Settings):
-    """Public facts only: a table's feature `columns` or an `array`'s form, and the target."""
+    """Public facts only: a table's feature `columns` or an `array`'s form, and any target."""
 
     columns: dict[str, Kind] = {}  # noqa: RUF012
     array: ArrayForm | None = None
@@ -57,6 +57,20 @@ class Layout(Settings):
         if self.array and len(self.array.shape) == 1 and self.array.dtype == "float32":
             return tuple(f"x{number}" for number in range(1, self.feature_count + 1))
         return tuple(self.columns)
+
+    @property
+    def table_columns(self) -> dict[str, Kind]:
+        """The kind of each column that queries can read, with any target last."""
+        kinds = {name: self.columns.get(name, "number") for name in self.feature_columns}
+        return kinds | ({self.target: "text" if self.classes else "number"} if self.target else {})
+
+    def table_declarations(self, *, kinds: bool = False) -> dict[str, Column]:
+        """What is declared of each of those columns, and with `kinds` the kind that it has."""
+        columns = {name: self.declaration(name) for name in self.table_columns}
+        if self.classes:
+            columns[self.target] = Column(categories=self.classes)
+        given = self.table_columns if kinds else {}
+        return columns | {n: columns[n].model_copy(update={"kind": k}) for n, k in given.items()}
 
     def declaration(self, name: str) -> Column:
         """What is declared of a column. The wildcard covers numeric features, not the target."""
@@ -144,6 +158,8 @@ class Rows:
             table = pd.DataFrame(self.features, columns=list(layout.feature_columns), copy=False)
         else:
             table = pd.DataFrame(index=range(len(self)))
+        if not layout.target:
+            return table
         target = pd.Series(self.targets, name=layout.target)
         if layout.classes:
             classes = pd.Categorical.from_codes(self.targets.clip(-1), pd.Index(layout.classes))

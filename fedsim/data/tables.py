@@ -37,7 +37,7 @@ def hints_for(data: DataSettings) -> Hints:
     if data.person_column is not None:
         columns = with_keys_as_text(columns, data.person_column)
     roles = (data.target, data.site_column, data.person_column, data.group_column)
-    used = {name for name in roles if name is not None}
+    used = {name for name in roles if name}
     return Hints(
         **data.given(),
         columns=columns,
@@ -49,7 +49,10 @@ def hints_for(data: DataSettings) -> Hints:
 
 
 def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -> Pool:
-    """One pool from the sites' tables. Without a site column, each table is a site."""
+    """One pool from the sites' tables. Without a site column, each table is a site.
+
+    An empty `data.target` means that there is none.
+    """
     read = read_raw(sources, hints_for(data))
     raw, notes = read.raw, read.notes
 
@@ -61,7 +64,7 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
             "Name the column to predict, with --target or data.target. "
             f"The columns are: {', '.join(read.header[:50])}."
         )
-    target_name = column(data.target, "target")
+    target_name = data.target and column(data.target, "target")
     site, person, group = (
         column(name, key) if (name := getattr(data, key)) is not None else None
         for key in ("site_column", "person_column", "group_column")
@@ -78,7 +81,11 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
 
     data = data.model_copy(update={"columns": declared})
     site_names, sites = tuple(sources), np.repeat(np.arange(len(sources)), read.lengths)
-    check_target(raw, target_name, data, dict(zip(sources, read.lengths, strict=True)))
+    targets: RawTable | NDArray[Any] = raw
+    if target_name:
+        check_target(raw, target_name, data, dict(zip(sources, read.lengths, strict=True)))
+    else:
+        targets, data = np.zeros(len(raw)), data.model_copy(update={"task": "regression"})
     if site is not None:
         site_names, sites = name_codes(raw.column(site, "text"), most=MAX_SITES, key="site_column")
     groups = None
@@ -97,8 +104,9 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
     )
     persons = None
     if person is not None:
-        persons = _person_keys(raw.column(person, "text"), raw.cell_kinds(target_name) != MISSING)
-    return Pool(raw, raw, layout, data, site_names, sites, persons, groups, notes=notes)
+        counted = raw.cell_kinds(target_name) != MISSING if target_name else np.ones(len(raw), bool)
+        persons = _person_keys(raw.column(person, "text"), counted)
+    return Pool(raw, targets, layout, data, site_names, sites, persons, groups, notes=notes)
 
 
 def check_target(raw: RawTable, name: str, data: DataSettings, lengths: Mapping[str, int]) -> None:

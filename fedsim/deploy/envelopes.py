@@ -38,7 +38,7 @@ Body = TypeVar("Body", bound=_Strict)
 class Question(_Strict):
     """One Flower message, without the addresses that a site would have to take on trust."""
 
-    purpose: Literal["train", "query.scales", "query.rows", "query.score"]
+    purpose: str = Field(pattern=r"^(train|query\.[A-Za-z][A-Za-z0-9_]{0,63})$")
     number: int = Field(ge=0, lt=10**9)
     content: bytes
 

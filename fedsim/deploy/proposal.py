@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
+from fedsim.computations.planning import plan_for
 from fedsim.deploy.files import read_bytes
 from fedsim.errors import InputError
 from fedsim.plan.census import Census
 from fedsim.plan.files import plain_values
 from fedsim.plan.plan import Plan
-from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Scenario
+from fedsim.plan.stages import StagedPlan
 from fedsim.settings import Settings, parse
 
 FILE_NAME = "proposal.json"
@@ -28,9 +29,10 @@ SHARED_KEYS = {
     "optimizer momentum weight_decay warmup decay average_last class_weights loss correction",
     "strategy": "name weighting weight_power weight_cap fraction",
     "privacy": "epsilon noise_multiplier delta clip_norm unit noise colluders site_epsilon "
-    "max_sites_per_person clip_quantile preprocessing_share",
+    "max_sites_per_person max_rows_per_person clip_quantile preprocessing_share",
     "secure_aggregation": "enabled threshold",
 }
+_COMPUTATIONS = ("analysis", "synthesis", "computation")  # each checks its own keys
 _SHARED = {(section, key) for section, keys in SHARED_KEYS.items() for key in keys.split()}
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -49,9 +51,10 @@ class Proposal(Settings):
     plan_digest: str = ""  # so that a site whose fedsim plans otherwise notices
 
     @classmethod
-    def of(cls, plan: Plan, *, run: str) -> Self:
+    def of(cls, plan: StagedPlan, *, run: str) -> Self:
         scenario, values = plan.scenario, plain_values(plan.scenario)
-        settings = {key: values[key] for key in SHARED_KEYS[""].split()}
+        keys = (*SHARED_KEYS[""].split(), *_COMPUTATIONS)
+        settings = {key: values[key] for key in keys if key in values}
         for section in filter(None, SHARED_KEYS):
             given = values[section].items()
             settings[section] = {key: each for key, each in given if (section, key) in _SHARED}
@@ -59,7 +62,7 @@ class Proposal(Settings):
         strategy = settings["strategy"]
         if ":" in strategy["name"]:
             strategy["name"] = "custom"
-        if _names_code(strategy.get("weighting")):
+        if isinstance(plan, Plan) and _names_code(strategy.get("weighting")):
             strategy["weighting"] = {site.name: site.weight for site in plan.sites}
         model = scenario.model
         needed = model.weights if model.frozen or model.factory else None
@@ -74,6 +77,8 @@ class Proposal(Settings):
     def scenario(self) -> Scenario:
         """Raises InputError for any setting that is not the coordinator's to choose."""
         for name, value in self.settings.items():
+            if name in _COMPUTATIONS:
+                continue
             is_section = name and isinstance(value, dict)
             for pair in [(name, key) for key in value] if is_section else [("", name)]:
                 if pair not in _SHARED:
@@ -87,14 +92,14 @@ class Proposal(Settings):
         return scenario
 
 
-def plan_of(proposal: Proposal) -> Plan:
-    """The plan as every site derives it. Nothing is imported or read."""
+def plan_of(proposal: Proposal) -> StagedPlan:
+    """The plan as every site derives it. It imports the scenario's computation, if it has one."""
     census = proposal.census
     counts = (*census.rows, *census.held_out_rows)
     aligned = len(census.names) == len(census.rows) == len(census.held_out_rows)
     if not aligned or not all(0 <= count <= MAX_ROWS for count in counts):
         raise InputError("The proposal's row counts are impossible.")
-    return make_plan(proposal.scenario(), census, deployed=True)
+    return plan_for(proposal.scenario(), census, deployed=True)
 
 
 def digest_of(path: Path) -> str:

@@ -8,12 +8,14 @@ from flwr.app import Message
 
 from fedsim.clients import messages as wire
 from fedsim.clients.flattening import Form, Part
+from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Release
-from fedsim.clients.masking import field_of, stage_of
-from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.masking import stage_of
+from fedsim.clients.requests import Request
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal
 from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 
 NONCE_BYTES = 16
 
@@ -23,19 +25,18 @@ def asks_for_data(message: Message) -> bool:
     return stage_of(message) in (None, "input")
 
 
-def sites_of(plan: Plan, purpose: str, number: int) -> Sequence[int]:
+def sites_of(plan: StagedPlan, purpose: str, number: int) -> Sequence[int]:
     """The sites that this sum may cover."""
-    if purpose == wire.TRAIN:
-        return plan.cohorts.eligible(number)
-    if purpose == wire.SCALES:
-        return sorted(plan.surveyed)
-    if purpose == wire.ROW_SUM:
-        return sorted(plan.summed)
-    return [site for site, each in enumerate(plan.sites) if each.held_out_rows]
+    if stage := plan.stage(purpose):
+        return sorted(plan.sites_in(stage))
+    return plan.cohorts.eligible(number) if isinstance(plan, Plan) and purpose == wire.TRAIN else ()
 
 
-def following(plan: Plan, purpose: str, number: int) -> tuple[str, int] | None:
-    """The sum that comes after this one, if the plan says."""
+def following(plan: StagedPlan, purpose: str, number: int) -> tuple[str, int] | None:
+    """The sum that is likely to come after this one."""
+    if not isinstance(plan, Plan):
+        stage = plan.stage(purpose)
+        return (purpose, number + 1) if stage and number + 1 < stage.max_calls else None
     before, sums = (plan.method.sums_before, len(plan.method.shares)) if plan.method else (0, 0)
     if purpose not in (wire.TRAIN, wire.ROW_SUM):
         return None
@@ -48,35 +49,26 @@ def following(plan: Plan, purpose: str, number: int) -> tuple[str, int] | None:
     return None if plan.scenario.privacy.unit == "site" else (wire.SCORE, 0)
 
 
-def release_for(plan: Plan, request: Message) -> Release:
-    """What answering costs its site. Column discovery is paid for whole, at its first sum."""
+def release_for(plan: StagedPlan, request: Message, journal: Journal) -> Release:
+    """What answering adds to the `journal`. A stage is paid for whole, at the site's first sum."""
     site, purpose = request.metadata.dst_node_id, request.metadata.message_type
-    costs, number = plan.sites[site].costs, wire.number_of(request)
-    events = {
-        wire.TRAIN: (costs.round,),
-        wire.SCALES: () if number else costs.discovery,
-        wire.ROW_SUM: costs.row_sums[number : number + 1],
-        wire.SCORE: (costs.score,),
-    }
-    return Release(site, purpose, number, events[purpose])
-
-
-def form_of(plan: Plan, request: Message) -> Form:
-    """What the answer to this request must consist of, whatever any site says of its own."""
-    purpose, names = request.metadata.message_type, [wire.VALUES]
-    if purpose == wire.SCALES:
-        asked = field_of(request, "json", str, record=wire.CONFIG)
-        size = sum(each.query.size for each in wire.MEASUREMENTS.validate_json(asked))
-    elif purpose == wire.ROW_SUM:
-        size = wire.row_sum_of(request).size
-    elif purpose == wire.SCORE:
-        size = Scorecard.of(plan).size
+    if stage := plan.stage(purpose):
+        events = () if journal.count(site, purpose) else plan.cost_at(stage, site)
     else:
-        (size,) = request.content.array_records[wire.ARRAYS][wire.VALUES].shape
-        size += plan.scenario.privacy.unit == "site"  # its vote on the clip norm
-        if wire.CONTROL in request.content:
-            names.append(wire.control_key(wire.VALUES))
-    dtype = "float32" if purpose == wire.TRAIN and not plan.sums_only else "float64"
+        assert isinstance(plan, Plan)
+        events = (plan.sites[site].costs.round,)
+    return Release(site, purpose, wire.number_of(request), events)
+
+
+def form_of(plan: StagedPlan, request: Message) -> Form:
+    """What the answer to this request must consist of, whatever any site says of its own."""
+    if stage := plan.stage(request.metadata.message_type):
+        return (Part(wire.ARRAYS, wire.VALUES, "float64", (Request.of(request, stage).size,)),)
+    assert isinstance(plan, Plan)
+    (size,) = request.content.array_records[wire.ARRAYS][wire.VALUES].shape
+    size += plan.scenario.privacy.unit == "site"  # its vote on the clip norm
+    names = [wire.VALUES, *[wire.control_key(wire.VALUES)] * (wire.CONTROL in request.content)]
+    dtype = "float64" if plan.sums_only else "float32"
     return tuple(Part(wire.ARRAYS, name, dtype, (size,)) for name in names)
 
 

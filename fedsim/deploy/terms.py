@@ -23,6 +23,7 @@ from fedsim.settings import Settings
 _SIMULATED = {"files", "dataset", "generate", "site_column", "group_column"}
 # A run may use fewer columns, and declare other bounds and categories.
 _OPEN = {"features", "ignore", "columns"}
+_OF_THE_TARGET = ("target", "task", "classes", "positive", "test_fraction", "test_sites")
 
 
 class DataTerms(Settings):
@@ -44,6 +45,9 @@ class DataTerms(Settings):
     def layout_for(self, scenario: Scenario) -> Layout:
         """The layout of a run of this scenario. Raises InputError if it breaks the terms."""
         data = _reading(scenario)
+        if not scenario.trains and not data.target:  # the target is then one more column
+            agreed = {key: getattr(self.data, key) for key in _OF_THE_TARGET}
+            data = data.model_copy(update=agreed)
         for key in sorted(DataSettings.model_fields.keys() - _OPEN):
             if getattr(data, key) != getattr(self.data, key):
                 raise InputError(
@@ -111,10 +115,11 @@ def _declared_layout(data: DataSettings) -> Layout:
     from fedsim.data.tables import table_pool
 
     target = data.columns.get(data.target or "")
+    needs_no_classes = data.task == "regression" or data.target == ""
     classes = data.classes or (target.categories if target else None)
     features = {name: data.columns.get(name) for name in data.features or data.columns}
     features.pop(EVERY_OTHER_NUMBER, None)
-    if data.target is None or not features or not (classes or data.task == "regression"):
+    if data.target is None or not features or not (classes or needs_no_classes):
         raise InputError(
             "The sites' columns must be agreed in advance. Point data.files at a sample (made-up "
             'rows will do), or give data.target, data.classes (or task = "regression") and each '
@@ -127,7 +132,8 @@ def _declared_layout(data: DataSettings) -> Layout:
         categories = (column.categories if column else None) or ()
         worded = any(isinstance(value, str) for value in categories)
         row[name] = examples[(column and column.kind) or ("text" if worded else "number")]
-    table = pd.DataFrame([row | {data.target: value} for value in classes or (0.5, 1.5)])
+    labelled = [row | {data.target: value} for value in classes or (0.5, 1.5)]
+    table = pd.DataFrame(labelled if data.target else [row, row])
     plain = data.model_copy(update={"site_column": None, "group_column": None, "names": None})
     table = table.assign(**{data.person_column: "someone"} if data.person_column else {})
     layout = layout_of_sample(table_pool({"data.columns": table}, plain))

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.dp.events import ApproximateDP, Event, Gaussian
+from fedsim.dp.events import ZCDP, ApproximateDP, Event, Gaussian
 from fedsim.dp.queries.noisy_sum import Answer, add_noise
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
@@ -37,11 +37,13 @@ class PrivacyFilter:
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> Self:
-        """The filter that unsampled Gaussian `events`, and any thresholds' delta, pay for."""
+        """The filter that unsampled Gaussian or zCDP `events`, and thresholds' delta, pay for."""
         rho = threshold_delta = 0.0
         for event in events:
             if isinstance(event, ApproximateDP) and not event.epsilon:
                 threshold_delta += event.count * event.delta
+            elif isinstance(event, ZCDP):
+                rho += event.count * event.rho
             else:
                 assert isinstance(event, Gaussian) and event.sampling_rate == 1
                 rho += event.count / (2 * event.noise_multiplier**2) if event.private else math.inf

@@ -1,24 +1,17 @@
 """The coordinator's line to the sites: one cohort at a time, masked, and with every message
 labelled by its round."""
 
-import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message
 from flwr.serverapp import Grid
-from numpy.typing import NDArray
 
 from fedsim.clients.messages import ENCODER
-from fedsim.dp.queries.noisy_sum import add_noise
-from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.dp.randomness import SecretStream
 from fedsim.engines.grid import WrappedGrid
-from fedsim.errors import InputError, ProtocolError
+from fedsim.errors import InputError
 from fedsim.federation.secure_grid import SecureGrid
 from fedsim.federation.watched_grid import WatchedGrid
 from fedsim.plan.aggregation import Aggregation
-from fedsim.strategies.mean import total_of
 
 MakeSecureGrid = Callable[[Grid, Aggregation], Grid]
 
@@ -68,40 +61,4 @@ class Channel(WrappedGrid):
         first = [self.watch.first_error] if self.watch.first_error else []
         return " ".join([*reasons, *first] if self.aggregation.masked else first) or (
             "No update arrived."
-        )
-
-    def noisy_total(
-        self,
-        purpose: str,
-        number: int,
-        deviations: dict[int, float],
-        content: RecordDict,
-        *,
-        stream: SecretStream,
-        cell_scales: Sequence[tuple[int, float]] = (),
-    ) -> tuple[NDArray[np.float64], float, tuple[int, ...]]:
-        """One sum over the sites in `deviations`, which gives the noise that each books.
-
-        Returns the sum, the deviation of the noise that is really in it, and the sites that it
-        covers. `cell_scales` multiplies the noise on each run of cells, if they differ. Raises
-        ProtocolError if there is no sum.
-        """
-        self.open(number, list(deviations))
-        replies = self.send_and_receive(Message(content, site, purpose) for site in deviations)
-        total = total_of(replies)
-        if total is None:
-            raise ProtocolError(self.why_empty(replies))
-        share = self.aggregation.site_share(len(deviations))
-        central = self.aggregation.server_share * max(deviations.values())
-        values, start = total.values, 0
-        for size, scale in (cell_scales or [(values.size, 1.0)]) if central else ():
-            steps = np.rint(values[start : start + size] * STEPS_PER_UNIT).astype(np.int64)
-            values[start : start + size] = add_noise(
-                steps, deviation=central * scale, stream=stream
-            )
-            start += size
-        return (
-            values,
-            math.hypot(central, *(deviations[s] * share for s in total.sites)),
-            total.sites,
         )

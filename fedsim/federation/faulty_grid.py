@@ -10,6 +10,7 @@ from fedsim.clients.messages import TRAIN, number_of
 from fedsim.engines.grid import WrappedGrid
 from fedsim.plan.faults import Fate
 from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 
 # The stages that never reach a site with each fate. An unmasked round is only its input stage, so
 # the same seed counts the same updates with masking on and off.
@@ -22,18 +23,24 @@ _SILENT_AT: dict[Fate | None, tuple[object, ...]] = {
 
 
 class FaultyGrid(WrappedGrid):
-    def __init__(self, inner: Grid, plan: Plan) -> None:
+    def __init__(self, inner: Grid, plan: StagedPlan) -> None:
         super().__init__(inner)
-        self._plan = plan
+        self._plan, self._attempts = plan, 0
 
     def exchange(self, messages: Sequence[Message], timeout: float | None) -> list[Message]:
-        if messages[0].metadata.message_type != TRAIN:
+        plan, stage = self._plan, stage_of(messages[0])
+        if not isinstance(plan, Plan):  # each attempt at a sum is a round
+            self._attempts += stage in ("keys", None)
+            number, cohort = self._attempts, tuple(range(len(plan.census.names)))
+        elif messages[0].metadata.message_type == TRAIN:
+            number = number_of(messages[0])
+            cohort = plan.cohorts.eligible(number)
+        else:
             return self.forward(messages, timeout)
-        plan, number, stage = self._plan, number_of(messages[0]), stage_of(messages[0])
         fates = plan.scenario.faults.fates(
             seed=plan.scenario.seed,
             number=number,
-            cohort=plan.cohorts.eligible(number),
+            cohort=cohort,
             names=plan.census.names,
             timeout=plan.scenario.round_timeout,
         )

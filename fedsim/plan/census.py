@@ -42,6 +42,11 @@ class Census(Settings):
     def with_layout(self, layout: Layout) -> Self:
         return self.model_copy(update={"layout": layout})
 
+    def unsplit(self) -> Self:
+        """As a computation that holds nothing out has it."""
+        rows = tuple(map(sum, zip(self.rows, self.held_out_rows, strict=True)))
+        return self.model_copy(update={"rows": rows, "held_out_rows": (0,) * len(rows)})
+
     @property
     def needs_discovery(self) -> bool:
         return bool(self.discovered or undeclared_columns(self.layout))

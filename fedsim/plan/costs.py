@@ -20,6 +20,8 @@ THRESHOLD_SHARE = 1e-5
 LAYOUT_SHARE = 0.4
 
 
+# Training's stages, beside its rounds.
+DISCOVERY, CALIBRATION, SCORE = "scales", "rows", "score"
 # What column discovery may use: nothing, noisy sums, or thresholds on the values present too.
 Discovery = Literal["none", "sums", "thresholds"]
 
@@ -42,6 +44,11 @@ class Costs:
         object.__setattr__(self, "discovery", sized_for("blank", self.discovery))
         sums = tuple(replace(each, neighbours="blank") for each in self.row_sums)
         object.__setattr__(self, "row_sums", sums)
+
+    def of_stage(self, name: str) -> tuple[Event, ...]:
+        return {DISCOVERY: self.discovery, CALIBRATION: merge(self.row_sums), SCORE: (self.score,)}[
+            name
+        ]
 
     def training_events(self, rounds: int, *, discovery: bool) -> tuple[Event, ...]:
         measured = self.discovery if discovery else ()

@@ -1,7 +1,6 @@
 """The frozen plan. Sites train by it and ledgers book by it, so what runs is what is accounted."""
 
-import hashlib
-import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,21 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.calibrated.method import Method
-from fedsim.dp.events import Event, Gaussian, merge
+from fedsim.dp.events import Event, merge
 from fedsim.dp.sgd.settings import OptimiserSettings, StepPlan, learning_rates
-from fedsim.plan.aggregation import Aggregation
-from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts
-from fedsim.plan.costs import Costs, Exposure
-from fedsim.plan.files import plain_values
-from fedsim.plan.scenario import Scenario
-
-_NO_BEARING_ON_THE_MODEL = {
-    "": ("name", "description", "round_timeout", "callback", "engine", "report", "expect"),
-    "data": ("files",),
-    "model": ("weights",),
-    "privacy": ("budget",),
-}
+from fedsim.plan.costs import CALIBRATION, DISCOVERY, Costs, Exposure
+from fedsim.plan.stages import Stage, StagedPlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,19 +27,13 @@ class SitePlan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    """Made by `fedsim.plan.planner.make_plan`, from public facts alone."""
+class Plan(StagedPlan):
+    """A training run's plan, made by `fedsim.plan.planner.make_plan`, from public facts."""
 
-    scenario: Scenario  # with every default filled in
-    census: Census
     sites: tuple[SitePlan, ...]
     cohorts: Cohorts
-    aggregation: Aggregation
     surveyed: frozenset[int]  # the sites whose rows column discovery reads, if there is any
-    deployed: bool  # so that the sites answer discovery's sums, where a simulation has all the rows
     rounds: int
-    delta: float
-    reproducible: bool
     method: Method | None = None  # if training is calibrated
     summed: frozenset[int] = frozenset()  # the sites that answer its sums
 
@@ -104,18 +87,9 @@ class Plan:
     def _schedules(self) -> dict[int, NDArray[np.float64]]:
         return {}
 
-    def discovery_noise(self, site: int) -> float:
-        """The noise that a deployed site adds to a count which takes its whole allowance."""
-        booked = self.sites[site].costs.discovery[0]
-        assert isinstance(booked, Gaussian)
-        return self.exposure.noise_multiplier(booked)
-
     def row_sums(self, site: int) -> tuple[Event, ...]:
         """What calibrated training's sums cost the site."""
         return merge(self.sites[site].costs.row_sums) if site in self.summed else ()
-
-    def row_sum_noise(self, site: int, number: int) -> float:
-        return self.exposure.noise_multiplier(self.sites[site].costs.row_sums[number])
 
     def planned_events(self, site: int) -> tuple[Event, ...]:
         """What the site's training rows will have cost if it misses no round."""
@@ -123,24 +97,35 @@ class Plan:
         events = plan.costs.training_events(plan.rounds, discovery=site in self.surveyed)
         return (*events, *self.row_sums(site))
 
-    @cached_property
-    def settings_digest(self) -> str:
-        """Equal for runs that may continue each other, also in a release that has more settings."""
-        settings = plain_values(self.scenario, defaults=False)
-        for section, keys in _NO_BEARING_ON_THE_MODEL.items():
-            for key in keys:
-                (settings.get(section, {}) if section else settings).pop(key, None)
-        census = plain_values(self.census, defaults=False)
-        return _sha256(
-            [{key: each for key, each in settings.items() if each}, census, self.reproducible]
-        )
+    def preparation_costs(self) -> dict[int, tuple[Event, ...]]:
+        return {site: self.sites[site].costs.discovery for site in sorted(self.surveyed)}
+
+    def held_out_events(self, site: int) -> tuple[Event, ...]:
+        scored = self.sites[site].held_out_rows and self.scenario.privacy.unit != "site"
+        return (self.sites[site].costs.score,) if scored else ()
+
+    def unit_events(self) -> list[tuple[Event, ...]]:
+        from fedsim.plan.units import planned_units  # which is written in terms of this class
+
+        return [unit.events for unit in planned_units(self)]
+
+    def sites_in(self, stage: Stage) -> Collection[int]:
+        return {DISCOVERY: self.surveyed, CALIBRATION: self.summed}.get(stage.name, self._scored)
+
+    def cost_at(self, stage: Stage, site: int) -> tuple[Event, ...]:
+        return self.sites[site].costs.of_stage(stage.name)
+
+    @property
+    def rows_per_unit(self) -> int:
+        return 1
+
+    @property
+    def noise_scale(self) -> float:
+        return self.exposure.sensitivity
 
     @cached_property
-    def digest(self) -> str:
-        """Equal for two plans that train the same model with the same noise."""
-        noises = {f"{site.costs.round.noise_multiplier:.6g}" for site in self.sites}
-        return _sha256([self.settings_digest, sorted(noises)])
+    def _scored(self) -> frozenset[int]:
+        return frozenset(number for number, site in enumerate(self.sites) if site.held_out_rows)
 
-
-def _sha256(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+    def _noises(self) -> list[float]:
+        return [*{site.costs.round.noise_multiplier for site in self.sites}]

@@ -1,23 +1,36 @@
 """Makes the plan from a scenario and the public facts about its data."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 
 from fedsim.calibrated.method import Method
+from fedsim.dp.queries import Counts
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import method_of, summed_sites
 from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts, survey
-from fedsim.plan.costs import Costs, Discovery, Exposure, Workload, calibrate_costs
+from fedsim.plan.costs import (
+    CALIBRATION,
+    DISCOVERY,
+    SCORE,
+    Costs,
+    Discovery,
+    Exposure,
+    Workload,
+    calibrate_costs,
+)
+from fedsim.plan.model_queries import CalibrationSum, HeldOutScore
 from fedsim.plan.plan import Plan, SitePlan
 from fedsim.plan.resolve import aggregation_of, cohort_size_of, resolve
 from fedsim.plan.scenario import Scenario
+from fedsim.plan.stages import Stage
 from fedsim.plan.weightings import SiteFacts, Weighting, against_local_noise, weigh
 
 MANY_SITES = 20
+MOST_DISCOVERY_SUMS = 10_000
 MAX_STEPS = 10_000_000  # at one site, over the run
 
 Batching = tuple[float, int]  # the sampling rate, and the steps in a round
@@ -89,6 +102,7 @@ def make_plan(
         reproducible=reproducible,
         method=method,
         summed=frozenset(summed),
+        stages=_stages(scenario, set(costs), discovers=deployed and bool(surveyed), method=method),
     )
 
 
@@ -99,6 +113,23 @@ def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str
     if method and method.noise and privacy.noise == "local" and len(census.trainers) >= MANY_SITES:
         return against_local_noise(privacy, columns=method.columns)
     return "size"
+
+
+def _stages(
+    scenario: Scenario, costs: Collection[Costs], *, discovers: bool, method: Method | None
+) -> tuple[Stage, ...]:
+    """Each has the cost of the strictest site, by which the coordinator paces itself."""
+    strictest = max(costs, key=lambda each: each.score.noise_multiplier).of_stage
+    stages = []
+    if discovers:
+        stages += [Stage(DISCOVERY, (Counts,), strictest(DISCOVERY), MOST_DISCOVERY_SUMS)]
+    if method and method.shares:
+        stages += [
+            Stage(CALIBRATION, (CalibrationSum,), strictest(CALIBRATION), len(method.shares))
+        ]
+    if scenario.privacy.unit != "site":  # or held-out rows would be part of that same unit
+        stages += [Stage(SCORE, (HeldOutScore,), strictest(SCORE), split="held_out")]
+    return tuple(stages)
 
 
 def _discovery(

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from fedsim.data.settings import DataSettings, PartitionSettings
 from fedsim.models.settings import ModelSettings
@@ -171,6 +171,12 @@ class Privacy(Settings):
     max_sites_per_person: int = Field(
         default=1, ge=1, le=100, description="At how many sites one person's rows count."
     )
+    max_rows_per_person: int | None = Field(
+        default=None,
+        ge=1,
+        le=10**6,
+        description="How many of one person's rows count at a site, in any run but training.",
+    )
     clip_quantile: float | None = Field(
         default=None,
         gt=0,
@@ -245,6 +251,13 @@ class Range(Settings):
         return self
 
 
+_OF_TRAINING = (
+    *("rounds", "callback", "model", "training", "strategy", "privacy.noise_multiplier"),
+    *("privacy.clip_norm", "privacy.site_epsilon", "privacy.clip_quantile"),
+    "privacy.preprocessing_share",
+)
+
+
 class Scenario(Settings):
     """One study: its data, model, training, strategy and guarantee."""
 
@@ -266,6 +279,21 @@ class Scenario(Settings):
     callback: Plugin = Field(
         default=None, description="A function called with each round's record."
     )
+    analysis: tuple[dict[str, Any], ...] | None = Field(
+        default=None,
+        description="Statistics to release in place of a model. Each has a `name`, a `kind`, "
+        "perhaps a `share` of the budget, and that statistic's arguments.",
+    )
+    synthesis: dict[str, Any] | None = Field(
+        default=None,
+        description="A synthetic table to release in place of a model: its `method`, its `rows`, "
+        "and that method's settings.",
+    )
+    computation: Any = Field(
+        default=None,
+        description="Your own `Computation` in place of a model: a table of its `kind`, as "
+        "package.module:Class, and its fields.",
+    )
     data: DataSettings = Field(default_factory=DataSettings)
     partition: PartitionSettings | None = None
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -279,6 +307,20 @@ class Scenario(Settings):
     expect: dict[str, Range] = Field(
         default={}, description="For `fedsim check`: a range for each named score, or for epsilon."
     )
+
+    @property
+    def kind(self) -> str:
+        """What it runs: training, analysis, synthesis, or the import path of its computation."""
+        if self.computation is not None:
+            kind = self.computation["kind"]
+            return kind if isinstance(kind, str) else f"{kind.__module__}:{kind.__qualname__}"
+        return (
+            "analysis" if self.analysis else "training" if self.synthesis is None else "synthesis"
+        )
+
+    @property
+    def trains(self) -> bool:
+        return not self.analysis and self.synthesis is None and self.computation is None
 
     @property
     def one_step_a_round(self) -> bool:
@@ -298,6 +340,39 @@ class Scenario(Settings):
             # It stays unset, so that it follows the column if that is later overridden.
             privacy = Privacy.model_construct(set(given), **given, unit="person")
             object.__setattr__(self, "privacy", privacy)
+        return self
+
+    @field_validator("computation")
+    @classmethod
+    def _has_a_kind(cls, given: Any) -> Any:
+        if given is not None and not (
+            isinstance(given, dict) and isinstance(given.get("kind"), str | type)
+        ):
+            raise ValueError('it needs a kind, such as "package.module:Class".')
+        return given
+
+    @model_validator(mode="after")
+    def _run_one_thing(self) -> Self:
+        privacy, data = self.privacy, self.data
+        if bool(self.analysis) + (self.synthesis is not None) + (self.computation is not None) > 1:
+            raise ValueError("give only one of [[analysis]], [synthesis] and [computation].")
+        if (privacy.max_rows_per_person or 1) > 1 and (self.trains or privacy.unit != "person"):
+            raise ValueError(
+                "privacy.max_rows_per_person is for a computation on people. Training uses all of "
+                "a person's rows."
+            )
+        if self.trains:
+            return self
+        for key in _OF_TRAINING:
+            section, _, name = key.rpartition(".")
+            owner = getattr(self, section) if section else self
+            default = type(owner).model_fields[name].get_default(call_default_factory=True)
+            if getattr(owner, name) != default:
+                raise ValueError(f"{key} is for training, and this scenario has none.")
+        if privacy.unit == "site":
+            raise ValueError('privacy.unit = "site" is for training, and this scenario has none.')
+        if data.target is None and data.dataset is None and data.generate is None:
+            object.__setattr__(self, "data", data.model_copy(update={"target": ""}))
         return self
 
     @model_validator(mode="after")

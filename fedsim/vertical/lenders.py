@@ -9,11 +9,10 @@ import pandas as pd
 from flwr.app import Array, Message, RecordDict
 from numpy.typing import NDArray
 
-from fedsim.clients.answers import secret_stream
 from fedsim.clients.host import Host
 from fedsim.clients.ledger import Entries, Ledger, State
 from fedsim.clients.masking import field_of
-from fedsim.clients.messages import ARRAYS, Failure, failure, number_of, pack, unpack
+from fedsim.clients.messages import ARRAYS, Failure, failure, number_of, pack, secret_stream, unpack
 from fedsim.data.population import Indices
 from fedsim.data.splits import Keys, Mask
 from fedsim.errors import InputError, ProtocolError

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from fedsim.computations.result import ComputationResult
 from fedsim.errors import FedsimError, InputError, MissingDataError, suggest
 from fedsim.federation.result import Result
 from fedsim.plan.files import ScenarioSource, load_scenario
@@ -67,7 +68,7 @@ def load_checkable(source: ScenarioSource, overrides: Mapping[str, Any] | None =
     )
     if not scenario.expect:
         raise InputError(f"{scenario.name} has no [expect], so there is nothing to check.")
-    for measure in scenario.expect.keys() - set(MEASURES):
+    for measure in scenario.expect.keys() - set(MEASURES) if scenario.trains else ():
         hint = suggest(measure, MEASURES) or f" There are: {', '.join(MEASURES)}."
         raise InputError(
             f"{scenario.name}: expect.{measure} is not something a run measures.{hint}"
@@ -77,12 +78,16 @@ def load_checkable(source: ScenarioSource, overrides: Mapping[str, Any] | None =
 
 def check(scenario: ScenarioSource, overrides: Mapping[str, Any] | None = None) -> Outcome:
     """Runs the scenario with noise from its seed, and writes nothing."""
+    from fedsim.workflows.computation import prepare_job
     from fedsim.workflows.preparation import prepare
     from fedsim.workflows.study import execute
 
     loaded, started = load_checkable(scenario, overrides), time.perf_counter()
     try:
-        measured = _measures(execute(prepare(loaded, reproducible=True), save=False))
+        if loaded.trains:
+            measured = _measures(execute(prepare(loaded, reproducible=True), save=False))
+        else:
+            measured = _released(prepare_job(loaded, reproducible=True).run(save=False))
     except MissingDataError as error:
         return Outcome(loaded.name, 0.0, skipped=str(error))
     except InputError:
@@ -114,6 +119,16 @@ def write_junit(outcomes: Iterable[Outcome], path: Path) -> None:
 
 def _xml_text(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _released(result: ComputationResult) -> dict[str, float]:
+    """Each table's rows as NAME.rows, and as NAME its estimate if it has only one."""
+    measures = {"epsilon": result.epsilon}
+    for name, table in result.tables.items():
+        measures[f"{name}.rows"] = len(table)
+        if len(table) == 1 and "estimate" in table:
+            measures[name] = float(table["estimate"].iloc[0])
+    return measures
 
 
 def _measures(result: Result) -> dict[str, float]:

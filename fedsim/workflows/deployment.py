@@ -2,12 +2,16 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from fedsim.clients.journal import Journal
+from fedsim.computations.planning import plan_for
+from fedsim.core.execution import execute, ledger_in
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.pipeline import PipelinedGrid
@@ -15,16 +19,18 @@ from fedsim.deploy.coordinator.sites import Courier, RemoteSites
 from fedsim.deploy.files import exclusively, read_json
 from fedsim.deploy.proposal import FILE_NAME, Proposal
 from fedsim.errors import InputError, TrainingError
-from fedsim.federation.folder import LEDGER, claim_folder, write_atomically
-from fedsim.federation.result import Result, RoundRecord
+from fedsim.federation.channel import Channel
+from fedsim.federation.folder import claim_folder, write_atomically
+from fedsim.federation.result import RoundRecord
 from fedsim.plan.faults import Faults
 from fedsim.plan.files import ScenarioSource, load_scenario, with_earlier_choices
 from fedsim.plan.plan import Plan
-from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Engine, Scenario
+from fedsim.plan.stages import StagedPlan
 from fedsim.strategies.choice import strategy_of
-from fedsim.workflows.outputs import raise_if_failed, write_outputs, write_scenario
-from fedsim.workflows.preflight import charge_budget, check_start, preflight
+from fedsim.workflows.computation import release
+from fedsim.workflows.outputs import raise_if_failed, write_outputs
+from fedsim.workflows.preflight import check_start, preflight
 
 PATIENCE = 600.0
 # Sites have paid for the whole plan, so its rounds must not all be lost to one lasting fault.
@@ -42,10 +48,20 @@ def deploy(
     patience: float = PATIENCE,
     on_round: OnRound | None = None,
     courier: Courier | None = None,
-) -> Result:
-    """Runs the scenario at the sites of a federation, whose SuperLink must be running.
+) -> Any:
+    """Runs a scenario at the sites of a federation, whose SuperLink must be running.
 
-    `patience` is how many seconds to wait for sites. `courier` takes the place of Flower.
+    Args:
+        federation: The folder that `fedsim deploy init` made.
+        scenario: A TOML file, a bundled name, or a mapping of the same shape.
+        out: The run's folder. By default a new one under runs/.
+        resume: Whether to carry on the run in `out`, or else the latest of its name.
+        patience: How many seconds to wait for sites that the run cannot go on without.
+        on_round: Called with the record of each round of training.
+        courier: Carries the messages in place of Flower.
+
+    Returns:
+        A `Result` if the scenario trains, or else a `ComputationResult`.
     """
     folder, loaded = CoordinatorFolder(Path(federation)), load_scenario(scenario)
     where = None if out is None else Path(out)
@@ -57,39 +73,52 @@ def deploy(
 
 @dataclass(frozen=True)
 class Deployment:
-    """A run that every site has agreed to."""
+    """A run that every site has agreed to, and the transport to those sites."""
 
-    plan: Plan
+    plan: StagedPlan
     proposal: Proposal
     sites: RemoteSites
     claim: Callable[[], Path]
     notes: tuple[str, ...]
 
-    def execute(self, on_round: OnRound | None = None) -> Result:
-        from fedsim.federation.coordinator import coordinate
-
+    def execute(self, on_round: OnRound | None = None) -> Any:
         plan, folder = self.plan, self.claim()
+        if not isinstance(plan, Plan):
+            return release(self, folder)
+        from fedsim.computations.training.coordinator import coordinate
+
         listeners = [on_round, _StopIfStuck()]
-        # A release that is asked for again after a crash is refused, and so is not booked twice.
-        journal = Journal(folder / LEDGER, plan=f"deployed {plan.digest}", replays=True)
-        with closing(journal):
-            write_atomically(folder / FILE_NAME, self.proposal.text.encode())
-            write_scenario(folder, plan)
-            charge_budget(plan, journal)
-            grid = SiteGrid(self.sites, plan, self.proposal, journal)
-            result = coordinate(
-                plan,
-                grid,
-                strategy=strategy_of(plan),
-                journal=journal,
-                folder=folder,
-                on_round=lambda record: [each(record) for each in listeners if each],
-                secure=lambda inner, _: PipelinedGrid(inner, grid),
-            )
+        train = partial(
+            coordinate,
+            strategy=strategy_of(plan),
+            on_round=lambda record: [each(record) for each in listeners if each],
+        )
+        result = execute(train, self, folder=folder)
         result = result.model_copy(update={"folder": folder, "notes": (*result.notes, *self.notes)})
         write_outputs(folder, result, plan)
         raise_if_failed(result, saved=True)
         return result
+
+    def ledger(self, folder: Path | None) -> Journal:
+        # A release that is asked for again after a crash is not booked twice.
+        journal = Journal(ledger_in(folder), plan=f"deployed {self.plan.digest}", replays=True)
+        if folder:
+            write_atomically(folder / FILE_NAME, self.proposal.text.encode())
+        return journal
+
+    @contextmanager
+    def open(self, journal: Journal, key: bytes) -> Iterator[Channel]:
+        plan, grid = self.plan, SiteGrid(self.sites, self.plan, self.proposal, journal)
+        yield Channel(
+            grid,
+            plan.aggregation,
+            names=plan.census.names,
+            timeout=plan.scenario.round_timeout,
+            secure=lambda inner, _: PipelinedGrid(inner, grid),
+        )
+
+    def book_preparation(self, journal: Journal) -> None:
+        """No row of a deployed site is read but by its own sums."""
 
 
 @contextmanager
@@ -118,11 +147,12 @@ def propose(
         if folder and (folder / FILE_NAME).exists():
             earlier = read_json(Proposal, folder / FILE_NAME)
             scenario = with_earlier_choices(scenario, earlier.settings)
-        courier = courier or stack.enter_context(_flower(coordinator))
+        courier = courier or stack.enter_context(flower_courier(coordinator))
         sites = RemoteSites(federation, coordinator.signing_key, courier, patience=patience)
         census = earlier.census if earlier else sites.census(layout)
-        plan = make_plan(scenario, census, deployed=True)
-        preflight(plan)
+        plan = plan_for(scenario, census, deployed=True)
+        if isinstance(plan, Plan):
+            preflight(plan)
         check_start(plan, out=folder or out, resume=resume)
         proposal = Proposal.of(plan, run=earlier.run if earlier else uuid.uuid4().hex)
         if earlier is None:
@@ -151,7 +181,7 @@ def deployable(scenario: Scenario) -> Scenario:
 
 
 @contextmanager
-def _flower(coordinator: CoordinatorFolder) -> Iterator[Courier]:
+def flower_courier(coordinator: CoordinatorFolder) -> Iterator[Courier]:
     from fedsim.deploy.flower.courier import FlowerCourier, flower_run
 
     with flower_run(coordinator.control_address, coordinator.federation.authority) as run:

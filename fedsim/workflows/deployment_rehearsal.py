@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.computations.planning import layout_cost, plan_for
 from fedsim.data.dealing import Dealing
 from fedsim.data.loading import by_site_name, deal_rows
 from fedsim.data.population import Population
@@ -30,6 +31,7 @@ from fedsim.plan.costs import LAYOUT_SHARE
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Scenario
+from fedsim.plan.stages import StagedPlan
 from fedsim.plan.units import planned_epsilon
 from fedsim.workflows.deployment import deployable
 from fedsim.workflows.preflight import preflight
@@ -62,12 +64,16 @@ def cast(
         )
     # The rows may be real, so what they must tell of the layout is paid for, as in a simulation.
     census, shared = Census.of(dealing, scenario.privacy), deployable(scenario)
-    whole = allowance_of(make_plan(before_discovery(shared), census, deployed=True))
-    allowance = PrivacyFilter(rho=whole.rho * LAYOUT_SHARE)
+    if scenario.trains:
+        whole = allowance_of(make_plan(before_discovery(shared), census, deployed=True))
+        allowance = PrivacyFilter(rho=whole.rho * LAYOUT_SHARE)
+    else:
+        allowance = PrivacyFilter.of(layout_cost(shared, census))
     layout = discover_layout(dealing, scenario.privacy.unit, allowance, SecretStream())
-    plan = make_plan(shared, census.with_layout(layout), deployed=True)
+    plan = plan_for(shared, census.with_layout(layout), deployed=True)
     population = dealing.population(layout)
-    preflight(plan)
+    if isinstance(plan, Plan):
+        preflight(plan)
     data = scenario.data
     if len(data.files) > 1 and scenario.partition is None and data.site_column is None:
         tables = list(by_site_name(data.files).values())
@@ -77,12 +83,13 @@ def cast(
         scenario = scenario.model_copy(update={"data": data, "partition": None})
         tables = _copies(dealing, population, folder)
     terms = DataTerms.of(scenario, layout).model_copy(update={"discovered": census.discovered})
+    spent = planned_epsilon(plan) if isinstance(plan, Plan) else 0
     sites = [
         SiteFolder.create(
             folder / f"site{site}",
             name=name,
             table=table,
-            epsilon=SLACK * runs * max(planned_epsilon(plan), plan.scenario.privacy.epsilon or 0),
+            epsilon=SLACK * runs * max(spent, plan.scenario.privacy.epsilon or 0),
             delta=min(0.99, SLACK * runs * plan.delta),
             policy={**_policy_for(plan, terms.data), **(policy or {})},
         )
@@ -149,20 +156,26 @@ def rehearsal(scenario: Scenario, *, stock: bool = False, **terms: Any) -> Itera
         yield stage
 
 
-def _policy_for(plan: Plan, data: DataSettings) -> dict[str, Any]:
+def _policy_for(plan: StagedPlan, data: DataSettings) -> dict[str, Any]:
     scenario, privacy = plan.scenario, plan.scenario.privacy
     shared = Proposal.of(plan, run="0" * 32).scenario()
     code = (shared.model.factory, shared.training.loss, shared.training.correction)
+    noises = (
+        [site.costs.round.noise_multiplier for site in plan.sites]
+        if isinstance(plan, Plan)
+        else [1]
+    )
     return {
+        "computations": [scenario.kind],
         "unit": privacy.unit,
         "person_column": data.person_column,
         "column_names": data.names,
         "max_run_delta": plan.delta,
         "noise": [privacy.noise],
-        "min_noise_multiplier": min(site.costs.round.noise_multiplier for site in plan.sites) / 2,
+        "min_noise_multiplier": min(noises) / 2,
         "min_colluders": privacy.colluders,
         "masking": plan.aggregation.masked,
-        "min_cohort": max(2, min(3, plan.cohorts.size)),
+        "min_cohort": max(2, min(3, plan.aggregation.cohort_size or 0)),
         "code": [path for path in code if path],
         "weights": [scenario.model.weights] if scenario.model.weights else [],
     }

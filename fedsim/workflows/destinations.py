@@ -15,7 +15,7 @@ _KEPT = (
     (
         *(LEDGER, f"{LEDGER}-wal", f"{LEDGER}-shm", f"{LEDGER}-journal", f".{LEDGER}.tally"),
         *(CHECKPOINT, PREPARATION, SCENARIO, "rounds.jsonl", "proposal.json", ".lock"),
-        *("result.json", "report.html", "parts"),
+        *("result.json", "report.html", "parts", "answers", "release"),
     ),
     ("result.json", "report.html", SCENARIO),  # a run that was copied without its ledger
     (

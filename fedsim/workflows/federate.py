@@ -1,34 +1,38 @@
 """Sums over several sites' rows, for statistics and synthetic data that pool no rows."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import accumulate, groupby
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from flwr.app import ConfigRecord, RecordDict
 
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Entries, Release
-from fedsim.clients.messages import CONFIG, MEASURE, MEASUREMENTS
-from fedsim.clients.querying import QuerySites
-from fedsim.data.population import Indices
+from fedsim.clients.messages import MEASURE
+from fedsim.clients.site import Sites
+from fedsim.core.aggregator import Aggregator
+from fedsim.core.answer_log import AnswerLog
+from fedsim.data.population import Indices, Layout, Rows
 from fedsim.data.site_tables import SiteTables
 from fedsim.dp.events import Event, Neighbours
 from fedsim.dp.queries import Measurement
 from fedsim.dp.queries.axes import persons_of
 from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.queries.rows import within_site_cap
-from fedsim.dp.randomness import SecretStream
+from fedsim.dp.queries.sums import TABLE_QUERIES
 from fedsim.dp.statistics.reading import WORD, is_mostly
 from fedsim.engines.launch import open_engine
 from fedsim.errors import InputError, suggest
 from fedsim.federation.channel import Channel
 from fedsim.plan.aggregation import Aggregation, NoiseMode
-from fedsim.plan.scenario import Engine
+from fedsim.plan.census import Census
+from fedsim.plan.scenario import Scenario
+from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.settings import parse
+
+_STAGE = Stage("measure", TABLE_QUERIES, cost=(), max_calls=10**9)
 
 
 def neighbours_of(sites: SiteTables, noise: str) -> Neighbours:
@@ -39,52 +43,30 @@ def neighbours_of(sites: SiteTables, noise: str) -> Neighbours:
 class FederatedSum:
     """A `NoisySum` across sites. Each call is one masked sum, booked in every site's ledger."""
 
-    def __init__(
-        self, channel: Channel, sites: QuerySites, tables: SiteTables, journal: Journal
-    ) -> None:
-        self._channel, self._sites, self._journal = channel, sites, journal
-        self.site_names = tables.names
-        self.neighbours = neighbours_of(tables, sites.aggregation.noise)
-        self.unit = "record" if sites.persons is None else "person"
-        self.columns = [str(name) for name in sites.table.columns]
-        self._calls = max((each.number for each in journal.history(sites.ids).releases), default=0)
-
-    @property
-    def noise_factor(self) -> float:
-        return self._sites.noise_scale * self._sites.aggregation.noise_factor(len(self.site_names))
+    def __init__(self, aggregator: Aggregator, tables: SiteTables) -> None:
+        self._aggregator, self._journal, self._table = aggregator, aggregator.journal, tables.table
+        self._sums = aggregator.noisy_sum(_STAGE.name)
+        self.site_names, self.unit = tables.names, self._sums.unit
+        self.neighbours = neighbours_of(tables, aggregator.plan.aggregation.noise)
+        self.noise_factor = self._sums.noise_factor
+        self.columns = [str(name) for name in tables.table.columns]
 
     def __call__(self, measurements: Sequence[Measurement]) -> list[Answer]:
-        if not measurements:
-            return []
-        self._calls += 1
-        seed, sizes = self._sites.seed, [each.query.size for each in measurements]
-        request = ConfigRecord({"json": MEASUREMENTS.dump_json(tuple(measurements)).decode()})
-        total, factor, _ = self._channel.noisy_total(
-            MEASURE,
-            self._calls,
-            dict.fromkeys(self._sites.ids, self._sites.noise_scale),
-            RecordDict({CONFIG: request}),
-            stream=SecretStream() if seed is None else SecretStream.from_seed(seed, self._calls),
-            cell_scales=[
-                (sum(each.query.size for each in alike), noise)
-                for noise, alike in groupby(measurements, lambda each: each.noise_multiplier)
-            ],
-        )
-        parts = np.split(total, list(accumulate(sizes))[:-1])
-        return [
-            Answer(part.reshape(each.query.shape), each.noise_multiplier * factor)
-            for each, part in zip(measurements, parts, strict=True)
-        ]
+        self._aggregator.skip(_STAGE.name, self._next_number())
+        return self._sums(measurements)
+
+    def _next_number(self) -> int:
+        """Numbers go on from what a ledger on disk already holds."""
+        return max(self._journal.last(MEASURE), 0) + 1
 
     def holds_words(self, column: str) -> bool:
         """Whether most of a column's cells are words. This is exact, and for refusals only."""
-        return is_mostly(self._sites.table[column], WORD)
+        return is_mostly(self._table[column], WORD)
 
     def book(self, events: tuple[Event, ...]) -> None:
         """Enters in every site's ledger what the simulation measured of all their rows at once."""
-        self._calls += 1
-        releases = [Release(site, MEASURE, self._calls, events) for site in self._sites.ids]
-        self._journal.append(Entries(releases))
+        number, sites = self._next_number(), range(len(self.site_names))
+        self._journal.append(Entries([Release(site, MEASURE, number, events) for site in sites]))
 
     def events(self) -> dict[str, tuple[Event, ...]]:
         """What each site's ledger holds."""
@@ -121,29 +103,34 @@ def federated_sum(
     if noise not in ("local", "shared", "central"):
         raise InputError(f"noise is local, shared or central, not {noise!r}.")
     aggregation.check(count)
-    persons, scale = None, 1.0
+    privacy: dict[str, Any] = {"noise": noise, "colluders": colluders}
+    rows = Rows(sites.table, np.zeros(len(sites.owners)), sites.owners)
     if person_column is not None:
         persons = _persons(sites, person_column, max_rows_per_person, max_sites_per_person)
-        # Each site's own noise composes over a person's sites; in one sum their rows add up.
-        spread = math.sqrt(max_sites_per_person) if noise == "local" else max_sites_per_person
-        scale = max_rows_per_person * spread
-    hosted = QuerySites(
-        ids=range(count),
-        table=sites.table,
-        owners=sites.owners,
-        aggregation=aggregation,
-        persons=persons,
-        rows_per_person=max_rows_per_person,
-        noise_scale=scale,
-        seed=reproducible_seed,
+        rows = replace(rows, persons=persons)
+        privacy |= {"unit": "person", "max_rows_per_person": max_rows_per_person}
+        privacy |= {"max_sites_per_person": max_sites_per_person}
+    settings = {"privacy": privacy, "engine": {"name": engine}, "seed": reproducible_seed or 0}
+    layout = Layout(
+        columns=dict.fromkeys(map(str, sites.table), "number"), target="", task="regression"
     )
-    settings = parse(Engine, {"name": engine}, source="engine")
+    plan = StagedPlan(
+        scenario=parse(Scenario, {**settings, "synthesis": {}}, source="The sites"),
+        census=Census(names=sites.names, rows=(), held_out_rows=(), layout=layout),
+        aggregation=aggregation,
+        stages=(_STAGE,),
+        delta=0.0,
+        reproducible=reproducible_seed is not None,
+        deployed=False,
+    )
+    log = AnswerLog(None)
+    hosted = Sites(plan, range(count), rows, rows.take(np.arange(0)), log.key)
     with (
         closing(Journal(ledger, plan=repr(sites.names), neighbours=neighbours)) as journal,
-        open_engine(settings, hosted, journal) as grid,
+        open_engine(plan.scenario.engine, hosted, journal) as grid,
     ):
         channel = Channel(grid, aggregation, names=sites.names)
-        yield FederatedSum(channel, hosted, sites, journal)
+        yield FederatedSum(Aggregator(plan, channel, journal, log), sites)
 
 
 def _persons(sites: SiteTables, column: str, most_rows: int, most_sites: int) -> Indices:

@@ -2,27 +2,25 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-import tomli_w
 from pydantic import ValidationError
 
+from fedsim.computations.result import PRIVACY, RELEASE, ComputationResult
+from fedsim.core.answer_log import forget_secret
 from fedsim.data.population import Rows
 from fedsim.errors import InputError, TrainingError
-from fedsim.federation.folder import SCENARIO, write_atomically
+from fedsim.federation.folder import write_atomically
 from fedsim.federation.result import Result
-from fedsim.plan.files import plain_values
 from fedsim.plan.plan import Plan
+
+RESULT = "result.json"
 
 
 class FailedRunError(TrainingError):
     """A run that ended with no model to trust. It abandoned `aborted_rounds` rounds."""
 
     aborted_rounds = 0
-
-
-def write_scenario(folder: Path, plan: Plan) -> None:
-    """The scenario with every default filled in. Running it again makes the same plan."""
-    write_atomically(folder / SCENARIO, tomli_w.dumps(plain_values(plan.scenario)).encode())
 
 
 def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None = None) -> None:
@@ -51,7 +49,8 @@ def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None
             rows=rows.features if rows else None,
         )
     indent = 1 if len(plan.sites) <= 1000 else None
-    write_atomically(folder / "result.json", result.model_dump_json(indent=indent).encode())
+    write_atomically(folder / RESULT, result.model_dump_json(indent=indent).encode())
+    forget_secret(folder)
 
 
 def raise_if_failed(result: Result, *, saved: bool) -> None:
@@ -70,11 +69,12 @@ def raise_if_failed(result: Result, *, saved: bool) -> None:
     raise error
 
 
-def load_result(folder: str | PathLike[str]) -> Result:
-    """The result of the finished run in this folder."""
-    path = Path(folder) / "result.json"
+def load_result(folder: str | PathLike[str]) -> Any:
+    """The finished run in this `folder`: a `Result` if it trained, or a `ComputationResult`."""
+    path = Path(folder) / RESULT
+    kind = ComputationResult if (Path(folder) / RELEASE / PRIVACY).exists() else Result
     try:
-        return Result.model_validate_json(path.read_bytes()).model_copy(
+        return kind.model_validate_json(path.read_bytes()).model_copy(
             update={"folder": Path(folder)}
         )
     except OSError as error:

@@ -4,21 +4,19 @@ import math
 import socket
 from collections.abc import Iterable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedsim.clients.journal import Journal
+from fedsim.core.execution import budget_of, spend
 from fedsim.data.encoding import undeclared_columns, unmeasured_encoder
-from fedsim.dp import accounting
-from fedsim.dp.budget import Budget, Charge
 from fedsim.dp.budget.rules import Amount
 from fedsim.engines.ray_runtime import worker_count
 from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.folder import LEDGER, check_folder
 from fedsim.federation.strategy_trial import try_strategy
 from fedsim.plan.plan import Plan
-from fedsim.plan.units import RUN_NEIGHBOURS, planned_units
+from fedsim.plan.stages import StagedPlan
 from fedsim.settings import load_object
 from fedsim.strategies.choice import strategy_of
 
@@ -53,16 +51,16 @@ def preflight(plan: Plan) -> None:
         check_learner(plan, widest)
 
 
-def check_start(plan: Plan, *, out: Path | None, resume: bool, save: bool = True) -> None:
+def check_start(plan: StagedPlan, *, out: Path | None, resume: bool, save: bool = True) -> None:
     """Refuses a run that its folder, its budget or its cluster would. It changes nothing."""
     scenario = plan.scenario
     earlier = check_folder(out, name=scenario.name, resume=resume) if save else None
-    if budget := _budget_of(plan):
+    if budget := budget_of(plan):
         with closing(
             Journal(earlier and earlier / LEDGER, plan=None if earlier else "")
         ) as journal:
             journal.check_charge(budget)
-            _spend(plan, budget, key=journal.run_id, dry_run=True)
+            spend(plan, budget, key=journal.run_id, dry_run=True)
     if scenario.engine.name == "ray" and scenario.engine.address:
         _check_cluster(scenario.engine.address)
 
@@ -71,50 +69,14 @@ def check_room(plans: Iterable[Plan]) -> None:
     """Refuses runs that their budgets could not all pay for. It charges nothing."""
     totals: dict[Path | None, Amount] = {}
     for plan in plans:
-        if budget := _budget_of(plan):
-            cost, left = _spend(plan, budget, key=None, dry_run=True).cost, budget.remaining
+        if budget := budget_of(plan):
+            cost, left = spend(plan, budget, key=None, dry_run=True).cost, budget.remaining
             totals[budget.path] = totals.get(budget.path, Amount()) + Amount.of(cost)
             if not Amount.of(left).covers(totals[budget.path]):
                 raise BudgetExceededError(
                     f"These runs together need more than the {left} that {budget.path} has left. "
                     f"One costs {cost}. Run fewer settings or seeds. Nothing was charged."
                 )
-
-
-def charge_budget(plan: Plan, journal: Journal) -> None:
-    """Charges the whole plan to the scenario's budget, once however often the run is resumed."""
-    if budget := _budget_of(plan):
-        journal.check_charge(budget)
-        _spend(plan, budget, key=journal.run_id)
-        journal.note_charge(budget)
-
-
-def _budget_of(plan: Plan) -> Budget | None:
-    if (path := plan.scenario.privacy.budget) is None:
-        return None
-    if not plan.noised or plan.reproducible:
-        raise InputError("privacy.budget cannot cover a run with no noise, or a reproducible one.")
-    return Budget.open(path)
-
-
-def _spend(plan: Plan, budget: Budget, *, key: str | None, dry_run: bool = False) -> Charge:
-    # The unit that is dearest as the run states it need not be so at the budget's own prices.
-    replacing = budget.statement().neighbours == "replace"
-    price = partial(
-        accounting.zcdp_cost
-        if budget.rule == "zcdp"
-        else partial(accounting.epsilon, delta=plan.delta),
-        neighbours="replace" if replacing else RUN_NEIGHBOURS,
-    )
-    return budget.spend(
-        max(sorted((unit.events for unit in planned_units(plan)), key=repr), key=price),
-        description=f"fedsim run {plan.scenario.name}",
-        delta=plan.delta,
-        neighbours=RUN_NEIGHBOURS,
-        unit=plan.scenario.privacy.unit,
-        key=key,
-        dry_run=dry_run,
-    )
 
 
 def _check_cluster(address: str) -> None:

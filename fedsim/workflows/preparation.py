@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from fedsim.computations.training.checkpoint import saved_encoder
 from fedsim.data.dealing import Dealing
 from fedsim.data.discovery import find_layout
 from fedsim.data.encoding import Encoder, find_encoder, undeclared_columns, unmeasured_encoder
@@ -21,17 +22,16 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.dp.budget import Budget
 from fedsim.dp.discovery import TableCounts
 from fedsim.dp.privacy_filter import PrivacyFilter
-from fedsim.dp.queries.rows import within_site_cap
+from fedsim.dp.queries import rows as query_rows
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
-from fedsim.federation.checkpoint import saved_encoder
 from fedsim.federation.folder import LEDGER, PREPARATION, SCENARIO, write_atomically
 from fedsim.federation.result import Record
 from fedsim.plan.census import Census
 from fedsim.plan.files import with_earlier_choices
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
-from fedsim.plan.scenario import Scenario
+from fedsim.plan.scenario import Privacy, Scenario
 from fedsim.settings import read_toml
 from fedsim.workflows.preflight import preflight
 
@@ -44,7 +44,23 @@ class Preparation(Record):
 
     format: Literal[1, 2] = 2
     secret: str | None
-    encoder: Encoder
+    encoder: Encoder | None = None
+    layout: Layout | None = None  # where nothing is trained, and so nothing encoded
+
+    @classmethod
+    def of(cls, shuffle: Shuffle | None, **found: Any) -> "Preparation":
+        return cls(secret=shuffle.secret.hex() if shuffle and shuffle.secret else None, **found)
+
+    @property
+    def found_layout(self) -> Layout:
+        if layout := self.encoder.layout if self.encoder else self.layout:
+            return layout
+        raise InputError(f"The run's {PREPARATION} is damaged.")
+
+    def keep(self, folder: Path) -> None:
+        """Writes it, for a run that is about to begin in `folder`."""
+        if not (folder / LEDGER).exists() or not (folder / LEDGER).stat().st_size:
+            write_atomically(folder / PREPARATION, self.model_dump_json().encode())
 
     @classmethod
     def kept_in(cls, folder: Path) -> "Preparation | None":
@@ -73,13 +89,6 @@ class Study:
     def encoder(self) -> Encoder:
         return self.find_encoder()
 
-    def keep(self, folder: Path) -> None:
-        """Writes the preparation of a run that is about to begin in `folder`."""
-        if not (folder / LEDGER).exists() or not (folder / LEDGER).stat().st_size:
-            secret = self.shuffle.secret.hex() if self.shuffle and self.shuffle.secret else None
-            kept = Preparation(secret=secret, encoder=self.encoder)
-            write_atomically(folder / PREPARATION, kept.model_dump_json().encode())
-
 
 def prepare(
     scenario: Scenario,
@@ -93,19 +102,26 @@ def prepare(
     `data` takes the place of the scenario's source: what `deal_rows` takes or gives, or a
     Population, whose layout then counts as declared. `earlier` is the folder of a run to resume.
     """
+    if not scenario.trains:
+        raise InputError(f"{scenario.name} trains no model. Use it with `fedsim run`.")
     kept = Preparation.kept_in(earlier) if earlier else None
+    encoder = kept and kept.encoder
+    if kept and not encoder:
+        raise InputError(
+            f"The run in {earlier} trains no model. Start a new run in another folder."
+        )
     if earlier and (earlier / SCENARIO).exists():
         scenario = with_earlier_choices(scenario, read_toml(earlier / SCENARIO))
     rows = data
     if not isinstance(data, Population | Dealing):
-        rows = _deal(scenario, data, kept, reproducible=reproducible)
+        rows = deal(scenario, data, kept, reproducible=reproducible)
     thresholds = _may_threshold(scenario) and not (kept and kept.format == 1)
     plan_for = partial(make_plan, reproducible=reproducible, thresholds=thresholds)
     census = Census.of(rows, scenario.privacy)
     stream = SecretStream.from_seed(scenario.seed, "discovery") if reproducible else SecretStream()
 
     if kept and census.discovered:
-        census = census.with_layout(kept.encoder.layout)
+        census = census.with_layout(kept.found_layout)
     if kept or not census.discovered:
         plan = plan_for(scenario, census)
         allowance = allowance_of(plan)
@@ -120,20 +136,27 @@ def prepare(
     shuffle, population = None, rows
     if isinstance(rows, Dealing):
         shuffle, population = rows.shuffle, rows.population(plan.census.layout)
-    population = _within_site_cap(population, plan)
+    population = within_site_cap(population, scenario.privacy)
     find = partial(_encoder, plan, population, allowance, stream)
-    return Study(plan, population, shuffle, (lambda: kept.encoder) if kept else find)
+    return Study(plan, population, shuffle, (lambda: encoder) if encoder else find)
 
 
-def _deal(
-    scenario: Scenario, supplied: Any, kept: Preparation | None, *, reproducible: bool
+def deal(
+    scenario: Scenario,
+    supplied: Any,
+    kept: Preparation | None,
+    *,
+    reproducible: bool,
+    narrow: Callable[[Pool], Pool] = lambda pool: pool,
 ) -> Dealing:
-    deal = partial(deal_rows, scenario.data, scenario.partition, supplied=supplied)
+    """The rows at their sites: by a new secret, or as the run that `kept` is of had them."""
+    dealt = partial(deal_rows, scenario.data, scenario.partition, supplied=supplied)
     if kept is None:
-        return deal(Shuffle.fresh(scenario.seed, reproducible=reproducible))
-    layout = kept.encoder.layout
+        return dealt(Shuffle.fresh(scenario.seed, reproducible=reproducible), adapt=narrow)
+    layout = kept.found_layout
 
     def as_before(pool: Pool) -> Pool:
+        pool = narrow(pool)
         if (pool.layout.target, [*pool.layout.columns]) != (layout.target, [*layout.columns]):
             raise InputError(
                 "The run to resume has other columns. Resume it with the same settings (its "
@@ -142,7 +165,7 @@ def _deal(
         return as_in_format_1(pool, layout) if kept.format == 1 else pool
 
     secret = bytes.fromhex(kept.secret or "") or None
-    return deal(Shuffle(seed=scenario.seed, secret=secret), adapt=as_before)
+    return dealt(Shuffle(seed=scenario.seed, secret=secret), adapt=as_before)
 
 
 def _may_threshold(scenario: Scenario) -> bool:
@@ -189,15 +212,14 @@ def _encoder(
     return find_encoder(layout, counts, rows=plan.census.units(plan.census.trainers, unit=unit))
 
 
-def _within_site_cap(population: Population, plan: Plan) -> Population:
+def within_site_cap(population: Population, privacy: Privacy) -> Population:
     """A person's rows at further sites become blanks, so that no error depends on them."""
-    privacy = plan.scenario.privacy
     if privacy.unit != "person":
         return population
     parts = []
     for rows in (population.train, population.test):
         assert rows.persons is not None
-        counted = within_site_cap(rows.persons, rows.sites, privacy.max_sites_per_person)
+        counted = query_rows.within_site_cap(rows.persons, rows.sites, privacy.max_sites_per_person)
         parts.append(rows if counted.all() else rows.take(np.flatnonzero(counted)))
     notes = population.notes
     if lost := len(population.train) + len(population.test) - sum(map(len, parts)):

@@ -1,15 +1,15 @@
 """One private statistic of a table, or of several sites' tables without pooling them."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from fedsim.computations.questions import OF_ONE_COLUMN, Question
 from fedsim.data.options import ReadingOptions
 from fedsim.data.reading import Hints, find_column
 from fedsim.data.shuffling import Shuffle
@@ -19,29 +19,14 @@ from fedsim.dp.budget import Spendable
 from fedsim.dp.cells import TEXT, RawTable
 from fedsim.dp.mechanisms.release import NOISE_ONLY, Release
 from fedsim.dp.schema import Column, Schema
-from fedsim.dp.statistics.counts import USUAL_BINS
 from fedsim.dp.statistics.reading import WORD, is_declared_text, is_mostly, plain_cells, quantities
-from fedsim.errors import InputError, suggest
+from fedsim.errors import InputError
 
 if TYPE_CHECKING:
     from fedsim.workflows.federate import FederatedSum
 
-STATISTICS: Mapping[str, Callable[..., Release[Any]]] = {
-    "count": statistics.count,
-    "fraction": statistics.fraction,
-    "histogram": statistics.histogram,
-    "proportions": statistics.proportions,
-    "sum": statistics.sum,
-    "mean": statistics.mean,
-    "variance": statistics.variance,
-    "standard-deviation": statistics.standard_deviation,
-    "median": statistics.median,
-    "quantiles": statistics.quantiles,
-    "bounds": statistics.find_bounds,
-}
 DELTA_ACROSS_SITES = 1e-9
 
-_OF_ONE_COLUMN = ("histogram", "proportions")
 _TRUST = {
     "local": "Each site added all its own noise, so the guarantee holds against the server too.",
     "shared": "The sites shared the noise, so the guarantee rests on the masking, and on "
@@ -95,71 +80,6 @@ def _without_bounds(columns: Mapping[str, Column]) -> dict[str, Column]:
     return {name: each.model_copy(update={"bounds": None}) for name, each in columns.items()}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Question:
-    """A statistic by name, with its keyword `arguments`. In `by`, None means unlisted keys."""
-
-    statistic: str
-    columns: Sequence[str] = ()
-    by: Mapping[str, Sequence[str] | None] = field(default_factory=dict)
-    where: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        name = self.statistic
-        if name not in STATISTICS:
-            hint = suggest(name, STATISTICS) or f" There are: {', '.join(STATISTICS)}."
-            raise InputError(f"There is no statistic {name!r}.{hint}")
-        given = {*self.arguments, *["column"] * bool(self.columns), *["by"] * bool(self.by)}
-        for argument in sorted(given - {*self._takes, "delta", "neighbours"}):
-            raise InputError(f"{name} takes no --{argument}.")
-        if "column" in self._takes and not self.columns:
-            raise InputError(f"{name} needs a --column.")
-        if name in _OF_ONE_COLUMN and len(self.columns) > 1:
-            raise InputError(f"{name} takes one --column. Give the others as --by.")
-        if name == "fraction" and "rows" not in self.arguments:
-            raise InputError("fraction needs --rows, the public number of rows to divide by.")
-
-    @property
-    def _takes(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(STATISTICS[self.statistic]).parameters
-
-    def ask(
-        self, data: Any, header: Sequence[str], schema: Schema, budget: Spendable | None
-    ) -> Release[Any]:
-        """Takes from the schema whatever bounds, categories and keys the question does not give."""
-
-        def find(name: str) -> str:
-            return find_column(name, header, context="The table")
-
-        columns = [find(name) for name in self.columns]
-        arguments = dict(self.arguments)
-        declared = {name: schema.column(name, numeric=True) for name in columns}
-        if columns:
-            arguments["column"] = columns if len(columns) > 1 else columns[0]
-        if self.statistic in _OF_ONE_COLUMN:
-            own = schema.column(columns[0], numeric=False).categories
-            if own and not arguments.keys() & {"categories", "bins", "bounds"}:
-                arguments["categories"] = own
-        if "bounds" in self._takes and not isinstance(arguments.get("bins"), list):
-            numeric = {name: each.bounds for name, each in declared.items() if each.bounds}
-            if numeric and "categories" not in arguments:
-                arguments.setdefault("bounds", numeric)
-        if self.statistic in _OF_ONE_COLUMN and declared[columns[0]].kind in ("number", "date"):
-            arguments |= {} if arguments.keys() & {"categories", "bins"} else {"bins": USUAL_BINS}
-        if self.where:
-            arguments["where"] = {find(name): values for name, values in self.where.items()}
-        if self.by:
-            keys = {
-                find(name): listed or schema.column(find(name), numeric=False).categories
-                for name, listed in self.by.items()
-            }
-            if any(keys.values()) and not all(keys.values()):
-                raise InputError("List the keys of every --by column, or of none.")
-            arguments["by"] = keys if all(keys.values()) else list(keys)
-        return STATISTICS[self.statistic](data, budget=budget, **arguments)
-
-
 def query(
     question: Question,
     tables: Sequence[Path],
@@ -199,10 +119,10 @@ def query(
     measured, keys = [*map(find, question.columns)], [*map(find, keys)]
     if "categories" in question.arguments:
         measured, keys = [], keys + measured
-    elif question.statistic in _OF_ONE_COLUMN:
+    elif question.statistic in OF_ONE_COLUMN:
         keys += measured
     for name in measured:
-        if question.statistic not in _OF_ONE_COLUMN:
+        if question.statistic not in OF_ONE_COLUMN:
             _check_quantities(cells.raw, name)
     table = pd.DataFrame(
         {
@@ -227,7 +147,7 @@ def query(
 
     from fedsim.workflows.federate import federated_sum
 
-    question = replace(question, arguments={"delta": DELTA_ACROSS_SITES, **question.arguments})
+    question = question.with_terms(delta=DELTA_ACROSS_SITES)
     people: dict[str, Any] = {"person_column": person, "max_rows_per_person": max_rows_per_person}
     with federated_sum(cells.tables(table), **people, **federation) as sites:
         release = question.ask(sites, header, schema, budget)

@@ -12,7 +12,8 @@ from fedsim.plan.files import load_scenario
 from fedsim.plan.scenario import Scenario
 
 if TYPE_CHECKING:
-    from fedsim.federation.result import Result, RoundRecord
+    from fedsim.core import Computation
+    from fedsim.federation.result import RoundRecord
 
 
 def run(
@@ -29,6 +30,7 @@ def run(
     weighting: Any = None,
     loss: Any = None,
     correction: Any = None,
+    computation: "Computation[Any] | None" = None,
     callback: "Callable[[RoundRecord], object] | str | None" = None,
     overrides: Mapping[str, Any] | None = None,
     engine: Literal["ray", "local"] | None = None,
@@ -36,8 +38,8 @@ def run(
     reproducible: bool = False,
     resume: bool = False,
     progress: bool = False,
-) -> "Result":
-    """Trains one model across sites, and writes the run's folder.
+) -> Any:
+    """Trains one model across sites, or runs a computation there, and writes the run's folder.
 
     `scenario` is a TOML file, a bundled name, or a mapping of the same shape. The rows may come
     as `data` instead, or in the scenario's place: a DataFrame, a table's path or a pair of arrays
@@ -45,6 +47,9 @@ def run(
 
     `model` is a built-in kind or a function that returns an `nn.Module`, and `strategy` a name or
     a Flower `Strategy`. `overrides` sets any key, such as `{"training.batch_size": 32}`.
+
+    It returns a `Result`. With a `computation`, or a scenario that has [[analysis]] or [synthesis],
+    nothing is trained and it returns a `ComputationResult`.
     """
     from fedsim.federation.folder import check_folder
     from fedsim.workflows.preparation import prepare
@@ -58,6 +63,8 @@ def run(
         "training.loss": loss,
         "training.correction": correction,
         "callback": callback,
+        "computation": computation
+        and {**computation.model_dump(mode="json"), "kind": type(computation)},
         "engine.name": engine,
     }
     given = {key: value for key, value in shorthands.items() if value is not None}
@@ -75,6 +82,11 @@ def run(
         raise InputError("A Population's kinds and classes were read for free. Pass its source.")
     folder = None if out is None else Path(out)
     earlier = check_folder(folder, name=loaded.name, resume=resume)
+    if not loaded.trains:
+        from fedsim.workflows.computation import prepare_job
+
+        job = prepare_job(loaded, supplied, reproducible=reproducible, earlier=earlier)
+        return job.run(out=folder, resume=resume)
     study = prepare(loaded, supplied, reproducible=reproducible, earlier=earlier)
     if not progress:
         return execute(study, out=folder, resume=resume)

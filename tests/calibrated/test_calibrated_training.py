@@ -215,8 +215,7 @@ def test_a_run_resumes_after_a_kill_at_every_stage(simulate, weights_of, tmp_pat
     assert 2.97 < result.privacy.epsilon <= 3 and result.metrics["auc"] > 0.8
     if reproducible:
         assert np.array_equal(weights_of(result), weights_of(simulate(**settings)))
-    else:
-        assert result.notes[0].startswith("4 of the 9 sums")
+    assert not any("no answer" in note for note in result.notes)  # each was given again
     again = simulate(out=tmp_path / "run", resume=True, **settings)
     assert np.array_equal(weights_of(again), weights_of(result))
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -12,17 +12,19 @@ from fedsim.calibrated.basis import Basis
 from fedsim.calibrated.row_sums import FUNCTIONS, Block, RowSum, Seen
 from fedsim.calibrated.whitening import Whitening
 from fedsim.clients import messages as wire
-from fedsim.clients.examples import Examples
 from fedsim.clients.ledger import Entries
-from fedsim.clients.row_sums import RowSums
-from fedsim.clients.study import StudySites
+from fedsim.clients.requests import Request
+from fedsim.clients.site import Sites
+from fedsim.core import Aggregator
 from fedsim.dp import accounting
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Shard, StepPlan, Trainer, cross_entropy, get_weights
 from fedsim.dp.sgd.losses import rescaled
 from fedsim.engines.grid import WrappedGrid
+from fedsim.errors import ProtocolError
 from fedsim.models import builtin
+from fedsim.plan.model_queries import BASIS, CalibrationSum
 from fedsim.plan.units import planned_epsilon
 
 OPEN = {"rounds": None, "training": {}, "privacy__clip_norm": None}
@@ -50,40 +52,53 @@ def test_a_unit_moves_a_sum_by_at_most_one(function, cells, bound, share, own):
     assert sum(int(step) ** 2 for step in moved) <= STEPS_PER_UNIT**2
 
 
-def request(query, site=0, number=0, **records):
-    content = RecordDict({**wire.row_sum_records(query), **records})
-    return Message(content, site, wire.ROW_SUM, group_id=str(number))
+def request(query, number=0, share=0.01, **public):
+    asked = CalibrationSum.model_construct(
+        **vars(CalibrationSum.of(RowSum("classes", query.blocks)))
+    )
+    asked = asked.model_copy(update={"function": query.function})
+    content = Request([asked], [share], public).content()
+    return Message(content, 0, wire.ROW_SUM, group_id=str(number))
+
+
+def host_of(study):
+    sites, rows = range(len(study.plan.sites)), study.population
+    return Sites(study.plan, sites, rows.train, rows.test, b"k" * 32, study.encoder).host(Entries())
+
+
+def values(reply):
+    return wire.unpack(reply.content[wire.ARRAYS][wire.VALUES])
 
 
 def test_all_of_a_persons_rows_count_as_one(small_study):
     rows = pd.DataFrame({"x": np.arange(60.0), "who": np.arange(60) // 6, "y": [0, 1] * 30})
     data = {"target": "y", "person_column": "who", "test_fraction": 0, "classes": ["0", "1"]}
-    study = small_study(rows, data=data, partition={"sites": 1}, **OPEN)
-    examples = Examples(study.plan, study.population.train, study.encoder)
-    asked = request(RowSum("classes", (Block(2, 1.0),)))
-    counts = RowSums(study.plan, study.encoder, examples, asked).steps(0, SecretStream())
-    assert counts / STEPS_PER_UNIT == pytest.approx([5, 5], abs=1e-4)
+    study = small_study(rows, data=data, partition={"sites": 1}, privacy__epsilon=100, **OPEN)
+    (reply,), _ = host_of(study).handle([request(RowSum("classes", (Block(2, 1.0),)), share=1)])
+    assert values(reply) == pytest.approx([5, 5], abs=2)  # by rows, it would be 30 each
 
 
 @pytest.mark.parametrize("noise", ["local", "shared", "central"])
 def test_every_sum_has_the_noise_that_is_booked(small_study, monkeypatch, noise):
-    from fedsim.federation.calibration import Calibration
     from fedsim.workflows.study import execute
 
     study = small_study(reproducible=True, privacy__noise=noise, **OPEN)
-    plan, ratios, answer = study.plan, [], Calibration._answer
+    plan, ratios, answer = study.plan, [], Aggregator.sum
     # Rows add to one corner of this sum alone, so the rest is noise.
     idle = Whitening(np.zeros(40, np.int64), np.zeros(40), np.zeros((40, 40))).moments(square=1)
 
-    def overheard(self, number, content):
-        found = answer(self, number, RecordDict(wire.row_sum_records(idle))) * 400
-        booked = plan.sites[0].costs.row_sums[number].noise_multiplier
+    def overheard(self, stage, queries, **terms):
+        if stage != "rows":
+            return answer(self, stage, queries, **terms)
+        asked = {"public": idle.public, "shares": terms["shares"]}
+        (found,) = answer(self, stage, [CalibrationSum.of(idle)], **asked)
+        booked = plan.sites[0].costs.row_sums[len(ratios)].noise_multiplier
         # Four sites' own noise; shares of which any two make the whole; or the server's.
         due = booked * {"local": 2, "shared": 2**0.5, "central": 1}[noise]
-        ratios.append((found[1:-1].std() / due, found[0] / due))
-        return np.zeros(0)
+        ratios.append((found.values[1:-1].std() / due, found.deviation / due))
+        raise ProtocolError("Lost.")
 
-    monkeypatch.setattr(Calibration, "_answer", overheard)
+    monkeypatch.setattr(Aggregator, "sum", overheard)
     result = execute(study, save=False)
     assert np.array(ratios) == pytest.approx(np.ones((len(plan.method.shares), 2)), abs=0.07)
     assert "got no answer" in result.notes[0]
@@ -111,8 +126,7 @@ def test_the_ledger_holds_what_was_planned_and_meets_the_target(small_study, set
 
 def test_a_site_answers_each_planned_sum_once_and_no_other(small_study):
     study = small_study(secure_aggregation__enabled=False, **OPEN)
-    plan, rows = study.plan, study.population
-    host = StudySites(plan, range(4), rows.train, rows.test, study.encoder).host(Entries())
+    plan, host = study.plan, host_of(study)
     counts = RowSum("classes", (Block(2, 1.0),))
 
     def refusal(message):
@@ -122,14 +136,18 @@ def test_a_site_answers_each_planned_sum_once_and_no_other(small_study):
 
     assert "The plan has no" in refusal(request(counts, number=len(plan.method.shares)))
     assert "malformed" in refusal(request(RowSum("rows", counts.blocks)))
-    assert "too large" in refusal(request(RowSum("moments", (Block(5000, 1.0),))))
+    assert "malformed" in refusal(request(RowSum("moments", (Block(5000, 1.0),))))
     assert "does not fit" in refusal(request(RowSum("classes", (Block(3, 1.0),))))
     assert "does not fit" in refusal(request(RowSum("errors", counts.blocks)))
-    beyond = wire.pack(Basis(Whitening.of_nothing(np.array([4]))).arrays())
-    assert "basis" in refusal(request(counts, **{wire.BASIS: beyond}))
-    (release,) = host.handle([request(counts)])[1].releases
-    assert release.events == plan.sites[0].costs.row_sums[:1]
-    assert "already" in refusal(request(counts))
+    beyond = Basis(Whitening.of_nothing(np.array([4]))).arrays()
+    assert "basis" in refusal(request(counts, **{BASIS + n: a for n, a in beyond.items()}))
+    assert "costs more" in refusal(request(counts, share=1.01))
+    (first,), entries = host.handle([request(counts, share=0.6)])
+    assert [release.events for release in entries.releases] == [plan.row_sums(0)]
+    (again,), entries = host.handle([request(counts, share=0.6)])
+    assert (values(again) == values(first)).all() and not entries.releases
+    assert "never answers again" in refusal(request(counts, share=0.3))
+    assert "costs more" in refusal(request(counts, number=1, share=0.5))
 
 
 @pytest.mark.parametrize("hidden", [(), (8,)])

@@ -15,7 +15,7 @@ from scipy import stats
 from fedsim.clients import messages as wire
 from fedsim.clients.flattening import form_from_text
 from fedsim.clients.journal import Journal
-from fedsim.clients.study import StudySites
+from fedsim.clients.site import Sites
 from fedsim.engines.grid import WrappedGrid
 from fedsim.engines.local import LocalGrid
 from fedsim.errors import ProtocolError
@@ -49,8 +49,8 @@ def open_sites(small_study):
             **settings,
         )
         journal, population = Journal(), study.population
-        hosted = StudySites(
-            study.plan, range(sites), population.train, population.test, study.encoder
+        hosted = Sites(
+            study.plan, range(sites), population.train, population.test, b"k" * 32, study.encoder
         )
         return study.plan, LocalGrid(hosted, journal), journal
 

@@ -6,7 +6,9 @@ import pytest
 from flwr.app import Message, RecordDict
 
 from fedsim.clients import messages as wire
+from fedsim.clients import requests
 from fedsim.clients.journal import Journal
+from fedsim.clients.scorecard import Scorecard
 from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.sites import RemoteSites
@@ -20,6 +22,7 @@ from fedsim.dp.sgd import get_weights
 from fedsim.federation.secure_grid import MaskedRound
 from fedsim.plan.files import load_scenario
 from fedsim.plan.learner import module_of
+from fedsim.plan.model_queries import WEIGHTS, HeldOutScore
 from fedsim.plan.planner import make_plan
 from fedsim.secagg import Server, design_graph, messages
 from fedsim.workflows.deployment import deploy
@@ -123,6 +126,10 @@ class Coordinator:
         layout, content = self.plan.census.layout, RecordDict()
         encoder = unmeasured_encoder(layout)
         content[wire.ARRAYS] = wire.pack({wire.VALUES: get_weights(module_of(self.plan, encoder))})
+        if purpose == wire.SCORE:
+            public = {WEIGHTS: wire.unpack(content[wire.ARRAYS][wire.VALUES])}
+            score = HeldOutScore(cells=Scorecard.of(self.plan).size)
+            content = requests.Request([score], [1.0], public).content()
         self.encoder, everyone = encoder, range(len(self.plan.sites))
         return [Message(content, s, purpose, group_id=str(number)) for s in cohort or everyone]
 

@@ -294,7 +294,8 @@ def test_a_crash_tells_the_coordinator_nothing_and_counts_as_the_answer(
     questions = hostile.questions(0, purpose=SCORE)
     assert hostile.reason(hostile.play_until("input", questions)[0]) == FAILED
     assert "north-17" in caplog.text and b"north-17" not in b"".join(local.heard)
-    assert "never answers again" in hostile.reason(hostile.play_until("keys", questions)[0])
+    monkeypatch.undo()
+    assert "never answers again" in hostile.reason(hostile.play_until("input", questions)[0])
 
 
 def test_no_update_leaves_unless_its_ledger_entry_is_on_disk(federate, coordinator):

@@ -18,7 +18,7 @@ from fedsim.deploy.files import read_json
 from fedsim.deploy.flower.records import MAX_PIECES, PIECE, unwrap, wrap
 from fedsim.deploy.flower.relay import ask
 from fedsim.deploy.site.folder import SiteFolder
-from fedsim.deploy.site.policy import Policy
+from fedsim.deploy.site.policy import BUILT_IN, Policy
 from fedsim.deploy.site.site import Site
 from fedsim.deploy.terms import DataTerms
 from fedsim.errors import InputError
@@ -51,7 +51,7 @@ def test_a_site_joins_by_the_fingerprint_and_sees_what_it_will_reveal(cli, prepa
     assert joined.exit_code == 0, joined.output
     assert "240 to train on and 60 held out" in joined.output
     assert "Sites: north, south, east" in joined.output
-    assert SiteFolder(Path("north")).settings.policy == Policy()
+    assert SiteFolder(Path("north")).settings.policy == Policy(computations=BUILT_IN)
     assert "3" in cli("site", "status", "north").output
     printed = re.findall(r"^  fedsim (.*)", prepared + joined.output, flags=re.MULTILINE)
     assert len(printed) == 7
@@ -135,7 +135,7 @@ def test_a_coordinator_with_no_rows_gets_the_layout_from_declarations(study, tmp
     bare = load_scenario(scenario, {"data.files": None, "data.classes": ["no", "yes"]})
     assert DataTerms.of(bare).layout == DataTerms.of(scenario).layout
     with pytest.raises(InputError, match="agreed in advance"):
-        DataTerms.of(load_scenario(scenario, {"data.files": None}))
+        DataTerms.of(load_scenario(scenario, {"data.files": None, "data.classes": None}))
 
 
 def test_an_envelope_survives_being_cut_into_records():

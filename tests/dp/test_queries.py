@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from fedsim.dp import Gaussian, SecretStream
 from fedsim.dp.queries import (
@@ -17,7 +17,6 @@ from fedsim.dp.queries import (
     Hashed,
     Measurement,
     Moments,
-    Query,
     TableNoisySum,
 )
 from fedsim.dp.queries.noisy_sum import add_noise
@@ -125,7 +124,7 @@ def test_the_noise_is_what_the_event_books_and_shares_add_up_to_it():
 
 @pytest.mark.parametrize("query", QUERIES)
 def test_a_query_survives_json(query):
-    assert TypeAdapter(Query).validate_json(query.model_dump_json()) == query
+    assert type(query).model_validate_json(query.model_dump_json()) == query
 
 
 def test_impossible_queries_are_refused():

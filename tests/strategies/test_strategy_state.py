@@ -15,9 +15,9 @@ from flwr.app import MetricRecord
 from flwr.serverapp import strategy as flower
 
 from fedsim.clients.messages import VALUES, pack
+from fedsim.computations.training.snapshot import restore, snapshot
 from fedsim.dp.budget import Budget
 from fedsim.errors import InputError
-from fedsim.federation.snapshot import restore, snapshot
 from fedsim.strategies import FedAvg
 
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from torch import nn
 
 from fedsim.cli.main import main
-from fedsim.clients import study as sites
+from fedsim.clients import messages
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import TRAIN
 from fedsim.data.discovery import exact_layout
@@ -91,7 +91,7 @@ def repeat_the_noise(monkeypatch):
     def stream(seed, message):
         return SecretStream.from_seed(0, message.metadata.dst_node_id)
 
-    monkeypatch.setattr(sites, "secret_stream", stream)
+    monkeypatch.setattr(messages, "secret_stream", stream)
 
 
 def reset_the_ledger(monkeypatch):

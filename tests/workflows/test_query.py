@@ -9,8 +9,9 @@ from click.testing import CliRunner
 
 from fedsim import dp
 from fedsim.cli.main import main
+from fedsim.computations.questions import STATISTICS
 from fedsim.errors import BudgetExceededError, InputError
-from fedsim.workflows.query import STATISTICS, open_sites
+from fedsim.workflows.query import open_sites
 
 RANDOM = np.random.default_rng(0)
 VISITS = pd.DataFrame(

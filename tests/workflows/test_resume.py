@@ -129,7 +129,7 @@ def test_columns_are_not_discovered_again_after_a_crash(run, tmp_path):
 
 
 def test_a_damaged_checkpoint_is_a_clear_error(small_study, run, tmp_path):
-    from fedsim.federation.checkpoint import Checkpoints
+    from fedsim.computations.training.checkpoint import Checkpoints
     from fedsim.strategies.choice import strategy_of
 
     run(crash=4, strategy__name="fedadam")

@@ -16,7 +16,7 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import hold_out_persons, keys_of
 from fedsim.dp import Budget
 from fedsim.engines.local import LocalGrid
-from fedsim.errors import BudgetExceededError, InputError, TrainingError
+from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.metrics import scores
 from fedsim.vertical.lenders import FIT, SCORE, Lenders
 from fedsim.vertical.mechanisms import Terms
@@ -462,13 +462,13 @@ def test_one_persons_cells_set_no_class_kind_or_category(tmp_path):
     assert '"gold"' in result.part_path(2).read_text()
 
 
-def test_a_party_that_cannot_read_a_column_in_its_fit_quotes_no_cell(tmp_path):
+def test_an_ambiguous_column_stops_a_party_before_anything_is_fitted(tmp_path):
     tables = banks(600)
     cells = [*["word"] * 4, "1,234", "1,5", "1.234", "2.345"]
     tables["cards"] = tables["cards"].assign(sparse=[*cells, *[None] * 592])
-    with pytest.raises(TrainingError, match="Declare the kinds") as refusal:
+    with pytest.raises(InputError, match=r"cards.*'sparse'.*--decimal"):
         train(tables, tmp_path)
-    assert "234" not in str(refusal.value)
+    assert not list(tmp_path.rglob("ledger*"))
 
 
 def test_a_small_table_with_few_positives_trains_with_no_setting(tmp_path):

@@ -93,7 +93,7 @@ def link(federation: Path) -> None:
     help="Seconds to wait for sites that the run cannot go on without.",
 )
 def run(federation: Path, scenario: str, assignments: tuple[str, ...], **options: Any) -> None:
-    """Train one private model at the federation's sites."""
+    """Run a scenario at the federation's sites."""
     from fedsim.deploy.coordinator.folder import CoordinatorFolder
 
     with stop_on_termination():
@@ -124,11 +124,18 @@ def _load(scenario: str, assignments: tuple[str, ...]) -> "Scenario":
 def _coordinate(
     folder: "CoordinatorFolder", scenario: "Scenario", *, dry_run: bool = False, **options: Any
 ) -> None:
+    from fedsim.plan.plan import Plan
     from fedsim.plan.units import planned_epsilon
+    from fedsim.report.computation import show_release, show_stages
     from fedsim.report.terminal import live_progress, show_plan, show_result
     from fedsim.workflows.deployment import propose
 
     with propose(folder, scenario, **options) as deployment:
+        if not isinstance(deployment.plan, Plan):
+            show_stages(deployment.plan, in_full=dry_run)
+            if not dry_run:
+                show_release(deployment.execute())
+            return
         if dry_run:
             show_plan(deployment.plan, epsilon=planned_epsilon(deployment.plan))
             return

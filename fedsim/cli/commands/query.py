@@ -9,7 +9,7 @@ from fedsim.cli.options import reading_options
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
-    from fedsim.workflows.query import Question
+    from fedsim.computations.questions import Question
 
 _FILE = click.Path(path_type=Path)
 _FOR_SITES = (
@@ -113,7 +113,7 @@ def command(**given: Any) -> None:
 
 
 def _question(given: dict[str, Any]) -> "Question":
-    from fedsim.workflows.query import Question
+    from fedsim.computations.questions import Question
 
     plain = ("epsilon", "delta", "bounds", "rows", "neighbours")
     arguments = {key: given[key] for key in plain if given[key] is not None}

@@ -29,7 +29,7 @@ def command(
     dry_run: bool,
     **table_settings: Any,
 ) -> None:
-    """Train one private model across sites.
+    """Train one private model across sites, or run a scenario's analyses or synthesis.
 
     SCENARIO is a TOML file, or a bundled name such as hospitals. TABLEs need --target: several are
     a site each, and one is split by --site-column or --sites.
@@ -49,6 +49,16 @@ def command(
     source = sources if len(sources) > 1 else sources[0]
     scenario, _ = assemble(source, overrides=overrides, **table_settings)
     earlier = check_folder(out, name=scenario.name, resume=resume)
+    if not scenario.trains:
+        from fedsim.report.computation import show_release, show_stages
+        from fedsim.workflows.computation import prepare_job
+
+        job = prepare_job(scenario, reproducible=reproducible, earlier=earlier)
+        check_start(job.plan, out=out, resume=resume)
+        show_stages(job.plan, in_full=dry_run)
+        if not dry_run:
+            show_release(job.run(out=out, resume=resume))
+        return
     study = prepare(scenario, reproducible=reproducible, earlier=earlier)
     if dry_run:
         check_start(study.plan, out=out, resume=resume)

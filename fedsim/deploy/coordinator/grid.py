@@ -19,7 +19,7 @@ from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.sums import asks_for_data, form_of, release_for
 from fedsim.engines.grid import ExchangeGrid
 from fedsim.errors import InputError, ProtocolError
-from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 
 
 class SiteGrid(ExchangeGrid):
@@ -29,7 +29,7 @@ class SiteGrid(ExchangeGrid):
     """
 
     def __init__(
-        self, sites: RemoteSites, plan: Plan, proposal: Proposal, journal: Journal
+        self, sites: RemoteSites, plan: StagedPlan, proposal: Proposal, journal: Journal
     ) -> None:
         super().__init__()
         self.sites, self.plan, self.proposal = sites, plan, proposal
@@ -42,10 +42,12 @@ class SiteGrid(ExchangeGrid):
         self._carried_replies: list[Message] = []
 
     def get_node_ids(self) -> Sequence[int]:
-        return range(len(self.plan.sites))
+        return range(len(self.plan.census.names))
 
     def was_asked(self, message: Message) -> bool:
-        """Whether a coordinator that has since died asked for this same sum."""
+        """Whether a coordinator that has since died asked for this sum, and it cannot repeat."""
+        if self.plan.stage(message.metadata.message_type) and self.plan.may_repeat_sums:
+            return False
         return number_of(message) <= self._asked[message.metadata.message_type]
 
     @contextmanager
@@ -66,7 +68,9 @@ class SiteGrid(ExchangeGrid):
             for site, asked in by_site.items()
         }
         self._journal.append(
-            Entries([release_for(self.plan, m) for m in messages if asks_for_data(m)])
+            Entries(
+                [release_for(self.plan, m, self._journal) for m in messages if asks_for_data(m)]
+            )
         )
         replies = self.sites.ask(
             requests,

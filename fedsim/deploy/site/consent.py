@@ -21,6 +21,7 @@ from fedsim.dp.events import Event
 from fedsim.errors import InputError
 from fedsim.plan.learner import module_of
 from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 
 MAX_CELLS = 1 << 20  # of one column's axis
 
@@ -43,34 +44,36 @@ class Consent:
     weights: Mapping[str, Path]
     device: str
 
-    def plan(self, proposal: Proposal) -> Plan:
+    def plan(self, proposal: Proposal) -> StagedPlan:
         census, site = proposal.census, self.site
         if census.names != self.federation.names:
             raise InputError("The proposal's sites are not those of the federation.")
         self.federation.terms.check(census.layout)
         self.policy.check_scenario(proposal.scenario())
         plan = plan_of(proposal)
-        if (census.rows[site], census.held_out_rows[site]) != self.counts:
+        counts = self.counts if isinstance(plan, Plan) else (sum(self.counts), 0)
+        if (census.rows[site], census.held_out_rows[site]) != counts:
             raise InputError("The proposal misstates the site's counts, or its table has changed.")
         self.policy.check_plan(plan, site)
         if plan.digest != proposal.plan_digest:
             raise InputError(
                 "The site derives another plan. Both must run the same fedsim version."
             )
+        if not isinstance(plan, Plan):
+            return plan
         plan = self._localised(plan, proposal.weights)
         # The widest that it can be: by the time that the true one arrives, the site has paid.
         self.check_encoder(plan, unmeasured_encoder(census.layout, rows=sum(census.rows)))
         return plan
 
-    def price(self, plan: Plan) -> Price:
+    def price(self, plan: StagedPlan) -> Price:
         """The whole plan's cost to the site's worst-off unit, at a delta that the site accepts.
 
         Training and held-out units are disjoint within a run, so it is the greater of their costs.
         Every unit is charged that, so the sum over runs holds whichever side each was on.
         """
-        own, delta = plan.sites[self.site], min(plan.delta, self.policy.max_run_delta)
-        scored = own.held_out_rows and plan.scenario.privacy.unit != "site"
-        parts = (plan.planned_events(self.site), (own.costs.score,) if scored else ())
+        delta = min(plan.delta, self.policy.max_run_delta)
+        parts = (plan.planned_events(self.site), plan.held_out_events(self.site))
         prices = [Price(each, accounting.epsilon(each, delta=delta), delta) for each in parts]
         price = max(prices, key=lambda price: (price.epsilon, len(price.events)))
         self.policy.check_cost(price.epsilon, delta=delta)

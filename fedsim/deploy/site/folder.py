@@ -17,7 +17,7 @@ from fedsim.deploy.federation import FILE_NAME, Card, Federation, Name
 from fedsim.deploy.files import check_unused, create_file, create_folder, exclusively, read_json
 from fedsim.deploy.keys import load_signing_key, new_node_key, public_text, save_key
 from fedsim.deploy.site.node_folder import GROUP_READS, NodeFolder
-from fedsim.deploy.site.policy import Policy
+from fedsim.deploy.site.policy import BUILT_IN, Policy
 from fedsim.dp.budget import Budget
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, write_atomically
@@ -63,7 +63,8 @@ class SiteFolder:
         path = path.resolve()
         node = NodeFolder((node_folder or path.with_name(f"{path.name}-node")).resolve())
         given = {"name": name, "table": table.absolute(), "node_folder": node.path}
-        settings = parse(SiteSettings, {**given, "policy": policy or {}}, source="The site")
+        policy = {"computations": BUILT_IN, **(policy or {})}
+        settings = parse(SiteSettings, {**given, "policy": policy}, source="The site")
         if not table.is_file():
             raise InputError(f"There is no file {table}.")
         if node.path.is_relative_to(path) or path.is_relative_to(node.path):

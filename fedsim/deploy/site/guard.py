@@ -15,6 +15,7 @@ from fedsim.deploy.site.consent import Consent
 from fedsim.deploy.sums import Contexts, asks_for_data, sites_of
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 from fedsim.secagg import Identity, RoundTerms
 
 # An older request for keys gets fresh ones, which is harmless: an input is still given only once.
@@ -26,7 +27,7 @@ class SiteGuard(PlanGuard):
 
     def __init__(
         self,
-        plan: Plan,
+        plan: StagedPlan,
         ledger: Ledger,
         *,
         consent: Consent,
@@ -49,7 +50,9 @@ class SiteGuard(PlanGuard):
         try:
             if terms is not None:
                 self._check_terms(message, terms)
-            if asks_for_data(message) and self._plan.surveyed and purpose != SCALES:
+            plan = self._plan
+            encoded = isinstance(plan, Plan) and plan.surveyed and purpose != SCALES
+            if asks_for_data(message) and encoded:
                 self._check_encoder(field_of(message, "json", str, record=ENCODER))
         except InputError as error:
             raise ProtocolError(str(error)) from None
@@ -69,6 +72,7 @@ class SiteGuard(PlanGuard):
             self._seen.append(terms.context)
 
     def _check_encoder(self, text: str) -> None:
+        assert isinstance(self._plan, Plan)
         if text != self._checked_encoder:
             try:
                 encoder = Encoder.model_validate_json(text)

@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from fedsim.data.arrays import array_pool
-from fedsim.data.dealing import split_pool
+from fedsim.data.dealing import Dealing, split_pool
 from fedsim.data.format_1 import as_in_format_1
 from fedsim.data.pool import Pool
 from fedsim.data.population import Layout, Rows
@@ -33,6 +33,8 @@ class Holdings:
     counts: tuple[int, int]
     digest: str
     notes: tuple[str, ...]
+    dealing: Dealing
+    site: int
 
     @classmethod
     def read(
@@ -76,7 +78,7 @@ class Holdings:
             int(rows.counts(1, persons=policy.unit == "person")[0])
             for rows in (dealing.train, dealing.test)[::step]
         ]
-        return cls(train, test, (counts[0], counts[1]), digest, population.notes)
+        return cls(train, test, (counts[0], counts[1]), digest, population.notes, dealing, site)
 
     def parts(self, layout: Layout) -> tuple[Rows, Rows]:
         """The training and held-out rows, with only the columns that a run uses."""
@@ -87,6 +89,13 @@ class Holdings:
             return replace(rows, features=rows.features[list(layout.columns)])
 
         return narrowed(self.train), narrowed(self.test)
+
+    def whole(self, layout: Layout) -> tuple[Rows, Rows]:
+        """As a computation has them: every row in one table, and none held out."""
+        rows = self.dealing.table(self.dealing.pool.layout)
+        table, sites = rows.frame[list(layout.table_columns)], np.full(len(rows), self.site)
+        rows = replace(rows, features=table, sites=sites)
+        return rows, rows.take(np.arange(0))
 
 
 def _read_arrays(path: Path, terms: DataTerms, name: str) -> Pool:

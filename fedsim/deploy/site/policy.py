@@ -9,7 +9,10 @@ from fedsim.data.settings import DataSettings
 from fedsim.errors import InputError
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
+from fedsim.plan.stages import StagedPlan
 from fedsim.settings import Settings
+
+BUILT_IN = ("training", "analysis", "synthesis")
 
 
 class Policy(Settings):
@@ -53,6 +56,11 @@ class Policy(Settings):
     min_cohort: int = Field(
         default=3, ge=2, description="The fewest sites in a masked round. Over half must finish it."
     )
+    computations: tuple[str, ...] = Field(
+        default=("training",),
+        description="What may be run: training, analysis, synthesis, and installed computations "
+        "as package.module:Class.",
+    )
     models: tuple[Literal["linear", "mlp", "cnn"], ...] = Field(
         default=("linear", "mlp", "cnn"), description="The built-in models allowed."
     )
@@ -89,6 +97,8 @@ class Policy(Settings):
     def check_scenario(self, scenario: Scenario) -> None:
         """What can be refused before any plan is made. Raises InputError, as do the others."""
         privacy, model, training = scenario.privacy, scenario.model, scenario.training
+        kind = scenario.kind
+        self._require("computations", kind in self.computations, f"is of the kind {kind!r:.100}")
         self._require("unit", privacy.unit == self.unit, f"protects each {privacy.unit}")
         self._require("noise", privacy.noise in self.noise, f"has {privacy.noise} noise")
         stands = privacy.noise != "shared" or privacy.colluders >= self.min_colluders
@@ -97,18 +107,21 @@ class Policy(Settings):
         spread = privacy.max_sites_per_person
         covers = privacy.noise != "shared" or spread >= self.sites_per_person
         self._require("sites_per_person", covers, f"has max_sites_per_person = {spread}")
-        built_in = model.factory is not None or model.kind in self.models
+        built_in = not scenario.trains or model.factory is not None or model.kind in self.models
         self._require("models", built_in, f"trains a model of the kind {model.kind}")
         for path in (model.factory, training.loss, training.correction):
             self._require("code", path is None or path in self.code, f"needs {path!r:.100}")
 
-    def check_plan(self, plan: Plan, site: int) -> None:
-        own, masked = plan.sites[site], plan.aggregation.masked
+    def check_plan(self, plan: StagedPlan, site: int) -> None:
+        masked = plan.aggregation.masked
         if not plan.noised:
             raise InputError("The run adds no noise, and nothing leaves a site without it.")
         if masked or self.masking:
-            self.check_cohort(plan.cohorts.size)
+            self.check_cohort(plan.aggregation.cohort_size or len(plan.census.names))
         self._require("masking", masked or not self.masking, "is not masked")
+        if not isinstance(plan, Plan):
+            return
+        own = plan.sites[site]
         noise, steps = own.costs.round.noise_multiplier, own.rounds * own.steps.steps
         enough = not own.rows or noise >= self.min_noise_multiplier
         self._require("min_noise_multiplier", enough, f"has a noise multiplier of {noise:.3g}")

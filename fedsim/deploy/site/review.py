@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from fedsim.clients.messages import SCALES, SCORE, TRAIN
+from fedsim.clients.messages import ROW_SUM, SCALES, SCORE, TRAIN
 from fedsim.deploy.envelopes import plain
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.site.folder import SiteFolder
@@ -17,10 +17,9 @@ def review(folder: SiteFolder, federation: Federation) -> str:
     facts = {
         "SuperLink": federation.address,
         "Sites": ", ".join(federation.names),
-        "Target": f"{layout.target} ({', '.join(layout.classes) or 'a number'})",
-        "Adds nothing if the target is": ", ".join(
-            ["missing", *map(str, layout.declaration(layout.target).missing)]
-        ),
+        "Target": layout.target and f"{layout.target} ({', '.join(layout.classes) or 'a number'})",
+        "Adds nothing if the target is": layout.target
+        and ", ".join(["missing", *map(str, layout.declaration(layout.target).missing)]),
         "Columns": ", ".join(layout.columns) or str(layout.array),
         "Sheet": terms.data.sheet,
         "Persons by": terms.data.person_column,
@@ -41,10 +40,12 @@ def releases(folder: SiteFolder) -> dict[str, dict[str, int]]:
 
 
 def spending(folder: SiteFolder) -> str:
-    nouns = {SCALES: "column scales", TRAIN: "updates", SCORE: "held-out scores"}
+    nouns = {SCALES: "column scales", ROW_SUM: "calibration sums", TRAIN: "updates"}
+    nouns |= {SCORE: "held-out scores"}
     lines = [
         f"Run {run[:8]} released "
         + ", ".join(f"{noun}: {counts.get(purpose, 0)}" for purpose, noun in nouns.items())
+        + f", other sums: {sum(count for each, count in counts.items() if each not in nouns)}"
         for run, counts in releases(folder).items()
     ]
     return "\n".join([folder.budget().report(), *lines])

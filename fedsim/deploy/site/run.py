@@ -8,7 +8,7 @@ from flwr.app import Message
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Entries, Ledger, Release
 from fedsim.clients.messages import Failure
-from fedsim.clients.study import StudySites
+from fedsim.clients.site import Sites
 from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.envelopes import MAX_REASON, Answer, Question, content_of
 from fedsim.deploy.flower.records import records_to_bytes
@@ -19,10 +19,12 @@ from fedsim.deploy.site.guard import SiteGuard
 from fedsim.deploy.site.holdings import Holdings
 from fedsim.deploy.sums import Contexts, release_for
 from fedsim.dp.budget import Budget
+from fedsim.dp.randomness import SecretStream
 from fedsim.durable import sync_folder
 from fedsim.errors import BudgetExceededError, InputError, ProtocolError
 from fedsim.federation.folder import LEDGER, write_atomically
 from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 from fedsim.plan.units import RUN_NEIGHBOURS
 from fedsim.secagg import Identity
 
@@ -47,6 +49,7 @@ class SiteRun:
         consent: Consent,
         holdings: Holdings,
         identity: Identity,
+        key: bytes,
         budget: Budget,
         runs: Path,
     ) -> None:
@@ -68,7 +71,7 @@ class SiteRun:
         self._admitted: Release | None = None
         self._check_affordable()
 
-        def guard(plan: Plan, ledger: Ledger) -> SiteGuard:
+        def guard(plan: StagedPlan, ledger: Ledger) -> SiteGuard:
             return SiteGuard(
                 plan,
                 ledger,
@@ -78,10 +81,14 @@ class SiteRun:
                 before_release=self._before_release,
             )
 
-        layout = proposal.census.layout
-        encoder = None if self._plan.surveyed else unmeasured_encoder(layout)
-        sites = StudySites(self._plan, [self._site], *holdings.parts(layout), encoder)
-        self._host = sites.host(history, guard=guard)
+        plan, layout, encoder = self._plan, proposal.census.layout, None
+        if isinstance(plan, Plan):
+            parts = holdings.parts(layout)
+            encoder = None if plan.surveyed else unmeasured_encoder(layout)
+        else:
+            parts = holdings.whole(layout)
+        noise_key = SecretStream(key).derive("sums", proposal.text, self._binding).bytes(32)
+        self._host = Sites(plan, [self._site], *parts, noise_key, encoder).host(history, guard)
         logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
 
     def answer(self, question: Question) -> Answer:
@@ -163,7 +170,11 @@ class SiteRun:
             self._charge()
             self._journal.note_charge(self._budget)
             self._charged = True
-        self._admitted = release_for(self._plan, message)
+        release = release_for(self._plan, message, self._journal)
+        if release.number > self._journal.last(release.purpose) or not self._journal.count(
+            self._site, release.purpose
+        ):
+            self._admitted = release._replace(spent=1.0)  # booked if it fails, which ends a stage
 
     def _past_the_cap(self) -> ProtocolError:
         left, price = self._budget.remaining, self._price

@@ -33,13 +33,14 @@ class Site:
         site, key = folder.place_in(federation), folder.signing_key()
         if public_text(key) != federation.sites[site].signing_key:
             raise InputError(f"The signing key in {folder.path} is not the one on its card.")
-        for path in policy.code:
+        for path in (*policy.code, *(each for each in policy.computations if ":" in each)):
             load_object(path)
         find_device(settings.device)
         self._budget, self._runs = folder.budget(), folder.runs
         self._identity = Identity(key, federation.roster)
         self._read = partial(Holdings.read, folder.table, federation, site=site, policy=policy)
-        self._holdings = self._read(key=key.private_bytes_raw())
+        self._key = key.private_bytes_raw()
+        self._holdings = self._read(key=self._key)
         self._consent = Consent(
             federation=federation,
             site=site,
@@ -101,6 +102,7 @@ class Site:
             consent=replace(self._consent, counts=holdings.counts),
             holdings=holdings,
             identity=self._identity,
+            key=self._key,
             budget=self._budget,
             runs=self._runs,
         )

@@ -2,14 +2,18 @@
 
 from fedsim.dp.queries.axes import Axis, Bins, Categories, Hashed
 from fedsim.dp.queries.noisy_sum import Answer, Measurement, NoisySum, TableNoisySum
+from fedsim.dp.queries.query import Arrays, Cells, Query
 from fedsim.dp.queries.rows import CodedTable
-from fedsim.dp.queries.sums import ClippedSum, Counts, Moments, Query
+from fedsim.dp.queries.sums import TABLE_QUERIES, ClippedSum, Counts, Moments
 
 __all__ = [
+    "TABLE_QUERIES",
     "Answer",
+    "Arrays",
     "Axis",
     "Bins",
     "Categories",
+    "Cells",
     "ClippedSum",
     "CodedTable",
     "Counts",

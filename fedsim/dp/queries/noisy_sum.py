@@ -10,8 +10,8 @@ from pydantic import Field
 
 from fedsim.dp.events import Gaussian
 from fedsim.dp.noise import discrete_gaussian, smoothed_sigma
+from fedsim.dp.queries.query import STEPS_PER_UNIT, Query
 from fedsim.dp.queries.rows import CodedTable
-from fedsim.dp.queries.sums import STEPS_PER_UNIT, Query
 from fedsim.dp.randomness import SecretStream
 from fedsim.settings import Settings
 
@@ -35,6 +35,7 @@ class Answer:
 
     values: NDArray[np.float64]
     deviation: float
+    sites: tuple[int, ...] = ()  # those whose rows are in it, if it is a sum across sites
 
 
 class NoisySum(Protocol):

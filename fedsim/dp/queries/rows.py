@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.dp.queries.axes import Axis, Categories, Codes
+from fedsim.dp.queries.axes import Axis, Categories, Codes, numbers_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,14 +60,21 @@ class CodedTable:
         self.table = table
         self.parties = parties
         self.rows_per_person = rows_per_person
-        self._owners = np.zeros(len(table), np.int64) if owners is None else owners
+        self.owners = np.zeros(len(table), np.int64) if owners is None else owners
         self._persons = persons
         self._codes: dict[Axis, NDArray[np.unsignedinteger]] = {}
         self._selections: dict[tuple[Categories, ...], Selection] = {}
 
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def numbers(self, column: str) -> NDArray[np.float64]:
+        """A column as floats, NaN where it is missing. Dates are days since 1970."""
+        return numbers_of(self.table[column])
+
     def cells(self, axes: tuple[Axis, ...]) -> Codes:
-        """Each row's position in a flattened table of parties by axes."""
-        cells = self._owners
+        """Each row's position in a flattened table of these axes."""
+        cells = np.zeros(len(self), np.int64)
         for axis in axes:
             cells = cells * axis.size + self._codes_of(axis)
         return cells
@@ -83,7 +90,7 @@ class CodedTable:
             rows = np.flatnonzero(kept)
             if self._persons is not None:
                 rows = rows[self._persons[rows] >= 0]
-                holders = self._persons[rows] * self.parties + self._owners[rows]
+                holders = self._persons[rows] * self.parties + self.owners[rows]
                 rows = rows[within_cap(holders, self.rows_per_person)]
             self._selections[where] = rows
         return self._selections[where]

@@ -1,20 +1,17 @@
-"""Queries: sums over rows in which one row adds a vector whose entries' sizes total at most 1."""
+"""The built-in queries, in which one row adds a vector whose entries' sizes total at most 1."""
 
 import math
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from fedsim.dp.queries.axes import Axis, Categories, Codes, numbers_of
+from fedsim.dp.queries.axes import Axis, Categories, Codes
+from fedsim.dp.queries.query import MAX_CELLS as MAX_CELLS
+from fedsim.dp.queries.query import STEPS_PER_UNIT as STEPS_PER_UNIT
+from fedsim.dp.queries.query import Arrays, Cells, Query
 from fedsim.dp.queries.rows import CodedTable as CodedTable
-from fedsim.settings import Settings
-
-# A row adds whole numbers of steps, and at most STEPS_PER_UNIT of them in all. Sums are then
-# exact in any order, and rounding cannot raise the sensitivity.
-STEPS_PER_UNIT = 2**24
-MAX_CELLS = 2**24
 
 
 class Sensitivity(NamedTuple):
@@ -33,13 +30,12 @@ def _check_size(size: int) -> None:
         raise ValueError(f"a query may have {MAX_CELLS:,} cells, not {size:,}.")
 
 
-class Counts(Settings):
+class Counts(Query):
     """The number of rows in each cell of a table of axes. With no axes, the number of rows.
 
     Only rows with a listed value in each column of `where` count.
     """
 
-    kind: Literal["counts"] = "counts"
     axes: tuple[Axis, ...] = ()
     where: tuple[Categories, ...] = ()
 
@@ -53,10 +49,6 @@ class Counts(Settings):
         return tuple(axis.size for axis in self.axes)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def columns(self) -> tuple[str, ...]:
         return tuple(axis.column for axis in (*self.axes, *self.where))
 
@@ -65,27 +57,23 @@ class Counts(Settings):
         """How far replacing a row moves the answer. It is never less than removing one does."""
         return BETWEEN_CELLS if self.axes else ONE_ROW
 
+    @property
+    def filters(self) -> tuple[Categories, ...]:
+        return self.where
+
+    def per_row(self, rows: CodedTable, public: Arrays) -> Cells:
+        return Cells(rows.cells(self.axes))
+
     def cells_of(self, rows: CodedTable) -> Codes:
         """The cell of each row that counts."""
         return rows.cells(self.axes)[rows.selection(self.where)]
 
     def numbers_of(self, rows: CodedTable, column: str) -> NDArray[np.float64]:
         """The value of each row that counts."""
-        return numbers_of(rows.table[column])[rows.selection(self.where)]
-
-    def steps(self, rows: CodedTable) -> NDArray[np.int64]:
-        """The exact answer in steps: a row for each party, a column for each cell."""
-        counts = np.bincount(self.cells_of(rows), minlength=rows.parties * self.size)
-        return counts.reshape(rows.parties, self.size) * STEPS_PER_UNIT
-
-    def add_up(self, rows: CodedTable, steps: NDArray[np.float64]) -> NDArray[np.int64]:
-        """Totals by party and cell of a whole number of steps from each row that counts."""
-        totals = np.zeros(rows.parties * self.size, np.int64)
-        np.add.at(totals, self.cells_of(rows), np.nan_to_num(steps).astype(np.int64))
-        return totals.reshape(rows.parties, self.size)
+        return rows.numbers(column)[rows.selection(self.where)]
 
 
-class _OfColumn(Settings):
+class _OfColumn(Query):
     column: str
     bounds: tuple[float, float]
     cells: Counts = Counts()
@@ -101,15 +89,15 @@ class _OfColumn(Settings):
         return self.cells.shape
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def columns(self) -> tuple[str, ...]:
         return (self.column, *self.cells.columns)
 
+    @property
+    def filters(self) -> tuple[Categories, ...]:
+        return self.cells.where
+
     def clamped(self, rows: CodedTable) -> NDArray[np.float64]:
-        return self.cells.numbers_of(rows, self.column).clip(*self.bounds)
+        return rows.numbers(self.column).clip(*self.bounds)
 
 
 class ClippedSum(_OfColumn):
@@ -118,7 +106,6 @@ class ClippedSum(_OfColumn):
     `reach` is the furthest that a value within the bounds lies from the centre.
     """
 
-    kind: Literal["clipped_sum"] = "clipped_sum"
     centre: float = 0.0
     power: Literal[1, 2] = 1
 
@@ -140,8 +127,9 @@ class ClippedSum(_OfColumn):
             return Sensitivity(BETWEEN_CELLS.l1, max(span, BETWEEN_CELLS.l2))
         return Sensitivity(span, span)
 
-    def steps(self, rows: CodedTable) -> NDArray[np.int64]:
-        return self.cells.add_up(rows, self._steps_of(self.clamped(rows)))
+    def per_row(self, rows: CodedTable, public: Arrays) -> Cells:
+        amounts = self._steps_of(self.clamped(rows)) / STEPS_PER_UNIT
+        return Cells(rows.cells(self.cells.axes), amounts)
 
     def _steps_of(self, clamped: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.rint(((clamped - self.centre) / self.reach) ** self.power * STEPS_PER_UNIT)
@@ -154,7 +142,6 @@ class Moments(_OfColumn):
     along a last axis as (1 - t, t), or as ((1 - t)^2, 2t(1 - t), t^2). Missing adds nothing.
     """
 
-    kind: Literal["moments"] = "moments"
     degree: Literal[1, 2] = 1
 
     @model_validator(mode="after")
@@ -170,15 +157,16 @@ class Moments(_OfColumn):
     def replacement_sensitivity(self) -> Sensitivity:
         return BETWEEN_CELLS
 
-    def steps(self, rows: CodedTable) -> NDArray[np.int64]:
+    def per_row(self, rows: CodedTable, public: Arrays) -> Cells:
         low, high = self.bounds
         place = (self.clamped(rows) - low) / (high - low)
         last = np.rint(place**self.degree * STEPS_PER_UNIT)
         rest = STEPS_PER_UNIT - last
         first = np.minimum(np.rint((1 - place) ** 2 * STEPS_PER_UNIT), rest)
         parts = (rest, last) if self.degree == 1 else (first, rest - first, last)
-        totals = [self.cells.add_up(rows, part) for part in parts]
-        return np.stack(totals, axis=-1).reshape(rows.parties, self.size)
+        places = rows.cells(self.cells.axes)[:, None] * len(parts) + np.arange(len(parts))
+        return Cells(places, np.stack(parts, axis=1) / STEPS_PER_UNIT)
 
 
-Query = Annotated[Counts | ClippedSum | Moments, Field(discriminator="kind")]
+TABLE_QUERIES = (Counts, ClippedSum, Moments)
+TableQuery = Counts | ClippedSum | Moments

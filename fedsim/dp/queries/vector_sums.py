@@ -6,9 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries.sums import STEPS_PER_UNIT
-
-_JUST_UNDER_ONE = 1 - 2.0**-30  # covers the rounding in a length
+from fedsim.dp.queries.query import JUST_UNDER_ONE, STEPS_PER_UNIT
 
 
 def cut(vectors: Floats, bound: float) -> Floats:
@@ -26,7 +24,7 @@ def bounded_steps(vectors: Floats, shares: Floats, *, outer: bool) -> NDArray[np
     Each is cut to a length of 1, weighted by its share and rounded towards zero, so the sum is
     exact. The `shares` of one unit's rows must add up to at most 1.
     """
-    vectors, scales = cut(vectors, _JUST_UNDER_ONE), shares[:, None] * STEPS_PER_UNIT
+    vectors, scales = cut(vectors, JUST_UNDER_ONE), shares[:, None] * STEPS_PER_UNIT
     if outer:
         factors = np.trunc(vectors * np.sqrt(scales))
         total = (factors.T @ factors).ravel()

@@ -15,8 +15,8 @@ from fedsim.dp.events import Neighbours
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.mechanisms.tails import Noise
-from fedsim.dp.queries import Axis, Counts, Measurement, Query
-from fedsim.dp.queries.sums import MAX_CELLS, STEPS_PER_UNIT
+from fedsim.dp.queries import Axis, Counts, Measurement
+from fedsim.dp.queries.sums import MAX_CELLS, STEPS_PER_UNIT, TableQuery
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.statistics.allowance import Allowance, Noisy
 from fedsim.dp.statistics.groups import By, Groups, Where, axes_of, find_groups, flattened
@@ -120,6 +120,8 @@ class Survey:
         if cells * math.prod(axis.size for axis in self.groups.axes) > MAX_CELLS:
             raise InputError(f"This needs over {MAX_CELLS:,} cells. Use fewer groups or bins.")
         self.allowance.check_least_share(least_share / max(len(self.columns), 1))
+        if reserve := getattr(self.source.sites, "reserve", None):  # deployed sites may refuse
+            reserve(self.allowance.cost, self._describe(name))
         self.allowance.cost.charge(self._budget, self._describe(name))
         self.groups = Groups.of(self.groups.axes)
         if self._unknown_keys:
@@ -143,7 +145,7 @@ class Survey:
         return Counts(axes=(*groups, *axes) if grouped else axes, where=self._where + groups)
 
     def measure(
-        self, queries: Sequence[Query], *, share: float | None = None, grouped: bool = True
+        self, queries: Sequence[TableQuery], *, share: float | None = None, grouped: bool = True
     ) -> list[Noisy]:
         """Noisy answers, each with a row a group, for a share of the whole or all that is left."""
         allowance = self.allowance

@@ -9,14 +9,14 @@ from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Entries, Release
 from fedsim.clients.messages import MONITOR
 from fedsim.clients.scorecard import Scorecard
+from fedsim.computations.training.evaluation import Evaluator
+from fedsim.computations.training.surveys import server_stream
 from fedsim.data.encoding import Encoder
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.dp.queries.noisy_sum import add_noise
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.federation.evaluation import Evaluator
 from fedsim.federation.result import RoundRecord
-from fedsim.federation.surveys import server_stream
 from fedsim.plan.costs import SCORE_SHARE
 from fedsim.plan.plan import Plan
 from fedsim.plan.units import planned_epsilon

@@ -1,31 +1,25 @@
 """One run over any Grid: agree on an encoder, play the rounds, and gather the result."""
 
-from functools import partial
-from pathlib import Path
-
-from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
-from fedsim.clients.journal import Journal
+from fedsim.computations.training.calibration import Calibration
+from fedsim.computations.training.checkpoint import Checkpoints
+from fedsim.computations.training.evaluation import Evaluator
+from fedsim.computations.training.monitor import Monitor
+from fedsim.computations.training.progress import Progress
+from fedsim.computations.training.rounds import OnRound, RoundLoop
+from fedsim.computations.training.spending import Spending
+from fedsim.computations.training.surveys import agree_on_encoder, noised_score
+from fedsim.core.aggregator import Aggregator
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.repair import layer_changes
 from fedsim.errors import InputError, StopTraining
-from fedsim.federation.calibration import Calibration
-from fedsim.federation.channel import Channel, MakeSecureGrid
-from fedsim.federation.checkpoint import Checkpoints
-from fedsim.federation.evaluation import Evaluator
 from fedsim.federation.metrics import final_scores
 from fedsim.federation.model import Card, Model
-from fedsim.federation.monitor import Monitor
-from fedsim.federation.progress import Progress
 from fedsim.federation.result import Result, RoundRecord
-from fedsim.federation.rounds import OnRound, RoundLoop
-from fedsim.federation.secure_grid import SecureGrid
-from fedsim.federation.spending import Spending
-from fedsim.federation.surveys import agree_on_encoder, noised_score
 from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan import wording
 from fedsim.plan.learner import module_of
@@ -35,31 +29,27 @@ from fedsim.strategies.choice import describe, quiet_flower
 
 
 def coordinate(
-    plan: Plan,
-    grid: Grid,
+    aggregator: Aggregator,
     *,
     strategy: Strategy,
-    journal: Journal,
-    folder: Path | None,
     encoder: Encoder | None = None,
     held_out_rows: Rows | None = None,
     on_round: OnRound = lambda _: None,
-    secure: MakeSecureGrid = SecureGrid,
 ) -> Result:
-    """Carries on from the checkpoint in `folder`, if there is one.
+    """Trains, carrying on from the checkpoint in the aggregator's folder if there is one.
 
-    `journal` must hold each release by the time its reply arrives. The `encoder` and the
-    `held_out_rows`, for exact scores, are a simulation's. If the model diverges, the result has the
-    last good one.
+    The `encoder` and the `held_out_rows`, for exact scores, are a simulation's. If the model
+    diverges, the result has the last good one.
     """
-    names, timeout = plan.census.names, plan.scenario.round_timeout
-    channel = Channel(grid, plan.aggregation, names=names, timeout=timeout, secure=secure)
+    plan, channel = aggregator.plan, aggregator.channel
+    assert isinstance(plan, Plan)
+    journal, folder = aggregator.journal, aggregator.folder
     booked = journal if plan.noised else None
     checkpoints = Checkpoints(folder, plan=plan.settings_digest, journal=booked) if folder else None
     spending = Spending(plan, journal)
 
     progress = checkpoints.load(strategy) if checkpoints else None
-    encoder = progress.encoder if progress else encoder or agree_on_encoder(plan, channel)
+    encoder = progress.encoder if progress else encoder or agree_on_encoder(plan, aggregator)
     module = module_of(plan, encoder)
     first_weights = get_weights(module)
     if progress is None:
@@ -72,8 +62,7 @@ def coordinate(
         channel.encoder_json = encoder.model_dump_json()
     evaluator = Evaluator(held_out_rows, encoder, module) if held_out_rows else None
 
-    save = partial(checkpoints.save, progress, strategy) if checkpoints else lambda: None
-    calibration = Calibration(plan, channel, progress, save)
+    calibration = Calibration(plan, aggregator, progress)
     loop = RoundLoop(
         plan=plan,
         channel=channel,
@@ -111,11 +100,11 @@ def coordinate(
         divergence = f"The model diverged in round {len(progress.rounds) + 1}: {error}."
     wanted = not divergence and progress.noised_score is None and (plan.noised or not evaluator)
     if wanted and (scorers := spending.scorers()):
-        progress.noised_score = noised_score(plan, channel, progress, scorers)
+        progress.noised_score = noised_score(plan, aggregator, progress, scorers)
         if checkpoints:
             checkpoints.save(progress, strategy)
     set_weights(module, progress.released_weights)
-    return _result(plan, progress, module, spending, evaluator, divergence)
+    return _result(plan, progress, module, spending, evaluator, divergence, calibration.lost)
 
 
 def _result(
@@ -125,6 +114,7 @@ def _result(
     spending: Spending,
     evaluator: Evaluator | None,
     divergence: str,
+    lost: int,
 ) -> Result:
     scenario, layout = plan.scenario, plan.census.layout
     privacy = spending.privacy(progress.rounds)
@@ -132,9 +122,9 @@ def _result(
     noised = progress.noised_score.metrics if progress.noised_score else {}
     completed = sum(record.status == "completed" for record in progress.rounds)
     notes = [divergence] if divergence else []
-    if lost := sum(not answer.size for answer in progress.answers):
+    if lost:
         notes.append(
-            f"{lost} of the {len(progress.answers)} sums that calibrate the model got no answer, "
+            f"{lost} of the sums that calibrate the model got no answer, "
             "and stay charged. Check its calibration before relying on its numbers."
         )
     if plan.noised and held_out and completed and not progress.noised_score and not divergence:

@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 
-from flwr.app import RecordDict
-
-from fedsim.clients.messages import ARRAYS, SCALES, SCORE, VALUES, pack
 from fedsim.clients.scorecard import Scorecard
+from fedsim.computations.training.progress import Progress
+from fedsim.core.aggregator import Aggregator
 from fedsim.data.encoding import Encoder, find_encoder, unmeasured_encoder
 from fedsim.dp import accounting
 from fedsim.dp.discovery import NoisyCounts
-from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError, ProtocolError, TrainingError
-from fedsim.federation.channel import Channel
-from fedsim.federation.progress import Progress
 from fedsim.federation.result import NoisedScore
-from fedsim.federation.site_sums import SiteSum
-from fedsim.plan.costs import LAYOUT_SHARE
+from fedsim.plan.costs import DISCOVERY, LAYOUT_SHARE, SCORE
+from fedsim.plan.model_queries import WEIGHTS, HeldOutScore
 from fedsim.plan.plan import Plan
 
 
@@ -26,14 +22,13 @@ def server_stream(plan: Plan, *labels: str | int) -> SecretStream:
     )
 
 
-def agree_on_encoder(plan: Plan, channel: Channel) -> Encoder:
+def agree_on_encoder(plan: Plan, aggregator: Aggregator) -> Encoder:
     """A deployment's encoder, from what is declared and from the sites' noisy counts."""
     layout, sites = plan.census.layout, sorted(plan.surveyed)
     if not sites:
         return unmeasured_encoder(layout)
-    noise = {site: plan.discovery_noise(site) for site in sites}
-    total = SiteSum(channel, SCALES, noise, first=0, stream_for=lambda _: SecretStream())
-    counts = NoisyCounts(total, PrivacyFilter(rho=0.5), sites=len(sites))
+    total = aggregator.noisy_sum(DISCOVERY)
+    counts = NoisyCounts(total, total.allowance(), sites=len(sites))
     if plan.census.discovered:
         counts.filter.pay([LAYOUT_SHARE])
     try:
@@ -42,24 +37,24 @@ def agree_on_encoder(plan: Plan, channel: Channel) -> Encoder:
     except ProtocolError as error:
         raise TrainingError(
             f"The columns could not be measured, so no training was done. {error} What was "
-            "released stays charged; start a new run."
+            "released stays charged. Once the sites are back, pass --resume."
         ) from None
 
 
 def noised_score(
-    plan: Plan, channel: Channel, progress: Progress, sites: Sequence[int]
+    plan: Plan, aggregator: Aggregator, progress: Progress, sites: Sequence[int]
 ) -> NoisedScore | None:
     """The final model's score on these sites' held-out rows, or None if they cannot give one."""
-    noise = {s: plan.exposure.noise_multiplier(plan.sites[s].costs.score) for s in sites}
-    content = RecordDict({ARRAYS: pack({VALUES: progress.released_weights})})
+    scorecard, public = Scorecard.of(plan), {WEIGHTS: progress.released_weights}
     try:
         plan.aggregation.check(len(sites))
-        total, deviation, counted = channel.noisy_total(
-            SCORE, 0, noise, content, stream=server_stream(plan, SCORE)
+        (answer,) = aggregator.sum(
+            SCORE, [HeldOutScore(cells=scorecard.size)], public=public, sites=sites, optional=True
         )
     except (InputError, ProtocolError):
         return None
-    scorecard, rows = Scorecard.of(plan), sum(plan.sites[site].held_out_rows for site in counted)
+    total, deviation, counted = answer.values, answer.deviation, answer.sites
+    rows = sum(plan.sites[site].held_out_rows for site in counted)
     scale = progress.encoder.target.deviation
     costliest = min((plan.sites[s].costs.score for s in counted), key=lambda e: e.noise_multiplier)
     binary = scorecard.classes == 2

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Entries, Release
 from fedsim.clients.messages import BASIS, LEARNING_RATES, TRAIN, VALUES, pack, unpack
+from fedsim.computations.training.calibration import Calibration
+from fedsim.computations.training.checkpoint import Checkpoints
+from fedsim.computations.training.evaluation import Evaluator
+from fedsim.computations.training.progress import Progress
+from fedsim.computations.training.spending import Spending
+from fedsim.computations.training.surveys import server_stream
 from fedsim.errors import InputError, ProtocolError
-from fedsim.federation.calibration import Calibration
 from fedsim.federation.channel import Channel
-from fedsim.federation.checkpoint import Checkpoints
-from fedsim.federation.evaluation import Evaluator
-from fedsim.federation.progress import Progress
 from fedsim.federation.result import RoundRecord
-from fedsim.federation.spending import Spending
-from fedsim.federation.surveys import server_stream
 from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan.plan import Plan
 from fedsim.strategies.mean import senders_of

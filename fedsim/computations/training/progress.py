@@ -18,8 +18,7 @@ class Progress:
     average: NDArray[np.float64] | None = None  # of the later rounds' weights
     averaged: int = 0
     noised_score: NoisedScore | None = None
-    # Calibrated training: its sums' answers, what follows from them, and the server's momentum.
-    answers: list[NDArray[np.float64]] = field(default_factory=list)
+    # Calibrated training: what follows from its sums, and the server's momentum.
     tuning: Tuning | None = None
     velocity: NDArray[np.float32] | None = None
 

@@ -13,12 +13,12 @@ from flwr.serverapp.strategy import Strategy
 from fedsim import durable
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import SCORE, TRAIN
+from fedsim.computations.training.progress import Progress
+from fedsim.computations.training.snapshot import Arrays, restore, snapshot
 from fedsim.data.encoding import Encoder
 from fedsim.errors import InputError
 from fedsim.federation.folder import CHECKPOINT
-from fedsim.federation.progress import Progress
 from fedsim.federation.result import NoisedScore, Record, RoundRecord
-from fedsim.federation.snapshot import Arrays, restore, snapshot
 
 
 class _Header(Record):
@@ -50,7 +50,6 @@ class Checkpoints:
             arrays["average"] = progress.average
         if progress.velocity is not None:
             arrays["velocity"] = progress.velocity
-        arrays |= {f"answer.{number}": each for number, each in enumerate(progress.answers)}
         header = _Header(
             plan=self._plan,
             last_round=progress.rounds[-1] if progress.rounds else None,
@@ -105,7 +104,6 @@ class Checkpoints:
             arrays.get("average"),
             header.averaged,
             header.noised_score,
-            answers=[arrays[name] for n in range(len(arrays)) if (name := f"answer.{n}") in arrays],
             velocity=arrays.get("velocity"),
         )
 

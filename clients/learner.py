@@ -1,0 +1,147 @@
+"""A site's part in training: its rows as the model sees them, its rounds, and its model's sums."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+from torch import nn
+
+from fedsim.calibrated.row_sums import Seen
+from fedsim.clients import messages as wire
+from fedsim.clients.examples import Examples, span_of
+from fedsim.clients.ledger import Ledger
+from fedsim.clients.masking import field_of
+from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.training import Training
+from fedsim.data.encoding import Encoder
+from fedsim.data.population import Rows
+from fedsim.dp.queries import Arrays
+from fedsim.dp.randomness import SecretStream
+from fedsim.dp.sgd import Shard, get_weights, set_weights
+from fedsim.errors import ProtocolError
+from fedsim.models import outputs_of
+from fedsim.plan.learner import module_of
+from fedsim.plan.model_queries import BASIS, WEIGHTS, CalibrationSum, ModelQuery
+from fedsim.plan.plan import Plan
+
+_VALUES_A_BLOCK = 1 << 20
+_MOST_PUBLIC_ROWS = 1024
+
+
+class Learner:
+    """With no `encoder`, each request brings one."""
+
+    def __init__(
+        self, plan: Plan, train: Rows, test: Rows, ledger: Ledger, encoder: Encoder | None
+    ) -> None:
+        self._plan, self._rows, self._test, self._ledger = plan, train, test, ledger
+        self._is_sent_encoder, self._encoder_text = encoder is None, ""
+        if encoder:
+            self._use(encoder)
+
+    def train(self, messages: Sequence[Message]) -> list[Message]:
+        self._receive_encoder(messages[0])
+        return self._training(messages)
+
+    def steps(
+        self,
+        query: ModelQuery,
+        public: Arrays,
+        message: Message,
+        streams: Mapping[int, SecretStream],
+    ) -> NDArray[np.int64]:
+        """The exact sum at each site that has a stream. One unit moves it by at most 1."""
+        self._receive_encoder(message)
+        if isinstance(query, CalibrationSum):
+            return self._calibration_sums(query, public, streams)
+        return self._scores(query, public, list(streams))
+
+    def _use(self, encoder: Encoder) -> None:
+        if encoder.layout != self._plan.census.layout:
+            raise ProtocolError("The request's encoder is for other columns than the plan's.")
+        self._encoder, self._examples = encoder, Examples(self._plan, self._rows, encoder)
+        self._training = Training(self._plan, self._examples, encoder, self._ledger, self._stream)
+
+    def _receive_encoder(self, message: Message) -> None:
+        if self._is_sent_encoder:
+            text = field_of(message, "json", str, record=wire.ENCODER)
+            if text != self._encoder_text:
+                self._use(Encoder.model_validate_json(text))
+                self._encoder_text = text
+
+    def _stream(self, message: Message) -> SecretStream:
+        plan = self._plan
+        return wire.secret_stream(plan.scenario.seed if plan.reproducible else None, message)
+
+    def _module(self, public: Arrays) -> nn.Module:
+        module, weights = module_of(self._plan, self._encoder), public.get(WEIGHTS, np.zeros(0))
+        if weights.shape != get_weights(module).shape:
+            raise ProtocolError("The request's weights do not fit the model.")
+        set_weights(module, weights.astype(np.float32))
+        return module
+
+    def _scores(self, query: ModelQuery, public: Arrays, sites: list[int]) -> NDArray[np.int64]:
+        plan, encoder, scorecard = self._plan, self._encoder, Scorecard.of(self._plan)
+        if query.size != scorecard.size:
+            raise ProtocolError("The request's score is not the plan's.")
+        rows = self._test.of_sites(sites)
+        if plan.scenario.privacy.unit == "person" and rows.persons is not None:
+            starts = (np.diff(rows.sites, prepend=-1) != 0) | (
+                np.diff(rows.persons, prepend=-1) != 0
+            )
+            rows = rows.take(np.flatnonzero(starts))  # a person's first row stands for them all
+        outputs = outputs_of(
+            self._module(public),
+            encoder.features(rows.features),
+            classes=len(encoder.layout.classes),
+            apart=plan.scenario.model.factory is not None,
+        )
+        predictions = encoder.predictions(outputs) if encoder.layout.classes else outputs[:, 0]
+        targets, spans = encoder.targets(rows.targets), (span_of(rows, site) for site in sites)
+        return np.stack([scorecard.steps(predictions[span], targets[span]) for span in spans])
+
+    def _calibration_sums(
+        self, asked: CalibrationSum, public: Arrays, streams: Mapping[int, SecretStream]
+    ) -> NDArray[np.int64]:
+        query, encoder = asked.row_sum(public), self._encoder
+        module = self._module(public) if WEIGHTS in public else None
+        basis = {n.removeprefix(BASIS): each for n, each in public.items() if n.startswith(BASIS)}
+        self._examples.use(wire.pack(basis) if basis else None)
+        blank = Seen(np.zeros((1, *encoder.input_shape), "f"), *np.zeros((2, 1, encoder.outputs)))
+        try:
+            fits = all(
+                len(each) <= _MOST_PUBLIC_ROWS and (each.ndim == 1 or name == "matrix")
+                for name, each in query.public.items()
+            )
+            fits = fits and query.steps(blank, np.ones(1), bounded=True).size == query.size
+        except (LookupError, ValueError, TypeError):
+            fits = False
+        if not fits:
+            raise ProtocolError("The request's sum does not fit the model.")
+        totals = np.zeros((len(streams), query.size), np.int64)
+        for total, (site, stream) in zip(totals, streams.items(), strict=True):
+            shard = self._examples.shard(site)
+            sizes = np.diff(shard.unit_starts)
+            shares, rows = np.repeat(1 / sizes, sizes), np.arange(len(shard.features))
+            if query.sampling_rate < 1:  # only to save time: it is booked as if it had every row
+                rows = rows[stream.derive("sample").uniform(len(rows)) < query.sampling_rate]
+            step = _VALUES_A_BLOCK // max(shard.features.shape[1], query.width) + 1
+            for start in range(0, len(rows), step):
+                block = slice(start, start + step)
+                part = block if query.sampling_rate == 1 else rows[block]
+                seen = self._seen(shard, part, module)
+                total += query.steps(seen, shares[part], bounded=self._plan.noised)
+        return totals
+
+    def _seen(
+        self, shard: Shard, part: slice | NDArray[np.int64], module: nn.Module | None
+    ) -> Seen:
+        classes = len(self._encoder.layout.classes)
+        # With few outputs, arithmetic is many times faster when each one's values are adjacent.
+        features, labels = shard.features[part], shard.targets[None, part]
+        targets = labels == np.arange(classes)[:, None] if classes else labels
+        scores = np.zeros(targets.shape[::-1], "f", order="F")
+        if module is not None:
+            scores = outputs_of(module, features, classes=classes)
+        return Seen(features, targets.T.astype(float), np.asfortranarray(scores, float))

@@ -1,0 +1,173 @@
+"""The site, simulated or deployed: it admits, computes, clips, books, noises and masks."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from fedsim.clients import messages as wire
+from fedsim.clients.guards import PlanGuard
+from fedsim.clients.host import Host
+from fedsim.clients.ledger import Entries, Ledger, Release
+from fedsim.clients.masking import Masking
+from fedsim.clients.requests import Request, digest_of
+from fedsim.data.encoding import Encoder
+from fedsim.data.population import Rows
+from fedsim.dp.events import Gaussian, merge
+from fedsim.dp.queries import CodedTable, Query
+from fedsim.dp.queries.noisy_sum import add_noise
+from fedsim.dp.queries.query import clipped_steps
+from fedsim.dp.randomness import SecretStream
+from fedsim.errors import ProtocolError
+from fedsim.plan.model_queries import ModelQuery
+from fedsim.plan.plan import Plan
+from fedsim.plan.stages import Stage, StagedPlan
+
+if TYPE_CHECKING:
+    from fedsim.clients.learner import Learner
+
+_WORK_A_SITE = 200  # messages and masks, in rows
+
+
+@dataclass(frozen=True)
+class Sites:
+    """The plan and rows of the sites `ids`, from which a host can be built in any process.
+
+    The noise on sums follows from the secret `key`, so that an answer which was lost can be given
+    again at no cost. Training has an `encoder`, unless its requests will bring one.
+    """
+
+    plan: StagedPlan
+    ids: Sequence[int]
+    train: Rows
+    test: Rows
+    key: bytes = field(repr=False)
+    encoder: Encoder | None = None
+
+    def work(self, site: int) -> float:
+        if not isinstance(self.plan, Plan):
+            return _WORK_A_SITE
+        own = self.plan.sites[site]
+        return own.rows * own.steps.sampling_rate * own.steps.steps + _WORK_A_SITE
+
+    def only(self, ids: Sequence[int]) -> Self:
+        # The callback stays with the coordinator, and may hold what cannot be sent to a worker.
+        plan = replace(self.plan, scenario=self.plan.scenario.model_copy(update={"callback": None}))
+        train, test = self.train.of_sites(ids), self.test.of_sites(ids)
+        return replace(self, plan=plan, ids=ids, train=train, test=test)
+
+    def host(
+        self, history: Entries, guard: Callable[[StagedPlan, Ledger], PlanGuard] = PlanGuard
+    ) -> Host:
+        ledger = Ledger(history, replays=self.plan.reproducible)
+        checks = guard(self.plan, ledger)
+        return Host(Masking(_Answers(self, ledger, checks), checks), ledger)
+
+
+class _Answers:
+    """Answers requests that the guard has admitted."""
+
+    def __init__(self, sites: Sites, ledger: Ledger, guard: PlanGuard) -> None:
+        self._sites, self._plan, self._ledger, self._guard = sites, sites.plan, ledger, guard
+        self._order = np.sort(sites.ids)
+        self._tables: dict[str, CodedTable] = {}
+        self._learner: Learner | None = None
+        if isinstance(sites.plan, Plan):
+            from fedsim.clients import learner  # so that a coordinator need not import Opacus
+
+            self._learner = learner.Learner(
+                sites.plan, sites.train, sites.test, ledger, sites.encoder
+            )
+
+    def __call__(self, messages: Sequence[Message]) -> list[Message]:
+        if len({each.metadata.message_type for each in messages}) > 1:
+            raise ProtocolError("Requests of different kinds came together.")
+        if stage := self._plan.stage(messages[0].metadata.message_type):
+            return self._sums(messages, stage)
+        assert self._learner is not None
+        return self._learner.train(messages)
+
+    def _sums(self, messages: Sequence[Message], stage: Stage) -> list[Message]:
+        request, number = self._guard.request(messages[0], stage), wire.number_of(messages[0])
+        sites = [message.metadata.dst_node_id for message in messages]
+        streams = {site: self._stream(site, stage, number) for site in sites}
+        exact = np.hstack(
+            [self._exact(query, request, stage, messages[0], streams) for query in request.queries]
+        )
+        asked, replies = digest_of(messages[0].content), []
+        for message, site, steps in zip(messages, sites, exact, strict=True):
+            receipt = hashlib.sha256(asked + steps.tobytes()).hexdigest()
+            self._book(site, stage, number, request, receipt)
+            stream = streams[site] if self._plan.reproducible else streams[site].derive(receipt)
+            noise = self._plan.noise_at(stage, site) * self._guard.noise_share(site)
+            noised = noised_in_shares(steps, request, noise=noise, stream=stream)
+            replies.append(wire.weighted_reply(message, {wire.VALUES: noised}, 1.0))
+        return replies
+
+    def _exact(
+        self,
+        query: Query,
+        request: Request,
+        stage: Stage,
+        message: Message,
+        streams: dict[int, SecretStream],
+    ) -> NDArray[np.int64]:
+        """A row for each of the sites that have a stream."""
+        if isinstance(query, ModelQuery):
+            assert self._learner is not None
+            return self._learner.steps(query, request.public, message, streams)
+        steps = clipped_steps(query, self._table(stage.split), request.public)
+        return steps[np.searchsorted(self._order, list(streams))]
+
+    def _table(self, split: str) -> CodedTable:
+        if split not in self._tables:
+            rows, plan = self._sites.train if split == "train" else self._sites.test, self._plan
+            units = {"person": rows.persons, "site": rows.sites}.get(plan.scenario.privacy.unit)
+            self._tables[split] = CodedTable(
+                rows.table(plan.census.layout) if isinstance(plan, Plan) else rows.frame,
+                np.searchsorted(self._order, rows.sites),
+                len(self._order),
+                persons=units,
+                rows_per_person=plan.rows_per_unit,
+            )
+        return self._tables[split]
+
+    def _book(self, site: int, stage: Stage, number: int, request: Request, receipt: str) -> None:
+        """A stage is booked whole at its first answer. Later ones use up what that bought."""
+        plan, last = self._plan, self._ledger.last(site, stage.purpose)
+        if last and last.number == number:
+            if last.receipt != receipt and not plan.reproducible:
+                raise ProtocolError("The site has answered that sum, and never answers again.")
+            return  # the same sum with the same noise tells nothing new
+        events = () if last else plan.cost_at(stage, site)
+        if not stage.cost:
+            events = merge(Gaussian(noise_multiplier=share**-0.5) for share in request.shares)
+        spent = self._guard.spent(site, stage) + math.fsum(request.shares)
+        if plan.noised or not isinstance(plan, Plan):
+            self._ledger.add(Release(site, stage.purpose, number, events, spent, receipt))
+
+    def _stream(self, site: int, stage: Stage, number: int) -> SecretStream:
+        if self._plan.reproducible:
+            return SecretStream.from_seed(
+                self._plan.scenario.seed, site, stage.purpose, str(number)
+            )
+        return SecretStream(self._sites.key).derive(site, stage.purpose, number)
+
+
+def noised_in_shares(
+    steps: NDArray[np.int64], request: Request, *, noise: float, stream: SecretStream
+) -> NDArray[np.float64]:
+    """Exact sums, each with `noise` over the root of its share. Equal neighbours share a draw."""
+    parts, start = [], 0
+    pairs = zip(request.queries, request.shares, strict=True)
+    for share, alike in groupby(pairs, lambda pair: pair[1]):
+        stop = start + sum(query.size for query, _ in alike)
+        parts.append(add_noise(steps[start:stop], deviation=noise / share**0.5, stream=stream))
+        start = stop
+    return np.concatenate(parts)

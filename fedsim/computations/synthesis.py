@@ -1,0 +1,92 @@
+"""A scenario's [synthesis]: a generator fitted to the sites' noisy counts, and rows from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+from pydantic import ConfigDict, Field
+
+from fedsim.core import Aggregator, Computation, PrivacyTarget, PublicMetadata, Stage
+from fedsim.dp.discovery import NoisyCounts
+from fedsim.dp.queries import Counts
+from fedsim.dp.schema import Schema
+from fedsim.dp.synthetic.declared import RealRows
+from fedsim.dp.synthetic.fitting import Prepared, begin, fit_marginals, prepare
+from fedsim.dp.synthetic.generator import Card, Generator, Privacy, checked_rows
+from fedsim.dp.synthetic.settings import CTGAN, TVAE, method_of
+from fedsim.errors import InputError
+from fedsim.settings import parse
+
+_STAGE, _MOST_SUMS = "marginals", 100_000
+
+
+class Synthetic(NamedTuple):
+    generator: Generator
+    table: pd.DataFrame
+
+
+class Synthesis(Computation[Synthetic]):
+    """Its other keys are the settings of the `method`. By default `rows` is a noisy count."""
+
+    model_config = ConfigDict(extra="allow")
+
+    method: str = "aim"
+    rows: int | None = Field(default=None, ge=1)
+
+    def plan(self, metadata: PublicMetadata, privacy: PrivacyTarget) -> tuple[Stage, ...]:
+        ready = self._prepared(metadata, privacy.epsilon, privacy.delta)
+        checked_rows(self.rows or sum(metadata.rows), len(ready.columns))
+        return (Stage(_STAGE, (Counts,), privacy.cost(), _MOST_SUMS),)
+
+    def run(self, aggregator: Aggregator) -> Synthetic:
+        plan, sums, stream = aggregator.plan, aggregator.noisy_sum(_STAGE), aggregator.stream
+        terms = plan.scenario.privacy
+        assert terms.epsilon is not None
+        ready = replace(self._prepared(plan.census, terms.epsilon, plan.delta), stream=stream)
+        task = begin(NoisyCounts(sums, sums.allowance(), sites=sums.sites), ready, None)
+        model = fit_marginals(task, ready.settings)
+        privacy = Privacy.of(
+            plan.planned_events(0),
+            delta=plan.delta,
+            reproducible=plan.reproducible,
+            noise=terms.noise,
+            central_kinds=bool(plan.central),
+        )
+        card = Card(method=ready.settings, privacy=privacy, domain=task.domain, notes=task.notes)
+        generator = Generator(card, model)
+        seed = int(stream.derive("rows").words(1)[0]) % 10**12
+        return Synthetic(generator, generator.sample(self.rows or generator.rows, seed=seed))
+
+    def tables(self, value: Synthetic) -> Mapping[str, pd.DataFrame]:
+        return {"synthetic": value.table}
+
+    def notes(self, value: Synthetic) -> Sequence[str]:
+        return value.generator.notes
+
+    def save(self, value: Synthetic, folder: Path) -> None:
+        value.generator.save(folder / "generator.safetensors")
+
+    def _prepared(self, metadata: PublicMetadata, epsilon: float, delta: float) -> Prepared:
+        """The columns' facts, which a table with no rows has too."""
+        settings = parse(type(method_of(self.method)), self.model_extra or {}, source="synthesis")
+        if isinstance(settings, TVAE | CTGAN):
+            raise InputError(
+                "[synthesis] takes aim, mst, copula or independent. For the others, use "
+                "`fedsim synth`."
+            )
+        layout = metadata.layout
+        schema = Schema(columns=layout.table_declarations(kinds=True))
+        return prepare(
+            RealRows.of(pd.DataFrame(columns=list(layout.table_columns)), schema),
+            epsilon=epsilon,
+            delta=delta,
+            method=settings,
+            schema=schema,
+            public_rows=None,
+            public_dtypes=False,
+            budget=None,
+            stream=None,
+            across_sites=True,
+        )

@@ -1,0 +1,1 @@
+"""Training, as the coordinator runs it: discovery, Flower rounds, calibration and a score."""

@@ -1,0 +1,9 @@
+from .aggregator import Aggregator as Aggregator
+from .computation import Answer as Answer
+from .computation import Cells as Cells
+from .computation import Computation as Computation
+from .computation import PrivacyTarget as PrivacyTarget
+from .computation import PublicMetadata as PublicMetadata
+from .computation import Query as Query
+from .computation import Stage as Stage
+from .execution import execute as execute

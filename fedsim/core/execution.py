@@ -1,0 +1,108 @@
+"""Runs a planned computation over any transport: its folder, its ledger, its charge, its sums."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import tomli_w
+
+from fedsim.clients.journal import Journal
+from fedsim.core.aggregator import Aggregator
+from fedsim.core.answer_log import AnswerLog
+from fedsim.dp import accounting
+from fedsim.dp.budget import Budget, Charge
+from fedsim.durable import write_atomically
+from fedsim.errors import InputError
+from fedsim.federation.channel import Channel
+from fedsim.federation.folder import LEDGER, SCENARIO
+from fedsim.plan.files import plain_values
+from fedsim.plan.stages import StagedPlan
+from fedsim.plan.units import RUN_NEIGHBOURS
+
+Value = TypeVar("Value")
+
+
+class Transport(Protocol):
+    """The sites of one run, simulated or deployed."""
+
+    @property
+    def plan(self) -> StagedPlan: ...
+
+    def ledger(self, folder: Path | None) -> Journal:
+        """The run's ledger, bound to its plan and rows. It keeps what resuming needs beside it."""
+
+    def open(self, journal: Journal, key: bytes) -> AbstractContextManager[Channel]:
+        """A line to the sites, which books each release in `journal` before its reply arrives."""
+
+    def book_preparation(self, journal: Journal) -> None:
+        """Books whatever was read of the rows before any site was asked."""
+
+
+def execute(
+    run: Callable[[Aggregator], Value], transport: Transport, *, folder: Path | None
+) -> Value:
+    """Charges the plan once, however often it is resumed, and runs it.
+
+    Args:
+        run: A computation's `run`.
+        transport: The sites, and the plan that they hold the computation to.
+        folder: A claimed folder in which the run keeps its ledger and answers, and carries on from
+            them. With none, nothing is written.
+
+    Returns:
+        What `run` returns.
+    """
+    with opened(transport, folder=folder) as aggregator:
+        return run(aggregator)
+
+
+@contextmanager
+def opened(transport: Transport, *, folder: Path | None) -> Iterator[Aggregator]:
+    """As `execute`, for a caller who asks for sums one by one."""
+    plan = transport.plan
+    with ExitStack() as stack:
+        journal = stack.enter_context(closing(transport.ledger(folder)))
+        if folder:  # with every default filled in, so that running it again makes the same plan
+            write_atomically(folder / SCENARIO, tomli_w.dumps(plain_values(plan.scenario)).encode())
+        log = AnswerLog(folder)
+        channel = stack.enter_context(transport.open(journal, log.key))
+        if budget := budget_of(plan):  # last, once nothing else can refuse the run
+            journal.check_charge(budget)
+            spend(plan, budget, key=journal.run_id)
+            journal.note_charge(budget)
+        transport.book_preparation(journal)
+        yield Aggregator(plan, channel, journal, log, folder)
+
+
+def ledger_in(folder: Path | None) -> Path | None:
+    return folder and folder / LEDGER
+
+
+def budget_of(plan: StagedPlan) -> Budget | None:
+    if (path := plan.scenario.privacy.budget) is None:
+        return None
+    if not plan.noised or plan.reproducible:
+        raise InputError("privacy.budget cannot cover a run with no noise, or a reproducible one.")
+    return Budget.open(path)
+
+
+def spend(plan: StagedPlan, budget: Budget, *, key: str | None, dry_run: bool = False) -> Charge:
+    # The unit that is dearest as the run states it need not be so at the budget's own prices.
+    replacing = budget.statement().neighbours == "replace"
+    price = partial(
+        accounting.zcdp_cost
+        if budget.rule == "zcdp"
+        else partial(accounting.epsilon, delta=plan.delta),
+        neighbours="replace" if replacing else RUN_NEIGHBOURS,
+    )
+    return budget.spend(
+        max(sorted(plan.unit_events(), key=repr), key=price),
+        description=f"fedsim run {plan.scenario.name}",
+        delta=plan.delta,
+        neighbours=RUN_NEIGHBOURS,
+        unit=plan.scenario.privacy.unit,
+        key=key,
+        dry_run=dry_run,
+    )

@@ -1,0 +1,85 @@
+"""Analyses, synthesis and single statistics at deployed sites, which price each themselves."""
+
+import pandas as pd
+import pytest
+
+import fedsim
+from fedsim.deploy.site.policy import BUILT_IN, Policy
+from fedsim.plan.files import load_scenario
+
+MEAN = {"name": "age", "kind": "mean", "column": "age", "by": "ill"}
+ANY = {"computations": BUILT_IN}
+
+
+def deploy(local, out, *, resume=False, **settings):
+    data = local.cast.scenario.data.model_dump(exclude={"target", "classes"}, exclude_none=True)
+    scenario = load_scenario({"data": data, "privacy": {"epsilon": 2}, **settings})
+    options = {"out": local.folder / out, "patience": 0, "courier": local, "resume": resume}
+    return fedsim.deploy(local.cast.coordinator.path, scenario, **options)
+
+
+def everyone(local):
+    return pd.concat(map(pd.read_csv, local.cast.scenario.data.files))
+
+
+def test_a_federation_that_trains_can_analyse_and_synthesise(federate):
+    local = federate(policy=ANY, runs=2, rows=3000)
+    result = deploy(local, "a", analysis=[MEAN, {"name": "rows", "kind": "count"}])
+    truth = everyone(local).groupby("ill")["age"].mean().tolist()
+    assert result.tables["age"]["estimate"].tolist() == pytest.approx(truth, abs=1)
+    assert result.tables["rows"]["estimate"][0] == pytest.approx(12_000, abs=40)
+    assert local.spent(0) == pytest.approx(2, rel=0.15)
+    table = deploy(local, "s", synthesis={"rows": 4000}).tables["synthetic"]
+    made = table.groupby("ill", observed=True)["age"].mean().tolist()
+    assert made == pytest.approx(truth, abs=3)
+
+
+def test_a_site_runs_only_the_kinds_that_its_policy_lists(federate):
+    local = federate(policy={"computations": ["training", "analysis"]})
+    with pytest.raises(fedsim.FedsimError, match=r"'synthesis'.*computations"):
+        deploy(local, "s", synthesis={})
+    assert local.spent(0) == 0
+    assert Policy().computations == ("training",)  # as a site.toml without the key has it
+
+
+def test_a_site_imports_no_computation_that_it_has_not_listed(federate, coordinator):
+    local = federate(policy=ANY)
+    hostile = coordinator(local.cast, local)
+    settings = {"privacy": {"epsilon": 1}, "computation": {"kind": "no_such_module:Anything"}}
+    assert "the site's policy has computations" in hostile.refusal(settings=settings)
+
+
+def test_a_coordinator_and_a_site_that_die_mid_sum_resume_at_no_cost(federate):
+    local, counts = federate(policy=ANY), [{"name": n, "kind": "count"} for n in "abc"]
+
+    def die(site, reply):
+        if site == 3 and len(local.released(3)) == 2:
+            raise KeyboardInterrupt
+        return reply
+
+    local.after = die
+    with pytest.raises(KeyboardInterrupt):
+        deploy(local, "run", analysis=counts)
+    spent, local.after = local.spent(0), lambda site, reply: reply
+    local.restart(0)
+    result = deploy(local, "run", analysis=counts, resume=True)
+    assert [table["estimate"][0] for table in result.tables.values()] == pytest.approx(
+        [1200] * 3, abs=50
+    )
+    assert local.spent(0) == spent > 0
+    assert all([*local.released(site).values()] == [1, 1, 1] for site in range(4))
+
+
+def test_each_statistic_over_a_connection_is_priced_by_the_sites(federate):
+    local = federate(policy=ANY, rows=3000)
+    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+        mean = fedsim.dp.mean(sites, "age", bounds=(20, 90), epsilon=1, delta=1e-7)
+        assert mean.value == pytest.approx(everyone(local)["age"].mean(), abs=3 * mean.error)
+        assert 0 < (spent := local.spent(0)) <= 1.1
+        median = fedsim.dp.median(sites, "pulse", epsilon=1, delta=1e-7)
+        assert median.value == pytest.approx(70, abs=2)
+        assert local.spent(0) > spent
+        mine = fedsim.dp.Budget(10, 1e-5)
+        with pytest.raises(fedsim.FedsimError, match="past the site's cap"):
+            fedsim.dp.count(sites, epsilon=5, delta=1e-7, budget=mine)
+        assert mine.spent.epsilon == 0
