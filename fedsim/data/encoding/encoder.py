@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.encoding.columns import ColumnEncoding, Effect, Scale
+from fedsim.data.encoding.columns import ColumnEncoding, Effect, NumberEncoding, Scale
 from fedsim.data.format_1 import without_marks
 from fedsim.data.options import ReadingOptions
 from fedsim.data.population import ArrayForm, Features, Layout
@@ -78,7 +78,9 @@ class Encoder(Settings):
         """
         from fedsim.data.new_rows import read_features  # pandas is slow to import
 
-        table = read_features(rows, self.layout, reading)
+        numbers = (each for each in self.columns if isinstance(each, NumberEncoding))
+        unsure = [each.column for each in numbers if self.format > 1 and not each.located]
+        table = read_features(rows, self.layout, reading, unsure=unsure)
         return without_marks(table, self.layout) if self.format == 1 else table
 
     def targets(self, targets: NDArray[Any]) -> NDArray[Any]:
