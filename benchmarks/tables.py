@@ -2,7 +2,7 @@
 
     FEDSIM_DATA=folder python benchmarks/tables.py [real] [small] [million] [TABLE.csv ...]
 
-real     the four public tables as published, through the command, on Ray
+real     the four public tables as published, through the command, on Ray: means of five runs
 small    samples of 700 to 6,000 of their rows, and scikit-learn's tumours, over several seeds
 million  a million rows by 50 columns, from a CSV file
 A table of your own, whose last column is a target of classes, is scored like the small ones.
@@ -35,7 +35,7 @@ from fedsim.workflows.study import execute
 
 # Each table's options, and the AUC of pooled, non-private logistic regression.
 REAL = {
-    "adult": (["--target", "column_15", "--sites", "5"], 0.907),
+    "adult": (["--no-header", "--target", "column_15", "--sites", "5"], 0.907),
     "bank-marketing": (["--target", "y", "--ignore", "duration"], 0.765),
     "credit-default": (["--target", "default_payment_next_month", "--ignore", "ID"], 0.723),
     "stroke-trial": (
@@ -50,8 +50,14 @@ SAMPLE_SIZES = (700, 2000, 6000)
 SEEDS = 5
 
 
-def run_command(name: str, arguments: list[str], pooled: str) -> None:
-    """Prints the AUC, the time, and the most memory that all the run's processes held at once."""
+def run_command(name: str, arguments: list[str], pooled: str, runs: int = 1) -> None:
+    auc, seconds, busy, *peak = np.mean([measured(arguments) for _ in range(runs)], axis=0)
+    costs = f"{seconds:9.1f}{busy:7.1f}{peak[0]:8.2f}{peak[1]:8.2f}"
+    print(f"{name:<18}{auc:7.3f}{pooled:>8}{costs}", flush=True)
+
+
+def measured(arguments: list[str]) -> list[float]:
+    """The AUC, the time, the CPU time, and the most memory that all its processes held at once."""
     with tempfile.TemporaryDirectory() as scratch:
         out, log = Path(scratch) / "run", Path(scratch) / "log"
         command = [sys.executable, "-m", "fedsim", "run", *arguments, "--out", str(out)]
@@ -71,14 +77,13 @@ def run_command(name: str, arguments: list[str], pooled: str) -> None:
         if process.returncode:
             sys.exit(log.read_text())
         auc = json.loads((out / "result.json").read_text())["metrics"]["auc"]
-    costs = f"{seconds:9.1f}{sum(busy.values()):7.1f}{peak[0]:8.2f}{peak[1]:8.2f}"
-    print(f"{name:<18}{auc:7.3f}{pooled:>8}{costs}", flush=True)
+    return [auc, seconds, sum(busy.values()), *peak]
 
 
 def real() -> None:
     for name, (options, pooled) in REAL.items():
         if paths := DATA_SETS[name].find():
-            run_command(name, [*map(str, paths), *options], str(pooled))
+            run_command(name, [*map(str, paths), *options], str(pooled), SEEDS)
 
 
 def pooled_auc(population: Population) -> float:

@@ -33,6 +33,8 @@ def check_drift(encoder: Encoder, table: "pd.DataFrame") -> None:
         table = table.sample(_MOST_ROWS, random_state=0)
     faults = []
     for column in encoder.columns:
+        if encoder.format > 1 and _is_hidden_by_noise(column):
+            continue
         if isinstance(column, NumberEncoding):
             fault = _of_numbers(column, table)
         else:
@@ -46,6 +48,13 @@ def check_drift(encoder: Encoder, table: "pd.DataFrame") -> None:
             f"These rows do not fit the model. {listed} Correct the rows, or go on with "
             "--allow-drift (allow_drift=True)."
         )
+
+
+def _is_hidden_by_noise(column: NumberEncoding | CategoryEncoding) -> bool:
+    """Whether no range or value was found, so that even the column's kind may be wrong."""
+    if isinstance(column, NumberEncoding):
+        return not (column.located or column.scale.bounds)
+    return not column.axis.values
 
 
 def _of_numbers(column: NumberEncoding, table: "pd.DataFrame") -> str:

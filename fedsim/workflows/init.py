@@ -53,6 +53,7 @@ def starter_scenario(given: Scenario, plan: Plan, *, folder: Path) -> str:
         "[model]",
         _setting("kind", "linear", "or mlp, with hidden = [64, 32]"),
         "",
+        "# Setting any of these turns calibrated training off, unless you add calibrated = true.",
         "[training]",
         _default("sampling_rate", training.sampling_rate),
         _default("local_steps", training.local_steps),

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from fedsim.computations.training.checkpoint import saved_encoder
 from fedsim.data.dealing import Dealing
 from fedsim.data.discovery import find_layout
 from fedsim.data.encoding import Encoder, find_encoder, undeclared_columns, unmeasured_encoder
@@ -68,6 +67,8 @@ class Preparation(Record):
         try:
             return cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:
+            from fedsim.computations.training.checkpoint import saved_encoder  # which needs torch
+
             encoder = saved_encoder(folder)
         except (OSError, ValidationError):
             raise InputError(f"{path} is damaged, or from a newer fedsim.") from None

@@ -65,10 +65,15 @@ def test_four_heart_hospitals_reach_the_simulations_score(real_data, tmp_path, s
         result = deploy(stage.cast.coordinator.path, stage.cast.scenario, out=tmp_path)
     assert {record.participants for record in result.rounds} == {4}
     assert result.privacy.epsilon <= 1 and result.privacy.masking
-    held_out = load_population(scenario.data, None, seed=scenario.seed).test
-    exact = scores(result.model.predict_proba(held_out.features), held_out.targets)
-    study = prepare(scenario)
-    simulated = [execute(study, save=False).metrics for _ in range(20)]
+    # Each run has a secret split of its own, so all are scored on all the rows.
+    unsplit = scenario.data.model_copy(update={"test_fraction": 0.0})
+    rows = load_population(unsplit, None, seed=scenario.seed).train
+
+    def scored(run):
+        return scores(run.model.predict_proba(rows.features), rows.targets)
+
+    exact = scored(result)
+    simulated = [scored(execute(prepare(scenario), save=False)) for _ in range(20)]
     for name in ("accuracy", "auc"):
         values = [metrics[name] for metrics in simulated]
         mean, spread = statistics.mean(values), statistics.stdev(values)

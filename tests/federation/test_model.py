@@ -156,3 +156,19 @@ def test_many_classes_are_predicted_without_holding_every_probability(simulate, 
 def test_more_made_up_rows_than_memory_holds_are_refused_at_once(simulate):
     with pytest.raises(InputError, match=r"would need about [\d,.]+ GB of memory"):
         simulate(data__generate__rows=50_000_000, data__generate__features=2000)
+
+
+def test_rows_like_the_training_rows_pass_however_much_the_noise_hid():
+    from fedsim.federation.drift import check_drift
+    from fedsim.workflows.preparation import prepare
+    from fedsim.workflows.run import assemble
+
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {f"c{n}": rng.choice(["left", "right"], 800, p=[0.42, 0.58]) for n in range(16)}
+    ).assign(y=rng.integers(0, 2, 800))
+    for seed in range(25):
+        settings = {"seed": seed, "data.classes": [0, 1]}
+        given = assemble(table, target="y", epsilon=0.5, overrides=settings)
+        encoder = prepare(*given, reproducible=True).encoder
+        assert check_drift(encoder, encoder.read(table)) is None

@@ -149,3 +149,8 @@ print({"torch", "ray", "flwr"} & set(sys.modules))
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     assert output.stdout.splitlines()[-1] == "set()"
+
+
+def test_torch_is_left_to_load_while_the_workers_start():
+    program = "import sys, fedsim.workflows.study; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
