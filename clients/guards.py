@@ -3,12 +3,12 @@
 import hashlib
 import math
 
-from flwr.app import Array, Message
+from flwr.app import Message
 
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import Guard, stage_of
 from fedsim.clients.messages import MASKING, TRAIN, number_of
-from fedsim.clients.requests import Request
+from fedsim.clients.requests import Request, digest_of
 from fedsim.errors import ProtocolError
 from fedsim.plan.plan import Plan
 from fedsim.plan.stages import Stage, StagedPlan
@@ -69,12 +69,8 @@ class PlanGuard(Guard):
     def binding(self, message: Message) -> bytes:
         if not self._aggregation.confirms_survivors:
             return b""
-        digest = hashlib.sha256(message.metadata.message_type.encode())
-        for name in sorted(message.content.keys() - {MASKING}):
-            for key, value in sorted(message.content[name].items()):
-                data = value.data if isinstance(value, Array) else repr(value).encode()
-                digest.update(repr((name, key, len(data))).encode() + data)
-        return digest.digest()
+        purpose = message.metadata.message_type.encode()
+        return hashlib.sha256(purpose + digest_of(message.content)).digest()
 
     def _check_masking(self, message: Message, terms: RoundTerms | None) -> None:
         aggregation = self._aggregation

@@ -16,7 +16,7 @@ class Release(NamedTuple):
     purpose: str  # the message type that it answered
     number: int
     events: tuple[Event, ...]
-    # Of a stage's sum: the share of the allowance now used, and a digest of what was summed.
+    # Of a stage's sum: the share of the allowance now used, and seals on its request and value.
     spent: float = 1.0
     receipt: str = ""
 

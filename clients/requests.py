@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Array, ConfigRecord, Message, RecordDict
 
 from fedsim.clients.masking import field_of
-from fedsim.clients.messages import CONFIG, PUBLIC, arrays_of, pack
+from fedsim.clients.messages import CONFIG, MASKING, PUBLIC, arrays_of, pack
 from fedsim.dp.queries import Arrays, Query
 from fedsim.dp.queries.query import MAX_CELLS
 from fedsim.errors import ProtocolError
@@ -64,8 +64,10 @@ class Request:
 
 
 def digest_of(content: RecordDict) -> bytes:
-    """Tells one request's content from any other."""
-    digest = hashlib.sha256(str(content.config_records[CONFIG]["json"]).encode())
-    for name, array in sorted(content.array_records.get(PUBLIC, {}).items()):
-        digest.update(repr((name, len(array.data))).encode() + array.data)
+    """Tells one request's content from any other, its encoder included and its masking apart."""
+    digest = hashlib.sha256()
+    for name in sorted(content.keys() - {MASKING}):
+        for key, value in sorted(content[name].items()):
+            data = value.data if isinstance(value, Array) else repr(value).encode()
+            digest.update(repr((name, key, len(data))).encode() + data)
     return digest.digest()

@@ -1,6 +1,6 @@
 """The site, simulated or deployed: it admits, computes, clips, books, noises and masks."""
 
-import hashlib
+import hmac
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -97,13 +97,18 @@ class _Answers:
         request, number = self._guard.request(messages[0], stage), wire.number_of(messages[0])
         sites = [message.metadata.dst_node_id for message in messages]
         streams = {site: self._stream(site, stage, number) for site in sites}
+        digest = digest_of(messages[0].content)
+        # Before any row is read, so that no refusal or crash on a second try can depend on them.
+        for site in sites:
+            self._repeats(site, stage, number, self._seal(site, digest))
         exact = np.hstack(
             [self._exact(query, request, stage, messages[0], streams) for query in request.queries]
         )
-        asked, replies = digest_of(messages[0].content), []
+        replies = []
         for message, site, steps in zip(messages, sites, exact, strict=True):
-            receipt = hashlib.sha256(asked + steps.tobytes()).hexdigest()
-            self._book(site, stage, number, request, receipt)
+            receipt = self._seal(site, digest) + self._seal(site, digest + steps.tobytes())
+            if not self._repeats(site, stage, number, receipt):
+                self._book(site, stage, number, request, receipt)
             stream = streams[site] if self._plan.reproducible else streams[site].derive(receipt)
             noise = self._plan.noise_at(stage, site) * self._guard.noise_share(site)
             noised = noised_in_shares(steps, request, noise=noise, stream=stream)
@@ -138,13 +143,22 @@ class _Answers:
             )
         return self._tables[split]
 
+    def _seal(self, site: int, data: bytes) -> str:
+        """Keyed, so that a ledger confirms no guess at a sum, and other noise is another answer."""
+        return hmac.digest(self._sites.key, b"receipt %d " % site + data, "sha256")[:16].hex()
+
+    def _repeats(self, site: int, stage: Stage, number: int, receipt: str) -> bool:
+        """Whether this is the site's last sum again, whose same noise then tells nothing new."""
+        last = self._ledger.last(site, stage.purpose)
+        if last is None or last.number != number:
+            return False
+        if not (last.receipt.startswith(receipt) or self._plan.reproducible):
+            raise ProtocolError("The site has answered that sum, and never answers again.")
+        return True
+
     def _book(self, site: int, stage: Stage, number: int, request: Request, receipt: str) -> None:
         """A stage is booked whole at its first answer. Later ones use up what that bought."""
         plan, last = self._plan, self._ledger.last(site, stage.purpose)
-        if last and last.number == number:
-            if last.receipt != receipt and not plan.reproducible:
-                raise ProtocolError("The site has answered that sum, and never answers again.")
-            return  # the same sum with the same noise tells nothing new
         events = () if last else plan.cost_at(stage, site)
         if not stage.cost:
             events = merge(Gaussian(noise_multiplier=share**-0.5) for share in request.shares)

@@ -1,6 +1,7 @@
 """One run at a site. What it releases is on disk first, and no error of its own ever leaves."""
 
 import logging
+import math
 from pathlib import Path
 
 from flwr.app import Message
@@ -87,7 +88,9 @@ class SiteRun:
             encoder = None if plan.surveyed else unmeasured_encoder(layout)
         else:
             parts = holdings.whole(layout)
-        noise_key = SecretStream(key).derive("sums", proposal.text, self._binding).bytes(32)
+        # Shares of noise must never recur, even if the ledger is lost and the run paid for again.
+        secret = SecretStream(key if plan.may_repeat_sums else None)
+        noise_key = secret.derive("sums", proposal.text, self._binding).bytes(32)
         self._host = Sites(plan, [self._site], *parts, noise_key, encoder).host(history, guard)
         logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
 
@@ -174,7 +177,7 @@ class SiteRun:
         if release.number > self._journal.last(release.purpose) or not self._journal.count(
             self._site, release.purpose
         ):
-            self._admitted = release._replace(spent=1.0)  # booked if it fails, which ends a stage
+            self._admitted = release._replace(spent=math.inf)  # booked if it fails, to end a stage
 
     def _past_the_cap(self) -> ProtocolError:
         left, price = self._budget.remaining, self._price
