@@ -98,7 +98,9 @@ class Policy(Settings):
         """What can be refused before any plan is made. Raises InputError, as do the others."""
         privacy, model, training = scenario.privacy, scenario.model, scenario.training
         kind = scenario.kind
-        self._require("computations", kind in self.computations, f"is of the kind {kind!r:.100}")
+        # A computation that is called "training" would be a module of that name, and imported.
+        listed = kind in self.computations and (scenario.computation is None) == (kind in BUILT_IN)
+        self._require("computations", listed, f"is of the kind {kind!r:.100}")
         self._require("unit", privacy.unit == self.unit, f"protects each {privacy.unit}")
         self._require("noise", privacy.noise in self.noise, f"has {privacy.noise} noise")
         stands = privacy.noise != "shared" or privacy.colluders >= self.min_colluders
