@@ -21,13 +21,15 @@ RELEASE, PRIVACY = "release", "privacy.json"
 class ComputationResult(Record):
     """Every field is safe to publish, unless `reproducible` is set or epsilon is infinite.
 
-    The guarantee holds for one `unit` at any site, and the sites' sizes are public.
+    The guarantee holds for one `unit` at any site against a blank, and the sites' sizes are
+    public. `epsilon_replacement` is the figure against any other unit in its place.
     """
 
     format: Literal[1] = 1
     name: str
     computation: str
     epsilon: Epsilon
+    epsilon_replacement: Epsilon
     delta: float
     unit: str
     neighbours: str = RUN_NEIGHBOURS
@@ -36,7 +38,6 @@ class ComputationResult(Record):
     masked: bool
     reproducible: bool
     events: Events
-    sites: int
     table_names: tuple[str, ...]
     notes: tuple[str, ...]
     folder: Path = Field(default=Path(), exclude=True)
@@ -52,6 +53,7 @@ class ComputationResult(Record):
             name=scenario.name,
             computation=scenario.kind,
             epsilon=accounting.epsilon(events, delta=plan.delta),
+            epsilon_replacement=accounting.epsilon(events, delta=plan.delta, neighbours="replace"),
             delta=plan.delta,
             unit=scenario.privacy.unit,
             noise=scenario.privacy.noise,
@@ -59,7 +61,6 @@ class ComputationResult(Record):
             masked=plan.aggregation.masked,
             reproducible=plan.reproducible,
             events=events,
-            sites=len(plan.census.names),
             table_names=tuple(tables),
             **facts,
         )

@@ -30,6 +30,7 @@ _MOST_SHARE_OVER = 1e-9  # of rounding in a stage's shares
 class Aggregator:
     """Asks the sites for sums. `metadata` has the public facts, and `stream` the randomness.
 
+    `absent` has the sites that were asked for a sum, and are not in it.
     The `channel`, `journal` and `folder` are for training, which plays Flower rounds of its own.
     """
 
@@ -46,6 +47,7 @@ class Aggregator:
         seeded = SecretStream.from_seed(plan.scenario.seed, "coordinator")
         self._secret = seeded if plan.reproducible else SecretStream(log.key)
         self.stream = self._secret.derive("computation")
+        self.absent: set[int] = set()
         self._calls: Counter[str] = Counter()
         self._spent: dict[str, float] = {}
 
@@ -79,16 +81,16 @@ class Aggregator:
         """
         planned = self._stage(stage)
         shares = shares or [1 / planned.max_calls / len(queries) for _ in queries]
-        if not queries or len(shares) != len(queries) or not min(shares) > 0:
+        if not queries or len(shares) != len(queries) or not all(share > 0 for share in shares):
             raise InputError("A sum needs queries, and a share above 0 for each.")
         for kind in {type(query) for query in queries} - set(planned.queries):
             raise InputError(f"The stage {stage!r} does not list {kind.__name__} in its queries.")
         request, number = Request(queries, shares, public or {}), self._take(planned, shares)
-        digest = digest_of(request.content())
+        digest, sites = digest_of(request.content()), sites or self.plan.sites_in(planned)
         total = self._log.read(stage, number, digest)
         if total is None:
             for _ in range(_ATTEMPTS if self.plan.may_repeat_sums and not optional else 1):
-                total = self._ask(planned, number, request, sites or self.plan.sites_in(planned))
+                total = self._ask(planned, number, request, sites)
                 if total.sites:
                     break
             assert total is not None
@@ -96,6 +98,7 @@ class Aggregator:
                 self._log.write(stage, number, digest, total)
         if not total.sites:
             raise ProtocolError(total.why)
+        self.absent |= {*sites} - {*total.sites}
         parts = np.split(total.values, list(accumulate(query.size for query in queries))[:-1])
         return [
             Answer(

@@ -12,8 +12,9 @@ import numpy as np
 
 from fedsim.computations.planning import computation_of, layout_cost, plan_for
 from fedsim.computations.result import PRIVACY, RELEASE, ComputationResult
+from fedsim.computations.rows import rows_of
 from fedsim.core.answer_log import forget_secret
-from fedsim.core.execution import Transport, execute
+from fedsim.core.execution import Transport, opened
 from fedsim.data.dealing import Dealing
 from fedsim.data.pool import Pool
 from fedsim.data.population import Population
@@ -31,6 +32,11 @@ from fedsim.workflows.outputs import RESULT, load_result
 from fedsim.workflows.preflight import check_start
 from fedsim.workflows.preparation import Preparation, deal, discover_layout, within_site_cap
 from fedsim.workflows.simulation import Simulation
+
+_DROPOUTS = (
+    "Some sites dropped out, so some sums lack their rows. Counts and totals may be too low, and "
+    "no interval allows for that."
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ def prepare_job(
         stream = seeded if reproducible else SecretStream()
         census = census.with_layout(discover_layout(dealing, privacy.unit, allowance, stream))
     plan, layout = plan_for(scenario, census, reproducible=reproducible), census.layout
-    rows = dealing.table(layout)
+    rows = rows_of(dealing, layout)
     population = Population(dealing.site_names, rows, rows.take(np.arange(0)), layout)
     preparation = Preparation.of(dealing.shuffle, layout=layout)
     return Job(plan, within_site_cap(population, privacy), preparation)
@@ -81,16 +87,18 @@ def release(transport: Transport, folder: Path | None) -> ComputationResult:
     if folder and (folder / RESULT).exists():
         with closing(transport.ledger(folder)):  # which refuses another run's settings or rows
             finished: ComputationResult = load_result(folder)
+            forget_secret(folder)
             return finished
     try:
-        value = execute(computation.run, transport, folder=folder)
+        with opened(transport, folder=folder) as aggregator:
+            value = computation.run(aggregator)
     except ProtocolError as error:
         raise TrainingError(
             f"A sum got no answer. {error} What was released stays charged. To carry on, pass "
             "--resume."
         ) from None
     tables = computation.tables(value)
-    notes = computation.notes(value)
+    notes = [*computation.notes(value), *([_DROPOUTS] if aggregator.absent else [])]
     result = ComputationResult.of(plan, value, tables, folder=folder or Path(), notes=notes)
     if folder:
         (folder / RELEASE).mkdir(exist_ok=True)

@@ -1,5 +1,6 @@
 """`fedsim.connect`: a deployment's sites, to ask statistics of one at a time."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,8 @@ from fedsim.plan.files import load_scenario, plain_values
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import RUN_NEIGHBOURS
 from fedsim.workflows.deployment import PATIENCE, flower_courier, propose
+
+logger = logging.getLogger(__name__)
 
 
 class Connection:
@@ -65,12 +68,15 @@ class Connection:
         if self._sums is None:
             raise InputError("Deployed sites answer only the statistics of fedsim.dp.")
         sums, growth = self._sums
-        return sums(
+        answers = sums(
             [
                 each.model_copy(update={"noise_multiplier": each.noise_multiplier * growth})
                 for each in measurements
             ]
         )
+        if absent := [self.site_names[site] for site in sorted(sums.aggregator.absent)]:
+            logger.warning("This statistic lacks the rows of %s.", ", ".join(absent))
+        return answers
 
     def close(self) -> None:
         self._sums = None

@@ -28,7 +28,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.federation.channel import Channel
 from fedsim.plan.aggregation import Aggregation, NoiseMode
 from fedsim.plan.census import Census
-from fedsim.plan.scenario import Scenario
+from fedsim.plan.scenario import Privacy, Scenario
 from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.settings import parse
 
@@ -104,18 +104,20 @@ def federated_sum(
         raise InputError(f"noise is local, shared or central, not {noise!r}.")
     aggregation.check(count)
     privacy: dict[str, Any] = {"noise": noise, "colluders": colluders}
-    rows = Rows(sites.table, np.zeros(len(sites.owners)), sites.owners)
+    rows, spread = Rows(sites.table, np.zeros(len(sites.owners)), sites.owners), {}
     if person_column is not None:
         persons = _persons(sites, person_column, max_rows_per_person, max_sites_per_person)
         rows = replace(rows, persons=persons)
         privacy |= {"unit": "person", "max_rows_per_person": max_rows_per_person}
-        privacy |= {"max_sites_per_person": max_sites_per_person}
-    settings = {"privacy": privacy, "engine": {"name": engine}, "seed": reproducible_seed or 0}
+        spread = {"max_sites_per_person": max_sites_per_person}
+    scenario = parse(Scenario, {"engine": {"name": engine}, "synthesis": {}}, source="The sites")
+    # The seed and a person's sites may pass a scenario's limits.
+    terms = parse(Privacy, privacy, source="The sites").model_copy(update=spread)
     layout = Layout(
         columns=dict.fromkeys(map(str, sites.table), "number"), target="", task="regression"
     )
     plan = StagedPlan(
-        scenario=parse(Scenario, {**settings, "synthesis": {}}, source="The sites"),
+        scenario=scenario.model_copy(update={"privacy": terms, "seed": reproducible_seed or 0}),
         census=Census(names=sites.names, rows=(), held_out_rows=(), layout=layout),
         aggregation=aggregation,
         stages=(_STAGE,),

@@ -82,6 +82,35 @@ def test_a_persons_rows_are_capped(scenario):
     assert result.tables["n"]["estimate"][0] == pytest.approx(4000, abs=40)
 
 
+def test_only_a_row_with_no_value_at_all_is_left_out(scenario, patients):
+    patients.loc[:999, "age"] = patients.loc[500:1499, "ward"] = None
+    patients.to_csv("patients.csv", index=False)
+    analyses = [{"name": "n", "kind": "count"}, MEAN]
+    for count in (1, 2):
+        result = fedsim.run(scenario(analysis=analyses[:count]))
+        assert result.tables["n"]["estimate"][0] == pytest.approx(5500, abs=30)
+
+
+def test_a_row_that_names_no_person_adds_nothing(scenario, patients):
+    patients.loc[:999, ["who", "ward"]] = None
+    patients.to_csv("patients.csv", index=False)
+    people = {"data.person_column": "who", "data.ignore": [], "data.target": "ward"}
+    people |= {"privacy.max_rows_per_person": 3, "privacy.epsilon": 1000}
+    result = fedsim.run(scenario(analysis=[{"name": "n", "kind": "count"}]), overrides=people)
+    assert result.tables["n"]["estimate"][0] == pytest.approx(5000, abs=1)
+
+
+def test_the_release_says_when_sites_are_missing_but_never_counts_them(scenario):
+    counts = [{"name": f"n{number}", "kind": "count"} for number in range(5)]
+    for dropout in (0, 0.2):
+        faults = {"partition.sites": 13, "faults.dropout": dropout}
+        result = fedsim.run(scenario(analysis=counts), overrides=faults)
+        shared = json.loads((result.folder / "release" / "privacy.json").read_text())
+        assert any("dropped out" in note for note in shared["notes"]) == bool(dropout)
+        assert 13 not in shared.values()
+    assert 2 * shared["epsilon"] < shared["epsilon_replacement"] < 2.5 * shared["epsilon"]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -22,7 +23,7 @@ import fedsim
 from fedsim.core import Aggregator, Cells, Computation, Query, Stage
 from fedsim.core.answer_log import AnswerLog
 from fedsim.dp import Budget, accounting
-from fedsim.dp.queries import CodedTable
+from fedsim.dp.queries import Bins, CodedTable, Counts
 from fedsim.dp.queries.query import STEPS_PER_UNIT, clipped_steps
 
 
@@ -205,3 +206,32 @@ def test_nothing_past_the_plan_is_answered(tmp_path, monkeypatch):
     monkeypatch.setattr(Aggregator, "_take", lambda *_: next(numbers))
     with pytest.raises(fedsim.TrainingError, match="costs more than the plan leaves"):
         ask(Asking(shares=(0.6, 0.6), cells=1))
+
+
+class Tally(Computation):
+    def plan(self, metadata, privacy):
+        return (Stage("tally", (Counts,), privacy.cost()),)
+
+    def run(self, aggregator):
+        return aggregator.sum("tally", [Counts(axes=(Bins(column="a", edges=(50,)),))])[0].values
+
+
+@pytest.mark.parametrize("people", [{}, {"person_column": "who"}])
+def test_blanking_a_row_of_the_file_moves_a_sum_by_its_bound(people, tmp_path):
+    def exact(name, first_row):
+        (tmp_path / name).write_text(f"at,who,a,b\n{first_row}\nX,2,70,1\nY,3,70,1\nY,4,30,1\n")
+        data = {"site_column": "at", "features": ["a", "b"], **people}
+        terms = {"computation": Tally(), "engine": "local", "out": tmp_path / f"{name}.run"}
+        return fedsim.run({"data": data}, data=tmp_path / name, epsilon=np.inf, **terms).value
+
+    assert (exact("whole.csv", "X,1,30,1") - exact("blank.csv", "X,1,,")).tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("noise", ["local", "central"])
+def test_a_run_that_has_lost_its_answers_gets_no_fresh_noise(clustering, noise, tmp_path):
+    clustering["computation"], clustering["privacy"]["noise"] = {"kind": Tally}, noise
+    folder = fedsim.run(clustering, out=tmp_path / "run").folder
+    shutil.rmtree(folder / "answers")
+    (folder / "result.json").unlink()
+    with pytest.raises(fedsim.TrainingError, match="never answers again"):
+        fedsim.run(clustering, out=folder, resume=True)

@@ -1,5 +1,7 @@
 """Analyses, synthesis and single statistics at deployed sites, which price each themselves."""
 
+import sys
+
 import pandas as pd
 import pytest
 
@@ -47,6 +49,34 @@ def test_a_site_imports_no_computation_that_it_has_not_listed(federate, coordina
     hostile = coordinator(local.cast, local)
     settings = {"privacy": {"epsilon": 1}, "computation": {"kind": "no_such_module:Anything"}}
     assert "the site's policy has computations" in hostile.refusal(settings=settings)
+
+
+def test_a_built_in_kind_is_never_taken_for_a_module(federate, coordinator, tmp_path, monkeypatch):
+    (tmp_path / "training.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    local = federate()
+    settings = {"privacy": {"epsilon": 1}, "computation": {"kind": "training"}}
+    refusal = coordinator(local.cast, local).refusal(settings=settings)
+    assert "training" not in sys.modules and "the site's policy has computations" in refusal
+
+
+def test_a_blank_row_at_a_site_adds_nothing(federate):
+    local = federate(policy=ANY)
+    table = local.cast.sites[0].table
+    rows = pd.read_csv(table)
+    rows.iloc[:, 1:] = rows.iloc[:, 1:].mask(rows.index.to_series() >= 100)
+    rows.to_csv(table, index=False)
+    local.restart(0)
+    result = deploy(local, "run", analysis=[{"name": "rows", "kind": "count"}])
+    assert result.tables["rows"]["estimate"][0] == pytest.approx(1000, abs=30)
+
+
+def test_a_statistic_that_lacks_a_site_says_so(federate, caplog):
+    local = federate(policy=ANY)
+    local.after = lambda site, reply: None if site == 3 and local.released(3) else reply
+    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+        assert fedsim.dp.count(sites, epsilon=1, delta=1e-7).value == pytest.approx(900, abs=60)
+    assert "lacks the rows of west" in caplog.text
 
 
 def test_a_coordinator_and_a_site_that_die_mid_sum_resume_at_no_cost(federate):

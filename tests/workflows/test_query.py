@@ -1,5 +1,7 @@
 import json
 import math
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +74,20 @@ def test_the_noise_in_the_sum_is_what_the_release_reports(terms, factor):
     assert release.scale == pytest.approx(MULTIPLIER * factor, rel=1e-4)
     assert release.value.std() == pytest.approx(release.scale, rel=0.035)
     assert release.unit == ("person" if "person_column" in terms else "record")
+
+
+def test_a_ledger_holds_nothing_to_check_a_guess_of_an_exact_sum_by(tmp_path):
+    with open_sites(VISITS, site_column="hospital", ledger=tmp_path / "ledger") as sites:
+        dp.count(sites, **TERMS)
+    with closing(sqlite3.connect(tmp_path / "ledger")) as ledger:
+        # Every site has 500 rows.
+        assert len({*ledger.execute("SELECT receipt FROM releases")}) == 6
+
+
+def test_sites_take_terms_past_a_scenarios_limits():
+    terms = {"person_column": "Patient", "max_sites_per_person": 400, "reproducible_seed": -1}
+    with open_sites(VISITS, site_column="hospital", **terms) as sites:
+        assert dp.count(sites, **TERMS).scale == pytest.approx(MULTIPLIER * 20 * 6**0.5, rel=1e-3)
 
 
 def test_a_refused_or_mistaken_query_asks_the_sites_nothing():

@@ -8,6 +8,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from fedsim.computations.rows import rows_of
 from fedsim.data.arrays import array_pool
 from fedsim.data.dealing import Dealing, split_pool
 from fedsim.data.format_1 import as_in_format_1
@@ -92,7 +93,7 @@ class Holdings:
 
     def whole(self, layout: Layout) -> tuple[Rows, Rows]:
         """As a computation has them: every row in one table, and none held out."""
-        rows = self.dealing.table(self.dealing.pool.layout)
+        rows = rows_of(self.dealing, self.dealing.pool.layout)
         table, sites = rows.frame[list(layout.table_columns)], np.full(len(rows), self.site)
         rows = replace(rows, features=table, sites=sites)
         return rows, rows.take(np.arange(0))
