@@ -29,7 +29,7 @@ class Host:
         return replies, self._ledger.drain()
 
 
-class Sites(Protocol):
+class Hostable(Protocol):
     """Sites' data and terms as a value, from which a host can be built in any process, again."""
 
     @property

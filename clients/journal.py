@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsim import durable
-from fedsim.clients.ledger import EVERY_SITE, Entries, Release, State
+from fedsim.clients.ledger import EVERY_SITE, Booking, Entries, State
 from fedsim.dp.events import Event, Neighbours, event_from_dict, merge, sized_for
 from fedsim.errors import InputError, ProtocolError
 
@@ -182,7 +182,7 @@ class Journal:
             "SELECT site, purpose, max(number), spent, receipt FROM releases GROUP BY 1, 2"
         )
         releases = [
-            Release(site, purpose, number, (), spent, receipt)
+            Booking(site, purpose, number, (), spent, receipt)
             for site, purpose, number, spent, receipt in last
             if site in wanted
         ]

@@ -13,7 +13,7 @@ from fedsim.clients.examples import Examples, span_of
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import field_of
 from fedsim.clients.scorecard import Scorecard
-from fedsim.clients.training import Training
+from fedsim.clients.training import LocalTraining
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.queries import Arrays
@@ -61,7 +61,9 @@ class Learner:
         if encoder.layout != self._plan.census.layout:
             raise ProtocolError("The request's encoder is for other columns than the plan's.")
         self._encoder, self._examples = encoder, Examples(self._plan, self._rows, encoder)
-        self._training = Training(self._plan, self._examples, encoder, self._ledger, self._stream)
+        self._training = LocalTraining(
+            self._plan, self._examples, encoder, self._ledger, self._stream
+        )
 
     def _receive_encoder(self, message: Message) -> None:
         if self._is_sent_encoder:

@@ -11,7 +11,7 @@ from fedsim.errors import ProtocolError
 EVERY_SITE = -1
 
 
-class Release(NamedTuple):
+class Booking(NamedTuple):
     site: int
     purpose: str  # the message type that it answered
     number: int
@@ -34,7 +34,7 @@ class State(NamedTuple):
 class Entries:
     """What must be on disk before the replies that it belongs to may leave."""
 
-    releases: list[Release] = field(default_factory=list)
+    releases: list[Booking] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
 
 
@@ -52,7 +52,7 @@ class Ledger:
         for state in history.states:
             self._states.setdefault(state.site, {})[state.number] = state.data
 
-    def last(self, site: int, purpose: str) -> Release | None:
+    def last(self, site: int, purpose: str) -> Booking | None:
         return self._last.get((site, purpose))
 
     def check_new(self, site: int, purpose: str, number: int) -> None:
@@ -64,9 +64,9 @@ class Ledger:
             )
 
     def book(self, site: int, purpose: str, number: int, events: Iterable[Event]) -> None:
-        self.add(Release(site, purpose, number, tuple(events)))
+        self.add(Booking(site, purpose, number, tuple(events)))
 
-    def add(self, release: Release) -> None:
+    def add(self, release: Booking) -> None:
         self.check_new(release.site, release.purpose, release.number)
         self._last[release.site, release.purpose] = release
         self._unwritten.releases.append(release)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fedsim.clients import messages as wire
 from fedsim.clients.guards import PlanGuard
 from fedsim.clients.host import Host
-from fedsim.clients.ledger import Entries, Ledger, Release
+from fedsim.clients.ledger import Booking, Entries, Ledger
 from fedsim.clients.masking import Masking
 from fedsim.clients.requests import Request, digest_of
 from fedsim.data.encoding import Encoder
@@ -164,7 +164,7 @@ class _Answers:
             events = merge(Gaussian(noise_multiplier=share**-0.5) for share in request.shares)
         spent = self._guard.spent(site, stage) + math.fsum(request.shares)
         if plan.noised or not isinstance(plan, Plan):
-            self._ledger.add(Release(site, stage.purpose, number, events, spent, receipt))
+            self._ledger.add(Booking(site, stage.purpose, number, events, spent, receipt))
 
     def _stream(self, site: int, stage: Stage, number: int) -> SecretStream:
         if self._plan.reproducible:

@@ -24,7 +24,7 @@ from fedsim.plan.sums import SiteContribution, gradient_unit
 from fedsim.settings import load_object
 
 
-class Training:
+class LocalTraining:
     """Trains together all the sites that were sent the same model."""
 
     def __init__(

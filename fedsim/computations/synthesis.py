@@ -14,7 +14,7 @@ from fedsim.dp.queries import Counts
 from fedsim.dp.schema import Schema
 from fedsim.dp.synthetic.declared import RealRows
 from fedsim.dp.synthetic.fitting import Prepared, begin, fit_marginals, prepare
-from fedsim.dp.synthetic.generator import Card, Generator, Privacy, checked_rows
+from fedsim.dp.synthetic.generator import Generator, GeneratorCard, GeneratorPrivacy, checked_rows
 from fedsim.dp.synthetic.settings import CTGAN, TVAE, method_of
 from fedsim.errors import InputError
 from fedsim.settings import parse
@@ -47,14 +47,16 @@ class Synthesis(Computation[Synthetic]):
         ready = replace(self._prepared(plan.census, terms.epsilon, plan.delta), stream=stream)
         task = begin(NoisyCounts(sums, sums.allowance(), sites=sums.sites), ready, None)
         model = fit_marginals(task, ready.settings)
-        privacy = Privacy.of(
+        privacy = GeneratorPrivacy.of(
             plan.planned_events(0),
             delta=plan.delta,
             reproducible=plan.reproducible,
             noise=terms.noise,
             central_kinds=bool(plan.central),
         )
-        card = Card(method=ready.settings, privacy=privacy, domain=task.domain, notes=task.notes)
+        card = GeneratorCard(
+            method=ready.settings, privacy=privacy, domain=task.domain, notes=task.notes
+        )
         generator = Generator(card, model)
         seed = int(stream.derive("rows").words(1)[0]) % 10**12
         return Synthetic(generator, generator.sample(self.rows or generator.rows, seed=seed))

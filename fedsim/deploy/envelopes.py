@@ -35,7 +35,7 @@ class _Strict(BaseModel):
 Body = TypeVar("Body", bound=_Strict)
 
 
-class Question(_Strict):
+class SiteQuestion(_Strict):
     """One Flower message, without the addresses that a site would have to take on trust."""
 
     purpose: str = Field(pattern=r"^(train|query\.[A-Za-z][A-Za-z0-9_]{0,63})$")
@@ -43,7 +43,7 @@ class Question(_Strict):
     content: bytes
 
 
-class Answer(_Strict):
+class SiteAnswer(_Strict):
     """Has `content`, or else a `failure` code and its reason."""
 
     content: bytes = b""
@@ -51,7 +51,7 @@ class Answer(_Strict):
     reason: Reason = ""
 
 
-class Request(_Strict):
+class SiteRequest(_Strict):
     """With no proposal it asks for the site's counts; with no questions, for its consent.
 
     The proposal comes every time, so that a site that was restarted needs nothing else.
@@ -59,24 +59,24 @@ class Request(_Strict):
 
     format: Literal[1] = 1
     proposal: str = Field(default="", max_length=MAX_PROPOSAL)
-    questions: tuple[Question, ...] = Field(default=(), max_length=ROUNDS_AT_ONCE)
+    questions: tuple[SiteQuestion, ...] = Field(default=(), max_length=ROUNDS_AT_ONCE)
 
 
 class Reply(_Strict):
     format: Literal[1] = 1
     refusal: Reason = ""
     counts: tuple[Count, Count] | None = None  # of training and held-out units
-    answers: tuple[Answer, ...] = Field(default=(), max_length=ROUNDS_AT_ONCE)
+    answers: tuple[SiteAnswer, ...] = Field(default=(), max_length=ROUNDS_AT_ONCE)
 
 
 def sign_request(
-    request: Request, key: Ed25519PrivateKey, *, federation: Federation, site: int
+    request: SiteRequest, key: Ed25519PrivateKey, *, federation: Federation, site: int
 ) -> bytes:
     body = pack(request)
     return key.sign(_statement(body, federation, site)) + body
 
 
-def open_request(data: bytes, *, federation: Federation, site: int) -> Request:
+def open_request(data: bytes, *, federation: Federation, site: int) -> SiteRequest:
     signature, body = data[:SIGNATURE_BYTES], data[SIGNATURE_BYTES:]
     key = verifying_key(federation.coordinator_key)
     try:
@@ -86,7 +86,7 @@ def open_request(data: bytes, *, federation: Federation, site: int) -> Request:
             "The request is not signed for this site by the coordinator of the federation that "
             "it joined. Check that both have the same federation.json."
         ) from None
-    return unpack(Request, body)
+    return unpack(SiteRequest, body)
 
 
 def pack(body: _Strict) -> bytes:
@@ -104,7 +104,7 @@ def unpack(kind: type[Body], data: bytes) -> Body:
         ) from None
 
 
-def content_of(part: Question | Answer) -> RecordDict:
+def content_of(part: SiteQuestion | SiteAnswer) -> RecordDict:
     try:
         return records_from_bytes(part.content)
     except ValueError:

@@ -41,7 +41,7 @@ Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_print
 SigningKey = Annotated[str, _key_read_by(verifying_key)]
 
 
-class Card(Settings):
+class SiteCard(Settings):
     """A site's name and public keys."""
 
     format: Literal[1] = 1
@@ -57,7 +57,7 @@ class Federation(Settings):
     address: Address
     authority: Annotated[str, AfterValidator(_certificate)]
     coordinator_key: SigningKey
-    sites: tuple[Card, ...] = Field(min_length=1, max_length=MAX_SITES)
+    sites: tuple[SiteCard, ...] = Field(min_length=1, max_length=MAX_SITES)
     terms: DataTerms
 
     @model_validator(mode="after")

@@ -9,7 +9,7 @@ from flwr.app import Message
 from fedsim.clients import messages as wire
 from fedsim.clients.flattening import Form, Part
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Release
+from fedsim.clients.ledger import Booking
 from fedsim.clients.masking import stage_of
 from fedsim.clients.requests import Request
 from fedsim.deploy.federation import Federation
@@ -49,7 +49,7 @@ def following(plan: StagedPlan, purpose: str, number: int) -> tuple[str, int] | 
     return None if plan.scenario.privacy.unit == "site" else (wire.SCORE, 0)
 
 
-def release_for(plan: StagedPlan, request: Message, journal: Journal) -> Release:
+def release_for(plan: StagedPlan, request: Message, journal: Journal) -> Booking:
     """What answering adds to the `journal`. A stage is paid for whole, at the site's first sum."""
     site, purpose = request.metadata.dst_node_id, request.metadata.message_type
     if stage := plan.stage(purpose):
@@ -57,7 +57,7 @@ def release_for(plan: StagedPlan, request: Message, journal: Journal) -> Release
     else:
         assert isinstance(plan, Plan)
         events = (plan.sites[site].costs.round,)
-    return Release(site, purpose, wire.number_of(request), events)
+    return Booking(site, purpose, wire.number_of(request), events)
 
 
 def form_of(plan: StagedPlan, request: Message) -> Form:

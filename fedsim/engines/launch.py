@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from flwr.serverapp import Grid
 
-from fedsim.clients.host import Sites
+from fedsim.clients.host import Hostable
 from fedsim.clients.journal import Journal
 from fedsim.engines.local import LocalGrid
 from fedsim.plan.scenario import Engine
@@ -14,7 +14,7 @@ from fedsim.plan.scenario import Engine
 @contextmanager
 def open_engine(
     settings: Engine,
-    sites: Sites,
+    sites: Hostable,
     journal: Journal | None = None,
     *,
     one_thread: bool = False,

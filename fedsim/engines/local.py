@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from flwr.app import Message
 
-from fedsim.clients.host import Sites
+from fedsim.clients.host import Hostable
 from fedsim.clients.journal import Journal
 from fedsim.engines.grid import ExchangeGrid
 
 
 class LocalGrid(ExchangeGrid):
-    def __init__(self, sites: Sites, journal: Journal | None = None) -> None:
+    def __init__(self, sites: Hostable, journal: Journal | None = None) -> None:
         super().__init__()
         self._ids = sites.ids
         self._journal = journal or Journal()

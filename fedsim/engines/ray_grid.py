@@ -14,7 +14,7 @@ import ray
 from flwr.app import Message
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from fedsim.clients.host import Sites
+from fedsim.clients.host import Hostable
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Entries
 from fedsim.clients.messages import Failure, failure
@@ -40,7 +40,7 @@ class Worker:
         sys.path += [folder for folder in search_path if folder not in sys.path]
         os.environ["OMP_NUM_THREADS"] = str(threads)
 
-    def load(self, sites: Sites, history: Entries) -> None:
+    def load(self, sites: Hostable, history: Entries) -> None:
         self._host = sites.host(history)
         gc.freeze()  # or each full collection walks all of torch's objects, in mid-round
 
@@ -58,7 +58,7 @@ class RayGrid(ExchangeGrid):
 
     def __init__(
         self,
-        sites: Sites,
+        sites: Hostable,
         journal: Journal | None = None,
         *,
         workers: Sequence[dict[str, Any]],
@@ -136,7 +136,7 @@ class RayGrid(ExchangeGrid):
             ) from None
 
 
-def balance(sites: Sites, workers: int) -> list[list[int]]:
+def balance(sites: Hostable, workers: int) -> list[list[int]]:
     """Deals the sites out, the heaviest first, each to the worker with the least work."""
     hosted: list[list[int]] = [[] for _ in range(min(workers, len(sites.ids)))]
     loads = [(0.0, worker) for worker in range(len(hosted))]

@@ -20,7 +20,7 @@ from fedsim.data.population import Features
 from fedsim.dp.discovery import OTHER
 from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
-from fedsim.federation.result import Epsilon, Privacy, Record
+from fedsim.federation.result import Epsilon, Record, RunPrivacy
 from fedsim.models import ModelSettings, build_model, outputs_of, save_weights
 from fedsim.plan.files import plain_values
 
@@ -34,7 +34,7 @@ _VALUES_A_BATCH = 8_000_000
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 
 
-class Card(Record):
+class ModelCard(Record):
     """`model.json`: how to build the network again, and its guarantee in brief."""
 
     format: Literal[1] = 1
@@ -46,7 +46,7 @@ class Card(Record):
     unit: str
 
     @classmethod
-    def of(cls, settings: ModelSettings, privacy: Privacy) -> "Card":
+    def of(cls, settings: ModelSettings, privacy: RunPrivacy) -> "ModelCard":
         network = plain_values(settings.model_copy(update={"weights": None}))
         return cls(model=network, **privacy.guarantee().model_dump(include=set(cls.model_fields)))
 
@@ -57,7 +57,7 @@ class Model:
 
     module: nn.Module
     encoder: Encoder
-    card: Card
+    card: ModelCard
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -135,7 +135,7 @@ def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:
     path = Path(folder) / "model" if (Path(folder) / "model").is_dir() else Path(folder)
     _refuse_untrained(path.parent if path.name == "model" else path)
     try:
-        card = Card.model_validate_json((path / "model.json").read_bytes())
+        card = ModelCard.model_validate_json((path / "model.json").read_bytes())
         encoder = Encoder.model_validate_json((path / "encoder.json").read_bytes())
         stored = {"factory": factory, "weights": path / "weights.safetensors"}
         settings = ModelSettings.model_validate({**card.model, **stored})

@@ -12,8 +12,8 @@ from fedsim.dp.events import Event, event_from_dict
 from fedsim.federation.metrics import is_rare
 from fedsim.federation.statement import (
     Description,
-    Guarantee,
     RoundedScore,
+    StatedGuarantee,
     Statement,
     Terms,
     round_up,
@@ -69,7 +69,7 @@ class SiteRecord(Record):
     noise_multiplier: float
 
 
-class Stage(Record):
+class AccountingStep(Record):
     """A link in the chain from single releases to the final epsilon."""
 
     purpose: Literal["preprocessing", "training", "score"]
@@ -77,35 +77,35 @@ class Stage(Record):
     epsilon: Epsilon  # of this stage and those before it
 
 
-class Masking(Record):
+class MaskingRecord(Record):
     cohort: int
     threshold: int
     neighbours: int  # cohort - 1 on the complete graph
     safe: bool = True  # False if the scenario chose too few neighbours to hide each update
 
 
-class Privacy(Terms):
+class RunPrivacy(Terms):
     """The guarantee in full, for the analyst. The headline is the worst-off unit's."""
 
     epsilon: Epsilon
     target_epsilon: Epsilon | None = None
     method: str  # the accountant that gave the bound
     events: Events  # behind the headline
-    stages: tuple[Stage, ...]
+    stages: tuple[AccountingStep, ...]
     epsilon_replacement: Epsilon
     epsilon_if_masking_fails: Epsilon | None = None  # shared noise only
     attack_advantage: float  # the most that true- can exceed false-positive rate
     attack_true_positive_rates: dict[float, float]  # the most, by false-positive rate
     clip_norm: float | None
     colluders: int
-    masking: Masking | None
+    masking: MaskingRecord | None
     sites: tuple[SiteRecord, ...]
 
-    def guarantee(self) -> Guarantee:
+    def guarantee(self) -> StatedGuarantee:
         """The part to share. The epsilon achieved has digits that follow from counts of rows."""
         target = self.target_epsilon
         epsilon = target if target and self.epsilon <= target else round_up(self.epsilon, figures=2)
-        return Guarantee(**self.model_dump(include=set(Terms.model_fields)), epsilon=epsilon)
+        return StatedGuarantee(**self.model_dump(include=set(Terms.model_fields)), epsilon=epsilon)
 
 
 class NoisedScore(Record):
@@ -139,7 +139,7 @@ class Result(Description):
 
     planned_rounds: int
     completed_rounds: int = 0
-    privacy: Privacy
+    privacy: RunPrivacy
     noised_score: NoisedScore | None
     format: Literal[1] = 1
     metrics: dict[str, float]

@@ -31,7 +31,7 @@ class Terms(Record):
     max_sites_per_person: int
 
 
-class Guarantee(Terms):
+class StatedGuarantee(Terms):
     epsilon: Epsilon  # the target, or a rough upper bound where there is none
 
 
@@ -68,7 +68,7 @@ class Description(Record):
 class Statement(Description):
     """Everything that may be shared with the model, and nothing else."""
 
-    privacy: Guarantee
+    privacy: StatedGuarantee
     scores: dict[str, RoundedScore] | None  # None if none was released; empty if noise hid them
 
 

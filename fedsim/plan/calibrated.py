@@ -11,7 +11,7 @@ from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.census import Census
 from fedsim.plan.cohorts import survey
 from fedsim.plan.costs import Exposure
-from fedsim.plan.defaults import Facts
+from fedsim.plan.defaults import StudyFacts
 from fedsim.plan.faults import Faults
 from fedsim.plan.scenario import Scenario, Strategy, Training
 
@@ -73,7 +73,7 @@ def _strategy_name(scenario: Scenario) -> str:
     return name.lower() if isinstance(name, str) else ""
 
 
-def schedule(scenario: Scenario, facts: Facts) -> tuple[int, dict[str, object]]:
+def schedule(scenario: Scenario, facts: StudyFacts) -> tuple[int, dict[str, object]]:
     """The rounds, and [training] but for its rate. No cost among them depends on the task."""
     private, network = facts.epsilon < math.inf, facts.model == "mlp"
     wanted = NETWORK_ROUNDS if network else LINEAR_ROUNDS if private else PLAIN_ROUNDS

@@ -32,7 +32,7 @@ OVERHEAD = 200  # of handling one example, in multiplications
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class StudyFacts:
     """Everything that a default may depend on. None of it is read from a row."""
 
     rows: int  # for training, over all sites; people, when the unit is a person
@@ -62,7 +62,7 @@ class Facts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recommendation:
     rounds: int
     sampling_rate: float
     local_steps: int
@@ -75,7 +75,7 @@ class Recipe:
     preprocessing_share: float = 0.25
 
 
-def recommend(facts: Facts) -> Recipe:
+def recommend(facts: StudyFacts) -> Recommendation:
     noise = _noise(facts)
     rounds = facts.rounds or _rounds(facts)
     momentum = SERVER_MOMENTUM if facts.one_step_a_round else 0.0
@@ -103,7 +103,7 @@ def recommend(facts: Facts) -> Recipe:
         # Unclipped regression diverges at a site with unusually large features. At the same pace,
         # momentum bears twenty times the curvature.
         momentum = 0.9
-    return Recipe(
+    return Recommendation(
         rounds=rounds,
         sampling_rate=rounded(sampled),
         local_steps=each_round,
@@ -115,7 +115,7 @@ def recommend(facts: Facts) -> Recipe:
     )
 
 
-def _noise(facts: Facts) -> float:
+def _noise(facts: StudyFacts) -> float:
     """The deviation of the whole run's mean gradient, or mean update, over the clip norm."""
     if facts.epsilon == math.inf:
         return 0.0
@@ -124,24 +124,24 @@ def _noise(facts: Facts) -> float:
     return once * facts.noise_factor * math.sqrt(facts.sites / facts.cohort) / units
 
 
-def _preprocessing_share(facts: Facts, noise: float) -> float:
+def _preprocessing_share(facts: StudyFacts, noise: float) -> float:
     """Of epsilon. Gaussian costs add in squares, so a quarter adds only 4% to training's noise."""
     return rounded(min(0.35, max(0.15, 3.5 * (noise * math.sqrt(max(facts.undeclared, 2))) ** 0.5)))
 
 
-def _clarity(facts: Facts, noise: float) -> float:
+def _clarity(facts: StudyFacts, noise: float) -> float:
     """1 for about 700 rows of ten columns over five sites at epsilon 3; more with less noise."""
     return 0.02 / (noise * math.sqrt(facts.features + 1)) if noise else math.inf
 
 
-def _drift(facts: Facts, clarity: float) -> float:
+def _drift(facts: StudyFacts, clarity: float) -> float:
     """With much noise only the strongest effects can be learnt, and those are reached early."""
     linear = LINEAR_DRIFT / math.sqrt(facts.features + 1)
     usual = linear if facts.model == "linear" else NETWORK_DRIFT
     return usual * min(1.6, max(0.5, clarity**0.35))
 
 
-def _clip_norm(facts: Facts, clarity: float) -> float:
+def _clip_norm(facts: StudyFacts, clarity: float) -> float:
     """A share of the gradient of a quite wrong prediction, on features of unit variance.
 
     Clipping skews probabilities towards the commoner class, so it relaxes as the noise falls.
@@ -153,7 +153,7 @@ def _clip_norm(facts: Facts, clarity: float) -> float:
     return share * math.sqrt(2 * (inputs + 1)) * (2 if facts.outputs == 1 else 1)
 
 
-def _steady_rate(facts: Facts) -> float:
+def _steady_rate(facts: StudyFacts) -> float:
     if facts.model != "linear":
         private_rate = MLP_RATE if facts.model == "mlp" else NETWORK_RATE
         rate = private_rate if facts.is_private_per_step else UNCLIPPED_RATE
@@ -163,24 +163,24 @@ def _steady_rate(facts: Facts) -> float:
     return LINEAR_RATE / math.sqrt(facts.features + 1)
 
 
-def _rounds(facts: Facts) -> int:
+def _rounds(facts: StudyFacts) -> int:
     if not (facts.one_step_a_round or facts.unit == "site"):
         return ROUNDS
     return affordable_rounds(facts, 150 if facts.one_step_a_round else 60)
 
 
-def affordable_rounds(facts: Facts, wanted: int) -> int:
+def affordable_rounds(facts: StudyFacts, wanted: int) -> int:
     """A masked round costs a key agreement for each site and neighbour."""
     agreements = facts.cohort * min(facts.cohort, 40) if facts.masked else facts.cohort
     return round(min(wanted, max(40, 250_000 / agreements)))
 
 
-def local_steps(facts: Facts, wanted: int) -> int:
+def local_steps(facts: StudyFacts, wanted: int) -> int:
     """A site with few rows learns nothing from many steps but its own noise and quirks."""
     return max(1, min(wanted, round(facts.rows / facts.sites / 10)))
 
 
-def sampling_rate(facts: Facts, steps: int) -> float:
+def sampling_rate(facts: StudyFacts, steps: int) -> float:
     """As large as time allows: at one epsilon, a larger batch is never noisier."""
     hidden = {"linear": facts.outputs, "cnn": 1000}.get(facts.model, 100)
     examples = WORK / (OVERHEAD + facts.features * hidden)

@@ -11,7 +11,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import is_calibrated, method_of, schedule
 from fedsim.plan.census import Census
-from fedsim.plan.defaults import DEFAULT_DELTA, Facts, Recipe, recommend, rounded
+from fedsim.plan.defaults import DEFAULT_DELTA, Recommendation, StudyFacts, recommend, rounded
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
 
@@ -74,7 +74,7 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
 
 
 def _calibrated(
-    scenario: Scenario, census: Census, aggregation: Aggregation, facts: Facts
+    scenario: Scenario, census: Census, aggregation: Aggregation, facts: StudyFacts
 ) -> Scenario:
     (rounds, open_settings), recipe = schedule(scenario, facts), recommend(facts)
     training = _fill(scenario.training, **open_settings)
@@ -95,7 +95,7 @@ def _fill(section: Section, **defaults: object) -> Section:
     return section.model_copy(update=unset)
 
 
-def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Facts:
+def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> StudyFacts:
     privacy, cohort = scenario.privacy, cohort_size_of(scenario, census)
     training, rate = scenario.training, scenario.training.sampling_rate
     if training.batch_size is not None:
@@ -103,7 +103,7 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Fact
         rate = min(
             1.0, training.batch_size * len(census.trainers) / sites_a_batch / sum(census.rows)
         )
-    return Facts(
+    return StudyFacts(
         rows=sum(census.rows),
         sites=len(census.trainers),
         cohort=cohort,
@@ -132,7 +132,7 @@ def _described(layout: Layout) -> set[str]:
     return {name for name, each in layout.declared.items() if each.bounds or each.categories}
 
 
-def _training(scenario: Scenario, recipe: Recipe) -> Settings:
+def _training(scenario: Scenario, recipe: Recommendation) -> Settings:
     training = scenario.training
     own_batches = training.batch_size is not None or training.sampling_rate is not None
     if not own_batches:
@@ -163,7 +163,7 @@ def _training(scenario: Scenario, recipe: Recipe) -> Settings:
     )
 
 
-def _privacy(scenario: Scenario, recipe: Recipe) -> Settings:
+def _privacy(scenario: Scenario, recipe: Recommendation) -> Settings:
     privacy = scenario.privacy
     if privacy.noise_multiplier is None:
         privacy = _fill(privacy, epsilon=DEFAULT_EPSILON)

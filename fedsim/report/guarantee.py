@@ -3,8 +3,8 @@
 import math
 
 from fedsim.dp.accounting import AttackRisk
-from fedsim.federation.result import Privacy
-from fedsim.federation.statement import Guarantee, Statement
+from fedsim.federation.result import RunPrivacy
+from fedsim.federation.statement import StatedGuarantee, Statement
 from fedsim.report.page import Block, Notice, Table, Text
 from fedsim.report.wording import bound, counted, sentence
 
@@ -28,7 +28,7 @@ DIVERGED = Notice(
 )
 
 
-def is_noised(privacy: Guarantee | Privacy) -> bool:
+def is_noised(privacy: StatedGuarantee | RunPrivacy) -> bool:
     return math.isfinite(privacy.epsilon)
 
 
@@ -48,7 +48,7 @@ def warnings(statement: Statement) -> list[Block]:
     return found
 
 
-def budget_figure(privacy: Guarantee | Privacy) -> tuple[str, str]:
+def budget_figure(privacy: StatedGuarantee | RunPrivacy) -> tuple[str, str]:
     if not is_noised(privacy):
         return "∞", "no guarantee"
     if not privacy.private:
@@ -56,7 +56,7 @@ def budget_figure(privacy: Guarantee | Privacy) -> tuple[str, str]:
     return bound(privacy.epsilon), f"delta {bound(privacy.delta)}, per {privacy.unit}"
 
 
-def terms(privacy: Guarantee, *, if_replaced: str) -> dict[str, object]:
+def terms(privacy: StatedGuarantee, *, if_replaced: str) -> dict[str, object]:
     """Who is protected, and from whom. `if_replaced` is the guarantee under replacement."""
     unit = _UNITS[privacy.unit]
     if privacy.unit == "person":
@@ -73,14 +73,14 @@ def terms(privacy: Guarantee, *, if_replaced: str) -> dict[str, object]:
     }
 
 
-def what_shows(privacy: Guarantee) -> str:
+def what_shows(privacy: StatedGuarantee) -> str:
     """A blank takes the unit's place, so the guarantee hides its values and not that place."""
     if privacy.unit == "site":
         return "Which sites are in the study, and their counts of rows, are public."
     return f"Each site's count of {'people' if privacy.unit == 'person' else 'rows'} is public."
 
 
-def attack_limits(privacy: Guarantee, risk: AttackRisk) -> list[Block]:
+def attack_limits(privacy: StatedGuarantee, risk: AttackRisk) -> list[Block]:
     rates = sorted(risk.true_positive_rates.items())
     best_guess = bound(50 + 50 * risk.advantage)
     return [

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedsim.dp.accounting import attack_risk_at
-from fedsim.federation.statement import Description, Guarantee, Statement
+from fedsim.federation.statement import Description, StatedGuarantee, Statement
 from fedsim.report import guarantee
 from fedsim.report.markup import shorten
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Text, write_page
@@ -64,7 +64,7 @@ def describe(run: Description) -> str:
     return sentence(f"{run.architecture} that predicts “{target}”, trained by {run.strategy}")
 
 
-def _promise(privacy: Guarantee) -> list[Block]:
+def _promise(privacy: StatedGuarantee) -> list[Block]:
     if not privacy.private:
         return []
     text = (
@@ -78,7 +78,7 @@ def _promise(privacy: Guarantee) -> list[Block]:
     return [Notice("Differentially private.", f"{plainly} {text}", "good")]
 
 
-def _if_replaced(privacy: Guarantee) -> str:
+def _if_replaced(privacy: StatedGuarantee) -> str:
     """Group privacy: a replacement is two steps, to a blank and from it."""
     delta = privacy.delta * (1 + math.exp(min(privacy.epsilon, 700)))
     if delta >= 1:
@@ -86,7 +86,7 @@ def _if_replaced(privacy: Guarantee) -> str:
     return f"epsilon would be at most {bound(2 * privacy.epsilon)}, at delta {bound(delta)}"
 
 
-def _attack_limits(privacy: Guarantee) -> list[Block]:
+def _attack_limits(privacy: StatedGuarantee) -> list[Block]:
     risk = attack_risk_at(epsilon=privacy.epsilon, delta=privacy.delta)
     text = (
         "These limits follow from epsilon and delta alone, so they hold for any method. The "

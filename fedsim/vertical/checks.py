@@ -13,7 +13,7 @@ from fedsim.data.splits import Mask
 from fedsim.data.tables import check_target
 from fedsim.errors import InputError
 from fedsim.vertical.holder import DISCOVERY_SHARE, exact_encoder, targets_of, too_many_classes
-from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.parts import Party
 from fedsim.vertical.tables import named_errors
 
@@ -56,7 +56,9 @@ def _check_labels(holder: Party, layout: Layout) -> None:
         raise too_many_classes(layout.target, len(layout.classes))
 
 
-def check_enough(parties: dict[str, Party], holder: str, terms: Terms, *, telling: Mask) -> None:
+def check_enough(
+    parties: dict[str, Party], holder: str, terms: PartyTerms, *, telling: Mask
+) -> None:
     """Stops where the keys alone show that too few people take part."""
     for name, party in parties.items():
         shared = np.isin(parties[holder].keys, party.keys)

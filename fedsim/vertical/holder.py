@@ -20,7 +20,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
 from fedsim.settings import Settings
 from fedsim.vertical import mechanisms
-from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.parts import ABSENT, Party, discovering, encode, layout_among, unit_rows
 
 DISCOVERY_SHARE = 0.5  # more than a lending party's, since the target has to be found too
@@ -85,7 +85,7 @@ def fit_alone(layout: Layout, table: pd.DataFrame, targets: Floats) -> HolderPar
 
 
 def make_signal(
-    holder: Party, *, fitted: Mask, told: Mask, terms: Terms, stream: SecretStream
+    holder: Party, *, fitted: Mask, told: Mask, terms: PartyTerms, stream: SecretStream
 ) -> tuple[Layout, Floats]:
     """The layout that the people outside `told` show, and the label signal of those in it.
 
@@ -114,7 +114,7 @@ def make_signal(
     return layout, mechanisms.label_signal(targets[told], outputs, terms, stream, logistic=logistic)
 
 
-def evidence_of(levels: Indices, terms: Terms) -> Floats:
+def evidence_of(levels: Indices, terms: PartyTerms) -> Floats:
     """Two inputs for each party's level, which are zero where the party lacks the person."""
     normal = ndtri((np.arange(terms.score_levels) + 0.5) / terms.score_levels)
     bend = normal**2 - np.mean(normal**2)

@@ -17,8 +17,8 @@ from fedsim.data.population import Indices
 from fedsim.data.splits import Keys, Mask
 from fedsim.errors import InputError, ProtocolError
 from fedsim.vertical import mechanisms
-from fedsim.vertical.mechanisms import Terms
-from fedsim.vertical.parts import ABSENT, Part, Party, fit_part, places_of, unit_rows
+from fedsim.vertical.mechanisms import PartyTerms
+from fedsim.vertical.parts import ABSENT, Party, PartyModel, fit_part, places_of, unit_rows
 
 JOIN, FIT, QUOTE, SCORE = "query.join", "train.fit", "query.quote", "query.level"
 PART, ACCOUNTS = 0, 1  # the numbers of a party's two states, each of which keeps the other
@@ -39,8 +39,8 @@ class Lenders:
     """The parties other than the label holder, by site. `parts` are those of a saved model."""
 
     parties: dict[int, Party]
-    parts: dict[int, Part]
-    terms: Terms
+    parts: dict[int, PartyModel]
+    terms: PartyTerms
     seed: int | None = None
 
     @property

@@ -23,7 +23,7 @@ from fedsim.vertical.lenders import FIT, JOIN, PAST_CAP, QUOTE, SCORE, Lenders, 
 from fedsim.vertical.parts import ABSENT
 
 
-class Line:
+class PartyLine:
     """A mask or a table of levels has a row for each key, and a column for each other party."""
 
     def __init__(
@@ -93,11 +93,11 @@ def _wishes(keys: Keys, afresh: bool, skip_spent: bool) -> dict[str, Mask]:
 @contextmanager
 def open_line(
     folder: Path, names: Sequence[str], lenders: Lenders, engine: Engine
-) -> Iterator[Line]:
+) -> Iterator[PartyLine]:
     """The ledger is bound to the parties and the terms, so that a cap cannot be edited later."""
     plan = repr((tuple(names), lenders.terms.model_dump(), lenders.seed))
     with (
         closing(Journal(folder / LEDGER, plan=plan)) as journal,
         open_engine(engine, lenders, journal) as grid,
     ):
-        yield Line(grid, journal, names, lenders.ids)
+        yield PartyLine(grid, journal, names, lenders.ids)

@@ -38,7 +38,7 @@ CURVATURE_SHARE, RANKS_SHARE = 0.15, 0.05
 THRESHOLD_SHARE = 0.1  # of a fit's delta: the chance that it names a value which one row holds
 
 
-class Terms(Settings):
+class PartyTerms(Settings):
     """What one use of a person's row costs at one party, and the most that all uses may."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
@@ -189,7 +189,7 @@ def rank_bins(
     return np.clip(ranks * levels, 0, levels - 1).astype(np.int64)
 
 
-def randomise(levels: Integers, count: int, terms: Terms, stream: SecretStream) -> Integers:
+def randomise(levels: Integers, count: int, terms: PartyTerms, stream: SecretStream) -> Integers:
     """One `terms.level_event()` for each person, whatever their level is."""
     if not terms.private or not len(levels):
         return levels
@@ -200,7 +200,7 @@ def randomise(levels: Integers, count: int, terms: Terms, stream: SecretStream) 
 
 
 def label_signal(
-    targets: Floats, fitted: Floats, terms: Terms, stream: SecretStream, *, logistic: bool
+    targets: Floats, fitted: Floats, terms: PartyTerms, stream: SecretStream, *, logistic: bool
 ) -> Floats:
     """How wrong the label holder's private model is for each person, as a level from -1 to 1.
 

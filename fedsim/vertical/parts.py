@@ -21,7 +21,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
 from fedsim.settings import Settings
 from fedsim.vertical import mechanisms
-from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.mechanisms import PartyTerms
 
 ABSENT = -1
 SIGNAL_PENALTY = 10.0  # a label signal's variance over that of the weights that explain it
@@ -47,7 +47,7 @@ class Party:
         return table
 
 
-class Part(Settings):
+class PartyModel(Settings):
     """A lending party's share of the model. All of it is covered by the guarantee."""
 
     format: Literal[1] = 1
@@ -89,8 +89,8 @@ def unit_rows(encoder: Encoder, table: pd.DataFrame) -> Floats:
 
 
 def fit_part(
-    party: Party, people: Indices, signal: Floats, terms: Terms, stream: SecretStream
-) -> Part:
+    party: Party, people: Indices, signal: Floats, terms: PartyTerms, stream: SecretStream
+) -> PartyModel:
     """Spends `terms.fit_events()` on the rows of `people`, who have one `signal` each."""
     privacy_filter = terms.fit_filter()
     with discovering(privacy_filter, DISCOVERY_SHARE) as lent:
@@ -109,4 +109,6 @@ def fit_part(
     )
     bins = mechanisms.score_bins(rows, weights)
     levels = mechanisms.rank_bins(bins, privacy_filter, stream, levels=terms.score_levels)
-    return Part(encoder=encoder, weights=tuple(weights.tolist()), levels=tuple(levels.tolist()))
+    return PartyModel(
+        encoder=encoder, weights=tuple(weights.tolist()), levels=tuple(levels.tolist())
+    )

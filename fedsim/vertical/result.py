@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
 from fedsim.settings import Settings
-from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.mechanisms import PartyTerms
 
 RESULT, REPORT, PARTS = "result.json", "report.html", "parts"
 SCORE_NAMES = {"auc": "AUC", "accuracy": "Accuracy", "r2": "R²", "rmse": "RMSE", "loss": "Loss"}
@@ -44,7 +44,7 @@ class VerticalResult(Settings):
     key: str
     target: str
     label_holder: str
-    terms: Terms
+    terms: PartyTerms
     reproducible_seed: int | None
     parties: tuple[PartyRecord, ...]
     test_people: int

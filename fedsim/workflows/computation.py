@@ -40,7 +40,7 @@ _DROPOUTS = (
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedComputation:
     """A planned simulation of a computation. Nothing has been spent."""
 
     plan: StagedPlan
@@ -61,7 +61,7 @@ class Job:
 
 def prepare_job(
     scenario: Scenario, data: Any = None, *, reproducible: bool = False, earlier: Path | None = None
-) -> Job:
+) -> PreparedComputation:
     """Reads the rows and makes the plan, as `prepare` does for training."""
     kept = Preparation.kept_in(earlier) if earlier else None
     narrow = partial(narrowed, columns=computation_of(scenario).columns())
@@ -78,7 +78,7 @@ def prepare_job(
     rows = rows_of(dealing, layout)
     population = Population(dealing.site_names, rows, rows.take(np.arange(0)), layout)
     preparation = Preparation.of(dealing.shuffle, layout=layout)
-    return Job(plan, within_site_cap(population, privacy), preparation)
+    return PreparedComputation(plan, within_site_cap(population, privacy), preparation)
 
 
 def release(transport: Transport, folder: Path | None) -> ComputationResult:

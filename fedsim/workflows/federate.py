@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Entries, Release
+from fedsim.clients.ledger import Booking, Entries
 from fedsim.clients.messages import MEASURE
 from fedsim.clients.site import Sites
 from fedsim.core.aggregator import Aggregator
@@ -66,7 +66,7 @@ class FederatedSum:
     def book(self, events: tuple[Event, ...]) -> None:
         """Enters in every site's ledger what the simulation measured of all their rows at once."""
         number, sites = self._next_number(), range(len(self.site_names))
-        self._journal.append(Entries([Release(site, MEASURE, number, events) for site in sites]))
+        self._journal.append(Entries([Booking(site, MEASURE, number, events) for site in sites]))
 
     def events(self) -> dict[str, tuple[Event, ...]]:
         """What each site's ledger holds."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Entries, Release
+from fedsim.clients.ledger import Booking, Entries
 from fedsim.clients.messages import SCALES
 from fedsim.clients.site import Sites
 from fedsim.core.execution import ledger_in
@@ -48,7 +48,7 @@ class Simulation:
     def book_preparation(self, journal: Journal) -> None:
         costs = self.plan.preparation_costs() if self.plan.noised else {}
         unbooked = (site for site in costs if not journal.count(site, SCALES))
-        journal.append(Entries([Release(site, SCALES, 0, costs[site]) for site in unbooked]))
+        journal.append(Entries([Booking(site, SCALES, 0, costs[site]) for site in unbooked]))
 
 
 @contextmanager

@@ -32,7 +32,7 @@ HELD_OUT_FOR_A_REPORT = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class RealTables:
     """Where the real rows are. Several files, a `site_column` or `sites` make it federated."""
 
     files: Sequence[Path]
@@ -75,7 +75,7 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class Synthesis:
+class SynthesisResult:
     generator: Generator
     table: pd.DataFrame
     evaluation: Evaluation | None
@@ -83,7 +83,7 @@ class Synthesis:
 
 
 def synthesise(
-    source: Source,
+    source: RealTables,
     outputs: Outputs,
     *,
     epsilon: float,
@@ -97,7 +97,7 @@ def synthesise(
     seed: int | None = None,
     reproducible: bool = False,
     progress: Progress | None = None,
-) -> Synthesis:
+) -> SynthesisResult:
     """Reads, fits, samples and writes. `federation` holds keywords of `fit_across_sites`.
 
     A report needs real rows that the generator never saw. Without a file of them, a fifth of the
@@ -169,10 +169,10 @@ def synthesise(
         outputs.figures.write_text(evaluation.model_dump_json(), encoding="utf-8")
     # The reader's notes quote cells and exact counts, unlike the generator's.
     notes = [f"(not private) {note}" for note in notes]
-    return Synthesis(generator, table, evaluation, [*notes, *generator.notes])
+    return SynthesisResult(generator, table, evaluation, [*notes, *generator.notes])
 
 
-def _read(source: Source, shuffle: Shuffle) -> tuple[SiteCells, Hints, Schema]:
+def _read(source: RealTables, shuffle: Shuffle) -> tuple[SiteCells, Hints, Schema]:
     """The cells of the wanted columns, how they were read, and the schema under their own names."""
     declared = schema_of(source.schema).columns
     hints = Hints(**source.reading.given(), columns=for_reading(declared))

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Entries, Release
+from fedsim.clients.ledger import Booking, Entries
 from fedsim.clients.messages import TRAIN
 from fedsim.data.site_tables import SiteTables
 from fedsim.dp.discovery import NoisyCounts
@@ -31,9 +31,9 @@ from fedsim.dp.synthetic.fitting import (
     prepare,
     schema_of,
 )
-from fedsim.dp.synthetic.generator import Card, Generator
+from fedsim.dp.synthetic.generator import Generator, GeneratorCard
 from fedsim.dp.synthetic.method import JointModel, Progress, Task
-from fedsim.dp.synthetic.pricing import Price
+from fedsim.dp.synthetic.pricing import SynthesisPrice
 from fedsim.dp.synthetic.settings import CTGAN, DEFAULT_DELTA, TVAE, Method
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.aggregation import NoiseMode
@@ -145,7 +145,7 @@ def fit_at_sites(
             _book_training(ledger, tables.names, cost)
         model = _train_tvae(task, settings, tables, cost, terms, reproducible=reproducible)
     assert model is not None
-    card = Card(method=settings, privacy=privacy, domain=task.domain, notes=task.notes)
+    card = GeneratorCard(method=settings, privacy=privacy, domain=task.domain, notes=task.notes)
     return Generator(card, model)
 
 
@@ -163,13 +163,13 @@ def _stacked(sites: Sites) -> SiteTables:
     return SiteTables(tuple(map(str, named)), pd.concat(named.values(), ignore_index=True), owners)
 
 
-def _book_training(ledger: Path, names: tuple[str, ...], cost: Price) -> None:
+def _book_training(ledger: Path, names: tuple[str, ...], cost: SynthesisPrice) -> None:
     """The run keeps its ledgers in memory, so its whole plan goes in the sites' file first."""
     events = (cost.training.event(),) if cost.training else cost.events
     with closing(Journal(ledger, plan=repr(names), neighbours=cost.neighbours)) as journal:
         number = journal.count(0, TRAIN) + 1
         journal.append(
-            Entries([Release(site, TRAIN, number, events) for site in range(len(names))])
+            Entries([Booking(site, TRAIN, number, events) for site in range(len(names))])
         )
 
 
@@ -177,7 +177,7 @@ def _train_tvae(
     task: Task,
     settings: TVAE,
     tables: SiteTables,
-    cost: Price,
+    cost: SynthesisPrice,
     terms: dict[str, Any],
     *,
     reproducible: bool,

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Entries, Ledger, Release, State
+from fedsim.clients.ledger import Booking, Entries, Ledger, State
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.errors import InputError, ProtocolError
@@ -13,7 +13,7 @@ ROUND = Gaussian(sampling_rate=0.01, noise_multiplier=1.0, count=100)
 
 
 def released(number, site=0):
-    return Entries([Release(site, "train", number, (ROUND,))])
+    return Entries([Booking(site, "train", number, (ROUND,))])
 
 
 def test_spending_adds_up_whichever_process_ran_each_round(tmp_path):

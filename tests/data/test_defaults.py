@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedsim
-from fedsim.plan.defaults import Facts, recommend
+from fedsim.plan.defaults import StudyFacts, recommend
 
 
 def facts(**given):
@@ -26,7 +26,7 @@ def facts(**given):
         "masked": True,
         "undeclared": given.get("features", 10),
     }
-    return Facts(**usual | given)
+    return StudyFacts(**usual | given)
 
 
 def distance(recipe):

@@ -12,7 +12,7 @@ from fedsim.clients.scorecard import Scorecard
 from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.sites import RemoteSites
-from fedsim.deploy.envelopes import Request
+from fedsim.deploy.envelopes import SiteRequest
 from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.review import releases
@@ -110,7 +110,7 @@ class Coordinator:
     def refusal(self, **changes):
         """Site 0's objection to the proposal with these fields changed, if it has one."""
         text = Proposal.model_construct(**dict(self.proposal) | changes).model_dump_json()
-        return self.sites.ask({0: Request(proposal=text)}, timeout=120)[0].refusal
+        return self.sites.ask({0: SiteRequest(proposal=text)}, timeout=120)[0].refusal
 
     def send(self, requests):
         grid = SiteGrid(self.sites, self.plan, self.proposal, Journal())

@@ -23,7 +23,7 @@ from fedsim.clients.messages import (
 )
 from fedsim.clients.scorecard import Scorecard
 from fedsim.deploy import envelopes
-from fedsim.deploy.envelopes import Question, Reply, Request, sign_request
+from fedsim.deploy.envelopes import Reply, SiteQuestion, SiteRequest, sign_request
 from fedsim.deploy.proposal import Proposal, plan_of
 from fedsim.deploy.site.site import FAILED
 from fedsim.deploy.sums import Contexts
@@ -319,7 +319,7 @@ def test_only_the_coordinator_can_ask_and_only_the_site_it_signed_for(local):
     folder = local.cast.coordinator
 
     def refusal(key, site):
-        signed = sign_request(Request(), key, federation=folder.federation, site=site)
+        signed = sign_request(SiteRequest(), key, federation=folder.federation, site=site)
         return reply_to(local, signed).refusal
 
     assert refusal(folder.signing_key, 0) == ""
@@ -331,8 +331,8 @@ def test_only_the_coordinator_can_ask_and_only_the_site_it_signed_for(local):
 @given(noise=st.binary(max_size=200), purpose=st.sampled_from([TRAIN, SCALES, SCORE]))
 def test_any_bytes_get_a_refusal_and_release_nothing(local, hostile, noise, purpose):
     assert reply_to(local, noise).refusal
-    question = Question(purpose=purpose, number=1, content=noise)
-    request = Request(proposal=hostile.proposal.text, questions=(question,))
+    question = SiteQuestion(purpose=purpose, number=1, content=noise)
+    request = SiteRequest(proposal=hostile.proposal.text, questions=(question,))
     reply = hostile.sites.ask({0: request}, timeout=1)[0]
     assert reply.refusal != FAILED and (reply.refusal or reply.answers[0].failure)
     assert local.spent(0) == 0

@@ -244,7 +244,7 @@ def test_a_bad_first_input_drops_only_its_sender(federate, spoil):
             earlier.append(reply.answers[0].content)
         if site == 0 and local.exchanges == 7:
             content = spoil(records_from_bytes(reply.answers[0].content), earlier[0])
-            answers = (envelopes.Answer(content=content), *reply.answers[1:])
+            answers = (envelopes.SiteAnswer(content=content), *reply.answers[1:])
             return envelopes.pack(envelopes.Reply(answers=answers))
         return data
 

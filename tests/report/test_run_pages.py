@@ -13,7 +13,7 @@ import fedsim
 from fedsim.dp.events import Gaussian
 from fedsim.dp.sgd import get_weights
 from fedsim.errors import InputError, TrainingError
-from fedsim.federation.result import HeldOut, Stage
+from fedsim.federation.result import AccountingStep, HeldOut
 from fedsim.report.run.coefficients import WeightNoise
 from fedsim.report.run.page import write_report
 from fedsim.report.statement import write_statement
@@ -272,7 +272,7 @@ def test_too_few_neighbours_withdraw_the_assurance_about_masking(tmp_path):
 
 def test_held_out_rows_can_be_the_worst_off(hospitals, tmp_path):
     result = hospitals
-    score = Stage(purpose="score", events=(Gaussian(noise_multiplier=3),), epsilon=1.3)
+    score = AccountingStep(purpose="score", events=(Gaussian(noise_multiplier=3),), epsilon=1.3)
     privacy = result.privacy.model_copy(update={"stages": (score,)})
     path = rewrite(tmp_path / "again.html", result.model_copy(update={"privacy": privacy}), None)
     assert "Scoring held-out rows Gaussian multiplier 3 1 1 1.3" in text_of(path)

@@ -19,11 +19,11 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.errors import BudgetExceededError
 from fedsim.vertical import mechanisms
 from fedsim.vertical.holder import make_signal
-from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.parts import fit_part
 from fedsim.vertical.tables import party_files, read_parties
 
-TERMS = Terms(epsilon=3, delta=1e-5, cap=3)
+TERMS = PartyTerms(epsilon=3, delta=1e-5, cap=3)
 NOISE = TERMS.fit_events()[0].noise_multiplier
 ROWS = 600
 
@@ -159,7 +159,7 @@ def test_rows_are_short_and_on_the_grid(features):
 
 @pytest.mark.parametrize("cost", [0.5, 3.0, 5.0])
 def test_a_label_signal_tells_two_labels_apart_by_the_booked_epsilon(cost):
-    terms, count = Terms(epsilon=cost, delta=1e-5, cap=cost), 60_000
+    terms, count = PartyTerms(epsilon=cost, delta=1e-5, cap=cost), 60_000
     stream, even = SecretStream.from_seed(0), np.zeros(count)
     top = [
         np.mean(mechanisms.label_signal(even + label, even, terms, stream, logistic=True) == 1)

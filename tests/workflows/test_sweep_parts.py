@@ -14,7 +14,7 @@ from fedsim.dp.events import Gaussian
 from fedsim.workflows import baselines
 from fedsim.workflows.sweep.composition import compose
 from fedsim.workflows.sweep.grid import parse_vary
-from fedsim.workflows.sweep.journal import Outcome, Spending
+from fedsim.workflows.sweep.journal import TrialOutcome, TrialSpending
 from fedsim.workflows.sweep.report.charts import knee_of
 from fedsim.workflows.sweep.tables import SweepTables, knee
 
@@ -73,9 +73,9 @@ def test_joining_needs_a_gain_that_is_clear_of_the_seeds_noise():
 def test_composition_bounds_a_record_that_changes_site():
     rarely = (Gaussian(sampling_rate=0.01, noise_multiplier=0.8, count=100),)
     always = (Gaussian(noise_multiplier=2.5),)
-    spending = Spending(unit="record", delta=1e-5, ledgers=(rarely, always))
-    run = Outcome(key="", seconds=0, epsilon=1.7, private=True, spending=spending)
-    (composed,) = compose([run] * 6 + [Outcome(key="no DP", seconds=0)])
+    spending = TrialSpending(unit="record", delta=1e-5, ledgers=(rarely, always))
+    run = TrialOutcome(key="", seconds=0, epsilon=1.7, private=True, spending=spending)
+    (composed,) = compose([run] * 6 + [TrialOutcome(key="no DP", seconds=0)])
     paths = [accounting.epsilon(rarely * n + always * (6 - n), delta=1e-5) for n in range(7)]
     assert composed.runs == 6
     assert max(paths) <= composed.epsilon < 6 * 1.7
@@ -84,11 +84,11 @@ def test_composition_bounds_a_record_that_changes_site():
 def test_units_of_privacy_are_composed_apart():
     ledgers = ((Gaussian(noise_multiplier=2.5),),)
     runs = [
-        Outcome(
+        TrialOutcome(
             key="",
             seconds=0,
             epsilon=1.5,
-            spending=Spending(unit=unit, delta=1e-5, ledgers=ledgers),
+            spending=TrialSpending(unit=unit, delta=1e-5, ledgers=ledgers),
         )
         for unit in ("record", "site", "record")
     ]

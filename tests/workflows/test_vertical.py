@@ -19,7 +19,7 @@ from fedsim.engines.local import LocalGrid
 from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.metrics import scores
 from fedsim.vertical.lenders import FIT, SCORE, Lenders
-from fedsim.vertical.mechanisms import Terms
+from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.tables import party_files, read_parties
 from fedsim.workflows.vertical import predict_vertical, train_vertical
 
@@ -225,7 +225,7 @@ def test_a_ledger_that_has_lost_scores_does_not_reset_the_cap(run, lose):
 def test_a_party_refuses_requests_that_would_use_a_person_twice():
     data = DataSettings(target="default")
     parties = read_parties(party_files(banks(200)), data, key="id", label_holder=None)[0]
-    terms, keys = Terms(epsilon=3, delta=1e-5, cap=3), parties["cards"].keys
+    terms, keys = PartyTerms(epsilon=3, delta=1e-5, cap=3), parties["cards"].keys
     lenders = Lenders(parties={1: parties["cards"], 2: parties["savings"]}, parts={}, terms=terms)
     grid, numbers = LocalGrid(copy.deepcopy(lenders.only([1]))), iter(range(1, 99))
 

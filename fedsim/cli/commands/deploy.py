@@ -45,11 +45,11 @@ def init(
     SCENARIO fixes the columns, classes and split for every later run.
     """
     from fedsim.deploy.coordinator.folder import CoordinatorFolder
-    from fedsim.deploy.federation import Card
+    from fedsim.deploy.federation import SiteCard
     from fedsim.deploy.files import read_json
     from fedsim.deploy.terms import DataTerms
 
-    roster = [read_json(Card, path) for path in cards]
+    roster = [read_json(SiteCard, path) for path in cards]
     terms = DataTerms.of(_load(scenario, assignments))
     folder = CoordinatorFolder.create(out, terms, roster, address=address, listen=listen)
     settings = "".join(f" --set {quote(assignment)}" for assignment in assignments)

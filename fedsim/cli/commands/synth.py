@@ -11,7 +11,7 @@ from fedsim.errors import InputError
 
 if TYPE_CHECKING:
     from fedsim.dp.synthetic.settings import Method
-    from fedsim.workflows.synthesis import Synthesis
+    from fedsim.workflows.synthesis import SynthesisResult
 
 _FILE = click.Path(path_type=Path)
 _SAMPLING_OPTIONS = {"generator", "out", "rows", "seed"}
@@ -90,11 +90,11 @@ def _resample(saved: Path, out: Path, *, rows: int | None, seed: int | None) -> 
     click.echo(f"Wrote {len(table):,} rows to {out}\nPrivacy: {generator.privacy}")
 
 
-def _synthesise(given: dict[str, Any]) -> "Synthesis":
+def _synthesise(given: dict[str, Any]) -> "SynthesisResult":
     from fedsim.dp.budget.budget import open_spendable
-    from fedsim.workflows.synthesis import Outputs, Source, synthesise
+    from fedsim.workflows.synthesis import Outputs, RealTables, synthesise
 
-    source = Source(
+    source = RealTables(
         files=given["tables"],
         reading=given["reading"],
         **{key: given[key] for key in ("schema", "ignore", "site_column", "sites", "holdout")},
@@ -153,7 +153,7 @@ def _progress() -> Iterator[Callable[[str, float], None]]:
         yield show
 
 
-def _describe(result: "Synthesis", given: dict[str, Any]) -> None:
+def _describe(result: "SynthesisResult", given: dict[str, Any]) -> None:
     for note in result.notes:
         click.echo(f"Note: {note}", err=True)
     card, lines = result.generator.card, []

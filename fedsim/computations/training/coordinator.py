@@ -18,7 +18,7 @@ from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.repair import layer_changes
 from fedsim.errors import InputError, StopTraining
 from fedsim.federation.metrics import final_scores
-from fedsim.federation.model import Card, Model
+from fedsim.federation.model import Model, ModelCard
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan import wording
@@ -164,5 +164,5 @@ def _result(
         test_sites=tuple(site.name for site in plan.sites if not site.rows),
         notes=(*notes, *layer_changes(module)),
     )
-    result.attach(Model(module, progress.encoder, Card.of(scenario.model, privacy)), held_out)
+    result.attach(Model(module, progress.encoder, ModelCard.of(scenario.model, privacy)), held_out)
     return result

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import EVERY_SITE, Entries, Release
+from fedsim.clients.ledger import EVERY_SITE, Booking, Entries
 from fedsim.clients.messages import MONITOR
 from fedsim.clients.scorecard import Scorecard
 from fedsim.computations.training.evaluation import Evaluator
@@ -46,7 +46,7 @@ class Monitor:
         if record.round % every and record.round < plan.rounds:
             return record
         if not self._journal.count(EVERY_SITE, MONITOR):
-            self._journal.append(Entries([Release(EVERY_SITE, MONITOR, 0, (self._event,))]))
+            self._journal.append(Entries([Booking(EVERY_SITE, MONITOR, 0, (self._event,))]))
         unit, apart = plan.scenario.privacy.unit, plan.scenario.model.factory is not None
         predictions, targets = self._evaluator.of_units(weights, unit, apart=apart)
         targets, scale = encoder.targets(targets), encoder.target.deviation

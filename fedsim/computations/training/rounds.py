@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import EVERY_SITE, Entries, Release
+from fedsim.clients.ledger import EVERY_SITE, Booking, Entries
 from fedsim.clients.messages import BASIS, LEARNING_RATES, TRAIN, VALUES, pack, unpack
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
@@ -143,7 +143,7 @@ class RoundLoop:
         plan = self._plan
         if plan.cohorts.secret_rate is not None and plan.noised:
             # No site's own ledger may show whether it was drawn, so the server books all alike.
-            release = Release(EVERY_SITE, TRAIN, number, (plan.sites[0].costs.round,))
+            release = Booking(EVERY_SITE, TRAIN, number, (plan.sites[0].costs.round,))
             try:
                 self._journal.append(Entries([release]))
             except ProtocolError:  # it was played before a crash, and its noise is gone

@@ -14,7 +14,13 @@ from fedsim.clients.journal import Journal
 from fedsim.clients.messages import MONITOR, ROW_SUM, SCALES, SCORE, TRAIN
 from fedsim.dp import accounting
 from fedsim.dp.events import Event, Gaussian, sized_for
-from fedsim.federation.result import Masking, Privacy, RoundRecord, SiteRecord, Stage
+from fedsim.federation.result import (
+    AccountingStep,
+    MaskingRecord,
+    RoundRecord,
+    RunPrivacy,
+    SiteRecord,
+)
 from fedsim.plan import wording
 from fedsim.plan.cohorts import survey
 from fedsim.plan.faults import Faults
@@ -61,7 +67,7 @@ class Spending:
             ]
         return survey(sites, seed=plan.scenario.seed)
 
-    def privacy(self, rounds: Sequence[RoundRecord]) -> Privacy:
+    def privacy(self, rounds: Sequence[RoundRecord]) -> RunPrivacy:
         """The guarantee of a run that has ended, having played these rounds."""
         plan, settings = self._plan, self._plan.scenario.privacy
         missed = any(record.status == "aborted" or record.dropped for record in rounds)
@@ -76,7 +82,7 @@ class Spending:
         guarantee = accounting.guarantee(worst.events, delta=plan.delta)
         risks = [accounting.attack_risk(unit.events) for unit in units]
         whole_weight = sum(site.weight for site in plan.sites)
-        return Privacy(
+        return RunPrivacy(
             private=not wording.not_private_because(plan),
             not_private_because=wording.not_private_because(plan),
             epsilon=guarantee.epsilon,
@@ -180,19 +186,19 @@ class Spending:
             noise_multiplier=site.costs.round.noise_multiplier,
         )
 
-    def _stages(self, unit: Spent) -> tuple[Stage, ...]:
+    def _stages(self, unit: Spent) -> tuple[AccountingStep, ...]:
         stages = [
-            Stage(
+            AccountingStep(
                 purpose="preprocessing",
                 events=unit.scales,
                 epsilon=self._epsilon(Spent(unit.scales)),
             ),
-            Stage(
+            AccountingStep(
                 purpose="training",
                 events=(*unit.training, *unit.row_sums),
                 epsilon=self._epsilon(unit),
             ),
-            Stage(purpose="score", events=unit.score, epsilon=self._epsilon(unit)),
+            AccountingStep(purpose="score", events=unit.score, epsilon=self._epsilon(unit)),
         ]
         return tuple(stage for stage in stages if stage.events)
 
@@ -224,11 +230,11 @@ class Spending:
             for unit in units
         )
 
-    def _masking(self) -> Masking | None:
+    def _masking(self) -> MaskingRecord | None:
         aggregation, sites = self._plan.aggregation, self._plan.cohorts.size
         if not aggregation.masked:
             return None
         design = aggregation.graph_for(sites)
-        return Masking(
+        return MaskingRecord(
             cohort=sites, threshold=design.threshold, neighbours=design.degree, safe=design.private
         )

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fedsim.data.reading.delimited import COMMENT, Line, Record, Text, filled
-from fedsim.data.reading.heading import Heading
+from fedsim.data.reading.delimited import COMMENT, Record, TextRecord, TextSource, filled
+from fedsim.data.reading.heading import HeaderRow
 from fedsim.data.reading.hints import Hints
 from fedsim.dp.cells.spellings import Strings
 from fedsim.errors import InputError
@@ -24,12 +24,12 @@ _REMARK = re.compile(r"(?i)[#*†©]+\s|\*+[^\W\d]|\(\d+ rows?\b|(sources?|notes
 class Body:
     """One pass over the rows."""
 
-    def __init__(self, text: Text, heading: Heading, hints: Hints) -> None:
+    def __init__(self, text: TextSource, heading: HeaderRow, hints: Hints) -> None:
         self.kept = self.dropped = self.kept_empty = 0
         self.lines_after = 0  # the last row so far, empty ones aside
         self._text, self._heading, self._hints = text, heading, hints
         self._width, self._to_skip = len(heading.names), hints.skip_rows or 0
-        self._footer: Line | None = None
+        self._footer: TextRecord | None = None
         end = None
         if hints.skip_footer:
             blank = text.separator + ' "\t\r\n'
@@ -59,7 +59,7 @@ class Body:
             if block and line.end >= end:
                 return
 
-    def _is_row(self, line: Line) -> bool:
+    def _is_row(self, line: TextRecord) -> bool:
         cells, width, places = line.cells, self._width, filled(line.cells)
         if not places:
             is_kept = self._hints.keep_empty_rows and len(cells) == width and not self._to_skip
@@ -89,7 +89,7 @@ class Body:
         is_sentence = self._width > 2 and (len(cell.split()) > 2 or ": " in cell)
         return self._hints.skip_footer != 0 and (is_sentence or bool(_REMARK.match(cell)))
 
-    def _misfit(self, line: Line) -> InputError:
+    def _misfit(self, line: TextRecord) -> InputError:
         """For a ragged row, or a remark above further rows, which may be a sparse row itself."""
         place, count = f"{self._text.label}, line {line.number}", len(line.cells)
         if count == self._width:

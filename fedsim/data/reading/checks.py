@@ -11,7 +11,7 @@ from fedsim.data.reading.delimited import Record
 from fedsim.data.reading.heading import TITLE_REMEDY, compare
 from fedsim.data.reading.hints import Hints
 from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT, RawTable
-from fedsim.dp.cells.columns import CODES, Part
+from fedsim.dp.cells.columns import CODES, SourceCells
 from fedsim.dp.cells.spellings import matches, spellings_of
 from fedsim.dp.cells.table import LEAST_SHARE_OF_KIND
 from fedsim.dp.cells.words import Words
@@ -53,7 +53,9 @@ def _oddity(first: Record, *others: Record) -> str | None:
     return None
 
 
-def check_for_totals(parts: Sequence[Part], lines_after: int, hints: Hints, label: str) -> None:
+def check_for_totals(
+    parts: Sequence[SourceCells], lines_after: int, hints: Hints, label: str
+) -> None:
     """Stops if a row looks like a summary of the others, by its label or by its sums."""
     if hints.skip_footer == 0 or (rows := len(parts[0].cells)) < 3:
         return
@@ -68,7 +70,7 @@ def check_for_totals(parts: Sequence[Part], lines_after: int, hints: Hints, labe
         )
 
 
-def _labelled_as_totals(part: Part) -> list[int]:
+def _labelled_as_totals(part: SourceCells) -> list[int]:
     """Rows that say Total, unless that is one of their column's ordinary values."""
     if not isinstance(cells := part.cells, Words):
         return []
@@ -81,7 +83,7 @@ def _labelled_as_totals(part: Part) -> list[int]:
     return [int(rows[0])] if is_plain or among_numbers or is_last else []
 
 
-def _ends_in_its_sum(part: Part) -> bool:
+def _ends_in_its_sum(part: SourceCells) -> bool:
     if isinstance(cells := part.cells, Words):
         cells = cells.distinct.under(part.origin.usual_decimal)[cells.codes]
     with np.errstate(all="ignore"):
@@ -106,7 +108,7 @@ def check_columns(raw: RawTable) -> None:
                         part.quantities(name, kind, declared)  # stops at what is ambiguous
 
 
-def _check_kinds(raw: RawTable, name: str, parts: Sequence[Part]) -> None:
+def _check_kinds(raw: RawTable, name: str, parts: Sequence[SourceCells]) -> None:
     """Stops if a source mostly lacks the kind that is declared, or that another source has."""
     cells, settled = [part.kinds(raw.declaration(name)) for part in parts], raw.declared_kind(name)
     present = np.array([np.count_nonzero(each) for each in cells])
@@ -126,7 +128,7 @@ def _check_kinds(raw: RawTable, name: str, parts: Sequence[Part]) -> None:
             )
 
 
-def _check_units(name: str, part: Part, cells: Words) -> None:
+def _check_units(name: str, part: SourceCells, cells: Words) -> None:
     counts = cells.counts() * (cells.distinct.kinds != MISSING)
     if (cells.distinct.kinds == TEXT).sum() > _MOST_DOSES:
         found = pc.extract_regex(cells.distinct.strings, _WITH_UNIT)

@@ -18,7 +18,7 @@ MAX_CELL_CHARACTERS = 16 << 20
 Record = Sequence[str]
 
 
-class Line(NamedTuple):
+class TextRecord(NamedTuple):
     """A record, the line on which it starts, and the line after its end."""
 
     cells: Record
@@ -27,14 +27,14 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Text:
+class TextSource:
     """A source of lines that can be read more than once."""
 
     lines: Callable[[], Iterator[str]]
     separator: str
     label: str
 
-    def records(self, lines: Iterable[str], first: int = 1, *, rough: bool) -> Iterator[Line]:
+    def records(self, lines: Iterable[str], first: int = 1, *, rough: bool) -> Iterator[TextRecord]:
         """A `rough` look, for titles, keeps leading spaces and forgives quotes."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
         if (separator := self.separator) == " ":
@@ -45,7 +45,7 @@ class Text:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=trim, strict=not rough)
         try:
             for cells in reader:
-                yield Line(cells, number, number := first + reader.line_num)
+                yield TextRecord(cells, number, number := first + reader.line_num)
         except csv.Error as error:
             raise InputError(
                 f"{self.label}, line {number}: a quoted value is not closed properly ({error}). "
@@ -69,7 +69,7 @@ def separator_of(lines: Callable[[], Iterator[str]], hints: Hints, label: str) -
     head = list(islice((line for line in lines() if line.strip() and not COMMENT.match(line)), 60))
 
     def agreeing(separator: str) -> list[int]:
-        records = Text(lines, separator, label).records(head, rough=True)
+        records = TextSource(lines, separator, label).records(head, rough=True)
         widths = {line.number: len(line.cells) for line in records}
         width = usual_width(list(widths.values()))
         return [number for number, each in widths.items() if each == width > 1]

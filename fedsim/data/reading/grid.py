@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from fedsim.data.reading.body import Body
 from fedsim.data.reading.checks import check_for_totals, check_for_units
-from fedsim.data.reading.delimited import Record, Text
-from fedsim.data.reading.heading import Heading, find_heading, sample_size
+from fedsim.data.reading.delimited import Record, TextSource
+from fedsim.data.reading.heading import HeaderRow, find_heading, sample_size
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import checked_header, match_columns
 from fedsim.data.reading.typed import Sheet
-from fedsim.dp.cells.columns import Origin, Part
+from fedsim.dp.cells.columns import Origin, SourceCells
 from fedsim.dp.cells.spellings import Strings, decimal_mark, matches
 from fedsim.dp.cells.words import Cells, Words, pool
 from fedsim.errors import InputError
@@ -26,7 +26,7 @@ from fedsim.errors import InputError
 COMMON_MARKS = pa.array(("", "?", "NA", "N/A", "NULL", "null", "n/a", ".", "-"))
 
 
-def read_grid(text: Text, hints: Hints) -> Sheet:
+def read_grid(text: TextSource, hints: Hints) -> Sheet:
     """Finds the header, and collects the wanted columns."""
     label, heading = text.label, find_heading(text, hints)
     names, header = heading.names, checked_header(filter(None, heading.names), text.label)
@@ -45,7 +45,7 @@ def read_grid(text: Text, hints: Hints) -> Sheet:
     again = _SecondReading(text, heading, hints, body.kept, places)
     cells |= again.read([place for place in places if place not in cells])
     pool(cells.values())
-    parts = {p: Part(cells[p], origin, spelt=partial(again.words, p)) for p in places}
+    parts = {p: SourceCells(cells[p], origin, spelt=partial(again.words, p)) for p in places}
     for place, part in parts.items():
         # Leaving out such a column only while it is empty would let one row add it.
         if place and not names[place] and matches(part.words().distinct.strings, ".").any():
@@ -72,8 +72,8 @@ def read_grid(text: Text, hints: Hints) -> Sheet:
 class _SecondReading:
     """The spelling of columns that were first taken for plain numbers: 00.10, and not 0.1."""
 
-    text: Text
-    heading: Heading
+    text: TextSource
+    heading: HeaderRow
     hints: Hints
     rows: int
     places: Sequence[int]

@@ -8,7 +8,7 @@ from itertools import compress, dropwhile, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.reading.delimited import COMMENT, Record, Text, filled, usual_width
+from fedsim.data.reading.delimited import COMMENT, Record, TextSource, filled, usual_width
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import match_columns, name_key, numbered_names, tidy_name
 from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT
@@ -22,7 +22,7 @@ TITLE_REMEDY = "remove it, or pass --header, --names and a --skip-rows that take
 
 
 @dataclass(frozen=True)
-class Heading:
+class HeaderRow:
     names: Sequence[str]  # empty for a column that the header leaves unnamed
     first_line: int  # the first that may hold data
     record: Record = ()  # the header as it is written, less padding
@@ -33,7 +33,7 @@ def sample_size(width: int) -> int:
     return max(20, min(200, 200_000 // width))
 
 
-def find_heading(text: Text, hints: Hints) -> Heading:
+def find_heading(text: TextSource, hints: Hints) -> HeaderRow:
     """Skips comments and titles, and stops if the first row could be either header or data."""
     label, lines = text.label, text.records(text.lines(), rough=True)
     used = dropwhile(lambda line: _is_comment(line.cells), (n for n in lines if filled(n.cells)))
@@ -56,7 +56,7 @@ def find_heading(text: Text, hints: Hints) -> Heading:
         # Any line of the table's width may be a row, however empty, so none is a title.
         lines = text.records(text.lines(), rough=True)
         start = next(line.number for line in lines if len(line.cells) == width)
-        return Heading(names or numbered_names(width), start)
+        return HeaderRow(names or numbered_names(width), start)
     own, *others = ([tidy_name(row[0]), *row[1:]] for row in records[top:])
     below = [row for row in others if len(row) >= width and row != own]
     if hints.header is None and (doubt := _doubt(cells, below, hints)):
@@ -67,7 +67,7 @@ def find_heading(text: Text, hints: Hints) -> Heading:
             f"If it is a title, {TITLE_REMEDY}"
         )
     notes = (f"{label}: what stands above line {sample[top].number} was skipped.",) if top else ()
-    return Heading(names or cells, sample[top].end, record, notes)
+    return HeaderRow(names or cells, sample[top].end, record, notes)
 
 
 def _is_comment(record: Record) -> bool:

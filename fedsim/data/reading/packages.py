@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.typed import Sheet, read_frame, sheet_of
-from fedsim.dp.cells.columns import Origin, Part
+from fedsim.dp.cells.columns import Origin, SourceCells
 from fedsim.dp.cells.words import Words, cells_of, text_of
 from fedsim.errors import InputError
 
@@ -32,24 +32,24 @@ def read_statistics_file(package: str, content: bytes, hints: Hints, label: str)
             io.BytesIO(content), dates_as_pandas_datetime=True, encoding=hints.encoding, **options
         )
 
-    def part(place: int, origin: Origin) -> Part:
+    def part(place: int, origin: Origin) -> SourceCells:
         name = frame.columns[place]
         column, storage = frame[name], schema.readstat_variable_types[name]
         shown = schema.original_variable_types[name] or ""
         if empty[name].dtype.kind == "M":
-            return Part(cells_of(pd.to_datetime(column)), origin, "date")
+            return SourceCells(cells_of(pd.to_datetime(column)), origin, "date")
         is_number = storage != "string" and pd.api.types.is_numeric_dtype(empty[name])
         if is_number:
             column = column.astype(np.float32 if storage == "float" else np.float64)
         if is_number and (step := _MONTHS_IN_A_STATA_PERIOD.get(shown[:3])):
             months = (column.to_numpy() * step).astype("timedelta64[M]")
-            return Part(
+            return SourceCells(
                 (np.datetime64("1960-01") + months).astype("datetime64[us]"), origin, "date"
             )
         if labels := schema.variable_value_labels.get(name):
             named = Words.of_values(column.map(lambda code: text_of(labels.get(code, code))))
-            return Part(cells_of(column), origin, labels=named)
-        return Part(cells_of(column), origin, "number" if is_number else None)
+            return SourceCells(cells_of(column), origin, labels=named)
+        return SourceCells(cells_of(column), origin, "number" if is_number else None)
 
     try:
         # The types that pandas gives the columns depend on the values, unless there are none.

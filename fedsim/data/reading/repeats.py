@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedsim.data.reading.names import match_column
 from fedsim.data.reading.typed import Sheet
 from fedsim.dp.cells import DATE, TEXT
-from fedsim.dp.cells.columns import Part
+from fedsim.dp.cells.columns import SourceCells
 from fedsim.dp.cells.spellings import date_orders, parse_dates
 from fedsim.dp.cells.words import Words, pool, widened
 from fedsim.errors import InputError
@@ -46,7 +46,7 @@ def check_for_repeats(sheets: Sequence[Sheet], labels: Sequence[str]) -> None:
         )
 
 
-def _values(part: Part) -> NDArray[np.float64]:
+def _values(part: SourceCells) -> NDArray[np.float64]:
     """A number for each cell, the same however the cell is stored."""
     cells = part.cells if part.labels is None else part.labels
     if isinstance(cells, Words):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedsim.data.reading.delimited import Text, separator_of
+from fedsim.data.reading.delimited import TextSource, separator_of
 from fedsim.data.reading.files import ENCODING_REMEDY, encoding_of, lines_of, opened
 from fedsim.data.reading.grid import read_grid
 from fedsim.data.reading.hints import Hints
@@ -56,7 +56,7 @@ def read_sheet(source: Path | pd.DataFrame, hints: Hints, label: str) -> Sheet:
     if re.match(r'\s*(?:\[\s*[\[{\]]|\{\s*")', head) or ".json" in "".join(source.suffixes):
         return read_json("".join(lines()), hints, label)
     sheet = read_grid(
-        Text(lines, hints.separator or separator_of(lines, hints, label), label), hints
+        TextSource(lines, hints.separator or separator_of(lines, hints, label), label), hints
     )
     if encoding == "windows-1252" and not hints.encoding:
         sheet.notes.append(f"{label} was read as Windows-1252. If it is not, pass --encoding.")

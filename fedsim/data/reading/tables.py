@@ -18,7 +18,7 @@ from fedsim.data.reading.repeats import check_for_repeats
 from fedsim.data.reading.sources import read_sheet
 from fedsim.data.reading.typed import Sheet
 from fedsim.dp.cells import RawTable
-from fedsim.dp.cells.columns import Part
+from fedsim.dp.cells.columns import SourceCells
 from fedsim.dp.cells.words import EXACT_IN_A_FLOAT
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Schema
 from fedsim.errors import InputError
@@ -113,7 +113,7 @@ def _whole_if_possible(raw: RawTable, column: "pd.Series[float]") -> "pd.Series[
     return exact.astype("Int64" if exact.hasnans else "int64")
 
 
-def _align(first_label: str, first: Sheet, label: str, sheet: Sheet) -> dict[str, Part]:
+def _align(first_label: str, first: Sheet, label: str, sheet: Sheet) -> dict[str, SourceCells]:
     theirs = Header(sheet.columns)
     matches = {
         name: find_column(name, theirs, context=f"Unlike {first_label}, {label}")

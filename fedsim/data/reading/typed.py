@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.names import Header, checked_header
-from fedsim.dp.cells.columns import Origin, Part
+from fedsim.dp.cells.columns import Origin, SourceCells
 from fedsim.dp.cells.words import cells_of, kind_of_type
 from fedsim.errors import InputError
 
@@ -18,7 +18,7 @@ class Sheet:
     """A source's whole header, and the cells of the columns that were wanted."""
 
     header: Header
-    columns: dict[str, Part]
+    columns: dict[str, SourceCells]
     rows: int
     notes: list[str] = field(default_factory=list)
 
@@ -27,9 +27,9 @@ def read_frame(frame: pd.DataFrame, hints: Hints, label: str) -> Sheet:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
 
-    def part(place: int, origin: Origin) -> Part:
+    def part(place: int, origin: Origin) -> SourceCells:
         column = frame.iloc[:, place]
-        return Part(cells_of(column), origin, kind_of_type(column.dtype, inferred=True))
+        return SourceCells(cells_of(column), origin, kind_of_type(column.dtype, inferred=True))
 
     return sheet_of(frame.columns, len(frame), part, hints, label)
 
@@ -37,13 +37,13 @@ def read_frame(frame: pd.DataFrame, hints: Hints, label: str) -> Sheet:
 def read_parquet(content: bytes, hints: Hints, label: str) -> Sheet:
     import pyarrow.parquet
 
-    def part(place: int, origin: Origin) -> Part:
+    def part(place: int, origin: Origin) -> SourceCells:
         stored = file.read([names[place]], use_threads=False).column(0)
         if isinstance(stored.type, pa.BaseExtensionType):  # such as pandas's periods
             column = stored.to_pandas()
         else:
             column = pd.Series(pd.arrays.ArrowExtensionArray(stored))
-        return Part(cells_of(column), origin, kind_of_type(column.dtype, inferred=False))
+        return SourceCells(cells_of(column), origin, kind_of_type(column.dtype, inferred=False))
 
     try:
         # Spark's timestamps reach 9999-12-31, which nanoseconds cannot hold.
@@ -59,7 +59,7 @@ def read_parquet(content: bytes, hints: Hints, label: str) -> Sheet:
 def sheet_of(
     names: Iterable[object],
     rows: int,
-    part: Callable[[int, Origin], Part],
+    part: Callable[[int, Origin], SourceCells],
     hints: Hints,
     label: str,
 ) -> Sheet:

@@ -6,7 +6,7 @@ from functools import partial
 
 import python_calamine as calamine
 
-from fedsim.data.reading.delimited import Text
+from fedsim.data.reading.delimited import TextSource
 from fedsim.data.reading.grid import read_grid
 from fedsim.data.reading.hints import Hints
 from fedsim.data.reading.typed import Sheet
@@ -51,7 +51,9 @@ def read_workbook(content: bytes, hints: Hints, label: str) -> Sheet:
     text = io.StringIO()
     text.write("\n" * (sheets[main].start or (0,))[0])  # so that lines have their rows' numbers
     csv.writer(text).writerows(map(text_of, row) for row in cells[main])
-    sheet = read_grid(Text(partial(io.StringIO, text.getvalue(), newline=""), ",", label), hints)
+    sheet = read_grid(
+        TextSource(partial(io.StringIO, text.getvalue(), newline=""), ",", label), hints
+    )
     if others:
         sheet.notes.append(f"{label}: read the sheet {main!r}. Choose another with --sheet.")
     return sheet

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedsim.deploy.address import LOOPBACK, Address, join_address, split_address
-from fedsim.deploy.federation import FILE_NAME, Card, Federation
+from fedsim.deploy.federation import FILE_NAME, Federation, SiteCard
 from fedsim.deploy.files import check_unused, create_file, create_folder, read_json
 from fedsim.deploy.flower.environment import QUIET
 from fedsim.deploy.keys import (
@@ -57,7 +57,7 @@ class CoordinatorFolder:
         cls,
         path: Path,
         terms: DataTerms,
-        cards: Sequence[Card],
+        cards: Sequence[SiteCard],
         *,
         address: str,
         listen: str | None = None,

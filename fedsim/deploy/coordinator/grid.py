@@ -13,7 +13,7 @@ from fedsim.clients.ledger import Entries
 from fedsim.clients.masking import stage_of
 from fedsim.clients.messages import WEIGHT, Failure, failure, number_of
 from fedsim.deploy.coordinator.sites import RemoteSites
-from fedsim.deploy.envelopes import Question, Reply, Request, content_of, plain
+from fedsim.deploy.envelopes import Reply, SiteQuestion, SiteRequest, content_of, plain
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.sums import asks_for_data, form_of, release_for
@@ -64,7 +64,7 @@ class SiteGrid(ExchangeGrid):
         for message in (*messages, *self._carried):
             by_site[message.metadata.dst_node_id].append(message)
         requests = {
-            site: Request(proposal=self.proposal.text, questions=tuple(map(_question, asked)))
+            site: SiteRequest(proposal=self.proposal.text, questions=tuple(map(_question, asked)))
             for site, asked in by_site.items()
         }
         self._journal.append(
@@ -110,6 +110,6 @@ class SiteGrid(ExchangeGrid):
             raise ProtocolError("Its answer holds a value that is not finite.")
 
 
-def _question(message: Message) -> Question:
+def _question(message: Message) -> SiteQuestion:
     values = {"purpose": message.metadata.message_type, "number": number_of(message)}
-    return Question.model_validate({**values, "content": records_to_bytes(message.content)})
+    return SiteQuestion.model_validate({**values, "content": records_to_bytes(message.content)})

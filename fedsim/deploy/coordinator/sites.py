@@ -8,7 +8,7 @@ from typing import Protocol
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedsim.data.population import Layout
-from fedsim.deploy.envelopes import Reply, Request, plain, sign_request, unpack
+from fedsim.deploy.envelopes import Reply, SiteRequest, plain, sign_request, unpack
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal
 from fedsim.errors import InputError, ProtocolError
@@ -36,7 +36,7 @@ class RemoteSites:
         self._key, self._courier = key, courier
 
     def census(self, layout: Layout) -> Census:
-        replies = self._ask_all(Request())
+        replies = self._ask_all(SiteRequest())
         counts = [reply.counts or (0, 0) for reply in replies]
         rows, held_out_rows = zip(*counts, strict=True)
         names = self.federation.names
@@ -47,10 +47,10 @@ class RemoteSites:
 
     def propose(self, proposal: Proposal) -> None:
         """Returns if every site would take part. None has spent anything yet."""
-        self._ask_all(Request(proposal=proposal.text))
+        self._ask_all(SiteRequest(proposal=proposal.text))
 
     def ask(
-        self, requests: Mapping[int, Request], *, timeout: float, optional: Collection[int] = ()
+        self, requests: Mapping[int, SiteRequest], *, timeout: float, optional: Collection[int] = ()
     ) -> dict[int, Reply]:
         """A site whose reply is malformed counts as silent."""
         envelopes = {
@@ -70,7 +70,7 @@ class RemoteSites:
     def listing(self, sites: Iterable[int]) -> str:
         return ", ".join(self.federation.names[site] for site in sorted(sites))
 
-    def _ask_all(self, request: Request) -> list[Reply]:
+    def _ask_all(self, request: SiteRequest) -> list[Reply]:
         everyone, started = range(len(self.federation.sites)), time.monotonic()
         replies: dict[int, Reply] = {}
         announced: set[int] = set()

@@ -27,7 +27,7 @@ MAX_CELLS = 1 << 20  # of one column's axis
 
 
 @dataclass(frozen=True)
-class Price:
+class RunPrice:
     events: tuple[Event, ...]
     epsilon: float
     delta: float
@@ -66,7 +66,7 @@ class Consent:
         self.check_encoder(plan, unmeasured_encoder(census.layout, rows=sum(census.rows)))
         return plan
 
-    def price(self, plan: StagedPlan) -> Price:
+    def price(self, plan: StagedPlan) -> RunPrice:
         """The whole plan's cost to the site's worst-off unit, at a delta that the site accepts.
 
         Training and held-out units are disjoint within a run, so it is the greater of their costs.
@@ -74,7 +74,7 @@ class Consent:
         """
         delta = min(plan.delta, self.policy.max_run_delta)
         parts = (plan.planned_events(self.site), plan.held_out_events(self.site))
-        prices = [Price(each, accounting.epsilon(each, delta=delta), delta) for each in parts]
+        prices = [RunPrice(each, accounting.epsilon(each, delta=delta), delta) for each in parts]
         price = max(prices, key=lambda price: (price.epsilon, len(price.events)))
         self.policy.check_cost(price.epsilon, delta=delta)
         return price

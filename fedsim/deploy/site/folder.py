@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import Field
 
 from fedsim.clients.journal import Journal
-from fedsim.deploy.federation import FILE_NAME, Card, Federation, Name
+from fedsim.deploy.federation import FILE_NAME, Federation, Name, SiteCard
 from fedsim.deploy.files import check_unused, create_file, create_folder, exclusively, read_json
 from fedsim.deploy.keys import load_signing_key, new_node_key, public_text, save_key
 from fedsim.deploy.site.node_folder import GROUP_READS, NodeFolder
@@ -87,7 +87,9 @@ class SiteFolder:
         Budget(epsilon, delta, path=path / settings.budget, unit=settings.policy.unit)
         create_file(path / "site.toml", _commented(settings).encode())
         folder = cls(path)
-        card = Card(name=name, signing_key=public_text(signing_key), node_key=public_text(node_key))
+        card = SiteCard(
+            name=name, signing_key=public_text(signing_key), node_key=public_text(node_key)
+        )
         create_file(folder.card_file, card.model_dump_json(indent=2).encode(), mode=0o644)
         return folder
 
@@ -101,8 +103,8 @@ class SiteFolder:
         return self.path / "card.json"
 
     @property
-    def card(self) -> Card:
-        return read_json(Card, self.card_file)
+    def card(self) -> SiteCard:
+        return read_json(SiteCard, self.card_file)
 
     @property
     def table(self) -> Path:

@@ -7,11 +7,11 @@ from pathlib import Path
 from flwr.app import Message
 
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Entries, Ledger, Release
+from fedsim.clients.ledger import Booking, Entries, Ledger
 from fedsim.clients.messages import Failure
 from fedsim.clients.site import Sites
 from fedsim.data.encoding import unmeasured_encoder
-from fedsim.deploy.envelopes import MAX_REASON, Answer, Question, content_of
+from fedsim.deploy.envelopes import MAX_REASON, SiteAnswer, SiteQuestion, content_of
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.proposal import FILE_NAME, Proposal
 from fedsim.deploy.site.consent import Consent
@@ -69,7 +69,7 @@ class SiteRun:
         self._journal = self._open_journal() if (self._folder / LEDGER).exists() else None
         history = self._journal.history([self._site]) if self._journal else Entries()
         self._charged = False
-        self._admitted: Release | None = None
+        self._admitted: Booking | None = None
         self._check_affordable()
 
         def guard(plan: StagedPlan, ledger: Ledger) -> SiteGuard:
@@ -94,7 +94,7 @@ class SiteRun:
         self._host = Sites(plan, [self._site], *parts, noise_key, encoder).host(history, guard)
         logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: SiteQuestion) -> SiteAnswer:
         """After any exception, this object must be closed and made again from the disk."""
         content, number = content_of(question), str(question.number)
         self._admitted = None
@@ -113,13 +113,13 @@ class SiteRun:
         if not reply.has_error():
             for release in entries.releases:
                 logger.info("Released %s %d of run %s.", release.purpose, release.number, self.name)
-            return Answer(content=records_to_bytes(reply.content))
+            return SiteAnswer(content=records_to_bytes(reply.content))
         logger.warning("No answer to %s %s: %r", question.purpose, number, reply.error.reason)
         if reply.error.code == Failure.REFUSED:
-            return Answer(
+            return SiteAnswer(
                 failure=Failure.REFUSED.value, reason=str(reply.error.reason)[:MAX_REASON]
             )
-        return Answer(failure=Failure.DIVERGED.value, reason="Its update is out of range.")
+        return SiteAnswer(failure=Failure.DIVERGED.value, reason="Its update is out of range.")
 
     def close(self) -> None:
         if self._journal:

@@ -6,7 +6,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from fedsim.deploy.envelopes import MAX_PROPOSAL, MAX_REASON, Reply, Request, open_request, pack
+from fedsim.deploy.envelopes import MAX_PROPOSAL, MAX_REASON, Reply, SiteRequest, open_request, pack
 from fedsim.deploy.files import read_json
 from fedsim.deploy.keys import public_text
 from fedsim.deploy.proposal import FILE_NAME, Proposal, digest_of
@@ -77,7 +77,7 @@ class Site:
             self._run[1].close()
         self._run = None
 
-    def _reply(self, request: Request) -> Reply:
+    def _reply(self, request: SiteRequest) -> Reply:
         if not request.proposal:
             return Reply(counts=self._holdings.counts)
         if self._run is None or self._run[0] != request.proposal:

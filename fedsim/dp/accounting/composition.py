@@ -13,7 +13,7 @@ from dp_accounting.pld.pld_pmf import DensePLDPmf, create_pmf_pessimistic_connec
 from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
 from scipy.optimize import brentq
 
-from fedsim.dp.accounting.grid import Choice, Grid
+from fedsim.dp.accounting.grid import Choice, LossGrid
 from fedsim.dp.accounting.pairs import Pair, Parts, ResponsePair
 
 # The library prices one dot at a time, in Python. Far from zero, dots a 128th apart are enough.
@@ -56,19 +56,19 @@ def _epsilon(loss: DensePLDPmf, delta: float, *, near: float) -> float:
 
 
 @lru_cache(maxsize=8)
-def _composed(parts: Parts, grid: Grid) -> DensePLDPmf:
+def _composed(parts: Parts, grid: LossGrid) -> DensePLDPmf:
     """The last part is the one that a run or a calibration varies, so the rest is kept apart."""
     last = _repeated(*parts[-1], grid)
     return last if len(parts) == 1 else _joined(_settled(parts[:-1], grid), last, grid)
 
 
 @lru_cache(maxsize=16)
-def _settled(parts: Parts, grid: Grid) -> DensePLDPmf:
+def _settled(parts: Parts, grid: LossGrid) -> DensePLDPmf:
     losses = (_repeated(pair, count, grid) for pair, count in parts)
     return reduce(lambda total, loss: _joined(total, loss, grid), losses)
 
 
-def _repeated(pair: Pair, count: int, grid: Grid) -> DensePLDPmf:
+def _repeated(pair: Pair, count: int, grid: LossGrid) -> DensePLDPmf:
     """By squaring where a release is small: the squares serve every count, and so every round.
 
     `self_compose` first spends milliseconds on its window, which only a long tail repays.
@@ -84,19 +84,21 @@ def _repeated(pair: Pair, count: int, grid: Grid) -> DensePLDPmf:
 
 
 @lru_cache(maxsize=48)
-def _power(pair: Pair, power: int, grid: Grid) -> DensePLDPmf:
+def _power(pair: Pair, power: int, grid: LossGrid) -> DensePLDPmf:
     if power == 1:
         return _one_release(pair, grid)
     half = _power(pair, power // 2, grid)
     return _joined(half, half, grid, releases=power)
 
 
-def _joined(one: DensePLDPmf, other: DensePLDPmf, grid: Grid, *, releases: int = 1) -> DensePLDPmf:
+def _joined(
+    one: DensePLDPmf, other: DensePLDPmf, grid: LossGrid, *, releases: int = 1
+) -> DensePLDPmf:
     # Below the level of its own rounding, the library would find no tail to cut.
     return one.compose(other, tail_mass_truncation=max(releases * grid.tail, grid.rounding))
 
 
-def _one_release(pair: Pair, grid: Grid) -> DensePLDPmf:
+def _one_release(pair: Pair, grid: LossGrid) -> DensePLDPmf:
     """Any choice of dots gives a valid bound: what lies past the last one counts as infinite."""
     losses, chances = pair.outcomes(grid.tail)
     low, high = math.floor(losses[0] / grid.width), math.floor(losses[-1] / grid.width)

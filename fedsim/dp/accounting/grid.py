@@ -25,7 +25,7 @@ MOST_PRECISE_RELEASES = 10**7
 
 
 @dataclass(frozen=True)
-class Grid:
+class LossGrid:
     """Losses are multiples of `width`. Each truncation may cut off `tail` for each release."""
 
     width: float
@@ -42,7 +42,7 @@ class Grid:
 class Choice:
     """A grid, what is left of delta after rounding, and a rough epsilon to search from."""
 
-    grid: Grid
+    grid: LossGrid
     delta: float
     near: float
     tight: bool
@@ -79,7 +79,7 @@ def choose_grid(parts: Parts, delta: float) -> Choice | None:
     affordable = work / (MOST_WORK * len(parts) ** 0.25)
 
     # Extended floats take three times as long, so a grid at its limit first gives up more delta.
-    lost_to_doubles = (releases - 1) * Grid(wanted, tail).rounding
+    lost_to_doubles = (releases - 1) * LossGrid(wanted, tail).rounding
     precise = lost_to_doubles > delta / (50 if 3 * affordable < wanted else 8)
     if precise:
         if releases > MOST_PRECISE_RELEASES:
@@ -88,7 +88,7 @@ def choose_grid(parts: Parts, delta: float) -> Choice | None:
     if len(parts) > 3:  # so that a change in one part leaves the sum of the others cached
         affordable = 2.0 ** (math.ceil(4 * math.log2(affordable)) / 4)
     width = max(2.0 ** (math.floor(2 * math.log2(wanted)) / 2), affordable)
-    grid = Grid(width, tail, np.longdouble if precise else np.float64)
+    grid = LossGrid(width, tail, np.longdouble if precise else np.float64)
 
     # A release's own curve is a difference of two chances, each good to about 14 digits.
     lost = (releases - 1) * grid.rounding + delta * 1e-14 * math.sqrt(releases) / min(width, 1e-4)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from fedsim.dp.budget.entries import Charge, Entry
-from fedsim.dp.budget.ledger import Ledger
-from fedsim.dp.budget.rules import Cost, Rule, Terms
-from fedsim.dp.budget.statement import Statement, statement_of
+from fedsim.dp.budget.ledger import BudgetLedger
+from fedsim.dp.budget.rules import BudgetTerms, Cost, Rule
+from fedsim.dp.budget.statement import BudgetStatement, statement_of
 from fedsim.dp.budget.store import Store
 from fedsim.dp.events import (
     Event,
@@ -92,7 +92,7 @@ class _Account:
                 "Some of these events are for replacement, and some are not. Charge them apart."
             )
         with self._store.transaction(write=True, keep=not dry_run) as db:
-            return Ledger(db).spend(
+            return BudgetLedger(db).spend(
                 given,
                 delta=None if delta is None else checked_delta(delta),
                 neighbours=shared if given else neighbours,
@@ -107,9 +107,9 @@ class _Account:
         return self.analyst if analyst is None else _text("analyst", analyst)
 
     @contextmanager
-    def _ledger(self, *, write: bool = False) -> Iterator[Ledger]:
+    def _ledger(self, *, write: bool = False) -> Iterator[BudgetLedger]:
         with self._store.transaction(write=write) as db:
-            yield Ledger(db)
+            yield BudgetLedger(db)
 
 
 class Reservation(_Account):
@@ -155,12 +155,12 @@ class Budget(_Account):
         unit: str | None = None,
         analyst: str | None = None,
     ) -> None:
-        terms = Terms(epsilon, delta, rule)
+        terms = BudgetTerms(epsilon, delta, rule)
         neighbours = None if neighbours is None else checked_neighbours(neighbours)
         unit = None if unit is None else checked_unit(unit)
         super().__init__(Store(None if path is None else Path(path).absolute()), analyst, None)
         with self._store.transaction(create=True) as db:
-            ledger = Ledger.begin(db, terms, neighbours, unit)
+            ledger = BudgetLedger.begin(db, terms, neighbours, unit)
             fixed = None if ledger.may_weaken else ledger.neighbours
         protects_same = neighbours in (None, fixed) and unit in (None, ledger.unit)
         if ledger.terms != terms or not protects_same:
@@ -258,7 +258,7 @@ class Budget(_Account):
         with self._ledger() as ledger:
             return ledger.entries()
 
-    def statement(self) -> Statement:
+    def statement(self) -> BudgetStatement:
         """The totals, reservations and audit trail at one moment."""
         with self._ledger() as ledger:
             return statement_of(ledger)

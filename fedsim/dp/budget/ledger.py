@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fedsim.dp.budget.entries import Action, Charge, Entry
-from fedsim.dp.budget.rules import Amount, Terms
+from fedsim.dp.budget.rules import Amount, BudgetTerms
 from fedsim.dp.events import (
     Event,
     Gaussian,
@@ -29,13 +29,13 @@ _NEIGHBOURS = f"iif({_SHOWED_COUNTS}, 'blank', neighbours)"
 _COLUMNS = f"*, {_NEIGHBOURS} AS holds_for"
 
 
-class Ledger:
+class BudgetLedger:
     """Keeps `spent + reserved` within `total`, and each reservation's spending within itself."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         terms = db.execute("SELECT * FROM terms").fetchone()
-        self.terms = Terms(terms["epsilon"], terms["delta"], terms["rule"])
+        self.terms = BudgetTerms(terms["epsilon"], terms["delta"], terms["rule"])
         self.total = Amount.parse(terms["total"])
         last = self._row("1 ORDER BY number DESC")
         self.spent = Amount.parse(last["spent"]) if last else Amount()
@@ -61,8 +61,12 @@ class Ledger:
 
     @classmethod
     def begin(
-        cls, db: sqlite3.Connection, terms: Terms, neighbours: Neighbours | None, unit: str | None
-    ) -> "Ledger":
+        cls,
+        db: sqlite3.Connection,
+        terms: BudgetTerms,
+        neighbours: Neighbours | None,
+        unit: str | None,
+    ) -> "BudgetLedger":
         """Writes the terms into a new store. One that already has terms keeps its own."""
         if not db.execute("SELECT 1 FROM terms").fetchone():
             total = terms.amount(epsilon=terms.epsilon, delta=terms.delta, rho=None)

@@ -76,7 +76,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Terms:
+class BudgetTerms:
     """What is fixed when a budget is made."""
 
     epsilon: float

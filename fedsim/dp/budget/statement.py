@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.dp import accounting
 from fedsim.dp.budget.entries import Charge, Entry
-from fedsim.dp.budget.ledger import Ledger
+from fedsim.dp.budget.ledger import BudgetLedger
 from fedsim.dp.budget.rules import Cost, Rule
 from fedsim.dp.events import Event, Gaussian, Neighbours, change_in_words
 
@@ -30,7 +30,7 @@ class Held:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Statement:
+class BudgetStatement:
     """`str()` gives the readable report, and `to_dict()` the same facts for JSON."""
 
     rule: Rule
@@ -111,9 +111,9 @@ class Statement:
         return words if self.neighbours == "add_remove" else f"{words}; row counts are public"
 
 
-def statement_of(ledger: Ledger) -> Statement:
+def statement_of(ledger: BudgetLedger) -> BudgetStatement:
     terms = ledger.terms
-    return Statement(
+    return BudgetStatement(
         rule=terms.rule,
         neighbours=ledger.neighbours,
         may_weaken=ledger.may_weaken,

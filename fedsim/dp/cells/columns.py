@@ -41,7 +41,7 @@ class Origin:
 
 
 @dataclass
-class Part:
+class SourceCells:
     """One source's cells of one column."""
 
     cells: Cells
@@ -149,7 +149,7 @@ def _dates(cells: Spellings, rows: NDArray[np.int64], origin: Origin) -> Reading
     return values, np.where(is_open, nothing, values), is_open
 
 
-def categories(parts: Sequence[Part], declared: Column) -> pd.Categorical:
+def categories(parts: Sequence[SourceCells], declared: Column) -> pd.Categorical:
     """The parts' cells as text, in order."""
     kept = set(map(spelling_of, declared.categories or ()))
     marks = tuple(set(spellings.EMPTY) - kept) + _marks(declared)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsim.dp.cells.columns import Origin, Part, categories
+from fedsim.dp.cells.columns import Origin, SourceCells, categories
 from fedsim.dp.cells.spellings import DATE, NO_VALUE, NOT_A_QUANTITY, NUMBER, among
 from fedsim.dp.cells.words import Words, cells_of, kind_of_type, pool
 from fedsim.dp.schema import Column, Kind, Schema
@@ -26,7 +26,7 @@ class RawTable:
 
     def __init__(
         self,
-        parts: Mapping[str, Sequence[Part]],
+        parts: Mapping[str, Sequence[SourceCells]],
         rows: int,
         schema: Schema,
         verbatim: Collection[str] = (),
@@ -42,7 +42,9 @@ class RawTable:
         """The cells of `frame`, under its own column names, with what `schema` declares."""
         origin = Origin("The table")
         parts = {
-            str(name): [Part(cells_of(each), origin, kind_of_type(each.dtype, inferred=True))]
+            str(name): [
+                SourceCells(cells_of(each), origin, kind_of_type(each.dtype, inferred=True))
+            ]
             for name, each in frame.items()
         }
         if len(parts) < frame.shape[1]:
@@ -102,7 +104,7 @@ class RawTable:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def _note_misfits(
-        self, name: str, kind: Kind, part: Part, missing: NDArray[np.bool_], declared: Column
+        self, name: str, kind: Kind, part: SourceCells, missing: NDArray[np.bool_], declared: Column
     ) -> None:
         if (unread := missing & (part.kinds(declared) != NO_VALUE)).any():
             note = (
@@ -113,7 +115,7 @@ class RawTable:
                 self.notes.append(note)
 
 
-def exact_kind(parts: Sequence[Part], declared: Column) -> Kind:
+def exact_kind(parts: Sequence[SourceCells], declared: Column) -> Kind:
     """The kind of nine tenths of the cells that have a value."""
     counts = np.sum([np.bincount(part.kinds(declared), minlength=4) for part in parts], axis=0)
     if not (present := counts.sum() - counts[NO_VALUE]):

@@ -14,7 +14,7 @@ from fedsim.dp.sgd.batches import Piece
 from fedsim.dp.sgd.clipping import Term
 from fedsim.dp.sgd.image_stages import Convolution, LargerOfTwo
 from fedsim.dp.sgd.losses import Loss, is_built_in, output_gradient
-from fedsim.dp.sgd.stages import Stage
+from fedsim.dp.sgd.stages import LayerStage
 from fedsim.dp.sgd.weights import Slots
 
 # Layers by exact type, functions by identity, and tensor methods by name.
@@ -43,7 +43,7 @@ class Chain:
 
     def __init__(
         self,
-        line: Sequence[Stage],
+        line: Sequence[LayerStage],
         slots: Slots,
         loss: Loss,
         *,
@@ -95,7 +95,7 @@ def as_chain(module: nn.Module, loss: Loss, features: Tensor, *, clipped: bool) 
     except Exception:  # code that cannot be traced takes the general path
         return None
     last, *inner, output = graph.nodes
-    line: list[Stage] = []
+    line: list[LayerStage] = []
     floats, is_random = features[0].numel(), False
     for node in inner:
         before, after = run.env[last], run.env[node]
@@ -135,7 +135,7 @@ def _pools_pairs(layer: nn.MaxPool2d) -> bool:
 
 def _stages(
     node: fx.Node, kind: Any, layer: Any, before: torch.Size, after: torch.Size
-) -> list[Stage] | None:
+) -> list[LayerStage] | None:
     """What stands for one traced call, given one row's shape before and after it."""
     if kind is nn.Linear and len(before) == 1:
         return [stages.Dense(layer.weight, layer.bias)]

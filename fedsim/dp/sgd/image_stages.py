@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsim.dp.sgd.clipping import Term
-from fedsim.dp.sgd.stages import Dense, Stage
+from fedsim.dp.sgd.stages import Dense, LayerStage
 from fedsim.dp.sgd.weights import Slots
 
 
@@ -80,7 +80,7 @@ def _by_place(images: Tensor) -> Tensor:
     return images.permute(0, 1, 3, 4, 2).reshape(len(images), -1, images.shape[2])
 
 
-class LargerOfTwo(Stage):
+class LargerOfTwo(LayerStage):
     """Max pooling of neighbours along one axis. Across and then down, it pools 2 x 2 windows."""
 
     def __init__(self, *, axis: int, stride: int, count: int) -> None:

@@ -13,7 +13,7 @@ from fedsim.dp.sgd.clipping import ONE, Term, dense_terms, explicit_term
 from fedsim.dp.sgd.weights import Slots
 
 
-class Stage:
+class LayerStage:
     """`forward` keeps what the next `backward` and `terms` need."""
 
     parameters: tuple[Tensor, ...] = ()
@@ -32,7 +32,7 @@ class Stage:
         return []
 
 
-class _Weighted(Stage):
+class _Weighted(LayerStage):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = weight, bias
         self.parameters = (weight,) if bias is None else (weight, bias)
@@ -89,7 +89,7 @@ class ChannelScale(_Weighted):
         ]
 
 
-class Activation(Stage):
+class Activation(LayerStage):
     """An elementwise function whose derivative follows from its output."""
 
     _derivative: Callable[..., Tensor]
@@ -127,7 +127,7 @@ class Tanh(Activation):
         return values.add_(values).sigmoid_().add_(values).sub_(ONE)
 
 
-class Reshape(Stage):
+class Reshape(LayerStage):
     def __init__(self, shape: torch.Size) -> None:
         self._shape = shape
 
@@ -139,7 +139,7 @@ class Reshape(Stage):
         return backprops.reshape(self._input_shape)
 
 
-class RowWise(Stage):
+class RowWise(LayerStage):
     """A function of each row alone, without parameters, which autograd differentiates."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:

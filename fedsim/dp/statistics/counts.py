@@ -16,7 +16,7 @@ from fedsim.dp.queries.axes import code_values
 from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
 from fedsim.dp.statistics.allowance import Noisy
 from fedsim.dp.statistics.groups import By, categories_of
-from fedsim.dp.statistics.ranges import Range, complete_ranges, declared_ranges
+from fedsim.dp.statistics.ranges import ColumnBounds, complete_ranges, declared_ranges
 from fedsim.dp.statistics.reading import BLANK, QUANTITY, TRUTH, WORD, sorts_of
 from fedsim.dp.statistics.source import MOST_ROWS, Data, Source, listed
 from fedsim.dp.statistics.survey import Options, Survey, over
@@ -209,7 +209,7 @@ def _find_sort(survey: Survey, column: str) -> int:
     return int(noisy.values.argmax()) if clear else QUANTITY
 
 
-def _equal_edges(survey: Survey, bins: int, declared: Sequence[Range | None]) -> list[float]:
+def _equal_edges(survey: Survey, bins: int, declared: Sequence[ColumnBounds | None]) -> list[float]:
     (span,) = complete_ranges(survey, declared)
     return np.linspace(*span.bounds, bins + 1).tolist() if span.known else [-math.inf, math.inf]
 

@@ -26,7 +26,7 @@ from fedsim.dp.mechanisms.selection import Draws, rate_for
 from fedsim.dp.noise import Integers
 from fedsim.dp.queries import Bins
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.statistics.ranges import Declared, Range, declared_ranges
+from fedsim.dp.statistics.ranges import ColumnBounds, Declared, declared_ranges
 from fedsim.dp.statistics.reading import QUANTITY, identities, is_mostly, sorts_of
 from fedsim.dp.statistics.source import MOST_ROWS, Columns, Data, Source
 from fedsim.errors import InputError
@@ -116,7 +116,7 @@ def _increments(counts: Floats) -> Integers:
     return np.rint(nats * STEPS_A_NAT).astype(np.int64)
 
 
-def _codes(table: pd.DataFrame, name: str, span: Range | None, bins: int) -> Integers:
+def _codes(table: pd.DataFrame, name: str, span: ColumnBounds | None, bins: int) -> Integers:
     column = table[name]
     if span is None:
         return identities(column)[0] + 1

@@ -17,7 +17,7 @@ from fedsim.dp.queries import ClippedSum, Moments
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.statistics.allowance import Noisy
 from fedsim.dp.statistics.groups import By
-from fedsim.dp.statistics.ranges import Declared, Range, complete_ranges, declared_ranges
+from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
 from fedsim.dp.statistics.source import MOST_ROWS, Columns, Data, Source
 from fedsim.dp.statistics.survey import Options, Survey, over
 from fedsim.errors import InputError
@@ -135,7 +135,7 @@ def _begin(
     bounds: Declared,
     by: By,
     options: Options,
-) -> tuple[Survey, dict[str, Range]]:
+) -> tuple[Survey, dict[str, ColumnBounds]]:
     survey = Survey(Source(data), epsilon=epsilon, options=options, by=by)
     survey.choose(column)
     declared = declared_ranges(survey.source, survey.columns, bounds)
@@ -145,8 +145,8 @@ def _begin(
 
 def _from_moments(
     survey: Survey,
-    ranges: dict[str, Range],
-    estimate: Callable[[Noisy, Range], Estimate],
+    ranges: dict[str, ColumnBounds],
+    estimate: Callable[[Noisy, ColumnBounds], Estimate],
     *,
     degree: Literal[1, 2],
 ) -> Release[Any]:
@@ -164,7 +164,7 @@ def _from_moments(
     )
 
 
-def _mean(noisy: Noisy, span: Range) -> Estimate:
+def _mean(noisy: Noisy, span: ColumnBounds) -> Estimate:
     """With a true mean of t, the estimate is off by ((1 - t) e_1 - t e_0) / the noisy count.
 
     A mix of noises whose weights' sizes total at most 1 strays no more than one of them does
@@ -179,7 +179,7 @@ def _mean(noisy: Noisy, span: Range) -> Estimate:
     return (span.low + place * span.width).clip(*span.bounds), errors
 
 
-def _variance(noisy: Noisy, span: Range) -> Estimate:
+def _variance(noisy: Noisy, span: ColumnBounds) -> Estimate:
     """The estimate is a mean square about the true mean, less the square of the mean's error.
 
     In the first the three noises have weights whose sizes total at most 1, and in the second 1.5.
@@ -196,7 +196,7 @@ def _variance(noisy: Noisy, span: Range) -> Estimate:
     return spread * span.width**2, errors
 
 
-def _standard_deviation(noisy: Noisy, span: Range) -> Estimate:
+def _standard_deviation(noisy: Noisy, span: ColumnBounds) -> Estimate:
     squares, errors_of_squares = _variance(noisy, span)
     roots = np.sqrt(squares)
 

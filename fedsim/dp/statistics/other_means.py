@@ -15,7 +15,7 @@ from fedsim.dp.noise import uniform_integers
 from fedsim.dp.queries import ClippedSum
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.statistics.ranges import Range
+from fedsim.dp.statistics.ranges import ColumnBounds
 from fedsim.dp.statistics.source import Data, Source
 from fedsim.errors import InputError
 
@@ -32,7 +32,7 @@ class _Total:
 
     source: Source
     column: str
-    span: Range
+    span: ColumnBounds
     steps: int
     sensitivity: int
 
@@ -48,7 +48,7 @@ class _Total:
         steps = 2 * STEPS_PER_UNIT * checked_whole("rows", rows, at_most=MOST_ROWS)
         moved = source.rows_per_unit * (2 if checked_neighbours(neighbours) == "replace" else 1)
         return cls(
-            source, columns[0], Range(*checked_bounds(bounds)), steps, moved * STEPS_PER_UNIT
+            source, columns[0], ColumnBounds(*checked_bounds(bounds)), steps, moved * STEPS_PER_UNIT
         )
 
     def read(self) -> int:

@@ -23,7 +23,7 @@ FALSE_ALARM = 1e-6
 
 
 @dataclass(frozen=True)
-class Range:
+class ColumnBounds:
     """One column's bounds. When none could be found they are a stand-in, and results are NaN."""
 
     low: float = 0.0
@@ -46,21 +46,23 @@ class Range:
         return results if self.known else np.full_like(results, np.nan)
 
 
-def declared_ranges(source: Source, columns: Sequence[str], bounds: Declared) -> list[Range | None]:
+def declared_ranges(
+    source: Source, columns: Sequence[str], bounds: Declared
+) -> list[ColumnBounds | None]:
     """One pair of bounds for all columns, or a pair for any of them by name."""
     if not isinstance(bounds, Mapping):
-        return [None if bounds is None else Range(*checked_bounds(bounds))] * len(columns)
+        return [None if bounds is None else ColumnBounds(*checked_bounds(bounds))] * len(columns)
     named = {
-        source.check(str(name)): Range(*checked_bounds(pair, f"The bounds of {name!r}"))
+        source.check(str(name)): ColumnBounds(*checked_bounds(pair, f"The bounds of {name!r}"))
         for name, pair in bounds.items()
     }
     return [named.get(column) for column in columns]
 
 
-def complete_ranges(survey: Survey, declared: Sequence[Range | None]) -> list[Range]:
+def complete_ranges(survey: Survey, declared: Sequence[ColumnBounds | None]) -> list[ColumnBounds]:
     """Finds the bounds that were not declared, for a share of what the survey has left."""
     known = dict(zip(survey.columns, declared, strict=True))
-    found: dict[str, Range] = {}
+    found: dict[str, ColumnBounds] = {}
     if wanted := [column for column, each in known.items() if each is None]:
         answers = _magnitudes(survey, wanted, survey.allowance.left * BOUNDS_SHARE)
         for column, noisy in zip(wanted, answers, strict=True):
@@ -106,12 +108,12 @@ def _threshold(noisy: Noisy) -> float:
     return max(noisy.noise.bound(2 * FALSE_ALARM / discovery.OCTAVE_CELLS), 0.5)
 
 
-def _range_of(survey: Survey, column: str, noisy: Noisy) -> Range:
+def _range_of(survey: Survey, column: str, noisy: Noisy) -> ColumnBounds:
     found = discovery.span(noisy.values[0], threshold=_threshold(noisy))
     if found is None:
         survey.notes.append(
             f"{column!r} has too few rows to find its bounds at this epsilon, so its result is "
             "NaN. Declare its bounds."
         )
-        return Range(known=False)
-    return Range(*found)
+        return ColumnBounds(known=False)
+    return ColumnBounds(*found)

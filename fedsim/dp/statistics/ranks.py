@@ -17,7 +17,7 @@ from fedsim.dp.noise import Integers, uniform_integers
 from fedsim.dp.queries import Bins
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.statistics.groups import By
-from fedsim.dp.statistics.ranges import Declared, Range, complete_ranges, declared_ranges
+from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
 from fedsim.dp.statistics.source import Columns, Data, Source, listed
 from fedsim.dp.statistics.survey import Options, Survey
 from fedsim.errors import InputError
@@ -108,7 +108,7 @@ def median(
 
 
 def _by_exponential(
-    survey: Survey, ranges: list[Range], targets: Floats
+    survey: Survey, ranges: list[ColumnBounds], targets: Floats
 ) -> tuple[list[Floats], float]:
     allowance, cells = survey.allowance, survey.cells()
     targets = np.rint(targets / Q_STEP) * Q_STEP
@@ -155,7 +155,9 @@ def _draw(points: Integers, targets: Floats, rate: float, stream: SecretStream) 
     return drawn
 
 
-def _by_tree(survey: Survey, ranges: list[Range], targets: Floats) -> tuple[list[Floats], Noise]:
+def _by_tree(
+    survey: Survey, ranges: list[ColumnBounds], targets: Floats
+) -> tuple[list[Floats], Noise]:
     """Each level splits the intervals that hold a target, and steps into the part that holds it.
 
     A level is one histogram however many intervals it splits, since they do not overlap.
@@ -191,7 +193,7 @@ def _by_tree(survey: Survey, ranges: list[Range], targets: Floats) -> tuple[list
     return values, max(noises, key=lambda noise: noise.scale)
 
 
-def _simplest(span: Range, starts: Floats, length: float) -> Floats:
+def _simplest(span: ColumnBounds, starts: Floats, length: float) -> Floats:
     """The shortest decimal in each piece of the range, so that a median age of 37 reads 37."""
     half = length * span.width / 2
     middles = span.low + starts * span.width + half

@@ -14,7 +14,7 @@ from fedsim.dp.mechanisms.tails import Noise
 from fedsim.dp.noise import Integers
 from fedsim.dp.queries.sums import ONE_ROW, STEPS_PER_UNIT, Sensitivity
 from fedsim.dp.statistics.allowance import shares_of
-from fedsim.dp.statistics.ranges import Declared, Range, complete_ranges, declared_ranges
+from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
 from fedsim.dp.statistics.source import Columns, Data, Source
 from fedsim.dp.statistics.survey import Options, Survey
 from fedsim.errors import InputError
@@ -69,7 +69,7 @@ def linear_regression(
     lone = len(survey.columns) == 1 and not survey.many
     declared = declared_ranges(source, survey.columns, bounds)
     if target_bounds is not None:
-        declared.append(Range(*checked_bounds(target_bounds, "target_bounds")))
+        declared.append(ColumnBounds(*checked_bounds(target_bounds, "target_bounds")))
     else:
         declared += declared_ranges(
             source, [label], bounds if isinstance(bounds, Mapping) else None
@@ -114,7 +114,7 @@ def linear_regression(
     )
 
 
-def _products(survey: Survey, ranges: list[Range]) -> Integers:
+def _products(survey: Survey, ranges: list[ColumnBounds]) -> Integers:
     """Exact sums of the products of each two of 1, the features and the target, all in [-1, 1]."""
     cells = survey.cells()
     scaled = [
@@ -151,7 +151,7 @@ def _noisy_products(
     return sums, noises
 
 
-def _to_units(ranges: list[Range]) -> Floats:
+def _to_units(ranges: list[ColumnBounds]) -> Floats:
     """The map from a scaled (intercept, slopes) to the columns' units, less the target's centre."""
     *features, target = ranges
     matrix = np.diag([target.width / 2, *(target.width / each.width for each in features)])

@@ -23,8 +23,8 @@ from fedsim.dp.sgd.weights import get_weights, set_weights
 from fedsim.dp.synthetic.decoder import Decoder
 from fedsim.dp.synthetic.method import Task
 from fedsim.dp.synthetic.neural import (
-    Layout,
-    Training,
+    CellLayout,
+    TrainingRows,
     cell_shares,
     decoder_network,
     dense,
@@ -41,7 +41,7 @@ _ADAM = OptimiserSettings("adam", momentum=0.5)
 class Discriminator(nn.Module):
     """Scores a row of cells that ends with the number of the column it is conditioned on."""
 
-    def __init__(self, layout: Layout, hidden: tuple[int, ...]) -> None:
+    def __init__(self, layout: CellLayout, hidden: tuple[int, ...]) -> None:
         super().__init__()
         self.layout = layout
         self.layers = dense([2 * layout.width, *hidden, 1], nn.LeakyReLU(0.2))
@@ -60,14 +60,14 @@ def _logistic(scores: Tensor, real: Tensor) -> Tensor:
     return functional.softplus(scores[:, 0] * (1 - 2 * real))
 
 
-def fit_ctgan(task: Task, settings: CTGAN, training: Training) -> Decoder:
+def fit_ctgan(task: Task, settings: CTGAN, training: TrainingRows) -> Decoder:
     with seeded(task.rng):
         return _train(task, settings, training)
 
 
-def _train(task: Task, settings: CTGAN, training: Training) -> Decoder:
+def _train(task: Task, settings: CTGAN, training: TrainingRows) -> Decoder:
     domain, plan, stream = task.domain, training.plan, training.stream
-    layout, columns = Layout(domain.sizes), len(domain.sizes)
+    layout, columns = CellLayout(domain.sizes), len(domain.sizes)
     shares = cell_shares(domain)
     histograms = torch.tensor(shares, dtype=torch.float32)
     generator = decoder_network(settings.latent + layout.width, settings.hidden, shares.tolist())

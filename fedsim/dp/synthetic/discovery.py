@@ -14,7 +14,7 @@ from fedsim.dp.schema import Value
 from fedsim.dp.synthetic.declared import Declared
 from fedsim.dp.synthetic.domain import RARE, ColumnModel, Domain
 from fedsim.dp.synthetic.estimation import Observation
-from fedsim.dp.synthetic.grid import Grid, noise_of
+from fedsim.dp.synthetic.grid import NumberBins, noise_of
 from fedsim.dp.synthetic.grouping import category_column, number_column
 from fedsim.dp.synthetic.network import sums_by
 from fedsim.errors import InputError
@@ -74,7 +74,7 @@ def learn_domain(
     found = _distributions(counts, numbers, spikes, decimals, prices.range, rough)
     noise = counts.deviation(histogram_share * counts.filter.left / len(columns))
     grids = {
-        c.name: Grid.over(
+        c.name: NumberBins.over(
             c.name,
             found[c.name],
             decimals=decimals[c.name],

@@ -22,7 +22,7 @@ RARE = "(rare)"
 _REDRAWS = 30
 
 
-class Range(Settings):
+class NumberLimits(Settings):
     """The outer limits of a number's fine cells, and the decimal places that it is written to."""
 
     low: float
@@ -42,7 +42,7 @@ class ColumnModel(Settings):
     local_time: bool = False
     axis: Grouped
     weights: tuple[float, ...]
-    range: Range | None = None
+    range: NumberLimits | None = None
     lists_every_value: bool = False
 
     @model_validator(mode="after")
@@ -82,7 +82,7 @@ class ColumnModel(Settings):
         return typed(values, self.kind, dtype=self.dtype, whole=whole)
 
     def _numbers(
-        self, axis: Spiked, limits: Range, fine: NDArray[np.int64], rng: np.random.Generator
+        self, axis: Spiked, limits: NumberLimits, fine: NDArray[np.int64], rng: np.random.Generator
     ) -> Floats:
         edges = np.array([limits.low, *axis.bins.edges, limits.high])
         values = np.array([*edges[1:], *axis.spikes, np.nan])[fine]

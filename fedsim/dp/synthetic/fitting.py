@@ -20,10 +20,10 @@ from fedsim.dp.synthetic.aim import fit_aim
 from fedsim.dp.synthetic.copula import fit_copula
 from fedsim.dp.synthetic.declared import Declared, RealRows, conform, declare, public_kinds
 from fedsim.dp.synthetic.discovery import ROWS_SHARE, learn_domain
-from fedsim.dp.synthetic.generator import Card, Generator
+from fedsim.dp.synthetic.generator import Generator, GeneratorCard
 from fedsim.dp.synthetic.method import JointModel, Progress, Task
 from fedsim.dp.synthetic.mst import fit_independent, fit_mst
-from fedsim.dp.synthetic.pricing import Price, price
+from fedsim.dp.synthetic.pricing import SynthesisPrice, price
 from fedsim.dp.synthetic.settings import (
     AIM,
     CTGAN,
@@ -92,7 +92,7 @@ class Prepared:
     """
 
     settings: Method
-    cost: Price
+    cost: SynthesisPrice
     budget: "Spendable | None"
     columns: list[Declared]
     table: pd.DataFrame
@@ -175,7 +175,7 @@ def fit_prepared(ready: Prepared, *, progress: Progress | None) -> Generator:
         model = _train(task, settings, ready.table, cost, ready.stream)
     else:
         model = fit_marginals(task, settings)
-    card = Card(method=settings, privacy=privacy, domain=task.domain, notes=task.notes)
+    card = GeneratorCard(method=settings, privacy=privacy, domain=task.domain, notes=task.notes)
     return Generator(card, model)
 
 
@@ -209,12 +209,16 @@ def fit_marginals(task: Task, settings: Method) -> JointModel:
 
 
 def _train(
-    task: Task, settings: TVAE | CTGAN, rows: pd.DataFrame, cost: Price, stream: SecretStream
+    task: Task,
+    settings: TVAE | CTGAN,
+    rows: pd.DataFrame,
+    cost: SynthesisPrice,
+    stream: SecretStream,
 ) -> JointModel:
     from fedsim.dp.synthetic import ctgan, neural, tvae
 
     plan = cost.training or settings.plain_plan(task.domain.rows)
-    training = neural.Training(task.domain.encode(rows), plan, stream)
+    training = neural.TrainingRows(task.domain.encode(rows), plan, stream)
     if isinstance(settings, TVAE):
         return tvae.fit_tvae(task, settings, training)
     return ctgan.fit_ctgan(task, settings, training)

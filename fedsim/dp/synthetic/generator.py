@@ -31,7 +31,7 @@ _ROWS_A_BLOCK = 200_000
 _CARD_KEY = "fedsim.generator"
 
 
-class Privacy(Settings):
+class GeneratorPrivacy(Settings):
     """The guarantee for one row, for its events' neighbours. No epsilon means that there is none.
 
     Across sites, where `noise` says who added it, it is each site's guarantee; `central_kinds` says
@@ -72,12 +72,12 @@ class Privacy(Settings):
         return f"NOT PRIVATE: the noise can be repeated ({terms})" if self.reproducible else terms
 
 
-class Card(Settings):
+class GeneratorCard(Settings):
     """Everything in a generator but the joint model's numbers."""
 
     format: Literal[1] = 1
     method: Method = Field(discriminator="name")
-    privacy: Privacy
+    privacy: GeneratorPrivacy
     domain: Domain
     notes: tuple[str, ...] = ()
 
@@ -86,11 +86,11 @@ class Card(Settings):
 class Generator:
     """Holds only what the guarantee covers, so it and any number of its rows may be shared."""
 
-    card: Card
+    card: GeneratorCard
     model: JointModel
 
     @property
-    def privacy(self) -> Privacy:
+    def privacy(self) -> GeneratorPrivacy:
         return self.card.privacy
 
     @property
@@ -146,7 +146,7 @@ def load(path: str | Path) -> Generator:
         with safe_open(path, "numpy") as stored:
             header = json.loads((stored.metadata() or {})[_CARD_KEY])
             arrays = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-        card = parse(Card, header, source=str(path))
+        card = parse(GeneratorCard, header, source=str(path))
         generator = Generator(card, _model(card, arrays))
         if not all(np.isfinite(each).all() for each in arrays.values()):
             raise ValueError("a number is not finite")
@@ -160,7 +160,7 @@ def load(path: str | Path) -> Generator:
     return generator
 
 
-def _model(card: Card, arrays: Mapping[str, NDArray[Any]]) -> JointModel:
+def _model(card: GeneratorCard, arrays: Mapping[str, NDArray[Any]]) -> JointModel:
     match card.method.name:
         case "copula":
             return GaussianCopula.from_arrays(card.domain.sizes, arrays)

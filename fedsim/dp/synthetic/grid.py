@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedsim.dp.discovery.ranges import Distribution
 from fedsim.dp.queries.axes import Bins, Spiked
 from fedsim.dp.queries.noisy_sum import Answer
-from fedsim.dp.synthetic.domain import Range
+from fedsim.dp.synthetic.domain import NumberLimits
 from fedsim.dp.synthetic.network import Floats
 
 _MOST_PARTS = 32
@@ -23,7 +23,7 @@ def noise_of(answer: Answer) -> float:
 
 
 @dataclass(frozen=True)
-class Grid:
+class NumberBins:
     """Bins between `edges`, and spikes: `found` to be frequent, or `guessed` as likely to be.
 
     `expected` is the rows that discovery plainly saw in each bin. Guessed spikes, and bins at an
@@ -81,9 +81,9 @@ class Grid:
         return Spiked(bins=bins, spikes=tuple(sorted(self.found | self.guessed)))
 
     @property
-    def range(self) -> Range:
+    def range(self) -> NumberLimits:
         low, high = self.edges[[0, -1]].tolist()
-        return Range(low=low, high=high, decimals=self.decimals, bounds=self.bounds)
+        return NumberLimits(low=low, high=high, decimals=self.decimals, bounds=self.bounds)
 
     @property
     def bins(self) -> int:

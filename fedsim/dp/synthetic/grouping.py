@@ -10,7 +10,7 @@ from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.synthetic.declared import Declared
 from fedsim.dp.synthetic.domain import ColumnModel
 from fedsim.dp.synthetic.dtypes import dtype_for
-from fedsim.dp.synthetic.grid import Grid, noise_of
+from fedsim.dp.synthetic.grid import NumberBins, noise_of
 from fedsim.dp.synthetic.network import Floats
 
 MOST_NUMBER_CELLS = 32
@@ -18,7 +18,9 @@ MOST_CATEGORY_CELLS = 100
 _PRESENT = 4.0  # deviations that missing or unlisted values need before any are generated
 
 
-def number_column(column: Declared, grid: Grid, answer: Answer, *, rows: float) -> ColumnModel:
+def number_column(
+    column: Declared, grid: NumberBins, answer: Answer, *, rows: float
+) -> ColumnModel:
     counts, noise, axis = answer.values, noise_of(answer), grid.axis
     believed = grid.believed(answer)
     believed[-1] = _has_missing(column, answer)

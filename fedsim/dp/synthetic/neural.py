@@ -22,7 +22,7 @@ from fedsim.dp.synthetic.network import Cells, Floats
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingRows:
     """The private rows, which only the trainer may read, and the booked plan for doing so."""
 
     cells: Cells
@@ -30,7 +30,7 @@ class Training:
     stream: SecretStream
 
 
-class Layout(nn.Module):
+class CellLayout(nn.Module):
     """Where each column's cells lie in one long vector."""
 
     starts: Tensor

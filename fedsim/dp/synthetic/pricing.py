@@ -18,7 +18,7 @@ from fedsim.dp.events import (
 from fedsim.dp.mechanisms.release import checked_budget
 from fedsim.dp.privacy_filter import MOST_THRESHOLD_DELTA
 from fedsim.dp.sgd.settings import StepPlan
-from fedsim.dp.synthetic.generator import Privacy
+from fedsim.dp.synthetic.generator import GeneratorPrivacy
 from fedsim.dp.synthetic.settings import Method, Neural
 from fedsim.errors import InputError
 
@@ -29,7 +29,7 @@ _EPSILONS = (1e-4, 1e6)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Price:
+class SynthesisPrice:
     """`rho` pays for all counts, `threshold_delta` for thresholds, `training` for DP-SGD."""
 
     rho: float
@@ -55,14 +55,14 @@ class Price:
         if (budget := checked_budget(budget)) is not None:
             budget.spend(self.events, description=description, delta=self.delta, dry_run=dry_run)
 
-    def privacy(self, **facts: Any) -> Privacy:
-        return Privacy.of(self.events, delta=self.delta, **facts)
+    def privacy(self, **facts: Any) -> GeneratorPrivacy:
+        return GeneratorPrivacy.of(self.events, delta=self.delta, **facts)
 
 
-def price(settings: Method, *, epsilon: float, delta: float, thresholds: bool) -> Price:
+def price(settings: Method, *, epsilon: float, delta: float, thresholds: bool) -> SynthesisPrice:
     delta = checked_delta(delta, positive=True)
     if epsilon == math.inf:
-        return Price(rho=math.inf, delta=delta)
+        return SynthesisPrice(rho=math.inf, delta=delta)
     if not _EPSILONS[0] <= checked_number("epsilon", epsilon, positive=True) <= _EPSILONS[1]:
         raise InputError(
             f"epsilon must be from {_EPSILONS[0]:g} to {_EPSILONS[1]:g}, or inf for no privacy, "
@@ -71,10 +71,12 @@ def price(settings: Method, *, epsilon: float, delta: float, thresholds: bool) -
     threshold_delta = min(delta / 2, MOST_THRESHOLD_DELTA) if thresholds else 0.0
     rho = accounting.zcdp_for(epsilon=epsilon, delta=delta - threshold_delta)
     if not isinstance(settings, Neural):
-        return Price(rho=rho, delta=delta, threshold_delta=threshold_delta)
+        return SynthesisPrice(rho=rho, delta=delta, threshold_delta=threshold_delta)
     # The rate and the steps are not taken from the noisy row count: a plan that is composed as a
     # whole must be fixed before its first answer.
-    columns = Price(rho=rho * settings.columns_share, delta=delta, threshold_delta=threshold_delta)
+    columns = SynthesisPrice(
+        rho=rho * settings.columns_share, delta=delta, threshold_delta=threshold_delta
+    )
     noise = accounting.calibrate(
         target_epsilon=epsilon,
         delta=delta,
@@ -83,4 +85,6 @@ def price(settings: Method, *, epsilon: float, delta: float, thresholds: bool) -
         alongside=columns.events,
     )
     plan = StepPlan(settings.sampling_rate, settings.private_steps, noise, settings.clip_norm)
-    return Price(rho=columns.rho, delta=delta, threshold_delta=threshold_delta, training=plan)
+    return SynthesisPrice(
+        rho=columns.rho, delta=delta, threshold_delta=threshold_delta, training=plan
+    )

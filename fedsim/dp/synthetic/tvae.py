@@ -13,8 +13,8 @@ from fedsim.dp.sgd.weights import get_weights, set_weights
 from fedsim.dp.synthetic.decoder import Decoder
 from fedsim.dp.synthetic.method import Task
 from fedsim.dp.synthetic.neural import (
-    Layout,
-    Training,
+    CellLayout,
+    TrainingRows,
     cell_shares,
     decoder_network,
     dense,
@@ -35,7 +35,7 @@ class Autoencoder(nn.Module):
         self, sizes: Sequence[int], shares: Sequence[float], *, hidden: Sequence[int], latent: int
     ) -> None:
         super().__init__()
-        self.layout = Layout(sizes)
+        self.layout = CellLayout(sizes)
         self.encoder = dense([sum(sizes), *hidden, 2 * latent], nn.ReLU())
         self.decoder = decoder_network(latent, hidden, shares)
 
@@ -50,7 +50,7 @@ class Autoencoder(nn.Module):
         return losses
 
 
-def fit_tvae(task: Task, settings: TVAE, training: Training) -> Decoder:
+def fit_tvae(task: Task, settings: TVAE, training: TrainingRows) -> Decoder:
     sizes, shares = task.domain.sizes, cell_shares(task.domain).tolist()
     with seeded(task.rng):
         module = Autoencoder(sizes, shares, hidden=settings.hidden, latent=settings.latent)

@@ -5,7 +5,7 @@ import math
 
 from fedsim.dp.accounting import AttackRisk
 from fedsim.dp.events import Event
-from fedsim.federation.result import Privacy, Result
+from fedsim.federation.result import Result, RunPrivacy
 from fedsim.report import guarantee
 from fedsim.report.page import Block, Facts, Notice, Table, Text
 from fedsim.report.wording import bound, counted
@@ -58,7 +58,7 @@ def details(result: Result) -> list[Block]:
     ]
 
 
-def _masking(privacy: Privacy) -> str:
+def _masking(privacy: RunPrivacy) -> str:
     if privacy.masking is None:
         return "Off: the server sees each site's update by itself."
     cohort, threshold, peers = (
@@ -78,7 +78,7 @@ def _masking(privacy: Privacy) -> str:
     )
 
 
-def _if_masking_fails(privacy: Privacy) -> str:
+def _if_masking_fails(privacy: RunPrivacy) -> str:
     if privacy.noise == "local":
         return "Nothing changes: the guarantee does not rest on the masking."
     if privacy.noise == "central":

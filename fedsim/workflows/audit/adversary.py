@@ -23,7 +23,7 @@ CANARY_SITES = 400
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cast:
+class SiteRoles:
     """Sites are numbered in this order: honest ones, accomplices, then those that are cut off.
 
     Accomplices follow the masking protocol but add zeros, which is the same as telling the server
@@ -82,7 +82,11 @@ class Adversary(WrappedGrid):
     """Plays the accomplices, cuts sites off, and shows `on_model` each round's starting weights."""
 
     def __init__(
-        self, inner: Grid, plan: Plan, cast: Cast, on_model: Callable[[int, NDArray[Any]], None]
+        self,
+        inner: Grid,
+        plan: Plan,
+        cast: SiteRoles,
+        on_model: Callable[[int, NDArray[Any]], None],
     ) -> None:
         super().__init__(inner)
         self._plan, self._cast, self._on_model = plan, cast, on_model

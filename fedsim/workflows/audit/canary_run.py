@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fedsim.data.population import ArrayForm, Layout, Rows
 from fedsim.plan.plan import Plan
-from fedsim.workflows.audit.adversary import Cast
+from fedsim.workflows.audit.adversary import SiteRoles
 from fedsim.workflows.audit.trials import trial
 from fedsim.workflows.preparation import Study
 
@@ -53,7 +53,7 @@ class CanaryRun:
     """`gain` is how far one clipped gradient moves a weight. The rest is in such gradients."""
 
     study: Study
-    cast: Cast
+    cast: SiteRoles
     loss: CanaryLoss
     members: NDArray[np.bool_]
     gain: float
@@ -87,7 +87,7 @@ def canary_run(
     plan: Plan, site: int, *, canaries: int | None, rng: np.random.Generator
 ) -> CanaryRun:
     """With the sampling, rounds and target of `site`, which here all go to training."""
-    cast, unit = Cast.against(plan), plan.scenario.privacy.unit
+    cast, unit = SiteRoles.against(plan), plan.scenario.privacy.unit
     if unit == "site":
         count = cast.honest
         members = rng.random(count) < 0.5 if count >= 100 else np.ones(count, bool)
@@ -117,7 +117,7 @@ def _model(weights: int) -> nn.Module:
     return nn.Sequential(table, nn.Flatten())
 
 
-def _rows(members: NDArray[np.bool_], cast: Cast, unit: str) -> Rows:
+def _rows(members: NDArray[np.bool_], cast: SiteRoles, unit: str) -> Rows:
     """Every site needs a row to be asked, so one with no canaries gets a null."""
     count, persons = len(members), None
     if unit == "site":
@@ -142,7 +142,7 @@ def _rounds(plan: Plan, site: int) -> int:
     return min(plan.rounds, sum(busiest))
 
 
-def _settings(plan: Plan, site: int, cast: Cast) -> dict[str, Any]:
+def _settings(plan: Plan, site: int, cast: SiteRoles) -> dict[str, Any]:
     privacy, own = plan.scenario.privacy, plan.sites[site]
     shared = privacy.noise == "shared"
     steps = {"sampling_rate": own.steps.sampling_rate, "local_steps": own.steps.steps}
@@ -165,7 +165,7 @@ def _settings(plan: Plan, site: int, cast: Cast) -> dict[str, Any]:
     }
 
 
-def _divisor(plan: Plan, cast: Cast) -> float:
+def _divisor(plan: Plan, cast: SiteRoles) -> float:
     """The public number that a round's sum is divided by on its way into the model."""
     if plan.scenario.privacy.unit == "site":
         return cast.sites * (plan.cohorts.secret_rate or 1.0)
@@ -173,7 +173,7 @@ def _divisor(plan: Plan, cast: Cast) -> float:
     return sum(site.rows * site.steps.sampling_rate for site in counted)
 
 
-def _affordable(plan: Plan, site: int, cast: Cast) -> int:
+def _affordable(plan: Plan, site: int, cast: SiteRoles) -> int:
     steps = plan.sites[site].steps
     rows = cast.homes * (ROWS_A_PERSON if plan.scenario.privacy.unit == "person" else 1)
     a_step = _A_SAMPLED_ROW * rows * steps.sampling_rate + _A_NOISE_VALUE * cast.honest

@@ -18,7 +18,7 @@ from fedsim.errors import InputError
 from fedsim.workflows.audit.record import Check
 from fedsim.workflows.preparation import prepare
 from fedsim.workflows.run import assemble, run
-from fedsim.workflows.synthesis import Outputs, Source, synthesise
+from fedsim.workflows.synthesis import Outputs, RealTables, synthesise
 
 ROWS = 2000
 MOST_DRIFT = 0.1  # nine deviations of the noise and of a fair split; a known split gives 0.2
@@ -77,7 +77,7 @@ def _synthesised(rows: pd.DataFrame, own: str, folder: Path) -> list[bytes]:
     outputs = Outputs(table=folder / "synthetic.csv")
     with suppress(InputError):  # to stop is right too
         synthesise(
-            Source(files=[folder / "headless.csv"]), outputs, epsilon=1, method="independent"
+            RealTables(files=[folder / "headless.csv"]), outputs, epsilon=1, method="independent"
         )
         copies.append(outputs.table.read_bytes())
     return copies

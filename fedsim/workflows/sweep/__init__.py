@@ -23,7 +23,7 @@ from fedsim.workflows.run import assemble
 from fedsim.workflows.sweep import tidy
 from fedsim.workflows.sweep.composition import compose
 from fedsim.workflows.sweep.grid import Setting, Vary, settings_of
-from fedsim.workflows.sweep.journal import Journal, Outcome
+from fedsim.workflows.sweep.journal import SweepJournal, TrialOutcome
 from fedsim.workflows.sweep.report.page import usual_findings, write_sweep_page
 from fedsim.workflows.sweep.tables import FEDERATED, SweepTables
 from fedsim.workflows.sweep.trials import ARRANGEMENTS, Bench, Trial, digest_inputs, plan_of
@@ -90,7 +90,7 @@ def sweep(
     outcomes = _reusable(journal, design) if resume else {}
     reused = len(outcomes)
 
-    def record(outcome: Outcome) -> None:
+    def record(outcome: TrialOutcome) -> None:
         outcome = trials[outcome.key].shown(outcome)
         journal.add(outcome)
         outcomes[outcome.key] = outcome
@@ -158,8 +158,8 @@ def _design(
 
 
 def _reusable(
-    journal: Journal, design: Sequence[tuple[dict[str, Any], Trial]]
-) -> dict[str, Outcome]:
+    journal: SweepJournal, design: Sequence[tuple[dict[str, Any], Trial]]
+) -> dict[str, TrialOutcome]:
     """The design's finished runs, less baselines without DP from before they converged."""
     found = journal.finished()
     for labels, trial in design:
@@ -174,7 +174,7 @@ def _secret_of(folder: Path) -> bytes | None:
     try:
         return bytes.fromhex((folder / _SECRET).read_text())
     except (FileNotFoundError, NotADirectoryError):
-        journal = Journal(folder / _JOURNAL)
+        journal = SweepJournal(folder / _JOURNAL)
         # A sweep of format 1 split by the seed, and its further runs must pair with those.
         return (
             None if any(each.format == 1 for each in journal.outcomes) else secrets.token_bytes(32)
@@ -183,8 +183,8 @@ def _secret_of(folder: Path) -> bytes | None:
         raise InputError(f"Cannot read {folder / _SECRET}. Choose another folder.") from None
 
 
-def _open_journal(folder: Path) -> Journal:
-    journal = Journal(folder / _JOURNAL)
+def _open_journal(folder: Path) -> SweepJournal:
+    journal = SweepJournal(folder / _JOURNAL)
     for name in ("report.html", *(f"{table}.csv" for table in _TABLES)):
         if (folder / name).exists() and not journal.path.exists():
             raise InputError(f"{folder / name} is not from a sweep. Choose another folder (--out).")
@@ -193,7 +193,7 @@ def _open_journal(folder: Path) -> Journal:
 
 
 def _run(
-    trials: list[Trial], bench: Bench, engine: Engine, record: Callable[[Outcome], None]
+    trials: list[Trial], bench: Bench, engine: Engine, record: Callable[[TrialOutcome], None]
 ) -> None:
     # Those that start from the same rows follow one another, so the rows are loaded once.
     trials.sort(key=lambda trial: (trial.scenario.seed, trial.source))

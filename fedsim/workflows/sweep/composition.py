@@ -9,7 +9,7 @@ from fedsim.dp.accounting.renyi import converted
 from fedsim.federation.result import Events
 from fedsim.plan.plan import Plan
 from fedsim.plan.units import planned_units
-from fedsim.workflows.sweep.journal import Outcome, Spending
+from fedsim.workflows.sweep.journal import TrialOutcome, TrialSpending
 from fedsim.workflows.sweep.tables import Composed
 
 # Whole orders are quick to compute, so the others are tried only when 2 is the best of those.
@@ -17,15 +17,15 @@ _HIGHER_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256
 _LOWER_ORDERS = (1.75, 1.5, 1.35, 1.2, 1.1)
 
 
-def spending_of(plan: Plan) -> Spending | None:
+def spending_of(plan: Plan) -> TrialSpending | None:
     """The most that the plan lets any unit spend. Missed rounds only lower it."""
     if not plan.noised:
         return None
     ledgers = tuple(unit.events for unit in planned_units(plan))
-    return Spending(unit=plan.scenario.privacy.unit, delta=plan.delta, ledgers=ledgers)
+    return TrialSpending(unit=plan.scenario.privacy.unit, delta=plan.delta, ledgers=ledgers)
 
 
-def compose(outcomes: Sequence[Outcome]) -> tuple[Composed, ...]:
+def compose(outcomes: Sequence[TrialOutcome]) -> tuple[Composed, ...]:
     """One guarantee for the noised runs of each unit of privacy, at the least of their deltas.
 
     From one seed to the next a record changes site, and may be held out, so no one ledger is its

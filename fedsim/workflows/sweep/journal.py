@@ -25,7 +25,7 @@ class Parts(Record):
     alone_models: tuple[str, ...] = ()  # what each site used, if it trained alone
 
 
-class Spending(Record):
+class TrialSpending(Record):
     """What a run with noise cost. Every unit of privacy is under one of the `ledgers`."""
 
     unit: str
@@ -33,7 +33,7 @@ class Spending(Record):
     ledgers: tuple[Events, ...]
 
 
-class Outcome(Record):
+class TrialOutcome(Record):
     # The runs of format 1 were split by their seed alone. Before 3, baselines did not converge.
     format: Literal[1, 2, 3] = 3
     key: str
@@ -41,7 +41,7 @@ class Outcome(Record):
     seconds: float | None = None
     private: bool = False
     epsilon: Epsilon = math.inf
-    spending: Spending | None = None
+    spending: TrialSpending | None = None
     metrics: dict[str, float] = {}  # noqa: RUF012
     aborted_rounds: int = 0
     rounds: tuple[dict[str, float], ...] = ()
@@ -49,7 +49,7 @@ class Outcome(Record):
     groups: Parts = Parts()
 
 
-class Journal:
+class SweepJournal:
     """One line of JSON a run. Nothing is ever removed, so what was spent stays counted.
 
     What each run with noise cost is also in a file of its own, written first. So a run whose line
@@ -70,16 +70,16 @@ class Journal:
         if counted is None:  # version 0.1.0 kept no tally, but its table names its last runs
             self._check_against(path.with_name("runs.csv"))
 
-    def finished(self) -> dict[str, Outcome]:
+    def finished(self) -> dict[str, TrialOutcome]:
         return {outcome.key: outcome for outcome in self.outcomes if not outcome.error}
 
-    def add(self, *outcomes: Outcome) -> None:
+    def add(self, *outcomes: TrialOutcome) -> None:
         """With no outcomes, only checks that the files can be written, and completes `spent`."""
         with durable.writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
         kept = {"key", "seconds", "private", "epsilon", "spending"}
         costs = [
-            Outcome(**{name: getattr(each, name) for name in kept})
+            TrialOutcome(**{name: getattr(each, name) for name in kept})
             for each in (*self._unbooked, *outcomes)
             if each.spending
         ]
@@ -98,10 +98,10 @@ class Journal:
             raise InputError(f"{self.path} lacks runs that {table} has. {durable.LOST}.")
 
 
-def _read(path: Path) -> list[Outcome]:
+def _read(path: Path) -> list[TrialOutcome]:
     try:
         lines = path.read_bytes().splitlines() if path.exists() else []
-        return [Outcome.model_validate_json(line) for line in lines if _is_whole(line)]
+        return [TrialOutcome.model_validate_json(line) for line in lines if _is_whole(line)]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except ValidationError:
@@ -110,7 +110,7 @@ def _read(path: Path) -> list[Outcome]:
         ) from None
 
 
-def _append(path: Path, outcomes: Iterable[Outcome]) -> None:
+def _append(path: Path, outcomes: Iterable[TrialOutcome]) -> None:
     # A line opens with its break, which parts it from one that a kill cut short.
     durable.append(path, "".join(f"\n{each.model_dump_json()}" for each in outcomes).encode())
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from fedsim.workflows.sweep.journal import Outcome, Parts
+from fedsim.workflows.sweep.journal import Parts, TrialOutcome
 from fedsim.workflows.sweep.tables import ALONE_MODEL
 
 # The leading cells of a run's rows, and how it came out.
-Entry = tuple[Mapping[str, Any], Outcome]
+Entry = tuple[Mapping[str, Any], TrialOutcome]
 
 
 def runs_table(entries: Sequence[Entry]) -> pd.DataFrame:

@@ -33,7 +33,7 @@ from fedsim.workflows.preparation import Study, prepare
 from fedsim.workflows.study import execute
 from fedsim.workflows.sweep.composition import spending_of
 from fedsim.workflows.sweep.converged import Learners
-from fedsim.workflows.sweep.journal import Outcome, Parts
+from fedsim.workflows.sweep.journal import Parts, TrialOutcome
 
 Arrangement = Literal["federated", "pooled", "alone"]
 ARRANGEMENTS: dict[str, Arrangement] = {
@@ -77,7 +77,7 @@ class Trial:
         """Whether it has no DP."""
         return self.scenario.privacy.epsilon == math.inf
 
-    def shown(self, outcome: Outcome) -> Outcome:
+    def shown(self, outcome: TrialOutcome) -> TrialOutcome:
         """Without its time, if that would tell the sizes of secret cohorts."""
         secret = self.scenario.secret_cohorts
         return outcome.model_copy(update={"seconds": None}) if secret else outcome
@@ -130,7 +130,7 @@ class Bench:
             )
         return baselines.thinned(self._loaded[trial.source], trial.train_fraction)
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: Trial) -> TrialOutcome:
         start, dealing = time.perf_counter(), self.dealing(trial)
         try:
             if trial.arrangement == "federated":
@@ -143,7 +143,7 @@ class Bench:
             found = self.failure(trial, str(error))
             if isinstance(error, FailedRunError):
                 found["aborted_rounds"] = error.aborted_rounds
-        return Outcome(key=trial.key, seconds=time.perf_counter() - start, **found)
+        return TrialOutcome(key=trial.key, seconds=time.perf_counter() - start, **found)
 
     def failure(self, trial: Trial, error: str) -> dict[str, Any]:
         """That a run failed depends on its rows too, so it costs all that it had planned."""

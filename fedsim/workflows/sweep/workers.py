@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from fedsim.engines.ray_placement import places
 from fedsim.errors import FedsimError, InputError
-from fedsim.workflows.sweep.journal import Outcome
+from fedsim.workflows.sweep.journal import TrialOutcome
 from fedsim.workflows.sweep.trials import Bench, Trial
 
 _DIED = "Its worker died. If memory ran out, lower engine.workers."
@@ -25,7 +25,7 @@ def _bench(reference: "ray.ObjectRef[Bench]") -> Bench:
     return ray.get(reference)
 
 
-def _run(search_path: list[str], references: tuple[Any, Any]) -> Outcome:
+def _run(search_path: list[str], references: tuple[Any, Any]) -> TrialOutcome:
     import torch
 
     torch.set_num_threads(1)
@@ -35,7 +35,7 @@ def _run(search_path: list[str], references: tuple[Any, Any]) -> Outcome:
 
 
 def run_on_ray(
-    trials: Sequence[Trial], bench: Bench, *, workers: int, record: Callable[[Outcome], None]
+    trials: Sequence[Trial], bench: Bench, *, workers: int, record: Callable[[TrialOutcome], None]
 ) -> None:
     """Needs a `ray_session`. A worker that dies fails its own trial alone."""
     # A retry would spend privacy unrecorded. Ray would end a GPU's worker after each call.
@@ -60,13 +60,13 @@ def run_on_ray(
                 ray.cancel(call, force=True)
 
 
-def _outcome(call: "ray.ObjectRef[Outcome]", trial: Trial, bench: Bench) -> Outcome:
+def _outcome(call: "ray.ObjectRef[TrialOutcome]", trial: Trial, bench: Bench) -> TrialOutcome:
     try:
         return ray.get(call)
     except RayTaskError as error:
         raise (error.cause if isinstance(error.cause, FedsimError) else error) from None
     except RayError:
-        return Outcome(key=trial.key, **bench.failure(trial, _DIED))
+        return TrialOutcome(key=trial.key, **bench.failure(trial, _DIED))
 
 
 def _put(value: object) -> Any:

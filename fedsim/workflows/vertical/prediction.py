@@ -18,7 +18,7 @@ from fedsim.vertical.charging import charge, check_private
 from fedsim.vertical.holder import HolderPart, evidence_of
 from fedsim.vertical.lenders import Lenders
 from fedsim.vertical.line import open_line
-from fedsim.vertical.parts import ABSENT, Part
+from fedsim.vertical.parts import ABSENT, PartyModel
 from fedsim.vertical.result import RESULT, VerticalResult
 from fedsim.vertical.tables import Reading, Tables, party_files, read_party
 
@@ -56,7 +56,7 @@ def predict_vertical(
     files = party_files(tables, reading, party_reading, known=names)
     home = names.index(result.label_holder)
     own = _load(HolderPart, result.part_path(home))
-    parts = {s: _load(Part, result.part_path(s)) for s in range(len(names)) if s != home}
+    parts = {s: _load(PartyModel, result.part_path(s)) for s in range(len(names)) if s != home}
     holder = read_party(files[names[home]], result.key, own.encoder.layout)
     parties = {s: read_party(files[names[s]], result.key, parts[s].encoder.layout) for s in parts}
     terms, seed = result.terms, result.reproducible_seed

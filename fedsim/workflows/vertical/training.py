@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.clients.ledger import Entries, Release
+from fedsim.clients.ledger import Booking, Entries
 from fedsim.data.population import Layout
 from fedsim.data.settings import DataSettings, Task
 from fedsim.data.shuffling import Shuffle
@@ -26,9 +26,9 @@ from fedsim.vertical.charging import charge, check_private
 from fedsim.vertical.checks import check_columns, check_enough
 from fedsim.vertical.holder import HolderPart, evidence_of, fit_alone, make_signal, targets_of
 from fedsim.vertical.lenders import FIT, PART, SCORE, Lenders
-from fedsim.vertical.line import Line, open_line
-from fedsim.vertical.mechanisms import Terms
-from fedsim.vertical.parts import Part, Party
+from fedsim.vertical.line import PartyLine, open_line
+from fedsim.vertical.mechanisms import PartyTerms
+from fedsim.vertical.parts import Party, PartyModel
 from fedsim.vertical.result import RESULT, PartyRecord, VerticalResult, write_vertical_page
 from fedsim.vertical.tables import Reading, Tables, party_files, read_parties
 
@@ -88,7 +88,7 @@ def train_vertical(
         "delta": DEFAULT_DELTA if delta is None else delta,
         "cap": epsilon if cap is None else cap,
     }
-    whole = parse(Terms, asked, source="vertical")
+    whole = parse(PartyTerms, asked, source="vertical")
     check_private(budget, private=whole.private and not reproducible)
     runs_on = parse(Engine, {"name": engine}, source="engine")
     parties, holder_name = read_parties(
@@ -115,8 +115,10 @@ def train_vertical(
         told = telling & held.any(axis=1)
         part, evidence = _train(line, home, holder, held, test, told, terms, stream)
         states = line.journal.history(lenders.ids).states
-        parts: dict[int, Part | HolderPart] = {home: part}
-        parts |= {s.site: Part.model_validate_json(s.data) for s in states if s.number == PART}
+        parts: dict[int, PartyModel | HolderPart] = {home: part}
+        parts |= {
+            s.site: PartyModel.model_validate_json(s.data) for s in states if s.number == PART
+        }
         layout = part.encoder.layout
         targets = targets_of(holder.pool, layout)
         known = test & ~np.isnan(targets)
@@ -157,7 +159,7 @@ def train_vertical(
 
 
 def _charge(
-    budget: Budget | Reservation | None, whole: Terms, target: str, *, dry_run: bool = False
+    budget: Budget | Reservation | None, whole: PartyTerms, target: str, *, dry_run: bool = False
 ) -> None:
     """Each party uses a person in its fit or for a level, never both, so the shares add up."""
     if whole.private:
@@ -166,19 +168,19 @@ def _charge(
 
 
 def _train(
-    line: Line,
+    line: PartyLine,
     home: int,
     holder: Party,
     held: Mask,
     test: Mask,
     told: Mask,
-    terms: Terms,
+    terms: PartyTerms,
     stream: SecretStream,
 ) -> tuple[HolderPart, Floats]:
     """Each party fits on one group and releases levels for the other, so a person pays once."""
     rest = ~test & ~told
     fit, signals = terms.fit_events(), (terms.level_event(),)
-    line.journal.append(Entries([Release(home, FIT, 0, fit), Release(home, SCORE, 0, signals)]))
+    line.journal.append(Entries([Booking(home, FIT, 0, fit), Booking(home, SCORE, 0, signals)]))
     layout, signal = make_signal(holder, fitted=rest, told=told, terms=terms, stream=stream)
     table, targets = holder.table(layout), targets_of(holder.pool, layout)
     part = fit_alone(layout, table[~test], targets[~test])
