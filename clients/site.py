@@ -79,7 +79,7 @@ class _Answers:
         self._tables: dict[str, CodedTable] = {}
         self._learner: Learner | None = None
         if isinstance(sites.plan, Plan):
-            from fedsim.clients import learner  # so that a coordinator need not import Opacus
+            from fedsim.clients import learner  # so that a coordinator need not import the trainer
 
             self._learner = learner.Learner(
                 sites.plan, sites.train, sites.test, ledger, sites.encoder

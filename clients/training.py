@@ -52,6 +52,7 @@ class LocalTraining:
             calibrated_loss(plan, scale) if plan.method else loss_of(plan),
             optimiser=plan.strategy_optimiser,
             device=plan.scenario.engine.device,
+            gradients=plan.scenario.training.gradients or "fastest",
             batch_invariant=plan.reproducible,
         )
 

@@ -52,6 +52,7 @@ class Synthesis(Computation[Synthetic]):
             delta=plan.delta,
             reproducible=plan.reproducible,
             noise=terms.noise,
+            unit="person" if terms.unit == "person" else "row",
             central_kinds=bool(plan.central),
         )
         card = GeneratorCard(

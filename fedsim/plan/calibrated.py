@@ -60,6 +60,7 @@ def _obstacle(scenario: Scenario, census: Census) -> str:
         "privacy.noise_multiplier": privacy.noise_multiplier is not None,
         "privacy.site_epsilon": privacy.site_epsilon,
         "training.loss": training.loss is not None,
+        "training.gradients": training.gradients == "opacus",
         "training.correction": training.correction is not None,
         "training.local_epochs": training.local_epochs is not None,
         "training.optimizer": training.optimizer == "adam",

@@ -63,3 +63,9 @@ def check_learner(plan: Plan, encoder: Encoder) -> None:
             private=scenario.privacy.clip_norm is not None,
             outputs=encoder.outputs,
         )
+    if scenario.training.gradients == "opacus":
+        from fedsim.dp.sgd import Shard, Trainer
+
+        features = np.zeros((0, *encoder.input_shape), array.dtype if array else "float32")
+        like = Shard(features, np.zeros(0, np.int64 if encoder.layout.classes else np.float32))
+        Trainer(module, loss_of(plan), gradients="opacus").check(like, private=plan.noised)

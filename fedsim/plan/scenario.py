@@ -75,6 +75,10 @@ class Training(Settings):
         le=1,
         description="The share of the last rounds whose models are averaged.",
     )
+    gradients: Literal["fastest", "opacus"] | None = Field(
+        default=None,
+        description='With "opacus", Opacus finds all per-example gradients. It is slower.',
+    )
     class_weights: dict[str, Positive] = Field(
         default={}, description="A weight in the loss for each named class; the others have 1."
     )

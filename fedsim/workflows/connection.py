@@ -32,10 +32,14 @@ class Connection:
     neighbours = RUN_NEIGHBOURS
 
     def __init__(
-        self, coordinator: CoordinatorFolder, privacy: dict[str, Any], **proposing: Any
+        self,
+        coordinator: CoordinatorFolder,
+        privacy: dict[str, Any],
+        threshold: int | None,
+        **proposing: Any,
     ) -> None:
         self._coordinator, self._privacy, self._proposing = coordinator, privacy, proposing
-        self._run = ExitStack()
+        self._threshold, self._run = threshold, ExitStack()
         self._sums: tuple[StageSum, float] | None = None
         self.site_names, layout = coordinator.federation.names, coordinator.federation.terms.layout
         ones = (1,) * len(self.site_names)
@@ -87,7 +91,10 @@ class Connection:
         data = plain_values(self._coordinator.federation.terms.data, defaults=False)
         analysis = [{"name": "sums", "kind": "count"}]
         privacy = {**self._privacy, **target}
-        return load_scenario({"name": name, "data": data, "privacy": privacy, "analysis": analysis})
+        return load_scenario(
+            {"name": name, "data": data, "privacy": privacy, "analysis": analysis},
+            {"secure_aggregation.threshold": self._threshold},
+        )
 
 
 @contextmanager
@@ -96,6 +103,7 @@ def connect(
     *,
     noise: Literal["local", "shared"] = "local",
     colluders: int = 1,
+    threshold: int | None = None,
     max_rows_per_person: int = 1,
     max_sites_per_person: int = 1,
     patience: float = PATIENCE,
@@ -107,6 +115,7 @@ def connect(
         federation: The folder that `fedsim deploy init` made. Its SuperLink must be running.
         noise: Whether each site adds all of its own noise, or the sites share it.
         colluders: How many sites may side with the server under shared noise.
+        threshold: How many sites must finish a masked sum. By default, over half.
         max_rows_per_person: How many of a person's rows count at a site, if it has people.
         max_sites_per_person: How many sites may hold rows of one person.
         patience: How many seconds to wait for sites.
@@ -124,6 +133,6 @@ def connect(
     privacy |= {"max_sites_per_person": max_sites_per_person}
     with ExitStack() as stack:
         courier = courier or stack.enter_context(flower_courier(coordinator))
-        connection = Connection(coordinator, privacy, patience=patience, courier=courier)
+        connection = Connection(coordinator, privacy, threshold, patience=patience, courier=courier)
         stack.callback(connection.close)
         yield connection

@@ -44,8 +44,9 @@ def preflight(plan: Plan) -> None:
         )
     widest = unmeasured_encoder(plan.census.layout, rows=sum(plan.census.rows))
     model.dense_weights(math.prod(widest.input_shape), widest.outputs)
+    unusual = scenario.engine.device != "cpu" or scenario.training.gradients == "opacus"
     own_parts = (model.factory, model.weights, model.frozen, scenario.training.loss)
-    if any(own_parts) or model.kind == "cnn" or scenario.engine.device != "cpu":
+    if any(own_parts) or model.kind == "cnn" or unusual:
         from fedsim.plan.learner import check_learner
 
         check_learner(plan, widest)

@@ -246,3 +246,14 @@ def test_ray_gives_the_same_model_as_one_process(tmp_path):
         for engine in ("local", "ray")
     )
     assert chances(there, table) == pytest.approx(chances(here, table), abs=1e-4)
+
+
+def test_opacus_gradients_give_what_the_stacked_step_does_without_calibration(simulate, weights_of):
+    settings = {"reproducible": True, "privacy__noise_multiplier": 1e-3, "privacy__epsilon": None}
+    settings |= {"report__pages": False, "training": {"sampling_rate": 1.0, "local_steps": 2}}
+    fastest, opacus = (
+        weights_of(simulate(**settings, training__gradients=way)) for way in ("fastest", "opacus")
+    )
+    assert opacus == pytest.approx(fastest, abs=0.01 * float(np.abs(fastest).max()))
+    with pytest.raises(InputError, match=r"training\.gradients"):
+        simulate(**OPEN, training__gradients="opacus", training__calibrated=True)

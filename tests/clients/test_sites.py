@@ -212,12 +212,10 @@ def test_malformed_arrays_and_forms_raise_only_protocol_errors(dtype, junk, cut)
         )
 
 
-def test_training_a_dense_model_leaves_the_rest_of_opacus_for_later():
+def test_training_a_dense_model_leaves_opacus_unloaded():
     program = """
 import sys
-from fedsim.dp.sgd.private_step import StackedDPOptimizer
-assert "opacus.privacy_engine" not in sys.modules
-import opacus
-assert issubclass(StackedDPOptimizer, opacus.optimizers.DPOptimizer) and opacus.PrivacyEngine
+import fedsim.clients.training
+assert "opacus" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -113,3 +113,11 @@ def test_each_statistic_over_a_connection_is_priced_by_the_sites(federate):
         with pytest.raises(fedsim.FedsimError, match="past the site's cap"):
             fedsim.dp.count(sites, epsilon=5, delta=1e-7, budget=mine)
         assert mine.spent.epsilon == 0
+
+
+def test_three_sites_can_share_the_noise_over_a_connection(federate):
+    local = federate(sites=3, policy=ANY | {"noise": ["shared"]})
+    terms = {"noise": "shared", "threshold": 3, "courier": local, "patience": 0}
+    with fedsim.connect(local.cast.coordinator.path, **terms) as sites:
+        count = fedsim.dp.count(sites, epsilon=1, delta=1e-7)
+    assert count.value == pytest.approx(900, abs=3 * count.error)

@@ -134,3 +134,13 @@ def test_impossible_queries_are_refused():
         Moments(column="x", bounds=(-1e308, 1e308))
     with pytest.raises(ValidationError, match="cells"):
         Moments(column="x", bounds=(0, 1), cells=Counts(axes=(Hashed(column="x", buckets=10**7),)))
+
+
+def test_a_table_remembers_only_so_many_filters(monkeypatch):
+    from fedsim.dp.queries import rows
+
+    monkeypatch.setattr(rows, "_MOST_BYTES_REMEMBERED", 8000)
+    table = rows.CodedTable(pd.DataFrame({"x": np.arange(100) % 50}))
+    for value in [*range(50), 0]:
+        assert len(table.selection((Categories(column="x", values=(value,)),))) == 2
+    assert len(table._selections) <= 11 and len(table._codes) <= 41

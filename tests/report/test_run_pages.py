@@ -364,6 +364,8 @@ def test_a_model_that_is_no_better_than_a_constant_is_called_so(
     hospitals, tmp_path, capsys, signal, shift, words
 ):
     rng, held_out = np.random.default_rng(1), hospitals.held_out
+    # The run's own labels follow its secret split.
+    held_out = replace(held_out, targets=np.minimum(np.arange(len(held_out.targets)) % 3, 1))
     odds = np.exp(
         signal * (2 * held_out.targets - 1) + rng.normal(size=len(held_out.targets)) + shift
     )

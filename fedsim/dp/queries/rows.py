@@ -1,6 +1,6 @@
 """The rows that queries run on: whose they are, their cells, and which of them count."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Selection = NDArray[np.intp] | slice
+
+_MOST_BYTES_REMEMBERED = 1 << 28
 
 
 def within_cap(persons: Codes, limit: int) -> NDArray[np.bool_]:
@@ -84,6 +86,7 @@ class CodedTable:
         if not where and self._persons is None:
             return slice(None)
         if where not in self._selections:
+            self._make_room(self._selections, bytes_a_row=8)
             kept = np.ones(len(self.table), np.bool_)
             for axis in where:
                 kept &= self._codes_of(axis) < len(axis.values)
@@ -95,7 +98,13 @@ class CodedTable:
             self._selections[where] = rows
         return self._selections[where]
 
+    def _make_room(self, remembered: dict[Any, Any], *, bytes_a_row: int) -> None:
+        """Drops the oldest, so that a long run of different queries cannot fill a site's memory."""
+        if len(remembered) * len(self) * bytes_a_row > _MOST_BYTES_REMEMBERED:
+            del remembered[next(iter(remembered))]
+
     def _codes_of(self, axis: Axis) -> NDArray[np.unsignedinteger]:
         if axis not in self._codes:
+            self._make_room(self._codes, bytes_a_row=2)
             self._codes[axis] = axis.codes(self.table).astype(np.min_scalar_type(axis.size))
         return self._codes[axis]

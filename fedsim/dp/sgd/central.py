@@ -87,7 +87,13 @@ def train_private(
         units = checked_whole("public_size", public_size, at_most=2**53)
     delta = min(1e-5, 0.1 / units) if delta is None else checked_delta(delta, positive=True)
     private = epsilon != math.inf
-    trainer = Trainer(model, loss or default_loss(shard), optimiser=recipe.optimiser, device=device)
+    trainer = Trainer(
+        model,
+        loss or default_loss(shard),
+        optimiser=recipe.optimiser,
+        device=device,
+        gradients=recipe.gradients,
+    )
     trainer.check(shard, private=private)
     plan = recipe.plan(
         units=units, epsilon=checked_epsilon(epsilon) if private else epsilon, delta=delta

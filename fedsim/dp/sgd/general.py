@@ -151,6 +151,8 @@ class LayerByLayer(OneAtATime):
     whose weights are their own stay factored, which is far cheaper.
     """
 
+    _FACTORED: tuple[type[nn.Module], ...] = (nn.Linear, RNNLinear, nn.Embedding)
+
     def __init__(self, module: nn.Module, slots: Slots, loss: Loss, **options: Any) -> None:
         super().__init__(module, slots, loss, **options)
         self._layers = [
@@ -160,7 +162,7 @@ class LayerByLayer(OneAtATime):
         self._factored = {
             layer
             for layer in self._layers
-            if type(layer) in (nn.Linear, RNNLinear, nn.Embedding)
+            if type(layer) in self._FACTORED
             and all(owners[id(each)] == 1 for each in layer.parameters())
         }
         self.floats_a_row -= sum(
@@ -264,6 +266,12 @@ class LayerByLayer(OneAtATime):
             bias_sums=target(layer.bias),
             clipped=True,
         )
+
+
+class ByOpacus(LayerByLayer):
+    """Opacus writes out every layer's per-example gradients."""
+
+    _FACTORED = ()
 
 
 def _positions(uses: list[Tensor]) -> Tensor:

@@ -15,13 +15,16 @@ from fedsim.dp.sgd.memory import Memory
 from fedsim.dp.sgd.perceptron import streamlined
 from fedsim.dp.sgd.probes import made_up_rows, require_losses, require_separate_rows, trial_copy
 from fedsim.dp.sgd.repair import replace_layers
+from fedsim.dp.sgd.settings import Way
 from fedsim.dp.sgd.tokens import clamp_tokens
 from fedsim.dp.sgd.weights import Slots
 from fedsim.errors import InputError
 
 
-def choose_gradients(module: nn.Module, loss: Loss, like: Shard, *, clipped: bool) -> Gradients:
-    """Selects the fastest backend that is right for `module`. Does not modify `module`.
+def choose_gradients(
+    module: nn.Module, loss: Loss, like: Shard, *, clipped: bool, way: Way = "fastest"
+) -> Gradients:
+    """Selects the fastest backend that is right for `module`, or Opacus. Does not modify `module`.
 
     Every backend that clips finds a unit's gradient from that unit's rows alone, whatever the
     model and loss do. Only plain training lets them mix the rows of one job.
@@ -30,7 +33,8 @@ def choose_gradients(module: nn.Module, loss: Loss, like: Shard, *, clipped: boo
     features, targets = made_up_rows(module, like.features, like.targets)
     loss = require_losses(module, loss, features, targets)
     with Memory(module, parameters=False):  # tracing leaves its stand-ins in what a layer keeps
-        chain = as_chain(module, loss, features, clipped=clipped)
+        by_opacus = clipped and way == "opacus"
+        chain = None if by_opacus else as_chain(module, loss, features, clipped=clipped)
     if chain is None or not is_built_in(loss):
         try:
             require_separate_rows(module, loss, features, targets)
@@ -45,7 +49,7 @@ def choose_gradients(module: nn.Module, loss: Loss, like: Shard, *, clipped: boo
                 chain.loss = loss
     if chain is not None:
         return streamlined(chain)
-    # Only these ways need the whole of Opacus, which is slow to import.
+    # Only these ways need Opacus, which is slow to import.
     from fedsim.dp.sgd import general
     from fedsim.dp.sgd.twins import twin_of
 
@@ -59,10 +63,15 @@ def choose_gradients(module: nn.Module, loss: Loss, like: Shard, *, clipped: boo
     unrolled = copy_module(module)
     slots = Slots(unrolled)  # first, since twins list their parameters in another order
     unrolled = replace_layers(unrolled, twin_of)
-    for kind in (general.LayerByLayer, general.Vectorised):
-        way = kind(unrolled, slots, loss, **options)
-        if way.suits(features, targets):
-            return way
+    for kind in (general.ByOpacus,) if by_opacus else (general.LayerByLayer, general.Vectorised):
+        found = kind(unrolled, slots, loss, **options)
+        if found.suits(features, targets):
+            return found
+    if by_opacus:
+        raise InputError(
+            "Opacus has no rule for some of this model's weights, such as attention's or a bare "
+            'parameter. Set gradients to "fastest".'
+        )
     return general.OneAtATime(module, Slots(module), loss, **options)
 
 

@@ -1,15 +1,13 @@
-"""One step of DP-SGD for a stack of jobs, as an extension of Opacus's DPOptimizer."""
+"""One step of DP-SGD for a stack of jobs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
 from fedsim.dp.sgd.batches import Piece
 from fedsim.dp.sgd.clipping import Gradients, add_clipped
 from fedsim.dp.sgd.jobs import Job
-from fedsim.dp.sgd.opacus_optimizer import DPOptimizer
 from fedsim.dp.sgd.optimisers import descend
 from fedsim.dp.sgd.settings import OptimiserSettings
 
@@ -18,7 +16,7 @@ Correction = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass
 class Descent:
-    """The optimiser inside the DPOptimizer: everything that follows clipping and noise.
+    """Everything that follows clipping and noise.
 
     The FedProx term (Li et al. 2020) and SCAFFOLD's offset (Karimireddy et al. 2020) read only
     released values, so they cost no privacy here. In the loss they would be clipped or dropped.
@@ -35,10 +33,6 @@ class Descent:
 
     def __post_init__(self) -> None:
         self.gradient = self.weights.new_empty(self.weights.shape)
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return [{"params": [self.weights]}]
 
     def keep_first(self, jobs: int) -> None:
         """Leaves out the jobs that have taken all their steps."""
@@ -60,7 +54,7 @@ class Descent:
         )
 
 
-class StackedDPOptimizer(DPOptimizer):  # type: ignore[misc]
+class StackedDPOptimizer:
     """Opacus's step (clip and sum, add noise, divide, descend) on [jobs, parameters].
 
     Its noise multiplier, clip norm and expected batch size are columns with a row for each job.
@@ -77,29 +71,23 @@ class StackedDPOptimizer(DPOptimizer):  # type: ignore[misc]
         ]
         table = descent.weights.new_tensor(rows)
         multipliers, clip_norms, batches = table.T.contiguous().unsqueeze(2)
-        super().__init__(
-            descent,
-            noise_multiplier=multipliers,
-            max_grad_norm=None if jobs[0].plan.clip_norm is None else clip_norms,
-            expected_batch_size=batches,
-        )
+        self._descent = descent
+        self._clip_norms = None if jobs[0].plan.clip_norm is None else clip_norms
         self._deviations, self._reciprocals = multipliers * clip_norms, batches.reciprocal()
         self._sums = descent.gradient
         self._terms = gradients.bind(descent.weights, self._sums)
 
-    @property
-    def grad_samples(self) -> list[Tensor]:
-        # Opacus asks only whether there is anything to train. Gradients live one piece at a time.
-        return [self._sums]
+    def step(self) -> None:
+        self.clip_and_accumulate()
+        self.add_noise()
+        self._sums.mul_(self._reciprocals)
+        self._descent.step()
 
     def clip_and_accumulate(self) -> None:
         self._sums.zero_()
         for piece in self.batch:
-            add_clipped(self._terms(piece), self.max_grad_norm)
+            add_clipped(self._terms(piece), self._clip_norms)
 
     def add_noise(self) -> None:
         if self.noise is not None:
             self._sums.addcmul_(self.noise, self._deviations)
-
-    def scale_grad(self) -> None:
-        self._sums.mul_(self._reciprocals)

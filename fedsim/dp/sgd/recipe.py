@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral
+from typing import get_args
 
 from fedsim.dp.accounting import calibrate
-from fedsim.dp.sgd.settings import Decay, OptimiserSettings, StepPlan, learning_rates, require
+from fedsim.dp.sgd.settings import Decay, OptimiserSettings, StepPlan, Way, learning_rates, require
 
 _ADAM = OptimiserSettings("adam")
 _MOST_STEPS = 10**8
@@ -26,6 +27,7 @@ class Recipe:
     optimiser: OptimiserSettings = _ADAM
     warmup: float = 0.0
     decay: Decay = "none"
+    gradients: Way = "fastest"
 
     def __post_init__(self) -> None:
         size, optimiser = self.batch_size, self.optimiser
@@ -35,6 +37,7 @@ class Recipe:
         require(
             isinstance(optimiser, OptimiserSettings), "optimiser", "an OptimiserSettings", optimiser
         )
+        require(self.gradients in get_args(Way), "gradients", "fastest or opacus", self.gradients)
         StepPlan(1.0, 1, clip_norm=self.clip_norm)
         learning_rates(peak=self.learning_rate, steps=1, warmup=self.warmup, decay=self.decay)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedsim.dp.events import Gaussian
 from fedsim.errors import InputError
 
+Way = Literal["fastest", "opacus"]  # of finding per-example gradients
 Decay = Literal["none", "linear", "cosine"]
 
 

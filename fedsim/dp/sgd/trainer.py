@@ -24,7 +24,7 @@ from fedsim.dp.sgd.perceptron import Perceptron
 from fedsim.dp.sgd.private_step import Correction, Descent, StackedDPOptimizer
 from fedsim.dp.sgd.repair import set_training_mode
 from fedsim.dp.sgd.sampling import Sample
-from fedsim.dp.sgd.settings import OptimiserSettings
+from fedsim.dp.sgd.settings import OptimiserSettings, Way
 from fedsim.dp.sgd.stacks import Stack, group_jobs, jobs_a_stack, rows_a_piece
 from fedsim.dp.sgd.weights import Slots
 from fedsim.errors import InputError
@@ -57,6 +57,7 @@ class Trainer:
         optimiser: OptimiserSettings = OptimiserSettings(),  # noqa: B008 (frozen)
         device: str = "cpu",
         batch_invariant: bool = False,
+        gradients: Way = "fastest",
     ) -> None:
         self._device = find_device(device)
         self._module = set_training_mode(copy_module(module).float().to(self._device))
@@ -64,6 +65,7 @@ class Trainer:
         if not self._size:
             raise InputError("The model has no trainable weights. Leave some layer unfrozen.")
         self._loss, self._settings, self._batch_invariant = loss, optimiser, batch_invariant
+        self._way = gradients
         self._chosen: dict[tuple[object, ...], Gradients] = {}
 
     def check(self, like: Shard, *, private: bool) -> None:
@@ -194,7 +196,9 @@ class Trainer:
     def _gradients(self, shard: Shard, *, clipped: bool) -> Gradients:
         key = clipped, *((each.shape[1:], each.dtype) for each in (shard.features, shard.targets))
         if key not in self._chosen:
-            self._chosen[key] = choose_gradients(self._module, self._loss, shard, clipped=clipped)
+            self._chosen[key] = choose_gradients(
+                self._module, self._loss, shard, clipped=clipped, way=self._way
+            )
         return self._chosen[key]
 
     def _tensor(self, weights: Weights, *, jobs: int) -> Tensor:

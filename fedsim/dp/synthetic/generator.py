@@ -32,7 +32,7 @@ _CARD_KEY = "fedsim.generator"
 
 
 class GeneratorPrivacy(Settings):
-    """The guarantee for one row, for its events' neighbours. No epsilon means that there is none.
+    """The guarantee for one `unit`, for its events' neighbours. With no epsilon there is none.
 
     Across sites, where `noise` says who added it, it is each site's guarantee; `central_kinds` says
     that the columns' kinds were found from all sites' rows in one place. `reproducible` says that
@@ -46,6 +46,7 @@ class GeneratorPrivacy(Settings):
     sites: int | None = None  # only in files from 0.1.0
     noise: str | None = None
     central_kinds: bool = False
+    unit: str = "row"
 
     @classmethod
     def of(cls, events: Sequence[Event], *, delta: float, **facts: Any) -> Self:
@@ -62,7 +63,7 @@ class GeneratorPrivacy(Settings):
     def __str__(self) -> str:
         if self.epsilon is None:
             return "NOT PRIVATE: no noise was added"
-        terms = f"epsilon {self.epsilon:.4g}, delta {self.delta:g}, for one row"
+        terms = f"epsilon {self.epsilon:.4g}, delta {self.delta:g}, for one {self.unit}"
         if self.noise:
             terms += f" at any site, with {self.noise} noise"
         if any(event.get("neighbours") == "blank" for event in self.events):

@@ -19,7 +19,7 @@ from fedsim.errors import BudgetExceededError
 
 path, name, epsilon, fate = sys.argv[1:]
 budget = Budget(1, path=path, analyst=name)
-append = ledger.Ledger._append
+append = ledger.BudgetLedger._append
 
 def append_and_die(self, *args, **columns):
     self._db.execute("PRAGMA cache_size = 1")  # so that half-done pages reach the file
@@ -27,7 +27,7 @@ def append_and_die(self, *args, **columns):
     os.kill(os.getpid(), signal.SIGKILL)
 
 if fate == "inside":
-    ledger.Ledger._append = append_and_die
+    ledger.BudgetLedger._append = append_and_die
 print("ready", flush=True)
 sys.stdin.read()
 try:

@@ -497,3 +497,25 @@ def test_a_factor_whose_square_underflows_hides_no_gradient(bias, rows, feature,
     shard = Shard(np.full((rows, 64), feature), np.full((rows, 64), target), np.zeros(rows, int))
     sums = whole_sums(Trainer(module, squared_error), module, [shard], 1e-4)
     assert np.linalg.norm(sums) <= 1.00001e-4
+
+
+def test_asked_for_opacus_every_layer_goes_through_its_rules(monkeypatch):
+    from fedsim.dp.sgd import general
+
+    rule, layers = GradSampleModule.GRAD_SAMPLERS[nn.Linear], set()
+    spy = lambda layer, *rest: layers.add(layer.out_features) or rule(layer, *rest)  # noqa: E731
+    monkeypatch.setitem(general._SAMPLERS, nn.Linear, spy)
+    module, shard = builtin.mlp([5], 3, hidden=(7,)), make_shard(20, [5])
+    (found,) = whole_sums(
+        Trainer(module, cross_entropy(), gradients="opacus"), module, [shard], 0.5
+    )
+    assert_close(found, opacus_sum(module, shard, 0.5))
+    assert layers == {7, 3}
+
+
+def test_asked_for_opacus_a_model_without_its_rules_is_refused():
+    from fedsim.errors import InputError
+
+    module = nn.Sequential(nn.Linear(5, 3), nn.PReLU())
+    with pytest.raises(InputError, match="Opacus has no rule"):
+        Trainer(module, cross_entropy(), gradients="opacus").check(make_shard(4, [5]), private=True)
