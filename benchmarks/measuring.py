@@ -1,6 +1,7 @@
 """Times a whole command as a user would wait for it, and finds its peak memory."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -26,7 +28,14 @@ class Measured:
     @property
     def round(self):
         """The median of the rounds after the first, as peers report it."""
+        if ticks := [float(each) for each in re.findall(r"^tick (\S+)$", self.output, re.M)]:
+            return statistics.median(later - tick for tick, later in pairwise(ticks))
         return statistics.median(each["seconds"] for each in self.result["rounds"][1:])
+
+
+def tick(record):
+    """A callback that times rounds, for runs whose secret cohorts keep the seconds off record."""
+    print("tick", time.perf_counter(), flush=True)
 
 
 def measure(command, *, memory=False, **options):

@@ -19,7 +19,10 @@ from fedsim.plan.files import BUNDLED
 
 PEERS = Path(__file__).parent / "peers"
 ROUNDS = {"silos": 50, "crowd": 16, "wide": 8, "devices": 30}
-SITE_LEVEL = ["privacy={unit='site', noise='central', noise_multiplier=1.0, clip_norm=1.0}"]
+SITE_LEVEL = [
+    "callback=measuring:tick",
+    "privacy={unit='site', noise='central', noise_multiplier=1.0, clip_norm=1.0}",
+]
 # Flower and Ray report to outside hosts unless told not to.
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
