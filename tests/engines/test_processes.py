@@ -253,7 +253,8 @@ try:
 finally:
     cluster.shutdown()
 assert min(free) == 0  # a worker on each node
-alone = fedsim.run("hospitals", engine="local", reproducible=True)
+# A callback is given noised scores, which are booked.
+alone = fedsim.run("hospitals", engine="local", reproducible=True, callback=lambda _: None)
 assert np.abs(get_weights(shared.model.module) - get_weights(alone.model.module)).max() < 1e-6
 assert shared.privacy == alone.privacy
 """
