@@ -71,8 +71,8 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         accuracy = test.accuracy(with_canaries.model)
         rows.append(["With DP" if with_dp else "Without", epsilon, right, shown, accuracy])
         figures["with_dp" if with_dp else "without_dp"] = {
-            "loss_auc": by_loss.auc.value,
-            "ratio_auc": by_ratio.auc.value,
+            "loss_auc": by_loss.auc.estimate,
+            "ratio_auc": by_ratio.auc.estimate,
             "epsilon_at_least": bound.epsilon_lower_bound,
         }
         if with_dp:
@@ -84,8 +84,8 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         out / "membership.html",
         kind="Study",
         title="Who was in the training data?",
-        lead=f"With {count} shadow models the attack's AUC is {findings[1].auc.value:.2f} without "
-        f"DP, and {findings[3].auc.value:.2f} at epsilon {EPSILON:g}.",
+        lead=f"With {count} shadow models the attack's AUC is {findings[1].auc.estimate:.2f} "
+        f"without DP, and {findings[3].auc.estimate:.2f} at epsilon {EPSILON:g}.",
         blocks=[
             Text(
                 f"{SOURCE} A network trains on half of {size:,} images, of which "

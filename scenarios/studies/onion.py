@@ -84,4 +84,4 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
 
 def _found(attack: Membership) -> float:
     rate = attack.true_positive_rates[FALSE_POSITIVES]
-    return rate.value if rate else math.nan
+    return rate.estimate if rate else math.nan

@@ -133,7 +133,7 @@ def test_intervals_cover_the_truth_nineteen_times_in_twenty(classes):
     truth = final_scores(*sample(1000, 200_000, classes))
     trials = [diagnostics.estimates(*sample(seed, 300, classes)) for seed in range(600)]
     for name, value in truth.items():
-        covered = np.mean([trial[name].low <= value <= trial[name].high for trial in trials])
+        covered = np.mean([trial[name].lower <= value <= trial[name].upper for trial in trials])
         assert 0.92 <= covered <= 0.975, name
 
 
@@ -143,11 +143,13 @@ def test_copies_of_a_persons_row_do_not_narrow_an_interval(classes):
     persons = np.repeat(np.arange(200), 9)
     copied = diagnostics.estimates(predictions[persons], targets[persons], persons)
     for name, once in diagnostics.estimates(predictions, targets).items():
-        assert copied[name].high - copied[name].low == pytest.approx(once.high - once.low, rel=0.01)
+        assert copied[name].upper - copied[name].lower == pytest.approx(
+            once.upper - once.lower, rel=0.01
+        )
 
 
 def test_a_perfect_score_on_few_rows_keeps_a_wide_interval():
     found = diagnostics.estimates(np.array([[0.9, 0.1], [0.2, 0.8]] * 3), np.array([0, 1] * 3))
-    assert found["auc"].value == found["accuracy"].value == 1
-    assert found["auc"].low < 0.5
-    assert found["accuracy"].low == pytest.approx(0.6097, abs=1e-4)
+    assert found["auc"].estimate == found["accuracy"].estimate == 1
+    assert found["auc"].lower < 0.5
+    assert found["accuracy"].lower == pytest.approx(0.6097, abs=1e-4)

@@ -222,7 +222,7 @@ def test_without_dp_every_attack_succeeds(audited):
     found = audited(memorising, canaries=2000, shadows=16)
     assert found.passed and found.epsilon_claimed == math.inf and found.epsilon_lower_bound > 3
     assert [each.attack for each in found.membership] == ["loss threshold", "likelihood ratio"]
-    assert all(each.auc.low > 0.7 for each in found.membership)
+    assert all(each.auc.lower > 0.7 for each in found.membership)
     assert json.loads((found.folder / "audit.json").read_text())["epsilon_claimed"] is None
 
 

@@ -5,7 +5,6 @@ from .canaries import Canaries as Canaries
 from .canaries import plant_canaries as plant_canaries
 from .floating_point import floating_point_attack as floating_point_attack
 from .floating_point import textbook_laplace as textbook_laplace
-from .intervals import Interval as Interval
 from .inversion import Inversion as Inversion
 from .inversion import inversion_error as inversion_error
 from .inversion import invert_update as invert_update
@@ -15,6 +14,7 @@ from .mechanism_audit import MechanismBound as MechanismBound
 from .mechanism_audit import audit_mechanism as audit_mechanism
 from .mechanism_audit import audit_outputs as audit_outputs
 from .mechanism_audit import epsilon_from_counts as epsilon_from_counts
+from .membership import Interval as Interval
 from .membership import Membership as Membership
 from .membership import evaluate_membership as evaluate_membership
 from .membership import loss_threshold_attack as loss_threshold_attack

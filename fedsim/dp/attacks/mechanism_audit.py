@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedsim.dp.attacks.arguments import Floats, checked_confidence
-from fedsim.dp.attacks.intervals import lower_limit, upper_limit
 from fedsim.dp.events import checked_count, checked_delta
+from fedsim.dp.intervals import lower_limit, upper_limit
 from fedsim.dp.mechanisms.arguments import checked_whole
 from fedsim.errors import InputError
 

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsim.dp.attacks.arguments import Floats, checked_confidence, checked_members, checked_scores
-from fedsim.dp.attacks.intervals import Interval, lower_limit, share_interval, upper_limit
 from fedsim.dp.events import checked_number
+from fedsim.dp.intervals import Interval as Interval
+from fedsim.dp.intervals import lower_limit, share_interval, upper_limit
 from fedsim.errors import InputError
 
 FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
@@ -69,7 +70,7 @@ def evaluate_membership(
         for rate in false_positive_rates
     ]
     return Membership(
-        auc=Interval(auc, limits.low, limits.high),
+        auc=Interval(auc, limits.lower, limits.upper),
         true_positive_rates={rate: _rate_at(rate, inside, outside, confidence) for rate in rates},
         members=len(inside),
         non_members=len(outside),

@@ -5,19 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsim.dp.intervals import Interval
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array, Floats
 from fedsim.federation.result import HeldOut, NoisedScore, Result
 from fedsim.report.markup import MISSING, show
 
 Z95 = 1.959964
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)
@@ -30,12 +24,12 @@ class Curves:
     precision: Floats
 
 
-def span(estimate: Estimate) -> str:
-    return f"{show(estimate.low)} to {show(estimate.high)}"
+def span(estimate: Interval) -> str:
+    return f"{show(estimate.lower)} to {show(estimate.upper)}"
 
 
-def with_interval(estimate: Estimate | None) -> str:
-    return f"{show(estimate.value)} ({span(estimate)})" if estimate else MISSING
+def with_interval(estimate: Interval | None) -> str:
+    return f"{show(estimate.estimate)} ({span(estimate)})" if estimate else MISSING
 
 
 def curves(probabilities: Array, positive: Array) -> Curves:
@@ -53,7 +47,7 @@ def curves(probabilities: Array, positive: Array) -> Curves:
     )
 
 
-def share(flags: Array, persons: Array | None = None) -> Estimate | None:
+def share(flags: Array, persons: Array | None = None) -> Interval | None:
     """The share of true flags with Wilson's interval, widened if one person has many rows."""
     if not len(flags):
         return None
@@ -62,7 +56,7 @@ def share(flags: Array, persons: Array | None = None) -> Estimate | None:
         trials = float(len(np.unique(persons)))
         if (error := _standard_error(flags - value, persons)) > 0:
             trials = min(len(flags), value * (1 - value) / error**2)
-    return Estimate(value, *wilson(value, trials))
+    return Interval(value, *wilson(value, trials))
 
 
 def wilson(value: float, trials: float) -> tuple[float, float]:
@@ -74,7 +68,7 @@ def wilson(value: float, trials: float) -> tuple[float, float]:
 
 def estimates(
     predictions: Array, targets: Array, persons: Array | None = None
-) -> dict[str, Estimate]:
+) -> dict[str, Interval]:
     """Each of `metrics.final_scores` with a 95% interval for the luck of which rows were held out.
 
     The intervals come from each row's influence on the score, which for AUC is the method of
@@ -85,13 +79,13 @@ def estimates(
         return {}
     losses, loss = metrics.losses(predictions, targets), found["loss"]
     stretch = _stretch(losses / loss - 1, persons) if loss else 1.0
-    result = {"loss": Estimate(loss, loss / stretch, loss * stretch)}
+    result = {"loss": Interval(loss, loss / stretch, loss * stretch)}
     if "rmse" in found:
-        result["rmse"] = Estimate(*np.sqrt([loss, loss / stretch, loss * stretch]).tolist())
+        result["rmse"] = Interval(*np.sqrt([loss, loss / stretch, loss * stretch]).tolist())
     if "r2" in found:
         spreads, unexplained = np.square(targets - targets.mean()), 1 - found["r2"]
         stretch = _stretch(losses / loss - spreads / spreads.mean(), persons) if loss else 1.0
-        result["r2"] = Estimate(found["r2"], 1 - unexplained * stretch, 1 - unexplained / stretch)
+        result["r2"] = Interval(found["r2"], 1 - unexplained * stretch, 1 - unexplained / stretch)
     if "accuracy" in found and (right := share(predictions.argmax(axis=1) == targets, persons)):
         result["accuracy"] = right
     if "auc" in found:
@@ -105,7 +99,7 @@ def estimates(
 
 def gain_over_constant(
     predictions: Array, targets: Array, persons: Array | None = None
-) -> Estimate | None:
+) -> Interval | None:
     """How far the loss is below that of the best constant for these rows, if they vary."""
     if not len(targets) or not np.ptp(targets) or not np.isfinite(predictions).all():
         return None
@@ -119,33 +113,35 @@ def gain_over_constant(
 
 def _calibration_estimates(
     found: dict[str, float], predictions: Array, targets: Array, persons: Array | None
-) -> dict[str, Estimate]:
+) -> dict[str, Interval]:
     result = {}
     if "brier" in found:
         errors, brier = metrics.squared_errors(predictions, targets), found["brier"]
         stretch = _stretch(errors / brier - 1, persons) if brier else 1.0
-        result["brier"] = Estimate(brier, brier / stretch, brier * stretch)
+        result["brier"] = Interval(brier, brier / stretch, brier * stretch)
     if predictions.ndim == 1:
         result["mean_predicted"] = _mean(predictions, persons)
         result["mean_observed"] = _mean(targets, persons)
     elif predictions.shape[1] == 2 and (observed := share(targets == 1, persons)):
         mean = _mean(predictions[:, 1], persons)
-        result["mean_predicted"] = Estimate(mean.value, max(0.0, mean.low), min(1.0, mean.high))
+        result["mean_predicted"] = Interval(
+            mean.estimate, max(0.0, mean.lower), min(1.0, mean.upper)
+        )
         result["mean_observed"] = observed
     if "calibration_slope" in found and (fit := metrics.calibration_slope(predictions, targets)):
         result["calibration_slope"] = _mean(fit[0] + fit[1] - fit[1].mean(), persons)
     return result
 
 
-def _mean(values: Array, persons: Array | None) -> Estimate:
+def _mean(values: Array, persons: Array | None) -> Interval:
     mean = float(values.mean())
     reach = Z95 * _standard_error(values - mean, persons)
-    return Estimate(mean, mean - reach, mean + reach)
+    return Interval(mean, mean - reach, mean + reach)
 
 
 def _precision_estimate(
     average: float, predictions: Array, targets: Array, persons: Array | None
-) -> Estimate:
+) -> Interval:
     pairs = metrics.one_against_rest(predictions, targets)
     influence = np.zeros(len(targets))
     for probabilities, positive in pairs:
@@ -160,7 +156,7 @@ def _precision_estimate(
 
 def _auc_estimate(
     auc: float, predictions: Array, targets: Array, persons: Array | None
-) -> Estimate:
+) -> Interval:
     pairs = metrics.one_against_rest(predictions, targets)
     influence = np.zeros(len(targets))
     for probabilities, positive in pairs:
@@ -171,14 +167,14 @@ def _auc_estimate(
     return _on_log_odds(auc, _standard_error(influence / len(pairs), persons), pairs)
 
 
-def _on_log_odds(value: float, error: float, pairs: list[tuple[Array, Array]]) -> Estimate:
+def _on_log_odds(value: float, error: float, pairs: list[tuple[Array, Array]]) -> Interval:
     """The interval of a score between 0 and 1, for these classes against the rest."""
     fewest = min(min(int(positive.sum()), int((~positive).sum())) for _, positive in pairs)
     if error < 1e-12 or fewest < 5:
         # So few rows cannot show their own variance, which is at most that of `fewest` coins.
-        return Estimate(value, *wilson(value, fewest))
+        return Interval(value, *wilson(value, fewest))
     odds, stretch = value / (1 - value), math.exp(Z95 * error / (value * (1 - value)))
-    return Estimate(value, odds / (odds + stretch), odds / (odds + 1 / stretch))
+    return Interval(value, odds / (odds + stretch), odds / (odds + 1 / stretch))
 
 
 def _standard_error(influence: Array, persons: Array | None) -> float:
@@ -194,7 +190,7 @@ def _stretch(influence_on_log: Array, persons: Array | None) -> float:
     return math.exp(Z95 * _standard_error(influence_on_log, persons))
 
 
-def reliability(claimed: Floats, happened: Floats) -> list[tuple[float, Estimate]]:
+def reliability(claimed: Floats, happened: Floats) -> list[tuple[float, Interval]]:
     """Mean claim against the share that came true, in bins of about as many rows each.
 
     Bins of equal width would put nearly every row of a rare outcome in the first.
@@ -220,12 +216,12 @@ def no_better_than_a_constant(result: Result, held_out: HeldOut | None) -> str:
         return useless if result.noised_score and _at_chance(result.noised_score) else ""
     scored = (held_out.predictions, held_out.targets, held_out.persons)
     gain = gain_over_constant(*scored)
-    if gain is None or gain.low > 0:
+    if gain is None or gain.lower > 0:
         return ""
     auc = estimates(*scored).get("auc")
-    if auc is None or auc.low <= 0.5:
+    if auc is None or auc.lower <= 0.5:
         return useless
-    if gain.value > 0:
+    if gain.estimate > 0:
         return ""
     return (
         "The model ranks rows better than chance, but its probabilities are no better than a "

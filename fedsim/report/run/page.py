@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Features
+from fedsim.dp.intervals import Interval
 from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut, Result
 from fedsim.report import guarantee
@@ -85,8 +86,8 @@ def _blocks(
     return blocks
 
 
-def _headline(result: Result, found: dict[str, diagnostics.Estimate]) -> Figures:
-    sites, values = result.privacy.sites, {name: each.value for name, each in found.items()}
+def _headline(result: Result, found: dict[str, Interval]) -> Figures:
+    sites, values = result.privacy.sites, {name: each.estimate for name, each in found.items()}
     scores: dict[str, object] = {}
     for name in headline_scores(values, len(result.classes)):
         scores[SCORE_NAMES[name]] = (values[name], f"95%: {span(found[name])}")

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fedsim.dp.intervals import Interval
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut
 from fedsim.report.markup import shorten
 from fedsim.report.page import BarChart, Block, Heatmap, LineChart, Mark, Series, Table, Text, show
 from fedsim.report.run import diagnostics
-from fedsim.report.run.diagnostics import Estimate, share, span, with_interval
+from fedsim.report.run.diagnostics import share, span, with_interval
 from fedsim.report.run.noised import CHANCE
 from fedsim.report.wording import SCORE_NAMES, main_score, percent
 
@@ -24,7 +25,7 @@ def quality(held_out: HeldOut, classes: Sequence[str], *, threshold: float) -> l
     return _binary(held_out, classes, threshold) if len(classes) == 2 else _many(held_out, classes)
 
 
-def calibration(found: Mapping[str, Estimate], *, classes: int) -> Table:
+def calibration(found: Mapping[str, Interval], *, classes: int) -> Table:
     """Whether the predictions can be taken at their word: in the large, in slope and overall."""
     meanings = {
         "mean_predicted": "Should match the mean observed: calibration in the large.",
@@ -34,10 +35,10 @@ def calibration(found: Mapping[str, Estimate], *, classes: int) -> Table:
         "brier": "The mean squared error of the probabilities. Lower is better.",
     }
     if classes == 2:
-        rate = found["mean_observed"].value
+        rate = found["mean_observed"].estimate
         meanings["brier"] += f" A constant scores {show(rate * (1 - rate))}."
     rows = [
-        [SCORE_NAMES[name], found[name].value, span(found[name]), meaning]
+        [SCORE_NAMES[name], found[name].estimate, span(found[name]), meaning]
         for name, meaning in meanings.items()
         if name in found
     ]
@@ -256,7 +257,7 @@ def means_by(held_out: HeldOut, parts: Array, count: int) -> dict[str, metrics.F
         }
 
 
-def estimates_by(held_out: HeldOut, parts: Array, count: int) -> list[dict[str, Estimate]]:
+def estimates_by(held_out: HeldOut, parts: Array, count: int) -> list[dict[str, Interval]]:
     """Each part's scores with intervals, or nothing when there are too many parts to show."""
     if count > MOST_WITH_INTERVALS:
         return []
@@ -272,7 +273,7 @@ def estimates_by(held_out: HeldOut, parts: Array, count: int) -> list[dict[str, 
 
 
 def score_chart(
-    names: Sequence[str], found: Sequence[Mapping[str, Estimate]], *, noun: str, classes: int
+    names: Sequence[str], found: Sequence[Mapping[str, Interval]], *, noun: str, classes: int
 ) -> BarChart:
     everywhere = set.intersection(*[set(scores) for scores in found if scores] or [set()])
     score = main_score(everywhere, classes)
@@ -290,9 +291,9 @@ def score_chart(
     )
 
 
-def spread(estimates: Sequence[Estimate | None]) -> list[list[float]]:
-    """The values, the lower ends and the upper ends."""
+def spread(estimates: Sequence[Interval | None]) -> list[list[float]]:
+    """The estimates, the lower ends and the upper ends."""
     return [
         [getattr(estimate, part) if estimate else np.nan for estimate in estimates]
-        for part in ("value", "low", "high")
+        for part in ("estimate", "lower", "upper")
     ]

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, computed_field
 
-from fedsim.dp.attacks.intervals import Interval
 from fedsim.dp.attacks.membership import Membership
 from fedsim.dp.attacks.one_run import OneRunBound
+from fedsim.dp.intervals import Interval
 from fedsim.federation.result import Epsilon, Record
 
 if TYPE_CHECKING:

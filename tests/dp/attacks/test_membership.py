@@ -35,36 +35,36 @@ def trained(features, targets, stream, *, epsilon=math.inf, **options):
 
 
 def test_members_with_lower_losses_are_the_positives():
-    assert attacks.loss_threshold_attack([0.1, 0.2], [0.8, 0.9]).auc.value == 1
-    assert attacks.loss_threshold_attack([0.8, 0.9], [0.1, 0.2]).auc.value == 0
+    assert attacks.loss_threshold_attack([0.1, 0.2], [0.8, 0.9]).auc.estimate == 1
+    assert attacks.loss_threshold_attack([0.8, 0.9], [0.1, 0.2]).auc.estimate == 0
 
 
 def test_tied_losses_tell_nothing():
     found = attacks.loss_threshold_attack([0.5] * 100, [0.5] * 100)
-    assert found.auc.value == 0.5
-    assert found.true_positive_rates[0.1].value == 0
+    assert found.auc.estimate == 0.5
+    assert found.true_positive_rates[0.1].estimate == 0
 
 
 def test_a_rate_finer_than_the_non_members_allow_is_not_measured():
     found = attacks.loss_threshold_attack(np.zeros(5000), np.ones(100))
     assert found.true_positive_rates[0.001] is None
     assert "at 0.1% false positives, cannot be measured on 100 non-members" in str(found)
-    assert found.true_positive_rates[0.1].low > 0.99
+    assert found.true_positive_rates[0.1].lower > 0.99
 
 
 @given(*[st.lists(st.integers(0, 9), min_size=1, max_size=40)] * 2)
 def test_auc_and_rates_agree_with_counting(inside, outside):
     members = [True] * len(inside) + [False] * len(outside)
     found = attacks.evaluate_membership(inside + outside, members, false_positive_rates=[0.25, 1])
-    assert found.auc.value == pytest.approx(
+    assert found.auc.estimate == pytest.approx(
         np.mean(np.sign(np.subtract.outer(inside, outside))) / 2 + 0.5
     )
-    assert found.auc.low <= found.auc.value <= found.auc.high
+    assert found.auc.lower <= found.auc.estimate <= found.auc.upper
     for rate, measured in found.true_positive_rates.items():
         if measured:
             allowed = [at for at in range(11) if np.mean(np.array(outside) >= at) <= rate]
-            assert measured.value == np.mean(np.array(inside) >= min(allowed))
-            assert measured.low <= measured.value <= measured.high
+            assert measured.estimate == np.mean(np.array(inside) >= min(allowed))
+            assert measured.lower <= measured.estimate <= measured.upper
 
 
 def test_intervals_cover_the_truth_and_not_a_wrong_shift():
@@ -74,7 +74,7 @@ def test_intervals_cover_the_truth_and_not_a_wrong_shift():
     def coverage(shift):
         auc, rate = stats.norm.cdf([shift / math.sqrt(2), shift + stats.norm.ppf(0.01)])
         pairs = [((each.auc, auc), (each.true_positive_rates[0.01], rate)) for each in found]
-        return np.mean([[at.low <= truth <= at.high for at, truth in pair] for pair in pairs], 0)
+        return np.mean([[at.lower <= truth <= at.upper for at, truth in pair] for pair in pairs], 0)
 
     assert min(coverage(1)) >= 0.95
     assert max(coverage(1.6)) <= 0.05
@@ -103,8 +103,8 @@ def test_an_overfitted_model_gives_its_members_away_and_a_private_one_does_not(n
         )
         assert (shadows.inside.sum(axis=0) == 8).all()
         aucs[epsilon] = (
-            attacks.loss_threshold_attack(losses[members], losses[~members]).auc.value,
-            shadows.attack(target.model, features, targets, members).auc.value,
+            attacks.loss_threshold_attack(losses[members], losses[~members]).auc.estimate,
+            shadows.attack(target.model, features, targets, members).auc.estimate,
         )
     assert min(aucs[math.inf]) > 0.85
     assert max(aucs[1]) < 0.62
@@ -118,8 +118,8 @@ def test_the_likelihood_ratio_sees_past_rows_that_are_merely_easy():
         attacks.Shadows(inside, rng.normal(ease + 2 * inside)),
         rng.normal(ease + 2 * members),
     )
-    assert attacks.evaluate_membership(seen, members).auc.value < 0.6
-    assert attacks.evaluate_membership(shadows.scores(seen), members).auc.value > 0.9
+    assert attacks.evaluate_membership(seen, members).auc.estimate < 0.6
+    assert attacks.evaluate_membership(shadows.scores(seen), members).auc.estimate > 0.9
     assert shadows.exposure().mean() == pytest.approx(2, abs=0.1)
 
 
@@ -127,7 +127,7 @@ def test_a_shadow_is_never_attacked_with_itself():
     rng = np.random.default_rng(0)
     inside = rng.permuted(np.tile(np.arange(8)[:, None] < 4, 2000), axis=0)
     scores = attacks.Shadows(inside, rng.normal(size=inside.shape)).scores_on_each_other()
-    auc = attacks.evaluate_membership(scores.ravel(), inside.ravel()).auc.value
+    auc = attacks.evaluate_membership(scores.ravel(), inside.ravel()).auc.estimate
     assert auc == pytest.approx(0.5, abs=0.04)
 
 
@@ -178,8 +178,8 @@ def test_removing_the_exposed_layer_exposes_the_next(stream):
     onion = attacks.peel_onion(
         digits_mlp(0), *rows, remove=50, count=32, recipe=recipe, stream=stream
     )
-    assert onion.expected.auc.value + 0.02 < onion.actual.auc.value
-    assert onion.expected.auc.value + 0.02 < onion.everyone.auc.value
+    assert onion.expected.auc.estimate + 0.02 < onion.actual.auc.estimate
+    assert onion.expected.auc.estimate + 0.02 < onion.everyone.auc.estimate
     assert np.isnan(onion.exposure_after[onion.removed]).all()
     before, after = onion.exposure_before[onion.next_layer], onion.exposure_after[onion.next_layer]
     assert before.mean() < after.mean() < onion.exposure_before[onion.removed].mean()

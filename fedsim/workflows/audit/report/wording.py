@@ -2,7 +2,7 @@
 
 import math
 
-from fedsim.dp.attacks.intervals import Interval
+from fedsim.dp.intervals import Interval
 from fedsim.report.markup import show
 from fedsim.report.wording import bound
 from fedsim.workflows.audit.record import Audit, Check, InversionFinding, MembershipFinding
@@ -35,9 +35,7 @@ def allowed(check: Check) -> str:
 
 
 def with_interval(found: Interval | None) -> str:
-    if found is None:
-        return "cannot be measured"
-    return f"{found.value:.3f} ({found.low:.3f} to {found.high:.3f})"
+    return "cannot be measured" if found is None else str(found)
 
 
 def membership_name(finding: MembershipFinding) -> str:

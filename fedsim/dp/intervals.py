@@ -1,22 +1,38 @@
-"""Exact confidence limits for a share (Clopper and Pearson 1934)."""
+"""An estimate with its confidence limits, and exact limits for a share (Clopper-Pearson)."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv
 
-from fedsim.dp.attacks.arguments import Floats
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Interval:
-    value: float
-    low: float
-    high: float
+    """An estimate with its confidence limits.
+
+    Args:
+        estimate: The best single value.
+        lower: The lower limit.
+        upper: The upper limit.
+
+    Example:
+        >>> print(Interval(0.8, 0.75, 0.84))
+        0.800 (0.750 to 0.840)
+    """
+
+    estimate: float
+    lower: float
+    upper: float
+
+    # Their names in version 0.1.0.
+    value, low, high = (property(attrgetter(name)) for name in ("estimate", "lower", "upper"))
 
     def __str__(self) -> str:
-        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
+        return f"{self.estimate:.3f} ({self.lower:.3f} to {self.upper:.3f})"
 
 
 def lower_limit(successes: ArrayLike, trials: int, *, risk: float) -> Floats:
