@@ -12,7 +12,7 @@ import numpy as np
 
 from fedsim.data.loading import load_population
 from fedsim.data.settings import DataSettings
-from fedsim.dp.sgd import OptimiserSettings, Recipe, train_private
+from fedsim.dp.sgd import OptimizerSettings, Recipe, train_private
 from fedsim.models import ModelSettings, build_model, outputs_of
 from fedsim.plan.files import load_scenario
 from fedsim.workflows.preparation import prepare
@@ -24,7 +24,7 @@ RECIPE = Recipe(
     batch_size=2048,
     learning_rate=4.0,
     clip_norm=0.1,
-    optimiser=OptimiserSettings(momentum=0.9),
+    optimiser=OptimizerSettings(momentum=0.9),
 )
 
 

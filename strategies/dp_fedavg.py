@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from fedsim.clients.messages import CLIP_NORM
-from fedsim.dp.sgd import OptimiserSettings
+from fedsim.dp.sgd import OptimizerSettings
 from fedsim.plan.plan import Plan
 from fedsim.plan.sums import SiteContribution
 from fedsim.strategies.noised_sum import NoisedSumStrategy
@@ -41,7 +41,7 @@ class DpFedAvg(NoisedSumStrategy):
         updates, votes = SiteContribution.of(plan, self.clip_norm).read(total)
         self.descend(
             -updates * (plan.largest_weight / weight if weight else 0.0),
-            OptimiserSettings(momentum=chosen.server_momentum or 0.0),
+            OptimizerSettings(momentum=chosen.server_momentum or 0.0),
             chosen.server_learning_rate or 1.0,
         )
         quantile = plan.scenario.privacy.clip_quantile

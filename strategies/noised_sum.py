@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from fedsim.clients.messages import VALUES, pack, unpack
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd import OptimiserSettings
+from fedsim.dp.sgd import OptimizerSettings
 from fedsim.dp.sgd.noise import gaussian, round_to_noise_grid
-from fedsim.dp.sgd.optimisers import descend
+from fedsim.dp.sgd.optimizers import descend
 from fedsim.plan.plan import Plan
 from fedsim.secagg.fixed_point import FRACTIONAL_BITS
 from fedsim.strategies.fedprox import FedProx
@@ -59,7 +59,7 @@ class NoisedSumStrategy(FedProx):
         """Moves the model by the noised sum, through `descend`."""
 
     def descend(
-        self, gradient: NDArray[np.float64], settings: OptimiserSettings, learning_rate: float
+        self, gradient: NDArray[np.float64], settings: OptimizerSettings, learning_rate: float
     ) -> None:
         descend(
             self._weights,

@@ -40,7 +40,7 @@ from .schema import Column as Column
 from .schema import Schema as Schema
 from .schema import read_schema as read_schema
 from .sgd import NormProfile as NormProfile
-from .sgd import OptimiserSettings as OptimiserSettings
+from .sgd import OptimizerSettings as OptimizerSettings
 from .sgd import Recipe as Recipe
 from .sgd import TrainedModel as TrainedModel
 from .sgd import profile_gradient_norms as profile_gradient_norms

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedsim.dp.sgd.copying import copy_module, give_shapes
 from fedsim.dp.sgd.devices import same_draws
-from fedsim.dp.sgd.repair import refuse_unsafe_layers, without_batch_statistics
+from fedsim.dp.sgd.modules.preparation import (
+    copy_module,
+    give_shapes,
+    refuse_unsafe_layers,
+    without_batch_statistics,
+)
 from fedsim.errors import FedsimError, InputError, suggest
 from fedsim.models import builtin
 from fedsim.models.settings import ModelSettings

@@ -7,9 +7,14 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedsim.dp.sgd.devices import TORCH_LOCK
-from fedsim.dp.sgd.isolation import row_by_row, taking_one_row
 from fedsim.dp.sgd.losses import Loss
-from fedsim.dp.sgd.probes import made_up_rows, require_losses, require_separate_rows, trial_copy
+from fedsim.dp.sgd.modules.isolation import row_by_row, taking_one_row
+from fedsim.dp.sgd.modules.model_validation import (
+    made_up_rows,
+    require_losses,
+    require_separate_rows,
+    trial_copy,
+)
 from fedsim.errors import InputError
 
 

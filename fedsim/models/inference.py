@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsim.dp.sgd.devices import TORCH_LOCK
-from fedsim.dp.sgd.isolation import map_rows, taking_one_row
-from fedsim.dp.sgd.memory import Memory
-from fedsim.dp.sgd.tokens import clamp_tokens, takes_tokens
+from fedsim.dp.sgd.modules.isolation import Memory, map_rows, taking_one_row
+from fedsim.dp.sgd.modules.preparation import clamp_tokens, takes_tokens
 
 _VALUES_AT_ONCE = 1 << 18
 _MOST_ACTIVATIONS = 1 << 24  # in one layer's output

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fedsim.calibrated.method import Method
-from fedsim.dp.accounting.gaussian import gaussian_noise_for
+from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
 from fedsim.errors import InputError
 from fedsim.plan import defaults
 from fedsim.plan.aggregation import Aggregation

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from fedsim.dp.accounting.gaussian import gaussian_noise_for
+from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
 
 DEFAULT_DELTA = 1e-5  # one that followed from the count of rows would give that count away
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedsim.calibrated.method import Method
 from fedsim.dp.events import Event, merge
-from fedsim.dp.sgd.settings import OptimiserSettings, StepPlan, learning_rates
+from fedsim.dp.sgd.settings import OptimizerSettings, StepPlan, learning_rates
 from fedsim.plan.cohorts import Cohorts
 from fedsim.plan.costs import CALIBRATION, DISCOVERY, Costs, Exposure
 from fedsim.plan.stages import Stage, StagedPlan
@@ -51,18 +51,18 @@ class Plan(StagedPlan):
         return self.scenario.one_step_a_round or self.scenario.privacy.unit == "site"
 
     @cached_property
-    def optimiser(self) -> OptimiserSettings:
+    def optimiser(self) -> OptimizerSettings:
         training = self.scenario.training
-        return OptimiserSettings(
+        return OptimizerSettings(
             kind=training.optimizer or "sgd",
             momentum=training.momentum or 0.0,
             weight_decay=training.weight_decay,
         )
 
     @property
-    def strategy_optimiser(self) -> OptimiserSettings:
+    def strategy_optimiser(self) -> OptimizerSettings:
         """What sites and strategies step by. Calibrated training adds its momentum afterwards."""
-        return OptimiserSettings() if self.method else self.optimiser
+        return OptimizerSettings() if self.method else self.optimiser
 
     @cached_property
     def largest_weight(self) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
-from fedsim.dp.accounting.gaussian import gaussian_noise_for
+from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
 from fedsim.errors import InputError, suggest
 from fedsim.plan.resolve import check_known
 from fedsim.plan.scenario import Privacy, Strategy

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, model_validator
 from scipy.special import expit
 
-from fedsim.dp.accounting.gaussian import gaussian_noise_for
+from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
 from fedsim.dp.events import ApproximateDP, Event, Gaussian, PureDP
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.response import randomised_response

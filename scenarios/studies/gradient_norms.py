@@ -8,7 +8,7 @@ from torch import nn
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import (
     NormProfile,
-    OptimiserSettings,
+    OptimizerSettings,
     Recipe,
     profile_gradient_norms,
     train_private,
@@ -29,7 +29,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
             epochs=epochs,
             learning_rate=LEARNING_RATE,
             clip_norm=clip_norm,
-            optimiser=OptimiserSettings(),
+            optimiser=OptimizerSettings(),
         )
         stream = SecretStream.from_seed(seed)
         return train_private(

@@ -18,7 +18,7 @@ from fedsim.dp.sgd import (
     set_weights,
     train_private,
 )
-from fedsim.dp.sgd.repair import without_batch_statistics
+from fedsim.dp.sgd.modules.preparation import without_batch_statistics
 from fedsim.report.page import BarChart, Heading, LineChart, Series, Table, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, Digits, load_digits

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd import OptimiserSettings, Recipe, train_private
+from fedsim.dp.sgd import OptimizerSettings, Recipe, train_private
 from fedsim.report.page import Heading, LineChart, Table, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, digits_mlp, load_digits, over_seeds
@@ -34,7 +34,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     figures: dict[str, dict[str, float]] = {}
     for peak in PEAK_RATES:
         constant = Recipe(
-            epochs=epochs, learning_rate=peak, optimiser=OptimiserSettings(momentum=0.9)
+            epochs=epochs, learning_rate=peak, optimiser=OptimizerSettings(momentum=0.9)
         )
         recipes = {
             "Constant": constant,

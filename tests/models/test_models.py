@@ -93,7 +93,7 @@ def test_built_in_models_do_not_import_opacus():
     code = (
         "import sys; from fedsim.models import ModelSettings; import fedsim.dp.sgd.settings\n"
         "assert 'torch' not in sys.modules\n"
-        "from fedsim.models import *; import fedsim.dp.sgd.optimisers, fedsim.dp.sgd.noise\n"
+        "from fedsim.models import *; import fedsim.dp.sgd.optimizers, fedsim.dp.sgd.noise\n"
         "build_model(ModelSettings(), input_shape=(3,), outputs=2, seed=0, private=True)\n"
         "assert 'opacus' not in sys.modules"
     )

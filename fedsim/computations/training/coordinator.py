@@ -15,7 +15,7 @@ from fedsim.core.aggregator import Aggregator
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.sgd import get_weights, set_weights
-from fedsim.dp.sgd.repair import layer_changes
+from fedsim.dp.sgd.modules.preparation import layer_changes
 from fedsim.errors import InputError, StopTraining
 from fedsim.federation.metrics import final_scores
 from fedsim.federation.model import Model, ModelCard

@@ -10,7 +10,7 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.floats import Floats
 from fedsim.dp.sgd import set_weights
-from fedsim.dp.sgd.copying import copy_module
+from fedsim.dp.sgd.modules.preparation import copy_module
 from fedsim.federation.metrics import scores
 from fedsim.federation.result import HeldOut
 from fedsim.models import outputs_of

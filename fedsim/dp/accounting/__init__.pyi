@@ -2,10 +2,10 @@ from .accountants import ACCOUNTANTS as ACCOUNTANTS
 from .accountants import compare as compare
 from .accountants import epsilon as epsilon
 from .accountants import guarantee as guarantee
+from .analytic_gaussian import gaussian_noise_for as gaussian_noise_for
 from .calibration import calibrate as calibrate
 from .calibration import calibrate_many as calibrate_many
 from .classic import amplify as amplify
-from .gaussian import gaussian_noise_for as gaussian_noise_for
 from .interface import Accountant as Accountant
 from .interface import Guarantee as Guarantee
 from .renyi import renyi_cost as renyi_cost

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from fedsim.dp.accounting.accountants import epsilon
+from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
 from fedsim.dp.accounting.estimate import central_limit_log_noise, saddle_point_epsilon
-from fedsim.dp.accounting.gaussian import gaussian_noise_for
 from fedsim.dp.events import Event, Gaussian, checked_count, checked_delta, checked_number, merge
 from fedsim.errors import InputError
 

@@ -2,7 +2,7 @@
 
 import math
 
-from fedsim.dp.accounting.gaussian import gaussian_epsilon
+from fedsim.dp.accounting.analytic_gaussian import gaussian_epsilon
 from fedsim.dp.accounting.interface import NO_BOUND, Bound
 from fedsim.dp.accounting.plans import Plan, delta_left, doubled
 from fedsim.dp.accounting.renyi import zcdp_bound

@@ -13,8 +13,8 @@ from dp_accounting.pld.pld_pmf import DensePLDPmf, create_pmf_pessimistic_connec
 from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
 from scipy.optimize import brentq
 
-from fedsim.dp.accounting.grid import Choice, LossGrid
-from fedsim.dp.accounting.pairs import Pair, Parts, ResponsePair
+from fedsim.dp.accounting.discretization import Choice, LossGrid
+from fedsim.dp.accounting.dominating_pairs import Pair, Parts, ResponsePair
 
 # The library prices one dot at a time, in Python. Far from zero, dots a 128th apart are enough.
 _OUTWARD = np.append(np.arange(128), 128 * (1 + 1 / 128) ** np.arange(2400)).astype(np.int64)

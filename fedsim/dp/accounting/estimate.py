@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedsim.dp.accounting.pairs import GaussianPair
+from fedsim.dp.accounting.dominating_pairs import GaussianPair
 
 
 def central_limit_log_noise(*, shift: float, rate: float, steps: int) -> float:

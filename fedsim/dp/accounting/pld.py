@@ -6,10 +6,10 @@ do the rest. Gaussian noise without sampling has a closed form, which needs neit
 
 import math
 
-from fedsim.dp.accounting.gaussian import gaussian_epsilon
-from fedsim.dp.accounting.grid import choose_grid
+from fedsim.dp.accounting.analytic_gaussian import gaussian_epsilon
+from fedsim.dp.accounting.discretization import choose_grid
+from fedsim.dp.accounting.dominating_pairs import GaussianPair, Pair, Parts, ResponsePair
 from fedsim.dp.accounting.interface import NO_BOUND, Bound
-from fedsim.dp.accounting.pairs import GaussianPair, Pair, Parts, ResponsePair
 from fedsim.dp.accounting.plans import Plan, coarsened, doubled
 from fedsim.dp.events import ZCDP, ApproximateDP, Gaussian, Neighbours
 

@@ -27,7 +27,7 @@ from .onion import peel_onion as peel_onion
 from .reconstruction import random_subsets as random_subsets
 from .reconstruction import reconstruct_bits as reconstruct_bits
 from .reconstruction import reconstruction_bound as reconstruction_bound
-from .shadows import Shadows as Shadows
-from .shadows import train_shadows as train_shadows
+from .shadow_models import Shadows as Shadows
+from .shadow_models import train_shadows as train_shadows
 from .signals import confidences as confidences
 from .signals import losses as losses

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fedsim.dp.attacks.arguments import checked_scores, generator
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds, checked_whole
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd.copying import copy_module
 from fedsim.dp.sgd.losses import Loss, cross_entropy, squared_error
+from fedsim.dp.sgd.modules.preparation import copy_module
 from fedsim.dp.sgd.weights import Slots
 from fedsim.errors import InputError
 

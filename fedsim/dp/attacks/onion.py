@@ -9,10 +9,10 @@ from torch import nn
 
 from fedsim.dp.attacks.arguments import Flags, Floats, generator
 from fedsim.dp.attacks.membership import Membership, evaluate_membership
-from fedsim.dp.attacks.shadows import Shadows, train_shadows
+from fedsim.dp.attacks.shadow_models import Shadows, train_shadows
 from fedsim.dp.mechanisms.arguments import checked_stream, checked_whole
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd.arguments import shard_of
+from fedsim.dp.sgd.central import shard_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

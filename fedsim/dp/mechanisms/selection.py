@@ -24,7 +24,7 @@ from fedsim.dp.mechanisms.arguments import (
     faithful_floats,
     numeric_array_of,
 )
-from fedsim.dp.mechanisms.race import race
+from fedsim.dp.mechanisms.exponential_sampler import race
 from fedsim.dp.mechanisms.release import ROUND_UP, Price, Release, checked_epsilon
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError

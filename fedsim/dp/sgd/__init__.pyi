@@ -7,8 +7,9 @@ from .losses import cross_entropy as cross_entropy
 from .losses import squared_error as squared_error
 from .profiler import NormProfile as NormProfile
 from .profiler import profile_gradient_norms as profile_gradient_norms
-from .recipe import Recipe as Recipe
 from .settings import OptimiserSettings as OptimiserSettings
+from .settings import OptimizerSettings as OptimizerSettings
+from .settings import Recipe as Recipe
 from .settings import StepPlan as StepPlan
 from .settings import learning_rates as learning_rates
 from .trainer import Trainer as Trainer

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fedsim.dp.sgd.batches import Piece
-from fedsim.dp.sgd.clipping import Gradients, add_clipped
+from fedsim.dp.sgd.gradients.book_keeping import Gradients, add_clipped
 from fedsim.dp.sgd.jobs import Job
-from fedsim.dp.sgd.optimisers import descend
-from fedsim.dp.sgd.settings import OptimiserSettings
+from fedsim.dp.sgd.optimizers import descend
+from fedsim.dp.sgd.settings import OptimizerSettings
 
 Correction = Callable[[Tensor, Tensor], Tensor]
 
@@ -24,7 +24,7 @@ class Descent:
 
     weights: Tensor
     start: Tensor
-    settings: OptimiserSettings = field(default_factory=OptimiserSettings)
+    settings: OptimizerSettings = field(default_factory=OptimizerSettings)
     offsets: Tensor | None = None
     proximal_mu: float = 0.0
     correction: Correction | None = None

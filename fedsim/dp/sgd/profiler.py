@@ -14,7 +14,7 @@ from fedsim.dp.mechanisms.arguments import checked_stream
 from fedsim.dp.mechanisms.release import Price, checked_epsilon
 from fedsim.dp.mechanisms.selection import exponential
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd.arguments import default_loss, own_copy, shard_of
+from fedsim.dp.sgd.central import default_loss, own_copy, shard_of
 from fedsim.dp.sgd.losses import Loss
 from fedsim.dp.sgd.trainer import Trainer
 from fedsim.dp.sgd.weights import get_weights

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.errors import InputError
 
@@ -61,7 +62,7 @@ class StepPlan:
 
 
 @dataclass(frozen=True)
-class OptimiserSettings:
+class OptimizerSettings:
     """As `torch.optim.SGD` or `AdamW`. For Adam, a momentum above 0 replaces beta1 = 0.9."""
 
     kind: Literal["sgd", "adam"] = "sgd"
@@ -90,3 +91,55 @@ def learning_rates(
         "cosine": (1 + np.cos(np.pi * done)) / 2,
     }
     return peak * np.concatenate([np.linspace(0, 1, rising + 1)[1:], falls[decay]])
+
+
+_ADAM = OptimizerSettings("adam")
+_MOST_STEPS = 10**8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Settings for `train_private`.
+
+    `batch_size` is the expected size of a Poisson sample: by default 256, or a fiftieth of a larger
+    data set. Adam is the default because its steps do not scale with the clip norm.
+    """
+
+    epochs: float = 10
+    batch_size: int | None = None
+    learning_rate: float = 0.01
+    clip_norm: float = 1.0
+    optimiser: OptimizerSettings = _ADAM
+    warmup: float = 0.0
+    decay: Decay = "none"
+    gradients: Way = "fastest"
+
+    def __post_init__(self) -> None:
+        size, optimiser = self.batch_size, self.optimiser
+        require(0 < self.epochs < math.inf, "epochs", "finite and above 0", self.epochs)
+        is_size = size is None or (isinstance(size, Integral) and size > 0)
+        require(is_size, "batch_size", "a whole number above 0", size)
+        require(
+            isinstance(optimiser, OptimizerSettings), "optimiser", "an OptimizerSettings", optimiser
+        )
+        require(self.gradients in get_args(Way), "gradients", "fastest or opacus", self.gradients)
+        StepPlan(1.0, 1, clip_norm=self.clip_norm)
+        learning_rates(peak=self.learning_rate, steps=1, warmup=self.warmup, decay=self.decay)
+
+    def plan(self, *, units: int, epsilon: float, delta: float) -> StepPlan:
+        """For a public number of units, with the least noise that meets the target.
+
+        An infinite epsilon gives plain training, without clipping or noise.
+        """
+        batch = min(units, self.batch_size or max(256, units // 50))
+        rate, steps = batch / units, max(1, round(self.epochs * units / batch))
+        require(steps <= _MOST_STEPS, "The number of steps", f"at most {_MOST_STEPS:,}", steps)
+        if epsilon == math.inf:
+            return StepPlan(rate, steps)
+        noise = accounting.calibrate(
+            target_epsilon=epsilon, delta=delta, sampling_rate=rate, steps=steps
+        )
+        return StepPlan(rate, steps, noise, self.clip_norm)
+
+
+OptimiserSettings = OptimizerSettings  # its name in release 0.1.0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd.batches import Batches, Piece
-from fedsim.dp.sgd.clipping import Gradients
+from fedsim.dp.sgd.gradients.book_keeping import Gradients
 from fedsim.dp.sgd.jobs import Job
 from fedsim.dp.sgd.noise import gaussians, seed_torch
 from fedsim.dp.sgd.sampling import may_shuffle, poisson, shuffled

@@ -11,20 +11,19 @@ from torch import Tensor, nn
 
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd.batches import Batches
-from fedsim.dp.sgd.clipping import Gradients, squared_norms
-from fedsim.dp.sgd.copying import copy_module
 from fedsim.dp.sgd.devices import find_device, full_precision, same_draws
-from fedsim.dp.sgd.isolation import site_by_site
+from fedsim.dp.sgd.gradients.book_keeping import Gradients, squared_norms
+from fedsim.dp.sgd.gradients.perceptron import Perceptron
+from fedsim.dp.sgd.gradients.selection import choose_gradients
 from fedsim.dp.sgd.jobs import Job, Shard
 from fedsim.dp.sgd.losses import Loss
+from fedsim.dp.sgd.modules.isolation import site_by_site
+from fedsim.dp.sgd.modules.preparation import copy_module, set_training_mode
 from fedsim.dp.sgd.noise import round_to_noise_grid, seed_torch
-from fedsim.dp.sgd.optimisers import update_deviation
-from fedsim.dp.sgd.paths import choose_gradients
-from fedsim.dp.sgd.perceptron import Perceptron
+from fedsim.dp.sgd.optimizers import update_deviation
 from fedsim.dp.sgd.private_step import Correction, Descent, StackedDPOptimizer
-from fedsim.dp.sgd.repair import set_training_mode
 from fedsim.dp.sgd.sampling import Sample
-from fedsim.dp.sgd.settings import OptimiserSettings, Way
+from fedsim.dp.sgd.settings import OptimizerSettings, Way
 from fedsim.dp.sgd.stacks import Stack, group_jobs, jobs_a_stack, rows_a_piece
 from fedsim.dp.sgd.weights import Slots
 from fedsim.errors import InputError
@@ -54,7 +53,7 @@ class Trainer:
         module: nn.Module,
         loss: Loss,
         *,
-        optimiser: OptimiserSettings = OptimiserSettings(),  # noqa: B008 (frozen)
+        optimiser: OptimizerSettings = OptimizerSettings(),  # noqa: B008 (frozen)
         device: str = "cpu",
         batch_invariant: bool = False,
         gradients: Way = "fastest",

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsim.dp.events import Neighbours, checked_neighbours
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds, checked_stream, checked_whole
-from fedsim.dp.mechanisms.race import race
+from fedsim.dp.mechanisms.exponential_sampler import race
 from fedsim.dp.mechanisms.release import Price, Release, checked_epsilon
 from fedsim.dp.mechanisms.selection import rate_for
 from fedsim.dp.noise import uniform_integers

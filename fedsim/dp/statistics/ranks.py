@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedsim.dp.events import checked_number
 from fedsim.dp.floats import Floats
-from fedsim.dp.mechanisms.race import race
+from fedsim.dp.mechanisms.exponential_sampler import race
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.mechanisms.selection import shortfall
 from fedsim.dp.mechanisms.tails import Noise

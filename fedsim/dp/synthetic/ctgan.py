@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsim.dp.sgd import Job, Shard, Trainer
-from fedsim.dp.sgd.optimisers import descend
-from fedsim.dp.sgd.settings import OptimiserSettings
+from fedsim.dp.sgd.optimizers import descend
+from fedsim.dp.sgd.settings import OptimizerSettings
 from fedsim.dp.sgd.weights import get_weights, set_weights
 from fedsim.dp.synthetic.decoder import Decoder
 from fedsim.dp.synthetic.method import Task
@@ -35,7 +35,7 @@ from fedsim.dp.synthetic.settings import CTGAN
 
 _MOST_MADE_UP = 500
 _AVERAGING = 0.995
-_ADAM = OptimiserSettings("adam", momentum=0.5)
+_ADAM = OptimizerSettings("adam", momentum=0.5)
 
 
 class Discriminator(nn.Module):

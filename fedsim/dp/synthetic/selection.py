@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.discovery import NoisyCounts, TableCounts
-from fedsim.dp.mechanisms.race import race
+from fedsim.dp.mechanisms.exponential_sampler import race
 from fedsim.dp.mechanisms.selection import rate_for
 from fedsim.dp.queries.axes import Axis
 from fedsim.dp.synthetic.domain import Domain

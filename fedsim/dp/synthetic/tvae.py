@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.dp.sgd import Job, Shard, Trainer
-from fedsim.dp.sgd.optimisers import descend
-from fedsim.dp.sgd.settings import OptimiserSettings, learning_rates
+from fedsim.dp.sgd.optimizers import descend
+from fedsim.dp.sgd.settings import OptimizerSettings, learning_rates
 from fedsim.dp.sgd.weights import get_weights, set_weights
 from fedsim.dp.synthetic.decoder import Decoder
 from fedsim.dp.synthetic.method import Task
@@ -66,6 +66,6 @@ def fit_tvae(task: Task, settings: TVAE, training: TrainingRows) -> Decoder:
     for step, rate in enumerate(rates.tolist()):
         task.progress("Training the autoencoder", 0.05 + 0.95 * step / plan.steps)
         gradient = torch.from_numpy(trainer.noisy_sums(weights.numpy(), [job])[0]) / batch
-        descend(weights, gradient, state, settings=OptimiserSettings("adam"), learning_rate=rate)
+        descend(weights, gradient, state, settings=OptimizerSettings("adam"), learning_rate=rate)
     set_weights(module, weights.numpy())
     return export(module.decoder, task)

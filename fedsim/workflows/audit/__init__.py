@@ -33,7 +33,7 @@ def audit(
     epsilon) are as for `fedsim.run`. The numbers of `canaries` and `shadows` default to what takes
     seconds. No budget is charged: the findings are exact, and for whoever holds all the rows.
     """
-    from fedsim.dp.attacks.shadows import LEAST_SHADOWS, MOST_SHADOWS
+    from fedsim.dp.attacks.shadow_models import LEAST_SHADOWS, MOST_SHADOWS
     from fedsim.federation.folder import claim_folder, write_atomically
     from fedsim.workflows.audit.auditor import Auditor, for_audit
     from fedsim.workflows.audit.report.page import write_audit_page

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.population import Indices, Population, Rows
 from fedsim.dp.attacks.membership import loss_threshold_attack
-from fedsim.dp.attacks.shadows import LEAST_SHADOWS, train_shadows
+from fedsim.dp.attacks.shadow_models import LEAST_SHADOWS, train_shadows
 from fedsim.dp.attacks.signals import losses
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Recipe, StepPlan

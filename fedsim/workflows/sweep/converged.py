@@ -142,7 +142,7 @@ class Learners:
         plan, encoder = self.study.plan, self.study.encoder
         if not np.ptp(self._targets[rows]):
             return self._constant(rows, features)
-        module, adam = module_of(plan, encoder), sgd.OptimiserSettings("adam")
+        module, adam = module_of(plan, encoder), sgd.OptimizerSettings("adam")
         device, stream = plan.scenario.engine.device, SecretStream.from_seed(plan.scenario.seed)
         trainer = sgd.Trainer(module, loss_of(plan), optimiser=adam, device=device)
         held = self._folds(rows, 5) == 0

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim.dp.accounting import epsilon, guarantee
+from fedsim.dp.accounting.analytic_gaussian import gaussian_epsilon
 from fedsim.dp.accounting.composition import _composed, composed_epsilon
+from fedsim.dp.accounting.discretization import choose_grid
+from fedsim.dp.accounting.dominating_pairs import GaussianPair
 from fedsim.dp.accounting.estimate import saddle_point_epsilon
-from fedsim.dp.accounting.gaussian import gaussian_epsilon
-from fedsim.dp.accounting.grid import choose_grid
-from fedsim.dp.accounting.pairs import GaussianPair
 from fedsim.dp.accounting.plans import coarsened
 from fedsim.dp.events import ZCDP, ApproximateDP, Gaussian, Laplace, PureDP
 

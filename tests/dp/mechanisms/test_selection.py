@@ -7,7 +7,7 @@ import pytest
 
 from fedsim import dp
 from fedsim.dp import noise
-from fedsim.dp.mechanisms.race import race
+from fedsim.dp.mechanisms.exponential_sampler import race
 
 
 def test_a_runner_up_fifty_behind_is_almost_never_chosen():

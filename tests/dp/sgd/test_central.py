@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 from fedsim.dp.budget import Budget
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import (
-    OptimiserSettings,
+    OptimizerSettings,
     Recipe,
     Trainer,
     get_weights,
@@ -68,7 +68,7 @@ def test_neighbours_with_one_declared_size_share_rate_steps_and_divisor():
             loss=lambda outputs, _: outputs[:, 0],
             epsilon=1e5,
             public_size=100,
-            recipe=Recipe(epochs=1, batch_size=100, learning_rate=1, optimiser=OptimiserSettings()),
+            recipe=Recipe(epochs=1, batch_size=100, learning_rate=1, optimiser=OptimizerSettings()),
             stream=stream(0),
         )
 
@@ -126,7 +126,7 @@ def test_infinite_epsilon_trains_plainly_and_says_so(task):
         train_private(
             **task,
             epsilon=math.inf,
-            recipe=Recipe(learning_rate=1e3, optimiser=OptimiserSettings()),
+            recipe=Recipe(learning_rate=1e3, optimiser=OptimizerSettings()),
         )
 
 

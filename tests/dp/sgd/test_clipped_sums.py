@@ -500,7 +500,7 @@ def test_a_factor_whose_square_underflows_hides_no_gradient(bias, rows, feature,
 
 
 def test_asked_for_opacus_every_layer_goes_through_its_rules(monkeypatch):
-    from fedsim.dp.sgd import general
+    from fedsim.dp.sgd.gradients import general
 
     rule, layers = GradSampleModule.GRAD_SAMPLERS[nn.Linear], set()
     spy = lambda layer, *rest: layers.add(layer.out_features) or rule(layer, *rest)  # noqa: E731

@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import (
     Job,
-    OptimiserSettings,
+    OptimizerSettings,
     Shard,
     StepPlan,
     Trainer,
@@ -100,13 +100,13 @@ def test_mu_zero_is_plain_averaging_and_a_users_correction_can_be_fedprox():
 @pytest.mark.parametrize(
     ("settings", "reference"),
     [
-        (OptimiserSettings(), torch.optim.SGD),
+        (OptimizerSettings(), torch.optim.SGD),
         (
-            OptimiserSettings("sgd", 0.9, 0.1),
+            OptimizerSettings("sgd", 0.9, 0.1),
             lambda p: torch.optim.SGD(p, momentum=0.9, weight_decay=0.1),
         ),
-        (OptimiserSettings("adam", 0, 0.1), lambda p: torch.optim.AdamW(p, weight_decay=0.1)),
-        (OptimiserSettings("adam", 0.5), lambda p: torch.optim.Adam(p, betas=(0.5, 0.999))),
+        (OptimizerSettings("adam", 0, 0.1), lambda p: torch.optim.AdamW(p, weight_decay=0.1)),
+        (OptimizerSettings("adam", 0.5), lambda p: torch.optim.Adam(p, betas=(0.5, 0.999))),
     ],
 )
 def test_whole_batches_follow_torchs_own_optimisers(settings, reference, clip, device):
@@ -142,7 +142,7 @@ def test_learning_rates_warm_up_then_decay():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("settings", [OptimiserSettings(momentum=0.5), OptimiserSettings("adam")])
+@pytest.mark.parametrize("settings", [OptimizerSettings(momentum=0.5), OptimizerSettings("adam")])
 def test_stacking_changes_a_jobs_update_by_no_more_than_rounding(monkeypatch, settings, device):
     monkeypatch.setattr(stacks, "_ROWS_A_DRAW", 64)
     module = make_mlp()
@@ -176,7 +176,7 @@ def test_reproducible_stacks_of_many_sites_agree_to_the_bit_with_any_split():
         return [Job(shard, plans[k % 2], stream(k), 0.3) for k, shard in enumerate(shards)]
 
     trainer = Trainer(
-        module, cross_entropy([1, 2]), optimiser=OptimiserSettings("adam"), batch_invariant=True
+        module, cross_entropy([1, 2]), optimiser=OptimizerSettings("adam"), batch_invariant=True
     )
     together = trainer.train(get_weights(module), jobs())
     for part in (slice(0, 1), slice(0, 40, 3), slice(1, 40, 3), slice(7, 8)):
@@ -253,7 +253,7 @@ def test_built_in_losses_survive_pickling_and_equal_torchs():
         (lambda: StepPlan(0.1, 1, np.nan, 1.0), "noise_multiplier"),
         (lambda: StepPlan(0.1, 1, 1.0), "no clip_norm"),
         (lambda: StepPlan(0.1, 1, 1.0, np.inf), "clip_norm"),
-        (lambda: OptimiserSettings(momentum=1), "momentum"),
+        (lambda: OptimizerSettings(momentum=1), "momentum"),
         (lambda: Shard(np.zeros((3, 1)), np.zeros(2)), "3 rows"),
         (lambda: Shard(np.zeros((3, 1)), np.zeros(3), np.array([0, 1, 0])), "adjacent"),
         (lambda: Job(make_shard(3), StepPlan(0.1, 2), stream(0), np.ones(3)), "3 learning rates"),

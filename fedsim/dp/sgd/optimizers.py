@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.dp.sgd.settings import OptimiserSettings
+from fedsim.dp.sgd.settings import OptimizerSettings
 
 _ADAM_BETA1, _ADAM_BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
 
@@ -15,7 +15,7 @@ def descend(
     gradient: Tensor,
     state: dict[str, Tensor],
     *,
-    settings: OptimiserSettings,
+    settings: OptimizerSettings,
     learning_rate: float | Tensor,
 ) -> None:
     """Takes one step, changing `weights` and `state` in place. `state` starts empty."""
@@ -47,7 +47,7 @@ def _entry(state: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
 
 
 def update_deviation(
-    rates: NDArray[np.float64], gradient_deviation: NDArray[np.float64], settings: OptimiserSettings
+    rates: NDArray[np.float64], gradient_deviation: NDArray[np.float64], settings: OptimizerSettings
 ) -> NDArray[np.float64]:
     """About how far noise alone moves a weight, for each job's column of rates [steps, jobs]."""
     if settings.kind == "adam":

@@ -14,7 +14,7 @@ from fedsim.dp.attacks.signals import confidences
 from fedsim.dp.mechanisms.arguments import checked_stream, checked_whole
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Loss, Recipe, Shard, StepPlan, Trainer
-from fedsim.dp.sgd.arguments import default_loss, own_copy, shard_of
+from fedsim.dp.sgd.central import default_loss, own_copy, shard_of
 from fedsim.dp.sgd.settings import learning_rates
 from fedsim.dp.sgd.weights import get_weights, set_weights
 from fedsim.errors import InputError, TrainingError

@@ -1,12 +1,19 @@
-"""Makes a user's module fit for training in which only parameters travel."""
+"""Copies a user's module, and makes it fit for training in which only parameters travel."""
 
+import copy
 import math
 from collections.abc import Callable
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
+from fedsim.dp.sgd.devices import same_draws
+from fedsim.dp.sgd.modules.isolation import Memory
 from fedsim.errors import InputError
 
 _CHANGE = "changed_by_fedsim"
@@ -101,3 +108,88 @@ def refuse_unsafe_layers(module: nn.Module) -> None:
                     f"Layer {name!r} sets {option}, which lets one row change the gradients of "
                     "others. Remove that option to train privately."
                 )
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy. What has no copy, such as a lock or an open file, is shared."""
+    ready: dict[int, Any] = {}
+    for layer in module.modules():
+        for value in (*vars(layer).values(), *layer._buffers.values()):
+            if isinstance(value, nn.UninitializedBuffer):
+                ready[id(value)] = nn.UninitializedBuffer()
+            elif isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves one
+                ready[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(module, dict(ready))
+    except Exception:  # a user's objects may fail in any way
+        layers = {id(layer): layer for layer in module.modules()}
+    for layer in layers.values():
+        for name, value in vars(layer).items():
+            try:
+                copy.deepcopy(value, layers | ready)
+            except Exception:
+                if name not in ("_parameters", "_buffers"):
+                    ready[id(value)] = value
+    try:
+        return copy.deepcopy(module, ready)
+    except Exception as error:
+        raise InputError(
+            f"fedsim trains a copy of the model, but it cannot be copied: {error}. Keep that part "
+            "outside the model."
+        ) from error
+
+
+def give_shapes(module: nn.Module, input_shape: tuple[int, ...]) -> None:
+    """Runs lazy layers on made-up rows, from which they learn the shapes of their weights."""
+
+    def waiting() -> list[str]:
+        tensors = *module.named_parameters(), *module.named_buffers()
+        return [name for name, each in tensors if is_lazy(each)]
+
+    if not waiting():
+        return
+    looks_up = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in module.modules())
+    like = next(module.parameters(), torch.empty(0))
+    rows = torch.zeros(2, *input_shape, dtype=torch.int64 if looks_up else like.dtype)
+    try:
+        with torch.no_grad():
+            module.eval()(rows.to(like.device))
+    except Exception as error:
+        raise InputError(
+            f"The model fails on rows of shape {list(input_shape)}, from which its lazy layers "
+            f"must learn their shapes: {error}"
+        ) from error
+    if unused := waiting():
+        raise InputError(f"{unused[0]!r} has no shape, since its lazy layer is unused. Remove it.")
+
+
+def takes_tokens(module: nn.Module, input_shape: tuple[int, ...]) -> bool:
+    """Whether whole numbers are indices to this model. To any other they are plain numbers."""
+    if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in module.modules()):
+        return True
+    device = next(module.parameters(), torch.empty(0)).device
+
+    def takes(dtype: torch.dtype) -> bool:
+        try:
+            with torch.no_grad(), same_draws(device), Memory(module, parameters=False):
+                module(torch.ones(2, *input_shape, dtype=dtype, device=device))
+        except Exception:  # a user's code may fail in any way
+            return False
+        return True
+
+    return not takes(torch.float32) and takes(torch.int64)
+
+
+def clamp_tokens(module: nn.Module) -> list[RemovableHandle]:
+    """Makes every embedding take such a token for the nearest, since an error would reveal it."""
+    return [
+        layer.register_forward_pre_hook(_known_tokens)
+        for layer in module.modules()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+    ]
+
+
+def _known_tokens(
+    layer: nn.Embedding | nn.EmbeddingBag, inputs: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    return *(tokens.clamp(0, layer.num_embeddings - 1) for tokens in inputs[:1]), *inputs[1:]

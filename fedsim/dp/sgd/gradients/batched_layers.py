@@ -7,9 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from fedsim.dp.sgd.clipping import ONE, Term, dense_terms, explicit_term
+from fedsim.dp.sgd.gradients.book_keeping import ONE, Term, dense_terms, explicit_term
 from fedsim.dp.sgd.weights import Slots
 
 
@@ -154,3 +155,101 @@ class RowWise(LayerStage):
     def backward(self, backprops: Tensor) -> Tensor:
         (gradient,) = torch.autograd.grad(self._outputs, self._inputs, backprops.flatten(0, 1))
         return torch.unflatten(gradient, 0, backprops.shape[:2])
+
+
+class Convolution(Dense):
+    """A dense layer on the patches of an image."""
+
+    def __init__(self, layer: nn.Conv2d, *, inputs: torch.Size, outputs: torch.Size) -> None:
+        super().__init__(layer.weight, layer.bias)
+        self._layer, self._input_shape, self._places = layer, inputs, outputs[1:]
+        self.extra_floats = self._places.numel() * layer.weight[0].numel()
+        self.extra_floats += min(layer.weight.numel(), self._places.numel() ** 2)
+        self._images_indexed = 0
+
+    def bind(self, slots: Slots, weights: Tensor, sums: Tensor) -> None:
+        super().bind(slots, weights, sums)
+        self._kernels = self._weights.permute(0, 1, 3, 4, 2)
+        if self._weight_sums is not None:
+            self._weight_sums = self._weight_sums.permute(0, 1, 3, 4, 2)
+
+    def _patches(self, images: Tensor) -> Tensor:
+        """[images, height, width, channels] to [images, down, across, *kernel, channels]."""
+        layer = self._layer
+        if any(padding := layer._reversed_padding_repeated_twice):
+            images = functional.pad(images, (0, 0, *padding))
+
+        def windows(values: Tensor, *, axis: int, side: int) -> Tensor:
+            size, gap = layer.kernel_size[side], layer.dilation[side]
+            return values.unfold(axis, (size - 1) * gap + 1, layer.stride[side])[..., ::gap]
+
+        columns = windows(images, axis=2, side=1).permute(0, 2, 1, 4, 3)
+        if columns.shape[3] * columns.shape[4] < 32:
+            columns = columns.contiguous()  # short runs copy slowly, so copy each of them once
+        return windows(columns, axis=2, side=0).permute(0, 2, 1, 5, 3, 4).contiguous()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        jobs, rows = inputs.shape[:2]
+        self._weights = self._kernels.flatten(2)
+        patches = self._patches(inputs.flatten(0, 1).permute(0, 2, 3, 1))
+        outputs = super().forward(patches.view(jobs, -1, self._weights.shape[2]))
+        return outputs.view(jobs, rows, *self._places, -1).permute(0, 1, 4, 2, 3)
+
+    def backward(self, backprops: Tensor) -> Tensor:
+        """Each pixel sums its copies in the patches, which a bag of embeddings does fastest."""
+        jobs, rows = backprops.shape[:2]
+        channels, height, width = self._input_shape
+        if jobs * rows > self._images_indexed:
+            self._index_copies(jobs * rows * 5 // 4, backprops.device)
+        pixels = functional.embedding_bag(
+            self._copies[: jobs * rows].flatten(),
+            super().backward(_by_place(backprops)).view(-1, channels),
+            self._first_copies[: jobs * rows].flatten(),
+            mode="sum",
+        )
+        return pixels.view(jobs, rows, height, width, channels).permute(0, 1, 4, 2, 3)
+
+    def _index_copies(self, images: int, device: torch.device) -> None:
+        _, height, width = self._input_shape
+        numbered = torch.arange(1, height * width + 1, device=device).view(1, height, width, 1)
+        pixels, copies = self._patches(numbered).flatten().sort(stable=True)
+        firsts = torch.searchsorted(pixels, numbered.flatten())
+        padding = int(firsts[0])  # its copies are numbered 0, and sort first
+        image = torch.arange(images, device=device).unsqueeze(1)
+        self._copies = (image * len(pixels) + copies[padding:]).int()
+        self._first_copies = (image * (len(pixels) - padding) + firsts - padding).int()
+        self._images_indexed = images
+
+    def terms(self, backprops: Tensor, *, units: int, clipped: bool) -> list[Term]:
+        return super().terms(_by_place(backprops), units=units, clipped=clipped)
+
+
+def _by_place(images: Tensor) -> Tensor:
+    return images.permute(0, 1, 3, 4, 2).reshape(len(images), -1, images.shape[2])
+
+
+class LargerOfTwo(LayerStage):
+    """Max pooling of neighbours along one axis. Across and then down, it pools 2 x 2 windows."""
+
+    def __init__(self, *, axis: int, stride: int, count: int) -> None:
+        before = (slice(None),) * axis
+        self._first = (*before, slice(0, count * stride, stride))
+        self._second = (*before, slice(1, count * stride + 1, stride))
+        self._rest = (*before, slice(count, None) if stride == 1 else slice(None))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self._inputs = inputs
+        return torch.maximum(inputs[self._first], inputs[self._second])
+
+    def backward(self, backprops: Tensor) -> Tensor:
+        inputs = self._inputs
+        lead = inputs[self._second] - inputs[self._first]
+        if backprops.stride(2) != lead.stride(2):
+            backprops = torch.empty_like(lead).copy_(backprops)
+        # A tie goes to the first, as in torch.
+        torch.ops.aten.threshold_backward.grad_input(backprops, lead, 0, grad_input=lead)
+        spread = torch.empty_like(inputs)
+        spread[self._rest].zero_()
+        torch.sub(backprops, lead, out=spread[self._first])
+        spread[self._second].add_(lead)
+        return spread

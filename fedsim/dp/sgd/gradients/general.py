@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsim.dp.sgd.batches import Piece
-from fedsim.dp.sgd.clipping import Explicit, Lookups, Term, dense_terms, explicit_term
 from fedsim.dp.sgd.devices import same_draws
-from fedsim.dp.sgd.isolation import RowLoss, under_vmap
+from fedsim.dp.sgd.gradients.book_keeping import Explicit, Lookups, Term, dense_terms, explicit_term
 from fedsim.dp.sgd.losses import Loss
-from fedsim.dp.sgd.memory import Memory
+from fedsim.dp.sgd.modules.isolation import Memory, RowLoss, under_vmap
 from fedsim.dp.sgd.weights import Slots, trainable
 
 _MOST_FLOATS_A_UNIT = 1 << 26

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.dp.accounting.pairs import Parts, ResponsePair
+from fedsim.dp.accounting.dominating_pairs import Parts, ResponsePair
 
 # A grid adds about width^2 / 6 to a release's variance: at this share of its deviation, an 830th.
 WIDTH_PER_DEVIATION = 0.085

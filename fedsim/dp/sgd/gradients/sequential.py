@@ -9,12 +9,11 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.nn.modules.utils import _pair
 
-from fedsim.dp.sgd import stages
 from fedsim.dp.sgd.batches import Piece
-from fedsim.dp.sgd.clipping import Term
-from fedsim.dp.sgd.image_stages import Convolution, LargerOfTwo
+from fedsim.dp.sgd.gradients import batched_layers
+from fedsim.dp.sgd.gradients.batched_layers import Convolution, LargerOfTwo, LayerStage
+from fedsim.dp.sgd.gradients.book_keeping import Term
 from fedsim.dp.sgd.losses import Loss, is_built_in, output_gradient
-from fedsim.dp.sgd.stages import LayerStage
 from fedsim.dp.sgd.weights import Slots
 
 # Layers by exact type, functions by identity, and tensor methods by name.
@@ -138,7 +137,7 @@ def _stages(
 ) -> list[LayerStage] | None:
     """What stands for one traced call, given one row's shape before and after it."""
     if kind is nn.Linear and len(before) == 1:
-        return [stages.Dense(layer.weight, layer.bias)]
+        return [batched_layers.Dense(layer.weight, layer.bias)]
     if (
         kind is nn.Conv2d
         and len(before) == 3
@@ -147,13 +146,13 @@ def _stages(
         return [Convolution(layer, inputs=before, outputs=after)]
     if kind is nn.GroupNorm or (kind is nn.LayerNorm and len(before) == 1):
         groups = getattr(layer, "num_groups", 1)
-        norm = stages.RowWise(
+        norm = batched_layers.RowWise(
             lambda rows: torch.group_norm(rows.contiguous(), groups, eps=layer.eps)
         )
         return (
             [norm]
             if layer.weight is None
-            else [norm, stages.ChannelScale(layer.weight, layer.bias)]
+            else [norm, batched_layers.ChannelScale(layer.weight, layer.bias)]
         )
     if kind is nn.MaxPool2d and len(before) == 3 and _pools_pairs(layer):
         down, across = _pair(layer.stride)
@@ -162,11 +161,11 @@ def _stages(
             LargerOfTwo(axis=3, stride=down, count=after[1]),
         ]
     if kind in _RELU:
-        return [stages.Relu()]
+        return [batched_layers.Relu()]
     if kind in _TANH:
-        return [stages.Tanh()]
+        return [batched_layers.Tanh()]
     if kind in _RESHAPES:
-        return [] if before == after else [stages.Reshape(after)]
+        return [] if before == after else [batched_layers.Reshape(after)]
     if (
         kind in _ELEMENTWISE
         or (kind in _ON_IMAGES and len(before) == 3)
@@ -180,6 +179,8 @@ def _stages(
         in_place = getattr(layer, "inplace", node.kwargs.get("inplace"))
         args, kwargs = node.args[1:], node.kwargs
         return [
-            stages.RowWise(lambda rows: call(rows.clone() if in_place else rows, *args, **kwargs))
+            batched_layers.RowWise(
+                lambda rows: call(rows.clone() if in_place else rows, *args, **kwargs)
+            )
         ]
     return None

@@ -5,18 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsim.dp.sgd.chain import as_chain
-from fedsim.dp.sgd.clipping import Gradients
-from fedsim.dp.sgd.copying import copy_module
-from fedsim.dp.sgd.isolation import row_by_row, taking_one_row
+from fedsim.dp.sgd.gradients.book_keeping import Gradients
+from fedsim.dp.sgd.gradients.perceptron import streamlined
+from fedsim.dp.sgd.gradients.sequential import as_chain
 from fedsim.dp.sgd.jobs import Shard
 from fedsim.dp.sgd.losses import Loss, is_built_in
-from fedsim.dp.sgd.memory import Memory
-from fedsim.dp.sgd.perceptron import streamlined
-from fedsim.dp.sgd.probes import made_up_rows, require_losses, require_separate_rows, trial_copy
-from fedsim.dp.sgd.repair import replace_layers
+from fedsim.dp.sgd.modules.isolation import Memory, row_by_row, taking_one_row
+from fedsim.dp.sgd.modules.model_validation import (
+    made_up_rows,
+    require_losses,
+    require_separate_rows,
+    trial_copy,
+)
+from fedsim.dp.sgd.modules.preparation import clamp_tokens, copy_module, replace_layers
 from fedsim.dp.sgd.settings import Way
-from fedsim.dp.sgd.tokens import clamp_tokens
 from fedsim.dp.sgd.weights import Slots
 from fedsim.errors import InputError
 
@@ -50,8 +52,8 @@ def choose_gradients(
     if chain is not None:
         return streamlined(chain)
     # Only these ways need Opacus, which is slow to import.
-    from fedsim.dp.sgd import general
-    from fedsim.dp.sgd.twins import twin_of
+    from fedsim.dp.sgd.gradients import general
+    from fedsim.dp.sgd.gradients.layer_replacements import twin_of
 
     options: dict[str, Any] = {
         "activations": _activations_a_row(module, features),

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from fedsim.dp.sgd.batches import Piece
-from fedsim.dp.sgd.chain import Chain
-from fedsim.dp.sgd.clipping import LEAST_SQUARE, Gradients, Term, add_product
+from fedsim.dp.sgd.gradients.batched_layers import Activation, Dense
+from fedsim.dp.sgd.gradients.book_keeping import LEAST_SQUARE, Gradients, Term, add_product
+from fedsim.dp.sgd.gradients.sequential import Chain
 from fedsim.dp.sgd.losses import if_label_free, is_built_in, output_gradient
-from fedsim.dp.sgd.stages import Activation, Dense
 
 
 def streamlined(chain: Chain) -> Gradients:

@@ -9,11 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedsim.dp.sgd.copying import copy_module
 from fedsim.dp.sgd.devices import same_draws
 from fedsim.dp.sgd.losses import Loss, fitted
-from fedsim.dp.sgd.repair import refuse_unsafe_layers, set_training_mode
-from fedsim.dp.sgd.tokens import takes_tokens
+from fedsim.dp.sgd.modules.preparation import (
+    copy_module,
+    refuse_unsafe_layers,
+    set_training_mode,
+    takes_tokens,
+)
 from fedsim.dp.sgd.weights import trainable
 from fedsim.errors import FedsimError, InputError
 
