@@ -11,10 +11,10 @@ import pandas as pd
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds, checked_whole
 from fedsim.dp.mechanisms.release import Release
+from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.queries import Axis, Bins, CodedTable
 from fedsim.dp.queries.axes import code_values
 from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
-from fedsim.dp.statistics.allowance import Noisy
 from fedsim.dp.statistics.groups import By, categories_of
 from fedsim.dp.statistics.ranges import ColumnBounds, complete_ranges, declared_ranges
 from fedsim.dp.statistics.reading import BLANK, QUANTITY, TRUTH, WORD, sorts_of
@@ -180,7 +180,7 @@ def _tally(
         survey.begin(name, cells=USUAL_BINS + 1, least_share=SORT_SHARE)
         sort = QUANTITY if source.sites is not None else _find_sort(survey, column)
         if sort == WORD and can_find:
-            return survey, survey.find_keys([column], share=survey.allowance.left), None
+            return survey, survey.find_keys([column], share=survey.filter.left), None
         if sort == TRUTH:
             categories = (False, True)
         else:
@@ -199,9 +199,9 @@ def _tally(
 def _find_sort(survey: Survey, column: str) -> int:
     """What most of a column's cells hold, by noisy counts. Where noise hides that, numbers."""
     sorts = sorts_of(survey.source.table[column])[survey.rows.selection()]
-    noisy = survey.allowance.perturb(
+    noisy = survey.perturb(
         np.bincount(sorts, minlength=BLANK)[:BLANK] * STEPS_PER_UNIT,
-        share=SORT_SHARE * survey.allowance.left,
+        share=SORT_SHARE * survey.filter.left,
         replacement=BETWEEN_CELLS,
         whole=True,
     )

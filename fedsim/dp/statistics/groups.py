@@ -3,21 +3,24 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from fedsim.dp.mechanisms.tails import Noise
+from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.queries import Categories
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
 from fedsim.dp.schema import Value
-from fedsim.dp.statistics.allowance import Allowance, Noisy
 from fedsim.dp.statistics.reading import as_values, identities
 from fedsim.dp.statistics.source import Source, listed
 from fedsim.errors import InputError
+
+if TYPE_CHECKING:
+    from fedsim.dp.statistics.survey import Survey
 
 By = str | Sequence[str] | Mapping[str, Sequence[Any]] | None
 Where = Mapping[str, Any] | None
@@ -82,19 +85,14 @@ def least_count(noise: Noise, *, delta: float, rows: int) -> int:
 
 
 def find_groups(
-    source: Source,
-    columns: list[str],
-    where: tuple[Categories, ...],
-    allowance: Allowance,
-    *,
-    share: float,
-    most: int,
+    survey: "Survey", columns: list[str], where: tuple[Categories, ...], *, share: float, most: int
 ) -> tuple[Groups, Noisy, str]:
     """The keys whose noisy counts pass a threshold (Korolova et al. 2009; Wilson et al. 2020).
 
     Keys that others hold too get the Laplace mechanism. Those that one unit holds alone show with
     probability at most delta. Only the `most` largest are kept, in the keys' own order.
     """
+    source = survey.source
     coded = [identities(source.table[name]) for name in columns]
     codes = np.zeros(len(source.table), np.int64)
     for places, distinct in coded:
@@ -104,12 +102,12 @@ def find_groups(
     counted = counted[keyed[counted]]
     held, examples, counts = np.unique(codes[counted], return_index=True, return_counts=True)
 
-    noisy = allowance.perturb(
+    noisy = survey.perturb(
         counts * STEPS_PER_UNIT, share=share, replacement=BETWEEN_CELLS, whole=True
     )
     # Under replacement both the old unit's keys and the new one's must stay hidden.
-    delta = allowance.cost.delta / (2 if allowance.cost.neighbours == "replace" else 1)
-    threshold = least_count(noisy.noise, delta=delta, rows=allowance.rows_per_unit)
+    delta = survey.cost.delta / (2 if survey.cost.neighbours == "replace" else 1)
+    threshold = least_count(noisy.noise, delta=delta, rows=source.rows_per_unit)
     passed = np.flatnonzero(noisy.values >= threshold)
     shown = np.sort(passed[np.argsort(-noisy.values[passed], kind="stable")[:most]])
     rows = counted[examples[shown]]

@@ -10,12 +10,13 @@ from fedsim.dp.events import Neighbours, checked_count
 from fedsim.dp.floats import Floats, as_floats
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.noise import Integers
+from fedsim.dp.privacy_filter import shares_of
 from fedsim.dp.queries.axes import code_values, spelling_of
 from fedsim.dp.queries.sums import BETWEEN_CELLS, ONE_ROW, STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.statistics.allowance import Allowance, shares_of
 from fedsim.dp.statistics.consistency import reconcile
 from fedsim.dp.statistics.source import MOST_ROWS, People, Source, listed
+from fedsim.dp.statistics.survey import Survey
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -60,23 +61,20 @@ def top_down(
     shares = shares_of("Each weight in split", [1] * measured if split is None else listed(split))
     if len(shares) != measured:
         raise InputError(f"split must weight the {measured} measured levels, from the top down.")
-    allowance = Allowance(
+    survey = Survey(
+        source or Source(pd.DataFrame()),
         epsilon=epsilon,
-        delta=delta,
-        neighbours=neighbours,
-        stream=stream,
-        unit="record" if source is None else source.unit,
-        rows_per_unit=1 if source is None else source.rows_per_unit,
+        options={"delta": delta, "neighbours": neighbours, "stream": stream},
     )
-    allowance.check_least_share(shares.min())
-    allowance.cost.charge(budget, f"TopDown counts of {len(nodes[-1]):,} regions")
+    survey.check_least_share(shares.min())
+    survey.cost.charge(budget, f"TopDown counts of {len(nodes[-1]):,} regions")
 
     counts = [_leaf_counts(data if source is None else source, levels or (), nodes[-1])]
     for parent, above in zip(parents[::-1], nodes[-2::-1], strict=True):
         counts.insert(0, np.zeros(len(above), np.int64))
         np.add.at(counts[0], parent, counts[1])
     answers = [
-        allowance.perturb(
+        survey.perturb(
             exact.clip(max=MOST_ROWS) * STEPS_PER_UNIT,
             share=share,
             replacement=BETWEEN_CELLS if len(exact) > 1 else ONE_ROW,
@@ -95,7 +93,7 @@ def top_down(
         return dict(zip(paths, np.concatenate(errors).tolist(), strict=True))
 
     value = dict(zip(paths, np.concatenate(final).tolist(), strict=True))
-    return allowance.cost.release(value, mechanism=allowance.kind, bound=bound)
+    return survey.cost.release(value, mechanism=survey.filter.kind, bound=bound)
 
 
 def _tree(regions: Sequence[Region]) -> tuple[list[list[Region]], list[Integers]]:

@@ -13,9 +13,9 @@ import numpy as np
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import checked_whole
 from fedsim.dp.mechanisms.release import Release
+from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.queries import ClippedSum, Moments
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.dp.statistics.allowance import Noisy
 from fedsim.dp.statistics.groups import By
 from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
 from fedsim.dp.statistics.source import MOST_ROWS, Columns, Data, Source

@@ -11,7 +11,7 @@ from fedsim.dp.discovery import ranges as discovery
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds
 from fedsim.dp.mechanisms.release import Release
-from fedsim.dp.statistics.allowance import Noisy
+from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.statistics.source import Columns, Data, Source
 from fedsim.dp.statistics.survey import Options, Survey
 
@@ -64,7 +64,7 @@ def complete_ranges(survey: Survey, declared: Sequence[ColumnBounds | None]) -> 
     known = dict(zip(survey.columns, declared, strict=True))
     found: dict[str, ColumnBounds] = {}
     if wanted := [column for column, each in known.items() if each is None]:
-        answers = _magnitudes(survey, wanted, survey.allowance.left * BOUNDS_SHARE)
+        answers = _magnitudes(survey, wanted, survey.filter.left * BOUNDS_SHARE)
         for column, noisy in zip(wanted, answers, strict=True):
             each = found[column] = _range_of(survey, column, noisy)
             if each.known:

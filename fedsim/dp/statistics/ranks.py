@@ -56,7 +56,7 @@ def quantiles(
     targets = np.array([checked_number("q", each, at_most=1) for each in listed(q)])
     if not 1 <= len(targets) <= MOST_QUANTILES:
         raise InputError(f"q must list from 1 to {MOST_QUANTILES:,} shares, such as (0.5, 0.9).")
-    pure = survey.allowance.kind == "laplace"
+    pure = survey.filter.kind == "laplace"
     if method is None:
         method = "exponential" if pure and len(targets) <= MOST_BY_EXPONENTIAL else "tree"
     if method != "tree" and (method != "exponential" or not pure):
@@ -110,13 +110,13 @@ def median(
 def _by_exponential(
     survey: Survey, ranges: list[ColumnBounds], targets: Floats
 ) -> tuple[list[Floats], float]:
-    allowance, cells = survey.allowance, survey.cells()
+    cells = survey.cells()
     targets = np.rint(targets / Q_STEP) * Q_STEP
     # A row moves a score by q or 1 - q; a replacement by their sum, or in two groups by either.
     moves = np.maximum(targets, 1 - targets)
-    if allowance.cost.neighbours == "replace":
+    if survey.cost.neighbours == "replace":
         moves = 2 * moves if survey.grouped else np.ones_like(moves)
-    multiplier = allowance.take(allowance.left) * len(ranges) * allowance.rows_per_unit
+    multiplier = survey.filter.take(survey.filter.left) * len(ranges) * survey.source.rows_per_unit
     rate = 1 / (2 * multiplier * float(moves.sum()))
     groups = survey.groups.rows_of(np.arange(cells.size).reshape(cells.shape))
     results = []
@@ -128,7 +128,7 @@ def _by_exponential(
         drawn = np.empty((len(groups), len(targets)))
         for row, first in enumerate(groups * (POINTS + 1)):
             start, stop = np.searchsorted(keys, [first, first + POINTS + 1])
-            drawn[row] = _draw(keys[start:stop] - first, targets, rate, allowance.stream)
+            drawn[row] = _draw(keys[start:stop] - first, targets, rate, survey.stream)
         results.append(_simplest(span, (drawn - 0.5) / POINTS, 1 / POINTS))
     return results, rate
 
@@ -162,7 +162,7 @@ def _by_tree(
 
     A level is one histogram however many intervals it splits, since they do not overlap.
     """
-    share = survey.allowance.left / DEPTH
+    share = survey.filter.left / DEPTH
     starts = np.zeros((len(ranges), len(survey.groups), len(targets)), np.int64)
     ranks = np.zeros(starts.shape)
     noises = []

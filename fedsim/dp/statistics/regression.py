@@ -12,8 +12,8 @@ from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.mechanisms.tails import Noise
 from fedsim.dp.noise import Integers
+from fedsim.dp.privacy_filter import shares_of
 from fedsim.dp.queries.sums import ONE_ROW, STEPS_PER_UNIT, Sensitivity
-from fedsim.dp.statistics.allowance import shares_of
 from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
 from fedsim.dp.statistics.source import Columns, Data, Source
 from fedsim.dp.statistics.survey import Options, Survey
@@ -109,8 +109,8 @@ def linear_regression(
 
     figures = to_units @ solution
     figures[0] += ranges[-1].centre
-    return survey.allowance.cost.release(
-        line(figures), mechanism=survey.allowance.kind, bound=bound, notes=tuple(survey.notes)
+    return survey.cost.release(
+        line(figures), mechanism=survey.filter.kind, bound=bound, notes=tuple(survey.notes)
     )
 
 
@@ -138,10 +138,10 @@ def _noisy_products(
         "xx": [(x, other) for x in xs for other in range(x, last)],
         "xy": [(x, last) for x in xs],
     }
-    sums, noises, whole = np.zeros(exact.shape), {}, survey.allowance.left
+    sums, noises, whole = np.zeros(exact.shape), {}, survey.filter.left
     for kind, entries in places.items():
         for row, column in entries:
-            noisy = survey.allowance.perturb(
+            noisy = survey.perturb(
                 exact[row, column, None],
                 share=whole * shares[kind] / len(entries),
                 replacement=ONE_ROW if row == column else _SIGNED,

@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 import numpy as np
 import pandas as pd
 
-from fedsim.dp.events import Neighbours
+from fedsim.dp.events import Neighbours, checked_delta
 from fedsim.dp.floats import Floats
-from fedsim.dp.mechanisms.release import Release
+from fedsim.dp.mechanisms.arguments import checked_stream
+from fedsim.dp.mechanisms.release import Price, Release, checked_epsilon, gaussian_cost
 from fedsim.dp.mechanisms.tails import Noise
+from fedsim.dp.noise import Integers
+from fedsim.dp.privacy_filter import Noisy, PrivacyFilter
 from fedsim.dp.queries import Axis, Counts, Measurement
-from fedsim.dp.queries.sums import MAX_CELLS, STEPS_PER_UNIT, TableQuery
+from fedsim.dp.queries.sums import MAX_CELLS, ONE_ROW, STEPS_PER_UNIT, Sensitivity, TableQuery
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.statistics.allowance import Allowance, Noisy
 from fedsim.dp.statistics.groups import By, Groups, Where, axes_of, find_groups, flattened
 from fedsim.dp.statistics.source import Columns, Source, listed
 from fedsim.errors import InputError, suggest
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from fedsim.dp.budget import Spendable
 
 KEYS_SHARE = 0.5
+# The samplers reach 2^28 units. This leaves room for replacement and for finding keys and bounds.
+WIDEST_NOISE = 1e7
 
 
 class Options(TypedDict):
@@ -48,7 +52,11 @@ class Options(TypedDict):
 
 
 class Survey:
-    """One release in the making. Until `begin` it has read nothing and charged nothing."""
+    """One release in the making. Until `begin` it has read nothing and charged nothing.
+
+    Its `cost` is split by its `filter`. The noise is Gaussian when there is a delta, unless keys
+    may have to be found, which takes that delta.
+    """
 
     def __init__(
         self,
@@ -72,20 +80,19 @@ class Survey:
         neighbours = options.get("neighbours", "add_remove")
         if neighbours == "add_remove":  # unless the sites themselves were read from the rows
             neighbours = getattr(source.sites, "neighbours", neighbours)
-        self.allowance = Allowance(
-            epsilon=epsilon,
-            delta=options.get("delta", 0.0),
-            neighbours=neighbours,
-            stream=options.get("stream"),
-            unit=source.unit,
-            rows_per_unit=source.rows_per_unit,
-            pure_noise=may_find_keys or not declared,
-        )
-        if self._unknown_keys and (source.sites is not None or not self.allowance.cost.delta):
+        epsilon, delta = checked_epsilon(epsilon), checked_delta(options.get("delta", 0.0))
+        if delta and declared and not may_find_keys:
+            self.cost, _ = gaussian_cost(epsilon, delta, neighbours=neighbours, unit=source.unit)
+            self.filter = PrivacyFilter.of(self.cost.events)
+        else:
+            self.cost = Price.of(epsilon, delta, neighbours=neighbours, unit=source.unit)
+            self.filter = PrivacyFilter(epsilon=epsilon)
+        self.stream = checked_stream(options.get("stream"))
+        if self._unknown_keys and (source.sites is not None or not self.cost.delta):
             remedy = "" if source.sites is not None else ", or give a delta to find them privately"
             name = self._unknown_keys[0]
             raise InputError(f"The values of {name!r} are private. List those to report{remedy}.")
-        if source.sites is not None and self.allowance.kind != "gaussian":
+        if source.sites is not None and self.filter.kind != "gaussian":
             raise InputError("Sites add Gaussian noise, which needs a delta, such as delta=1e-6.")
         self.columns: list[str] = []
         self.many = False
@@ -119,21 +126,29 @@ class Survey:
         """Charges the budget, then finds any unknown keys. A group will take `cells` cells."""
         if cells * math.prod(axis.size for axis in self.groups.axes) > MAX_CELLS:
             raise InputError(f"This needs over {MAX_CELLS:,} cells. Use fewer groups or bins.")
-        self.allowance.check_least_share(least_share / max(len(self.columns), 1))
+        self.check_least_share(least_share / max(len(self.columns), 1))
         if reserve := getattr(self.source.sites, "reserve", None):  # deployed sites may refuse
-            reserve(self.allowance.cost, self._describe(name))
-        self.allowance.cost.charge(self._budget, self._describe(name))
+            reserve(self.cost, self._describe(name))
+        self.cost.charge(self._budget, self._describe(name))
         self.groups = Groups.of(self.groups.axes)
         if self._unknown_keys:
             self.find_keys(self._unknown_keys, share=keys_share, cells=cells)
         elif self.source.sites is None:
             self.rows = self.source.rows()
 
+    def check_least_share(self, share: float) -> None:
+        """Refuses an epsilon at which this share would buy more noise than can be drawn."""
+        if self.filter.noise_multiplier(share) * self.source.rows_per_unit > WIDEST_NOISE:
+            raise InputError(
+                f"epsilon {self.cost.epsilon:g} is too small for this release: its noise would "
+                f"pass {WIDEST_NOISE:,.0f} rows. Raise epsilon, or ask for less at once."
+            )
+
     def find_keys(self, columns: list[str], *, share: float, cells: int = 1) -> Noisy:
         """Groups the rows by the keys that many hold in these columns, and gives their counts."""
         most = max(MAX_CELLS // cells - 2, 0)
         self.groups, self.key_counts, note = find_groups(
-            self.source, columns, self._where, self.allowance, share=share, most=most
+            self, columns, self._where, share=share, most=most
         )
         self.notes.append(note)
         self.rows = self.source.rows()
@@ -148,11 +163,10 @@ class Survey:
         self, queries: Sequence[TableQuery], *, share: float | None = None, grouped: bool = True
     ) -> list[Noisy]:
         """Noisy answers, each with a row a group, for a share of the whole or all that is left."""
-        allowance = self.allowance
-        each = (allowance.left if share is None else share) / len(queries)
+        each = (self.filter.left if share is None else share) / len(queries)
         if self.source.sites is None:
             answers = [
-                allowance.perturb(
+                self.perturb(
                     query.steps(self.rows).reshape(query.shape),
                     share=each,
                     replacement=query.replacement_sensitivity,
@@ -161,9 +175,9 @@ class Survey:
                 for query in queries
             ]
         else:
-            sizes = [allowance.sensitivity(query.replacement_sensitivity) for query in queries]
+            sizes = [self._sensitivity(query.replacement_sensitivity) for query in queries]
             asked = [
-                Measurement(query=query, noise_multiplier=allowance.take(each) * size)
+                Measurement(query=query, noise_multiplier=self.filter.take(each) * size)
                 for query, size in zip(queries, sizes, strict=True)
             ]
             answers = [
@@ -171,11 +185,24 @@ class Survey:
                 for answer, size in zip(self.source.sites(asked), sizes, strict=True)
             ]
         groups = self.groups if grouped else Groups()
-        together = allowance.norm_of(len(queries))
+        together = self.filter.norm_of(len(queries))
         return [
             Noisy(groups.rows_of(answer.values), answer.noise, answer.sensitivity * together)
             for answer in answers
         ]
+
+    def perturb(
+        self, steps: Integers, *, share: float, replacement: Sensitivity, whole: bool = False
+    ) -> Noisy:
+        """Noises one table's exact totals in steps, which a changed row moves by `replacement`."""
+        size = self._sensitivity(replacement)
+        return self.filter.noised(
+            steps, share=share, sensitivity=size, stream=self.stream, whole=whole
+        )
+
+    def _sensitivity(self, replacement: Sensitivity) -> float:
+        row = replacement if self.cost.neighbours == "replace" else ONE_ROW
+        return self.source.rows_per_unit * (row.l1 if self.filter.kind == "laplace" else row.l2)
 
     def release(
         self,
@@ -206,9 +233,9 @@ class Survey:
             pairs = zip(values, errors(miss), strict=True)
             return label([np.nan if np.isnan(value).any() else error for value, error in pairs])
 
-        return self.allowance.cost.release(
+        return self.cost.release(
             label(values),
-            mechanism=mechanism or self.allowance.kind,
+            mechanism=mechanism or self.filter.kind,
             bound=bound,
             sensitivity=label_briefly([noisy.sensitivity * factor for noisy, factor in linear]),
             scale=label_briefly([noisy.noise.scale * factor for noisy, factor in linear]),

@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 from fedsim import dp
+from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.dp.statistics.allowance import Allowance
-from fedsim.errors import InputError
+from fedsim.dp.statistics.survey import Survey
+from fedsim.errors import BudgetExceededError, InputError
 
 WARDS = {"ward": ["a", "b"]}
 AGES = {"bounds": (18, 90)}
@@ -36,7 +37,7 @@ HIGH, LOW = (1e9, 1e9, "a", "F"), (-1e9, 1e9, "b", "F")
 
 def loss_between(statistic, table, neighbour, **terms):
     """The distance between the two runs' exact answers, in scales of their noise."""
-    first, shifts, perturb = [], [], Allowance.perturb
+    first, shifts, perturb = [], [], Survey.perturb
 
     def record(self, steps, **asked):
         first.append((steps, asked, perturb(self, steps, **asked)))
@@ -52,7 +53,7 @@ def loss_between(statistic, table, neighbour, **terms):
     releases = []
     for data, watcher in ((table, record), (neighbour, replay)):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Allowance, "perturb", watcher)
+            patch.setattr(Survey, "perturb", watcher)
             releases.append(statistic(data, stream=dp.SecretStream.from_seed(0), **terms))
     assert len(shifts) == len(first)
     assert str(releases[0]) == str(releases[1])
@@ -82,12 +83,11 @@ def test_a_neighbour_gets_the_same_calls_and_uses_at_most_the_whole_cost(
 
 
 def test_a_statistic_cannot_spend_more_than_it_paid_for():
-    allowance = Allowance(
-        epsilon=1, delta=0, neighbours="add_remove", stream=None, unit="record", rows_per_unit=1
-    )
-    assert math.isclose(allowance.take(0.75), 4 / 3)
-    with pytest.raises(RuntimeError):
-        allowance.take(0.26)
+    privacy_filter = PrivacyFilter(epsilon=1)
+    assert 4 / 3 <= privacy_filter.take(0.75) < 4 / 3 + 1e-8
+    assert math.isclose(privacy_filter.share_for(5), 0.2, rel_tol=1e-8)
+    with pytest.raises(BudgetExceededError):
+        privacy_filter.take(0.26)
 
 
 def test_a_budget_for_people_takes_only_releases_that_protect_people(patients):
