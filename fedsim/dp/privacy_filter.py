@@ -88,7 +88,9 @@ class PrivacyFilter:
             return _ROUNDING
         if not noise_multiplier:
             return math.inf
-        return 1 / (self.epsilon * noise_multiplier or 2 * self.rho * noise_multiplier**2)
+        if self.kind == "laplace":
+            return 1 / (self.epsilon * noise_multiplier)
+        return 1 / (2 * self.rho * noise_multiplier**2)
 
     def affords(self, shares: Sequence[float]) -> bool:
         """Whether these shares are all above 0, and add up to no more than is left."""
