@@ -12,8 +12,8 @@ from fedsim.core import Aggregator, Computation, PrivacyTarget, PublicMetadata, 
 from fedsim.dp.discovery import NoisyCounts
 from fedsim.dp.queries import Counts
 from fedsim.dp.schema import Schema
-from fedsim.dp.synthetic.declared import RealRows
-from fedsim.dp.synthetic.fitting import Prepared, begin, fit_marginals, prepare
+from fedsim.dp.synthetic.columns.declared import RealRows
+from fedsim.dp.synthetic.fitting import PreparedFit, begin, fit_marginals, prepare
 from fedsim.dp.synthetic.generator import Generator, GeneratorCard, GeneratorPrivacy, checked_rows
 from fedsim.dp.synthetic.settings import CTGAN, TVAE, method_of
 from fedsim.errors import InputError
@@ -71,7 +71,7 @@ class Synthesis(Computation[Synthetic]):
     def save(self, value: Synthetic, folder: Path) -> None:
         value.generator.save(folder / "generator.safetensors")
 
-    def _prepared(self, metadata: PublicMetadata, epsilon: float, delta: float) -> Prepared:
+    def _prepared(self, metadata: PublicMetadata, epsilon: float, delta: float) -> PreparedFit:
         """The columns' facts, which a table with no rows has too."""
         settings = parse(type(method_of(self.method)), self.model_extra or {}, source="synthesis")
         if isinstance(settings, TVAE | CTGAN):

@@ -15,12 +15,12 @@ from fedsim.data.site_tables import SiteCells, read_site_cells
 from fedsim.data.writing import write_table
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Schema
-from fedsim.dp.synthetic.declared import Declared, RealRows, conform, for_reading
+from fedsim.dp.synthetic.columns.declared import PublicColumn, RealRows, conform, for_reading
 from fedsim.dp.synthetic.evaluation import Evaluation, evaluate
 from fedsim.dp.synthetic.evaluation.overall import check_target
 from fedsim.dp.synthetic.fitting import SchemaLike, fit_prepared, prepare, schema_of
 from fedsim.dp.synthetic.generator import Generator, checked_rows
-from fedsim.dp.synthetic.method import Progress
+from fedsim.dp.synthetic.methods.base import Progress
 from fedsim.dp.synthetic.settings import AIM, DEFAULT_DELTA, Method, method_of
 from fedsim.errors import InputError
 from fedsim.workflows.destinations import check_destinations
@@ -190,7 +190,7 @@ def _read(source: RealTables, shuffle: Shuffle) -> tuple[SiteCells, Hints, Schem
     return replace(cells, dtypes=dtypes), hints, schema
 
 
-def _read_holdout(path: Path, hints: Hints, columns: Sequence[Declared]) -> pd.DataFrame:
+def _read_holdout(path: Path, hints: Hints, columns: Sequence[PublicColumn]) -> pd.DataFrame:
     """Other real rows, read as the kinds that the fitted ones were found to have."""
     read = read_raw({"the held-out table": path}, hints)
     theirs = [replace(c, name=find_column(c.name, read.header, context=str(path))) for c in columns]

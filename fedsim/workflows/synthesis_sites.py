@@ -22,9 +22,9 @@ from fedsim.data.site_tables import SiteTables
 from fedsim.dp.discovery import NoisyCounts
 from fedsim.dp.events import sized_for
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.synthetic.declared import RealRows
+from fedsim.dp.synthetic.columns.declared import RealRows
 from fedsim.dp.synthetic.fitting import (
-    Prepared,
+    PreparedFit,
     SchemaLike,
     begin,
     fit_marginals,
@@ -32,7 +32,7 @@ from fedsim.dp.synthetic.fitting import (
     schema_of,
 )
 from fedsim.dp.synthetic.generator import Generator, GeneratorCard
-from fedsim.dp.synthetic.method import JointModel, Progress, Task
+from fedsim.dp.synthetic.methods.base import FitTask, JointModel, Progress
 from fedsim.dp.synthetic.pricing import SynthesisPrice
 from fedsim.dp.synthetic.settings import CTGAN, DEFAULT_DELTA, TVAE, Method
 from fedsim.errors import InputError, ProtocolError
@@ -98,7 +98,7 @@ def fit_across_sites(
 
 
 def fit_at_sites(
-    ready: Prepared,
+    ready: PreparedFit,
     tables: SiteTables,
     *,
     noise: NoiseMode = "local",
@@ -174,7 +174,7 @@ def _book_training(ledger: Path, names: tuple[str, ...], cost: SynthesisPrice) -
 
 
 def _train_tvae(
-    task: Task,
+    task: FitTask,
     settings: TVAE,
     tables: SiteTables,
     cost: SynthesisPrice,
@@ -183,8 +183,8 @@ def _train_tvae(
     reproducible: bool,
 ) -> JointModel:
     """An ordinary federated run, whose model is the autoencoder. Only its decoder is kept."""
-    from fedsim.dp.synthetic.neural import cell_shares, export, own_loss
-    from fedsim.dp.synthetic.tvae import Autoencoder
+    from fedsim.dp.synthetic.methods.neural import cell_shares, export, own_loss
+    from fedsim.dp.synthetic.methods.tvae import Autoencoder
     from fedsim.workflows.preparation import prepare as prepare_study
     from fedsim.workflows.run import assemble
     from fedsim.workflows.study import execute

@@ -1,4 +1,4 @@
-from .domain import RARE as RARE
+from .columns.domain import RARE as RARE
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
 from .fitting import fit as fit

@@ -16,13 +16,19 @@ from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column, Schema, read_schema
-from fedsim.dp.synthetic.aim import fit_aim
-from fedsim.dp.synthetic.copula import fit_copula
-from fedsim.dp.synthetic.declared import Declared, RealRows, conform, declare, public_kinds
-from fedsim.dp.synthetic.discovery import ROWS_SHARE, learn_domain
+from fedsim.dp.synthetic.columns.declared import (
+    PublicColumn,
+    RealRows,
+    conform,
+    declare,
+    public_kinds,
+)
+from fedsim.dp.synthetic.columns.discovery import ROWS_SHARE, learn_domain
 from fedsim.dp.synthetic.generator import Generator, GeneratorCard
-from fedsim.dp.synthetic.method import JointModel, Progress, Task
-from fedsim.dp.synthetic.mst import fit_independent, fit_mst
+from fedsim.dp.synthetic.methods.aim import fit_aim
+from fedsim.dp.synthetic.methods.base import FitTask, JointModel, Progress
+from fedsim.dp.synthetic.methods.copula import fit_copula
+from fedsim.dp.synthetic.methods.mst import fit_independent, fit_mst
 from fedsim.dp.synthetic.pricing import SynthesisPrice, price
 from fedsim.dp.synthetic.settings import (
     AIM,
@@ -84,7 +90,7 @@ def fit(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepared:
+class PreparedFit:
     """A fit that has its price and its columns' kinds, and has charged and released nothing.
 
     `rows` is the public number of rows or a noisy one, if there is either yet. `kinds_cost` is the
@@ -94,7 +100,7 @@ class Prepared:
     settings: Method
     cost: SynthesisPrice
     budget: "Spendable | None"
-    columns: list[Declared]
+    columns: list[PublicColumn]
     table: pd.DataFrame
     rows: int | Answer | None
     filter: PrivacyFilter
@@ -115,7 +121,7 @@ def prepare(
     budget: "Spendable | None",
     stream: SecretStream | None,
     across_sites: bool = False,
-) -> Prepared:
+) -> PreparedFit:
     """Checks the arguments of `fit`, finds the kinds that are in doubt, and reads the cells.
 
     The budget must have room, but is not yet charged, so a table that cannot be read costs nothing.
@@ -151,7 +157,7 @@ def prepare(
         )
         used = (Gaussian(noise_multiplier=allowed.noise_multiplier(1 - allowed.left)),)
     columns = declare(real, schema, {n: kinds[n] for n in public}, public_dtypes=public_dtypes)
-    return Prepared(
+    return PreparedFit(
         settings=settings,
         cost=cost,
         budget=budget,
@@ -165,7 +171,7 @@ def prepare(
     )
 
 
-def fit_prepared(ready: Prepared, *, progress: Progress | None) -> Generator:
+def fit_prepared(ready: PreparedFit, *, progress: Progress | None) -> Generator:
     """Charges the budget, and fits on one table."""
     settings, cost = ready.settings, ready.cost
     privacy = cost.privacy(reproducible=ready.reproducible)
@@ -185,17 +191,17 @@ def schema_of(schema: SchemaLike) -> Schema:
     return schema if isinstance(schema, Schema) else Schema.of(schema or {})
 
 
-def begin(counts: NoisyCounts, ready: Prepared, progress: Progress | None) -> Task:
+def begin(counts: NoisyCounts, ready: PreparedFit, progress: Progress | None) -> FitTask:
     """Learns the domain and measures each column, on one table or across sites."""
     progress = progress or (lambda stage, done: None)
     progress("Learning the columns", 0.0)
     share = ready.settings.histogram_share
     learned = learn_domain(counts, ready.columns, rows=ready.rows, histogram_share=share)
     rng = np.random.default_rng(ready.stream.words(2))
-    return Task(counts, learned.domain, learned.one_way, learned.notes, rng, progress)
+    return FitTask(counts, learned.domain, learned.one_way, learned.notes, rng, progress)
 
 
-def fit_marginals(task: Task, settings: Method) -> JointModel:
+def fit_marginals(task: FitTask, settings: Method) -> JointModel:
     """The joint model of any method that reads rows through noisy counts alone."""
     match settings:
         case AIM():
@@ -209,13 +215,13 @@ def fit_marginals(task: Task, settings: Method) -> JointModel:
 
 
 def _train(
-    task: Task,
+    task: FitTask,
     settings: TVAE | CTGAN,
     rows: pd.DataFrame,
     cost: SynthesisPrice,
     stream: SecretStream,
 ) -> JointModel:
-    from fedsim.dp.synthetic import ctgan, neural, tvae
+    from fedsim.dp.synthetic.methods import ctgan, neural, tvae
 
     plan = cost.training or settings.plain_plan(task.domain.rows)
     training = neural.TrainingRows(task.domain.encode(rows), plan, stream)

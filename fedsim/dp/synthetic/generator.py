@@ -17,11 +17,11 @@ from safetensors import SafetensorError, safe_open
 from fedsim import durable
 from fedsim.dp import accounting
 from fedsim.dp.events import Event, checked_count, event_from_dict
-from fedsim.dp.synthetic.copula import GaussianCopula
-from fedsim.dp.synthetic.decoder import Decoder
-from fedsim.dp.synthetic.domain import Domain
-from fedsim.dp.synthetic.method import JointModel
-from fedsim.dp.synthetic.network import Network
+from fedsim.dp.synthetic.columns.domain import Domain
+from fedsim.dp.synthetic.graphical.bayesian_network import BayesianNetwork
+from fedsim.dp.synthetic.methods.base import JointModel
+from fedsim.dp.synthetic.methods.copula import GaussianCopula
+from fedsim.dp.synthetic.methods.decoder import Decoder
 from fedsim.dp.synthetic.settings import Method
 from fedsim.errors import InputError
 from fedsim.settings import Settings, parse
@@ -168,4 +168,4 @@ def _model(card: GeneratorCard, arrays: Mapping[str, NDArray[Any]]) -> JointMode
         case "tvae" | "ctgan":
             return Decoder.from_arrays(card.domain.sizes, arrays)
         case _:
-            return Network.from_arrays(card.domain.sizes, arrays)
+            return BayesianNetwork.from_arrays(card.domain.sizes, arrays)

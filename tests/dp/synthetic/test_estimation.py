@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsim.dp.synthetic.estimation import Estimator, Observation
-from fedsim.dp.synthetic.junction import Structure
-from fedsim.dp.synthetic.network import draw, flat_index, tabulate
-from fedsim.dp.synthetic.selection import differs
+from fedsim.dp.synthetic.graphical.bayesian_network import draw, flat_index, tabulate
+from fedsim.dp.synthetic.graphical.junction_tree import JunctionTree
+from fedsim.dp.synthetic.graphical.private_pgm import NoisyMarginal, PrivatePGM
+from fedsim.dp.synthetic.methods.selection import differs
 
 SIZES = (2, 3, 4, 2, 3)
 CLIQUES = [*combinations(range(5), 2), *combinations(range(5), 3)]
@@ -36,9 +36,9 @@ def joint_of(network):
 def test_exact_marginals_give_the_distribution_of_greatest_entropy(cliques):
     truth = 1e5 * np.random.default_rng(0).dirichlet(np.full(EVERY_CELL.shape[1], 2))
     singles = [(column,) for column in range(5)]
-    estimator = Estimator([Observation(c, marginal(truth, c), 0.0) for c in singles], rows=1e5)
+    estimator = PrivatePGM([NoisyMarginal(c, marginal(truth, c), 0.0) for c in singles], rows=1e5)
     for clique in cliques:
-        estimator.add(Observation(clique, marginal(truth, clique), 0.0))
+        estimator.add(NoisyMarginal(clique, marginal(truth, clique), 0.0))
     expected = np.ones_like(truth)
     for clique in (singles + cliques) * 30:  # iterative proportional fitting
         ratios = marginal(truth, clique) / marginal(expected, clique)
@@ -48,7 +48,7 @@ def test_exact_marginals_give_the_distribution_of_greatest_entropy(cliques):
 
 @given(graphs, st.sampled_from(CLIQUES))
 def test_growth_bounds_the_size_of_the_next_model(cliques, added):
-    structure = Structure(SIZES, cliques)
+    structure = JunctionTree(SIZES, cliques)
     grown = structure.with_clique(added)
     assert any(set(added) <= set(node.columns) for node in grown.nodes())
     if not structure.separates(added):
@@ -57,11 +57,11 @@ def test_growth_bounds_the_size_of_the_next_model(cliques, added):
 
 def test_conflicting_measurements_are_weighed_by_their_precision():
     one_way = [
-        Observation((0,), np.array([800.0, 200]), 1e6),
-        Observation((1,), np.ones(1) * 1000, 1e6),
+        NoisyMarginal((0,), np.array([800.0, 200]), 1e6),
+        NoisyMarginal((1,), np.ones(1) * 1000, 1e6),
     ]
-    estimator = Estimator(one_way, rows=1000)
-    estimator.add(Observation((0, 1), np.array([400.0, 600]), 3e6))
+    estimator = PrivatePGM(one_way, rows=1000)
+    estimator.add(NoisyMarginal((0, 1), np.array([400.0, 600]), 3e6))
     cells = estimator.fit(300).sample(1000, np.random.default_rng(0))
     assert tabulate(cells, (0,), (2, 1)) == pytest.approx([700, 300], abs=3)
 
@@ -80,7 +80,7 @@ def test_noise_and_wrong_totals_are_no_dependence_but_twice_the_noise_is():
     noise = np.random.default_rng(0).normal(0, 30, (400, 48))
     truth, estimate = (np.outer(np.arange(6) + shift, np.arange(1, 9) ** 2.0) for shift in (9, 5))
     observed = [
-        [Observation((0, 1), truth.ravel() + scale * each, 900.0) for each in noise]
+        [NoisyMarginal((0, 1), truth.ravel() + scale * each, 900.0) for each in noise]
         for scale in (1, 2)
     ]
     rates = [np.mean([differs(o, estimate.ravel(), (6, 8)) for o in each]) for each in observed]

@@ -14,9 +14,10 @@ from fedsim.dp.queries.axes import Fingerprints, numbers_of, texts_of
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Schema
 from fedsim.dp.sgd import Trainer
-from fedsim.dp.synthetic import CTGAN, RARE, TVAE, fit, selection
-from fedsim.dp.synthetic.declared import RealRows, conform, declare, public_kinds
-from fedsim.dp.synthetic.selection import Candidate, ExponentialSelector
+from fedsim.dp.synthetic import CTGAN, RARE, TVAE, fit
+from fedsim.dp.synthetic.columns.declared import RealRows, conform, declare, public_kinds
+from fedsim.dp.synthetic.methods import selection
+from fedsim.dp.synthetic.methods.selection import Candidate, ExponentialSelector
 from fedsim.errors import BudgetExceededError, InputError
 
 

@@ -8,8 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import chdtrc, kolmogorov
 
-from fedsim.dp.synthetic.evaluation.views import REAL, SYNTHETIC, View
-from fedsim.dp.synthetic.network import Floats
+from fedsim.dp.floats import Floats
+from fedsim.dp.synthetic.evaluation.views import REAL, SYNTHETIC, AlignedColumn
 from fedsim.settings import Settings
 
 Matrix = list[list[float]]
@@ -37,7 +37,7 @@ class PairFit(Settings):
     synthetic_correlations: Matrix
 
 
-def column_fit(view: View) -> ColumnFit:
+def column_fit(view: AlignedColumn) -> ColumnFit:
     counts = np.stack([view.counts(REAL), view.counts(SYNTHETIC)])
     shares = counts / counts.sum(axis=1, keepdims=True)
     statistic, _, cells = _chi_squared(counts)
@@ -55,7 +55,7 @@ def column_fit(view: View) -> ColumnFit:
     )
 
 
-def pair_fit(views: Sequence[View]) -> PairFit:
+def pair_fit(views: Sequence[AlignedColumn]) -> PairFit:
     distances = np.zeros((len(views), len(views)))
     correlations = np.stack([np.eye(len(views))] * 2)
     for (i, one), (j, other) in combinations(enumerate(views), 2):
@@ -76,7 +76,7 @@ def pair_fit(views: Sequence[View]) -> PairFit:
     )
 
 
-def _crossed(one: View, other: View, table: int) -> NDArray[np.int64]:
+def _crossed(one: AlignedColumn, other: AlignedColumn, table: int) -> NDArray[np.int64]:
     shape = len(one.labels), len(other.labels)
     cells = one.cells[table].astype(np.int64) * shape[1] + other.cells[table]
     return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)

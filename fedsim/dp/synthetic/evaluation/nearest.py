@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsim.dp.synthetic.evaluation.views import HOLDOUT, REAL, SYNTHETIC, View
-from fedsim.dp.synthetic.network import Floats
+from fedsim.dp.floats import Floats
+from fedsim.dp.synthetic.evaluation.views import HOLDOUT, REAL, SYNTHETIC, AlignedColumn
 from fedsim.settings import Settings
 
 _MOST_QUERIES = 1000
@@ -35,7 +35,7 @@ class Nearest(Settings):
     holdout: Distances | None
 
 
-def nearest(views: Sequence[View], rng: np.random.Generator) -> Nearest:
+def nearest(views: Sequence[AlignedColumn], rng: np.random.Generator) -> Nearest:
     tables = range(SYNTHETIC, len(views[0].cells))
     real = _identities(views, REAL)
     found = {}
@@ -48,12 +48,12 @@ def nearest(views: Sequence[View], rng: np.random.Generator) -> Nearest:
     return Nearest(synthetic=found[SYNTHETIC], holdout=found.get(HOLDOUT))
 
 
-def _identities(views: Sequence[View], table: int) -> NDArray[np.integer[Any]]:
+def _identities(views: Sequence[AlignedColumn], table: int) -> NDArray[np.integer[Any]]:
     columns = {view.name: (view.numbers or view.cells)[table] + 0.0 for view in views}
     return pd.util.hash_pandas_object(pd.DataFrame(columns), index=False).to_numpy(np.uint64)
 
 
-def _distances(views: Sequence[View], table: int, rows: NDArray[np.int64]) -> Floats:
+def _distances(views: Sequence[AlignedColumn], table: int, rows: NDArray[np.int64]) -> Floats:
     spaces = [_Space(view) for view in views]
 
     def points(table: int, rows: NDArray[np.int64] | slice) -> NDArray[np.float32]:
@@ -73,7 +73,7 @@ def _distances(views: Sequence[View], table: int, rows: NDArray[np.int64]) -> Fl
 
 
 class _Space:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: AlignedColumn) -> None:
         self._view = view
         self._low, self._span = 0.0, 1.0
         if view.numbers and len(present := view.numbers[REAL][~np.isnan(view.numbers[REAL])]):

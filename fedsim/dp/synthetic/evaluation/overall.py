@@ -9,7 +9,7 @@ from fedsim.dp.events import checked_count
 from fedsim.dp.synthetic.evaluation.fidelity import ColumnFit, PairFit, column_fit, pair_fit
 from fedsim.dp.synthetic.evaluation.nearest import Nearest, nearest
 from fedsim.dp.synthetic.evaluation.utility import MOST_CLASSES, Utility, has_classes, utility
-from fedsim.dp.synthetic.evaluation.views import View
+from fedsim.dp.synthetic.evaluation.views import AlignedColumn
 from fedsim.errors import InputError, suggest
 from fedsim.settings import Settings
 
@@ -48,7 +48,9 @@ def evaluate(
     tables = {"real": real, "synthetic": synthetic}
     tables |= {} if holdout is None else {"held-out": holdout}
     _check(tables, target, bins)
-    views = {name: View.of(name, list(tables.values()), bins=bins) for name in real.columns}
+    views = {
+        name: AlignedColumn.of(name, list(tables.values()), bins=bins) for name in real.columns
+    }
     every, rng = list(views.values()), np.random.default_rng(seed)
     columns, pairs = tuple(map(column_fit, every)), pair_fit(every)
     gap = np.subtract(pairs.real_correlations, pairs.synthetic_correlations)
@@ -87,7 +89,7 @@ def check_target(real: pd.DataFrame, target: str) -> None:
         raise InputError(
             f"There is no column {target!r} to predict.{suggest(target, real.columns)}"
         )
-    view = View.of(target, [real], bins=2)
+    view = AlignedColumn.of(target, [real], bins=2)
     if real.shape[1] < 2 or not (view.numbers or has_classes(view)):
         raise InputError(
             f"{target!r} cannot be the target: it needs other columns to predict it from, "

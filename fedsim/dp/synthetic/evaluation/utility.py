@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsim.dp.synthetic.evaluation.views import HOLDOUT, REAL, SYNTHETIC, View
-from fedsim.dp.synthetic.network import Floats
+from fedsim.dp.floats import Floats
+from fedsim.dp.synthetic.evaluation.views import HOLDOUT, REAL, SYNTHETIC, AlignedColumn
 from fedsim.settings import Settings
 
 MOST_CLASSES = 20
@@ -28,12 +28,14 @@ class Utility(Settings):
     trained_on_synthetic: Scores
 
 
-def has_classes(target: View) -> bool:
+def has_classes(target: AlignedColumn) -> bool:
     values = target.numbers[REAL] if target.numbers else target.cells[REAL]
     return len(np.unique(values)) <= MOST_CLASSES
 
 
-def utility(views: Sequence[View], target: View, rng: np.random.Generator) -> Utility:
+def utility(
+    views: Sequence[AlignedColumn], target: AlignedColumn, rng: np.random.Generator
+) -> Utility:
     present = np.flatnonzero(target.counts(REAL)[:-1])
     classes = present if has_classes(target) else None
 

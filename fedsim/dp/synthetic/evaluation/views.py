@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Bins, Categories, numbers_of, spelling_of, texts_of
-from fedsim.dp.synthetic.dtypes import kind_of_dtype
-from fedsim.dp.synthetic.network import Floats
+from fedsim.dp.synthetic.columns.dtypes import kind_of_dtype
 
 REAL, SYNTHETIC, HOLDOUT = range(3)
 _MOST_CATEGORIES = 200
 
 
 @dataclass(frozen=True)
-class View:
+class AlignedColumn:
     """Each table's cells, which the real table defines, and its numbers unless it is text."""
 
     name: str
@@ -26,7 +26,7 @@ class View:
     numbers: list[Floats] | None
 
     @classmethod
-    def of(cls, name: str, tables: Sequence[pd.DataFrame], *, bins: int) -> "View":
+    def of(cls, name: str, tables: Sequence[pd.DataFrame], *, bins: int) -> "AlignedColumn":
         real = tables[REAL][name]
         kind = "text" if isinstance(real.dtype, pd.PeriodDtype) else kind_of_dtype(real.dtype)
         numbers = None if kind in ("text", "boolean") else [_finite(t[name]) for t in tables]

@@ -2,21 +2,27 @@
 
 import numpy as np
 
-from fedsim.dp.synthetic.junction import Clique, Structure
-from fedsim.dp.synthetic.method import Task
-from fedsim.dp.synthetic.network import Network
-from fedsim.dp.synthetic.selection import MEAN_ABSOLUTE, Candidate, differs, measure, selector_for
+from fedsim.dp.synthetic.graphical.bayesian_network import BayesianNetwork
+from fedsim.dp.synthetic.graphical.junction_tree import Clique, JunctionTree
+from fedsim.dp.synthetic.methods.base import FitTask
+from fedsim.dp.synthetic.methods.selection import (
+    MEAN_ABSOLUTE,
+    Candidate,
+    differs,
+    measure,
+    selector_for,
+)
 
 _SELECTION_SHARE = 0.2
 _SURVEY_SHARE = 0.4
 
 
-def fit_independent(task: Task) -> Network:
+def fit_independent(task: FitTask) -> BayesianNetwork:
     """Each column on its own."""
     return task.estimator().fit(50)
 
 
-def fit_mst(task: Task) -> Network:
+def fit_mst(task: FitTask) -> BayesianNetwork:
     counts, domain, pairs = task.counts, task.domain, task.cliques(2)
     if not pairs:
         return fit_independent(task)
@@ -34,7 +40,7 @@ def fit_mst(task: Task) -> Network:
     while candidates:
         task.progress("Choosing the tree", 0.3 + 0.5 * len(tree) / edges)
         tree += selector.choose(candidates, picks=1, share=share)
-        structure = Structure(domain.sizes, tree, order=tuple(range(len(shares))))
+        structure = JunctionTree(domain.sizes, tree, order=tuple(range(len(shares))))
         candidates = [each for each in candidates if structure.separates(each.clique)]
 
     task.progress("Fitting the model", 0.8)

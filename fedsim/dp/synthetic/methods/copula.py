@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Grouped
-from fedsim.dp.synthetic.domain import ColumnModel
-from fedsim.dp.synthetic.method import Task
-from fedsim.dp.synthetic.network import Cells, Floats
+from fedsim.dp.synthetic.columns.domain import ColumnModel
+from fedsim.dp.synthetic.graphical.bayesian_network import Cells
+from fedsim.dp.synthetic.methods.base import FitTask
 
 _TERMS = 200
 _CORRELATIONS = np.linspace(-0.995, 0.995, 399)
@@ -41,7 +42,7 @@ class GaussianCopula:
         return cls(tuple(shares), arrays["factor"].reshape(len(sizes), len(sizes)))
 
 
-def fit_copula(task: Task) -> GaussianCopula:
+def fit_copula(task: FitTask) -> GaussianCopula:
     task.progress("Measuring correlations", 0.3)
     counts, domain, pairs = task.counts, task.domain, task.cliques(2)
     share = counts.filter.left / max(len(pairs), 1)

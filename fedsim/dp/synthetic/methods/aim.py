@@ -12,11 +12,17 @@ from itertools import combinations
 import numpy as np
 
 from fedsim.dp.discovery import TableCounts
-from fedsim.dp.synthetic.estimation import Estimator
-from fedsim.dp.synthetic.junction import Clique
-from fedsim.dp.synthetic.method import Task
-from fedsim.dp.synthetic.network import Network, tabulate
-from fedsim.dp.synthetic.selection import MEAN_ABSOLUTE, Candidate, differs, measure, selector_for
+from fedsim.dp.synthetic.graphical.bayesian_network import BayesianNetwork, tabulate
+from fedsim.dp.synthetic.graphical.junction_tree import Clique
+from fedsim.dp.synthetic.graphical.private_pgm import PrivatePGM
+from fedsim.dp.synthetic.methods.base import FitTask
+from fedsim.dp.synthetic.methods.selection import (
+    MEAN_ABSOLUTE,
+    Candidate,
+    differs,
+    measure,
+    selector_for,
+)
 from fedsim.dp.synthetic.settings import AIM
 
 _SELECTION_SHARE = 0.1
@@ -29,7 +35,7 @@ _ITERATIONS_A_ROUND = 30
 _LAST_ITERATIONS = 200
 
 
-def fit_aim(task: Task, settings: AIM) -> Network:
+def fit_aim(task: FitTask, settings: AIM) -> BayesianNetwork:
     counts, domain, estimator = task.counts, task.domain, task.estimator()
     network = estimator.fit(_ITERATIONS_A_ROUND)
     weights = {
@@ -80,9 +86,9 @@ def fit_aim(task: Task, settings: AIM) -> Network:
 
 
 def _candidates(
-    task: Task,
-    estimator: Estimator,
-    network: Network,
+    task: FitTask,
+    estimator: PrivatePGM,
+    network: BayesianNetwork,
     weights: dict[Clique, int],
     room: float,
     deviation: float,
@@ -103,7 +109,7 @@ def _candidates(
     return candidates
 
 
-def _workload(task: Task, settings: AIM) -> dict[Clique, int]:
+def _workload(task: FitTask, settings: AIM) -> dict[Clique, int]:
     """The marginals that may be measured, and how much an error in each matters."""
     names = task.domain.names
     varying = {clique[0] for clique in task.cliques(1)}

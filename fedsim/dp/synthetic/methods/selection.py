@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.discovery import NoisyCounts, TableCounts
+from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.exponential_sampler import race
 from fedsim.dp.mechanisms.selection import rate_for
 from fedsim.dp.queries.axes import Axis
-from fedsim.dp.synthetic.domain import Domain
-from fedsim.dp.synthetic.estimation import Observation
-from fedsim.dp.synthetic.junction import Clique
-from fedsim.dp.synthetic.network import Floats, tabulate
+from fedsim.dp.synthetic.columns.domain import Domain
+from fedsim.dp.synthetic.graphical.bayesian_network import tabulate
+from fedsim.dp.synthetic.graphical.junction_tree import Clique
+from fedsim.dp.synthetic.graphical.private_pgm import NoisyMarginal
 
 MEAN_ABSOLUTE = math.sqrt(2 / math.pi)  # of a standard normal variable
 
@@ -32,17 +33,17 @@ class Candidate:
 
 def measure(
     counts: NoisyCounts, domain: Domain, shares: Mapping[Clique, float]
-) -> dict[Clique, Observation]:
+) -> dict[Clique, NoisyMarginal]:
     axes = domain.axes
     answers = counts([([axes[c] for c in clique], share) for clique, share in shares.items()])
     return {
-        clique: Observation(clique, answer.values.ravel(), answer.deviation**2)
+        clique: NoisyMarginal(clique, answer.values.ravel(), answer.deviation**2)
         for clique, answer in zip(shares, answers, strict=True)
     }
 
 
 def differs(
-    observation: Observation, estimate: Floats, sizes: Sequence[int], *, slack: float = 0.0
+    observation: NoisyMarginal, estimate: Floats, sizes: Sequence[int], *, slack: float = 0.0
 ) -> bool:
     """Whether a measurement ties its columns together otherwise than the estimate does.
 
@@ -66,7 +67,7 @@ def differs(
 
 
 class Selector(Protocol):
-    observations: dict[Clique, Observation]
+    observations: dict[Clique, NoisyMarginal]
     """What has been measured so far, by the selector or by its caller."""
 
     def choose(self, candidates: Sequence[Candidate], *, picks: int, share: float) -> list[Clique]:
@@ -81,7 +82,7 @@ class ExponentialSelector:
     """
 
     def __init__(self, counts: TableCounts, axes: Sequence[Axis]) -> None:
-        self.observations: dict[Clique, Observation] = {}
+        self.observations: dict[Clique, NoisyMarginal] = {}
         self._filter, self._stream = counts.filter, counts.stream
         self._cells = np.stack([axis.codes(counts.table).astype(np.int32) for axis in axes])
         self._sizes = [axis.size for axis in axes]

@@ -33,7 +33,7 @@ class Node:
         return self.drawn + self.given
 
 
-class Structure:
+class JunctionTree:
     """A triangulation of the graph whose cliques are the measured marginals."""
 
     def __init__(
@@ -62,10 +62,12 @@ class Structure:
         self._step = {column: step for step, column in enumerate(self._families)}
         self.cells = sum(map(self._cells, self._families.values()))
 
-    def with_clique(self, clique: Clique) -> "Structure":
+    def with_clique(self, clique: Clique) -> "JunctionTree":
         cliques = (*self._cliques, clique)
         orders = (None, tuple(self._families))
-        return min((Structure(self.sizes, cliques, each) for each in orders), key=lambda s: s.cells)
+        return min(
+            (JunctionTree(self.sizes, cliques, each) for each in orders), key=lambda s: s.cells
+        )
 
     def separates(self, clique: Clique) -> bool:
         """Whether no two of these columns are linked yet, even through others."""

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.discovery import NoisyCounts
-from fedsim.dp.synthetic.domain import Domain
-from fedsim.dp.synthetic.estimation import Estimator, Observation
-from fedsim.dp.synthetic.junction import Clique
-from fedsim.dp.synthetic.network import Cells
+from fedsim.dp.synthetic.columns.domain import Domain
+from fedsim.dp.synthetic.graphical.bayesian_network import Cells
+from fedsim.dp.synthetic.graphical.junction_tree import Clique
+from fedsim.dp.synthetic.graphical.private_pgm import NoisyMarginal, PrivatePGM
 
 Progress = Callable[[str, float], None]
 """Told what is being done, and the fraction of the whole fit that is finished."""
@@ -28,18 +28,18 @@ class JointModel(Protocol):
 
 
 @dataclass(frozen=True)
-class Task:
+class FitTask:
     """The domain is learned and each column measured. The rest of the budget is the method's."""
 
     counts: NoisyCounts
     domain: Domain
-    one_way: list[Observation]
+    one_way: list[NoisyMarginal]
     notes: tuple[str, ...]
     rng: np.random.Generator
     progress: Progress
 
-    def estimator(self) -> Estimator:
-        return Estimator(self.one_way, rows=self.domain.rows)
+    def estimator(self) -> PrivatePGM:
+        return PrivatePGM(self.one_way, rows=self.domain.rows)
 
     def cliques(self, width: int) -> list[Clique]:
         """Every set of `width` columns that vary."""

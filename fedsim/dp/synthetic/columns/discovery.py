@@ -11,12 +11,11 @@ from fedsim.dp.discovery.ranges import Distribution, Known, sharpen
 from fedsim.dp.queries.axes import MOST_DECIMALS, Categories, Decimals, Fingerprints
 from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.schema import Value
-from fedsim.dp.synthetic.declared import Declared
-from fedsim.dp.synthetic.domain import RARE, ColumnModel, Domain
-from fedsim.dp.synthetic.estimation import Observation
-from fedsim.dp.synthetic.grid import NumberBins, noise_of
-from fedsim.dp.synthetic.grouping import category_column, number_column
-from fedsim.dp.synthetic.network import sums_by
+from fedsim.dp.synthetic.columns.binning import NumberBins, category_column, noise_of, number_column
+from fedsim.dp.synthetic.columns.declared import PublicColumn
+from fedsim.dp.synthetic.columns.domain import RARE, ColumnModel, Domain
+from fedsim.dp.synthetic.graphical.bayesian_network import sums_by
+from fedsim.dp.synthetic.graphical.private_pgm import NoisyMarginal
 from fedsim.errors import InputError
 
 MOST_SPIKES = 200
@@ -31,9 +30,9 @@ _COSTLY = (
 
 
 @dataclass(frozen=True)
-class Learned:
+class LearnedDomain:
     domain: Domain
-    one_way: list[Observation]
+    one_way: list[NoisyMarginal]
     notes: tuple[str, ...]
 
 
@@ -49,11 +48,11 @@ class _Prices:
 
 def learn_domain(
     counts: NoisyCounts,
-    columns: Sequence[Declared],
+    columns: Sequence[PublicColumn],
     *,
     rows: int | Answer | None,
     histogram_share: float,
-) -> Learned:
+) -> LearnedDomain:
     """The domain, and every column's histogram for `histogram_share` of what that leaves.
 
     `rows` is the public number of rows, or a noisy count of them if one has been bought.
@@ -112,7 +111,7 @@ def learn_domain(
         models.append(model)
         one_way.append(_observation(index, model, answer))
     notes += filter(None, map(_note, models))
-    return Learned(Domain(columns=tuple(models), rows=total), one_way, tuple(notes))
+    return LearnedDomain(Domain(columns=tuple(models), rows=total), one_way, tuple(notes))
 
 
 def _row_count(answers: Sequence[Answer], declared: int | None) -> float:
@@ -123,7 +122,7 @@ def _row_count(answers: Sequence[Answer], declared: int | None) -> float:
 
 
 def _prices(
-    counts: NoisyCounts, numbers: Sequence[Declared], texts: Sequence[Declared], rows: float
+    counts: NoisyCounts, numbers: Sequence[PublicColumn], texts: Sequence[PublicColumn], rows: float
 ) -> _Prices:
     """Spends what it takes to see features a few hundredths of the table in size, within limits.
 
@@ -149,7 +148,7 @@ def _prices(
 
 
 def _decimals(
-    counts: NoisyCounts, numbers: Sequence[Declared], share: float
+    counts: NoisyCounts, numbers: Sequence[PublicColumn], share: float
 ) -> dict[str, int | None]:
     """The decimal places that each column is written to, if that is few and fits its bounds."""
     decimals: dict[str, int | None] = {column.name: 0 for column in numbers}
@@ -164,7 +163,7 @@ def _decimals(
     return decimals
 
 
-def _guessed(column: Declared, decimals: int | None) -> frozenset[float]:
+def _guessed(column: PublicColumn, decimals: int | None) -> frozenset[float]:
     """Values that rows often pile up on: zero, and the bounds."""
     if column.schema.bounds is None:
         return frozenset([0.0])
@@ -178,7 +177,7 @@ def _guessed(column: Declared, decimals: int | None) -> frozenset[float]:
 
 def _distributions(
     counts: NoisyCounts,
-    numbers: Sequence[Declared],
+    numbers: Sequence[PublicColumn],
     spikes: dict[str, list[float]],
     decimals: dict[str, int | None],
     share: float,
@@ -216,7 +215,7 @@ def _distributions(
     return found | sharpen(counts, seen, rows=rows, share=_SHARPENING_SHARE * counts.filter.left)
 
 
-def _categories(column: Declared, frequent: Sequence[Value]) -> Categories:
+def _categories(column: PublicColumn, frequent: Sequence[Value]) -> Categories:
     values: tuple[Value, ...] = tuple(sorted(commonest_spellings(frequent)))
     # Either truth names the other, however rare that is.
     if column.kind == "boolean" or (
@@ -226,10 +225,10 @@ def _categories(column: Declared, frequent: Sequence[Value]) -> Categories:
     return Categories(column=column.name, values=column.schema.categories or values)
 
 
-def _observation(index: int, model: ColumnModel, answer: Answer) -> Observation:
+def _observation(index: int, model: ColumnModel, answer: Answer) -> NoisyMarginal:
     groups, weights = np.array(model.axis.groups), np.array(model.weights)
     cells = sums_by(groups, weights > 0)
-    return Observation((index,), sums_by(groups, weights), cells * answer.deviation**2)
+    return NoisyMarginal((index,), sums_by(groups, weights), cells * answer.deviation**2)
 
 
 def _note(model: ColumnModel) -> str | None:

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedsim.dp.synthetic.junction import Clique
+from fedsim.dp.floats import Floats
+from fedsim.dp.synthetic.graphical.junction_tree import Clique
 
 Cells = NDArray[np.int64]  # a row for each column of the table, a column for each of its rows
-Floats = NDArray[np.float64]
 
 
 def flat_index(cells: NDArray[Any], columns: Clique, sizes: Sequence[int]) -> NDArray[np.int64]:
@@ -65,7 +65,7 @@ class Conditional:
 
 
 @dataclass(frozen=True)
-class Network:
+class BayesianNetwork:
     """Conditionals in an order in which each one's given columns are already drawn."""
 
     sizes: tuple[int, ...]

@@ -11,7 +11,7 @@ from fedsim.dp.cells import NUMBER, RawTable
 from fedsim.dp.cells.dtypes import is_chosen
 from fedsim.dp.queries.rows import Selection
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Schema
-from fedsim.dp.synthetic.dtypes import Kind, dtype_named, kind_of_dtype, name_of, zone_of
+from fedsim.dp.synthetic.columns.dtypes import Kind, dtype_named, kind_of_dtype, name_of, zone_of
 from fedsim.errors import InputError, suggest
 
 MOST_COLUMNS = 300
@@ -44,7 +44,7 @@ class RealRows:
 
 
 @dataclass(frozen=True)
-class Declared:
+class PublicColumn:
     """A column's public facts: its name, its kind, any dtype to write it in, and the schema's."""
 
     name: str
@@ -103,7 +103,7 @@ def public_kinds(rows: RealRows, schema: Schema, *, public_dtypes: bool) -> dict
 
 def declare(
     rows: RealRows, schema: Schema, kinds: Mapping[str, Kind], *, public_dtypes: bool
-) -> list[Declared]:
+) -> list[PublicColumn]:
     """The columns' facts, given every kind. A dtype is kept where it is public and suits that."""
     declared = []
     for name, kind in kinds.items():
@@ -117,17 +117,17 @@ def declare(
         elif isinstance(dtype, pd.CategoricalDtype) and kind == "text":
             kept = "category"
         plain = public_dtypes and kept and isinstance(dtype, np.dtype) and dtype.kind in "iub"
-        declared.append(Declared(name, kind, kept, column, bool(column.missing) or not plain))
+        declared.append(PublicColumn(name, kind, kept, column, bool(column.missing) or not plain))
     return declared
 
 
-def conform(rows: RealRows, columns: Sequence[Declared]) -> pd.DataFrame:
+def conform(rows: RealRows, columns: Sequence[PublicColumn]) -> pd.DataFrame:
     """The rows as queries should see them. Each cell is read by public facts alone."""
     table = pd.DataFrame({each.name: _read(rows.raw, each) for each in columns}, copy=False)
     return table.iloc[rows.kept].reset_index(drop=True)
 
 
-def _read(raw: RawTable, column: Declared) -> "pd.Series[Any]":
+def _read(raw: RawTable, column: PublicColumn) -> "pd.Series[Any]":
     dtype = None if column.dtype is None else dtype_named(column.dtype)
     past_floats = any(
         isinstance(v, int) and abs(v) >= 2**53 for v in column.schema.categories or ()

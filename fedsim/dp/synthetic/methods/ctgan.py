@@ -20,9 +20,9 @@ from fedsim.dp.sgd import Job, Shard, Trainer
 from fedsim.dp.sgd.optimizers import descend
 from fedsim.dp.sgd.settings import OptimizerSettings
 from fedsim.dp.sgd.weights import get_weights, set_weights
-from fedsim.dp.synthetic.decoder import Decoder
-from fedsim.dp.synthetic.method import Task
-from fedsim.dp.synthetic.neural import (
+from fedsim.dp.synthetic.methods.base import FitTask
+from fedsim.dp.synthetic.methods.decoder import Decoder
+from fedsim.dp.synthetic.methods.neural import (
     CellLayout,
     TrainingRows,
     cell_shares,
@@ -60,12 +60,12 @@ def _logistic(scores: Tensor, real: Tensor) -> Tensor:
     return functional.softplus(scores[:, 0] * (1 - 2 * real))
 
 
-def fit_ctgan(task: Task, settings: CTGAN, training: TrainingRows) -> Decoder:
+def fit_ctgan(task: FitTask, settings: CTGAN, training: TrainingRows) -> Decoder:
     with seeded(task.rng):
         return _train(task, settings, training)
 
 
-def _train(task: Task, settings: CTGAN, training: TrainingRows) -> Decoder:
+def _train(task: FitTask, settings: CTGAN, training: TrainingRows) -> Decoder:
     domain, plan, stream = task.domain, training.plan, training.stream
     layout, columns = CellLayout(domain.sizes), len(domain.sizes)
     shares = cell_shares(domain)

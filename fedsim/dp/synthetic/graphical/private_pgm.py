@@ -11,32 +11,33 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from fedsim.dp.synthetic.junction import Clique, Node, Structure
-from fedsim.dp.synthetic.network import Conditional, Floats, Network, sums_by
+from fedsim.dp.floats import Floats
+from fedsim.dp.synthetic.graphical.bayesian_network import BayesianNetwork, Conditional, sums_by
+from fedsim.dp.synthetic.graphical.junction_tree import Clique, JunctionTree, Node
 
 
 @dataclass(frozen=True)
-class Observation:
+class NoisyMarginal:
     """Noisy counts of a marginal, flattened, and the variance of the noise on each."""
 
     clique: Clique
     counts: Floats
     variance: Floats | float
 
-    def pooled(self, other: "Observation | None") -> "Observation":
+    def pooled(self, other: "NoisyMarginal | None") -> "NoisyMarginal":
         if other is None:
             return self
         mine, theirs = (1 / np.maximum(each.variance, 1e-12) for each in (self, other))
         counts = (mine * self.counts + theirs * other.counts) / (mine + theirs)
-        return Observation(self.clique, counts, 1 / (mine + theirs))
+        return NoisyMarginal(self.clique, counts, 1 / (mine + theirs))
 
 
-class Estimator:
+class PrivatePGM:
     """The most even distribution that agrees with the observations, refined as they arrive."""
 
-    def __init__(self, one_way: Sequence[Observation], *, rows: float) -> None:
+    def __init__(self, one_way: Sequence[NoisyMarginal], *, rows: float) -> None:
         self.rows = rows
-        self.structure = Structure([len(each.counts) for each in one_way])
+        self.structure = JunctionTree([len(each.counts) for each in one_way])
         self.observations = {each.clique: each for each in one_way}
         self._potentials = {
             each.clique: np.log(np.maximum(each.counts, 0.1 * np.sqrt(each.variance) + 1e-6))
@@ -44,7 +45,7 @@ class Estimator:
         }
         self._step = 0.1
 
-    def add(self, observation: Observation, *, most_cells: float = math.inf) -> None:
+    def add(self, observation: NoisyMarginal, *, most_cells: float = math.inf) -> None:
         """Adds or replaces a marginal, unless the model would grow past `most_cells`."""
         clique = observation.clique
         if clique not in self.observations:
@@ -55,15 +56,15 @@ class Estimator:
             self._potentials[clique] = np.zeros(len(observation.counts))
         self.observations[clique] = observation
 
-    def add_totals(self, observation: Observation) -> None:
+    def add_totals(self, observation: NoisyMarginal) -> None:
         """Keeps only what a marginal says of each of its columns alone."""
         shape = [self.structure.sizes[column] for column in observation.clique]
         variance = np.broadcast_to(observation.variance, len(observation.counts))
         for column, own in zip(observation.clique, np.indices(shape), strict=True):
             totals = (sums_by(own, each) for each in (observation.counts, variance))
-            self.add(Observation((column,), *totals).pooled(self.observations[column,]))
+            self.add(NoisyMarginal((column,), *totals).pooled(self.observations[column,]))
 
-    def fit(self, iterations: int) -> Network:
+    def fit(self, iterations: int) -> BayesianNetwork:
         """Mirror descent with momentum, from where the last fit ended."""
         seen = list(self.observations.values())
         tree = _Tree(self.structure, [each.clique for each in seen])
@@ -99,7 +100,7 @@ class Estimator:
 class _Tree:
     """Belief propagation over one flat vector that holds every node's table."""
 
-    def __init__(self, structure: Structure, cliques: Sequence[Clique]) -> None:
+    def __init__(self, structure: JunctionTree, cliques: Sequence[Clique]) -> None:
         self._sizes = structure.sizes
         self._nodes = nodes = structure.nodes()
         self._shapes = [(self._cells(node.drawn), self._cells(node.given)) for node in nodes]
@@ -131,13 +132,13 @@ class _Tree:
                 table *= np.bincount(link[1], tables[link[0]].ravel())
         return np.asarray(self._sums @ flat, float)
 
-    def network(self, potentials: Floats) -> Network:
+    def network(self, potentials: Floats) -> BayesianNetwork:
         _, tables = self._conditionals(potentials)
         conditionals = tuple(
             Conditional(node.drawn, node.given, np.ascontiguousarray(table.T))
             for node, table in zip(self._nodes, tables, strict=True)
         )
-        return Network(self._sizes, conditionals)
+        return BayesianNetwork(self._sizes, conditionals)
 
     def _conditionals(self, potentials: Floats) -> tuple[Floats, list[Floats]]:
         """The upward pass, in logarithms. It leaves P(drawn | given) in each node's table."""

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.dp.synthetic.network import Cells, Floats
+from fedsim.dp.floats import Floats
+from fedsim.dp.synthetic.graphical.bayesian_network import Cells
 
 Layer = tuple[NDArray[np.float32], NDArray[np.float32]]
 _ROWS_A_PASS = 8192

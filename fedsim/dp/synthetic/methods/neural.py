@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd.settings import StepPlan
-from fedsim.dp.synthetic.decoder import Decoder
-from fedsim.dp.synthetic.domain import Domain
-from fedsim.dp.synthetic.method import Task
-from fedsim.dp.synthetic.network import Cells, Floats
+from fedsim.dp.synthetic.columns.domain import Domain
+from fedsim.dp.synthetic.graphical.bayesian_network import Cells
+from fedsim.dp.synthetic.methods.base import FitTask
+from fedsim.dp.synthetic.methods.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def decoder_network(inputs: int, hidden: Sequence[int], shares: Sequence[float])
     return network
 
 
-def export(network: nn.Sequential, task: Task, conditions: Floats | None = None) -> Decoder:
+def export(network: nn.Sequential, task: FitTask, conditions: Floats | None = None) -> Decoder:
     layers = tuple(
         (layer.weight.detach().numpy().copy(), layer.bias.detach().numpy().copy())
         for layer in network

@@ -10,9 +10,9 @@ from fedsim.dp.sgd import Job, Shard, Trainer
 from fedsim.dp.sgd.optimizers import descend
 from fedsim.dp.sgd.settings import OptimizerSettings, learning_rates
 from fedsim.dp.sgd.weights import get_weights, set_weights
-from fedsim.dp.synthetic.decoder import Decoder
-from fedsim.dp.synthetic.method import Task
-from fedsim.dp.synthetic.neural import (
+from fedsim.dp.synthetic.methods.base import FitTask
+from fedsim.dp.synthetic.methods.decoder import Decoder
+from fedsim.dp.synthetic.methods.neural import (
     CellLayout,
     TrainingRows,
     cell_shares,
@@ -50,7 +50,7 @@ class Autoencoder(nn.Module):
         return losses
 
 
-def fit_tvae(task: Task, settings: TVAE, training: TrainingRows) -> Decoder:
+def fit_tvae(task: FitTask, settings: TVAE, training: TrainingRows) -> Decoder:
     sizes, shares = task.domain.sizes, cell_shares(task.domain).tolist()
     with seeded(task.rng):
         module = Autoencoder(sizes, shares, hidden=settings.hidden, latent=settings.latent)

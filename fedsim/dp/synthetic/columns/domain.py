@@ -11,9 +11,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Grouped, Spiked
-from fedsim.dp.synthetic.dtypes import Kind, typed
-from fedsim.dp.synthetic.network import Cells, Floats, draw, sums_by
+from fedsim.dp.synthetic.columns.dtypes import Kind, typed
+from fedsim.dp.synthetic.graphical.bayesian_network import Cells, draw, sums_by
 from fedsim.settings import Settings
 
 RARE = "(rare)"

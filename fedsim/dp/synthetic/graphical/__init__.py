@@ -1,0 +1,1 @@
+"""Graphical models of cells: their shape, fitting them to noisy marginals, and sampling."""

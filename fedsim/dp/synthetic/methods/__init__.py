@@ -1,0 +1,1 @@
+"""The synthesisers. Each turns noisy marginals, or DP-SGD steps, into a joint model of cells."""
