@@ -1,6 +1,6 @@
 """A site's part in training: its rows as the model sees them, its rounds, and its model's sums."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from flwr.app import Message
@@ -40,9 +40,12 @@ class Learner:
         if encoder:
             self._use(encoder)
 
-    def train(self, messages: Sequence[Message]) -> list[Message]:
+    def round(
+        self, messages: Sequence[Message], streams: Sequence[SecretStream]
+    ) -> Callable[[], list[Message]]:
+        """Checks the requests, and gives the call that trains and replies."""
         self._receive_encoder(messages[0])
-        return self._training(messages)
+        return self._training(messages, streams)
 
     def steps(
         self,
@@ -61,9 +64,7 @@ class Learner:
         if encoder.layout != self._plan.census.layout:
             raise ProtocolError("The request's encoder is for other columns than the plan's.")
         self._encoder, self._examples = encoder, Examples(self._plan, self._rows, encoder)
-        self._training = LocalTraining(
-            self._plan, self._examples, encoder, self._ledger, self._stream
-        )
+        self._training = LocalTraining(self._plan, self._examples, encoder, self._ledger)
 
     def _receive_encoder(self, message: Message) -> None:
         if self._is_sent_encoder:
@@ -71,10 +72,6 @@ class Learner:
             if text != self._encoder_text:
                 self._use(Encoder.model_validate_json(text))
                 self._encoder_text = text
-
-    def _stream(self, message: Message) -> SecretStream:
-        plan = self._plan
-        return wire.secret_stream(plan.scenario.seed if plan.reproducible else None, message)
 
     def _module(self, public: Arrays) -> nn.Module:
         module, weights = module_of(self._plan, self._encoder), public.get(WEIGHTS, np.zeros(0))

@@ -4,6 +4,7 @@ A message's `group_id` is the number of its round, or of its query.
 """
 
 import io
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any
@@ -32,12 +33,10 @@ SURVIVORS = "fedsim.survivors"
 ENCODER = "fedsim.encoder"
 BASIS = "fedsim.basis"
 PUBLIC = "fedsim.public"
-CONTROL = "control"
 
 # Keys within records.
 VALUES = "values"
 WEIGHT = "num-examples"
-PROXIMAL_MU = "proximal-mu"
 LEARNING_RATES = ("lr", "learning-rate", "learning_rate")  # Flower's examples use all three
 COUNTED_ROUND = "counted-round"
 CLIP_NORM = "clip-norm"
@@ -53,9 +52,9 @@ class Failure(IntEnum):
     ABORTED = 104  # too few sites survived to unmask the sum
 
 
-def control_key(name: str) -> str:
-    """Where a reply holds the change in the control variate of the array `name`."""
-    return f"{CONTROL}/{name}"
+def sent_key(name: str, array: str = VALUES) -> str:
+    """Where a reply holds what a client half sends as `name`, for one of the model's arrays."""
+    return f"{name}/{array}"
 
 
 def number_of(message: Message) -> int:
@@ -65,10 +64,14 @@ def number_of(message: Message) -> int:
     return int(text)
 
 
+def config_of(message: Message) -> Mapping[str, object]:
+    return message.content.get(CONFIG) or {}
+
+
 def learning_rate_of(message: Message) -> float | None:
     """The rate that the strategy asks for. It acts after the noise, so any is as private."""
-    config = message.content.get(CONFIG)
-    rates = [config[key] for key in LEARNING_RATES if key in config] if config else []
+    config = config_of(message)
+    rates = [config[key] for key in LEARNING_RATES if key in config]
     if not rates:
         return None
     if len(rates) > 1 or not isinstance(rates[0], int | float) or not 1e-20 <= rates[0] <= 1e6:

@@ -1,5 +1,6 @@
 """The site, simulated or deployed: it admits, computes, clips, books, noises and masks."""
 
+import hashlib
 import hmac
 import math
 from collections.abc import Callable, Sequence
@@ -12,10 +13,9 @@ from flwr.app import Message
 from numpy.typing import NDArray
 
 from fedsim.clients import messages as wire
-from fedsim.clients.guards import PlanGuard
 from fedsim.clients.host import Host
 from fedsim.clients.ledger import Booking, Entries, Ledger
-from fedsim.clients.masking import Masking
+from fedsim.clients.masking import Guard, Masking, stage_of
 from fedsim.clients.requests import Request, digest_of
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
@@ -28,11 +28,96 @@ from fedsim.errors import ProtocolError
 from fedsim.plan.model_queries import ModelQuery
 from fedsim.plan.plan import Plan
 from fedsim.plan.stages import Stage, StagedPlan
+from fedsim.secagg import RoundTerms
 
 if TYPE_CHECKING:
     from fedsim.clients.learner import Learner
 
 _WORK_A_SITE = 200  # messages and masks, in rows
+_ROUNDING = 1e-9  # in shares; each allowance's noise holds twice this back
+
+
+class PlanGuard(Guard):
+    """Admits only what the plan has paid for, masked as agreed, under enough of others' noise."""
+
+    def __init__(self, plan: StagedPlan, ledger: Ledger) -> None:
+        self._plan, self._aggregation, self._ledger = plan, plan.aggregation, ledger
+        self._cohort_sizes: dict[int, int] = {}
+        self._cohort: tuple[int, frozenset[int]] = (0, frozenset())
+        self._parsed: tuple[tuple[object, ...], Request] | None = None
+
+    def admit(self, message: Message, terms: RoundTerms | None) -> None:
+        site, purpose = message.metadata.dst_node_id, message.metadata.message_type
+        plan, number = self._plan, wire.number_of(message)
+        if stage := plan.stage(purpose):
+            planned = number < stage.max_calls and site in plan.sites_in(stage)
+        else:
+            planned = purpose == wire.TRAIN and site in self._eligible(number)
+        if not planned:
+            raise ProtocolError(f"The plan has no {purpose!r:.40} request {number} for this site.")
+        last = self._ledger.last(site, purpose)
+        repeats = bool(stage and last and last.number == number and plan.may_repeat_sums)
+        if not repeats:
+            self._ledger.check_new(site, purpose, number)
+        self._check_masking(message, terms)
+        if stage and stage_of(message) in (None, "input"):
+            spent = self.spent(site, stage) + math.fsum(self.request(message, stage).shares)
+            if stage.cost and not repeats and spent > 1 + _ROUNDING:
+                raise ProtocolError("The request costs more than the plan leaves for its stage.")
+
+    def request(self, message: Message, stage: Stage) -> Request:
+        """A host's sites are all sent the same records, which are read once."""
+        records = (stage, *(each for name, each in message.content.items() if name != wire.MASKING))
+        known, request = self._parsed or ((), None)
+        if request is None or [*map(id, known)] != [*map(id, records)]:
+            request, layout = Request.of(message, stage), self._plan.census.layout
+            columns = {name for each in request.queries for name in getattr(each, "columns", ())}
+            if not columns <= layout.table_columns.keys():
+                raise ProtocolError("The request's queries are not of the plan's columns.")
+            self._parsed = records, request
+        return request
+
+    def spent(self, site: int, stage: Stage) -> float:
+        """The share of the stage's allowance that the site has used: its privacy filter."""
+        last = self._ledger.last(site, stage.purpose)
+        return last.spent if last else 0.0
+
+    def noise_share(self, site: int) -> float:
+        """The site's share of the noise in the sum that it was last admitted to."""
+        return self._aggregation.site_share(self._cohort_sizes.get(site, 1))
+
+    def binding(self, message: Message) -> bytes:
+        if not self._aggregation.confirms_survivors:
+            return b""
+        purpose = message.metadata.message_type.encode()
+        return hashlib.sha256(purpose + digest_of(message.content)).digest()
+
+    def _check_masking(self, message: Message, terms: RoundTerms | None) -> None:
+        aggregation = self._aggregation
+        if terms is None:
+            if aggregation.masked:
+                super().admit(message, terms)
+            return
+        if aggregation.noise == "shared":
+            # In training, the site's share of the noise is the plan's, sized for its cohort.
+            trains = message.metadata.message_type == wire.TRAIN
+            if trains and terms.cohort_size != aggregation.cohort_size:
+                raise ProtocolError(
+                    "The round's cohort is not the size that the noise is shared by."
+                )
+            design = aggregation.graph_for(terms.cohort_size)
+            expected = (design.threshold, design.degree, design.shamir_threshold)
+            found = (terms.threshold, terms.degree, terms.shamir_threshold)
+            if found != expected or terms.confirm != aggregation.confirms_survivors:
+                raise ProtocolError("The round's terms would leave too little of the shared noise.")
+        self._cohort_sizes[message.metadata.dst_node_id] = terms.cohort_size
+
+    def _eligible(self, number: int) -> frozenset[int]:
+        if not (isinstance(self._plan, Plan) and 1 <= number <= self._plan.rounds):
+            return frozenset()
+        if self._cohort[0] != number:
+            self._cohort = (number, frozenset(self._plan.cohorts.eligible(number)))
+        return self._cohort[1]
 
 
 @dataclass(frozen=True)
@@ -90,8 +175,19 @@ class _Answers:
             raise ProtocolError("Requests of different kinds came together.")
         if stage := self._plan.stage(messages[0].metadata.message_type):
             return self._sums(messages, stage)
-        assert self._learner is not None
-        return self._learner.train(messages)
+        return self._round(messages)
+
+    def _round(self, messages: Sequence[Message]) -> list[Message]:
+        """Books the plan's event, and trains by the steps that were made from it."""
+        plan = self._plan
+        assert self._learner is not None and isinstance(plan, Plan)
+        seed = plan.scenario.seed if plan.reproducible else None
+        train = self._learner.round(messages, [wire.secret_stream(seed, each) for each in messages])
+        if plan.noised and plan.cohorts.secret_rate is None:  # or the server books all alike
+            for message in messages:
+                site, number = message.metadata.dst_node_id, wire.number_of(message)
+                self._ledger.book(site, wire.TRAIN, number, [plan.sites[site].costs.round])
+        return train()
 
     def _sums(self, messages: Sequence[Message], stage: Stage) -> list[Message]:
         request, number = self._guard.request(messages[0], stage), wire.number_of(messages[0])

@@ -1,7 +1,22 @@
-"""Flower strategies for the Message API. They also run under Flower's own `Strategy.start`."""
+"""Flower strategies for the Message API, and the two halves from which to write an algorithm.
 
+The strategies also run under Flower's own `Strategy.start`.
+"""
+
+from fedsim.clients.algorithm import ClientAlgorithm, GradientTerms, SiteReply, SiteRound
+from fedsim.strategies.algorithm import ServerAlgorithm, ServerRound
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.fedprox import FedProx
 from fedsim.strategies.scaffold import Scaffold
 
-__all__ = ["FedAvg", "FedProx", "Scaffold"]
+__all__ = [
+    "ClientAlgorithm",
+    "FedAvg",
+    "FedProx",
+    "GradientTerms",
+    "Scaffold",
+    "ServerAlgorithm",
+    "ServerRound",
+    "SiteReply",
+    "SiteRound",
+]

@@ -3,14 +3,19 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 
+from fedsim.clients.algorithm import ClientAlgorithm
+from fedsim.clients.halves import BUILT_IN, own_half
 from fedsim.errors import InputError, suggest
 from fedsim.plan.plan import Plan
+from fedsim.plan.scenario import Scenario
 from fedsim.settings import load_object
+from fedsim.strategies.algorithm import ServerAlgorithm
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.fedprox import FedProx
 from fedsim.strategies.mean_only import needs_only_mean
@@ -44,11 +49,11 @@ def quiet_flower() -> Iterator[None]:
 
 def strategy_of(plan: Plan) -> Strategy:
     """A fresh strategy. Raises InputError if it cannot work with the plan."""
-    if plan.scenario.privacy.unit == "site":
+    if plan.mode.protects_sites:
         from fedsim.strategies.dp_fedavg import DpFedAvg
 
         return DpFedAvg(plan)
-    if plan.scenario.one_step_a_round:
+    if plan.mode.pools_batches:
         from fedsim.strategies.pooled_sgd import PooledSgd
 
         return PooledSgd(plan)
@@ -58,9 +63,22 @@ def strategy_of(plan: Plan) -> Strategy:
     return strategy
 
 
+def with_client(scenario: Scenario) -> Scenario:
+    """The scenario with its strategy's own client half named, so that the sites know of it."""
+    settings = scenario.strategy
+    if settings.client or (isinstance(settings.name, str) and ":" not in settings.name):
+        return scenario
+    chosen = load_object(settings.name)
+    is_half = issubclass(chosen if isinstance(chosen, type) else type(chosen), ServerAlgorithm)
+    if not is_half or chosen.client in (ClientAlgorithm, *BUILT_IN):
+        return scenario
+    named = settings.model_copy(update={"client": chosen.client})
+    return scenario.model_copy(update={"strategy": named})
+
+
 def describe(plan: Plan) -> str:
-    if plan.sums_only:
-        return "DP-FedAvg" if plan.scenario.privacy.unit == "site" else "DP-SGD over all sites"
+    if not plan.mode.sends_models:
+        return "DP-FedAvg" if plan.mode.protects_sites else "DP-SGD over all sites"
     name = plan.scenario.strategy.name
     chosen = BY_NAME.get(name, name) if isinstance(name, str) else name
     return chosen if isinstance(chosen, str) else getattr(chosen, "__name__", type(chosen).__name__)
@@ -75,6 +93,8 @@ def _build(plan: Plan) -> Strategy:
             + suggest(name, BY_NAME)
         )
     chosen = (BY_NAME.get(name.lower()) or load_object(name)) if isinstance(name, str) else name
+    if chosen is FedAvg and settings.client:
+        chosen = partial(ServerAlgorithm, client=own_half(settings.client))
     if isinstance(chosen, Strategy):
         begin_run(chosen)
         return chosen
@@ -129,6 +149,13 @@ def _check(strategy: Strategy, plan: Plan) -> None:
         raise InputError(
             f"{name} reads each site's own update, which masking hides. Set "
             f"secure_aggregation.enabled = false.{own}"
+        )
+    half = own_half(scenario.strategy.client) if scenario.strategy.client else ClientAlgorithm
+    is_served = getattr(strategy, "client", None) is half
+    if (half.numbers or half.vectors or half.state or half.sends) and not is_served:
+        raise InputError(
+            f"{half.__name__} keeps or exchanges values, so it needs a ServerAlgorithm whose "
+            f"client it is, not {name}."
         )
     for key in ("min_train_nodes", "min_available_nodes"):
         if getattr(strategy, key, 0) > plan.cohorts.size:

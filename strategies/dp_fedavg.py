@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from fedsim.clients.messages import CLIP_NORM
 from fedsim.dp.sgd import OptimizerSettings
+from fedsim.plan.modes import SiteContribution
 from fedsim.plan.plan import Plan
-from fedsim.plan.sums import SiteContribution
 from fedsim.strategies.noised_sum import NoisedSumStrategy
 
 CLIP_LEARNING_RATE = 0.2
@@ -22,6 +22,7 @@ class DpFedAvg(NoisedSumStrategy):
     """For site-level privacy. The divisor is the cohort's expected weight, which is public."""
 
     contribution_bound = 1.0
+    server_state = ("optimiser_state", "clip_norm")
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)

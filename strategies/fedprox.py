@@ -1,19 +1,28 @@
 """FedProx (Li et al. 2020): local steps are pulled towards the global model."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
-
-from fedsim.clients.messages import PROXIMAL_MU
+from fedsim.clients.algorithm import Proximal
 from fedsim.errors import InputError
-from fedsim.strategies.fedavg import FedAvg
+from fedsim.strategies.algorithm import ServerAlgorithm
 
 
-class FedProx(FedAvg):
-    """Sites add `mu * (weights - global)` to each gradient, after clipping and noise."""
+class FedProx(ServerAlgorithm):
+    """Sites add `mu * (weights - global)` to each gradient, after clipping and noise.
+
+    Args:
+        mu: The strength of the pull. With 0 this is FedAvg.
+        **options: Those of Flower's FedAvg.
+
+    Example:
+        >>> FedProx(mu=0.1).broadcast(1)
+        {'proximal-mu': 0.1}
+    """
+
+    client = Proximal
+    server_state: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, *, mu: float, **options: Any) -> None:
         if not 0 <= mu < math.inf:
@@ -21,8 +30,5 @@ class FedProx(FedAvg):
         super().__init__(**options)
         self.mu = float(mu)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        config[PROXIMAL_MU] = self.mu
-        return super().configure_train(server_round, arrays, config, grid)
+    def broadcast(self, number: int) -> Mapping[str, float]:
+        return {"proximal-mu": self.mu}

@@ -3,16 +3,19 @@
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 
+from fedsim.strategies.algorithm import ServerAlgorithm
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.fedprox import FedProx
 from fedsim.strategies.scaffold import Scaffold
 
 _KNOWN = (
-    *(FedAvg, FedProx, Scaffold),
+    *(FedAvg, ServerAlgorithm, FedProx, Scaffold),
     *(flower.FedAvg, flower.FedProx, flower.FedAvgM),
     *(flower.FedAdam, flower.FedYogi, flower.FedAdagrad),
 )
-_SEE_NO_REPLY = frozenset({"configure_train", "configure_evaluate", "summary"})
+_SEE_NO_REPLY = frozenset(
+    {"configure_train", "configure_evaluate", "summary", "client", "broadcast", "combine"}
+)
 
 
 def needs_only_mean(strategy: Strategy) -> bool:

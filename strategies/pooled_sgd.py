@@ -8,12 +8,18 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from fedsim.clients.messages import LEARNING_RATES
-from fedsim.plan.sums import gradient_unit
+from fedsim.plan.modes import PooledStep
 from fedsim.strategies.noised_sum import NoisedSumStrategy
 
 
 class PooledSgd(NoisedSumStrategy):
     """For shared and central noise. The divisor is public, whoever dropped out."""
+
+    server_state = ("optimiser_state",)
+
+    @property
+    def _unit(self) -> float:
+        return PooledStep(self.plan.scenario).gradient_unit
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -24,12 +30,10 @@ class PooledSgd(NoisedSumStrategy):
 
     @property
     def contribution_bound(self) -> float:
-        return (self.plan.scenario.privacy.clip_norm or 1.0) / gradient_unit(self.plan)
+        return (self.plan.scenario.privacy.clip_norm or 1.0) / self._unit
 
     def step(self, server_round: int, total: NDArray[np.float64]) -> None:
         plan = self.plan
         cohort = [plan.sites[site] for site in plan.cohorts.eligible(server_round)]
         expected_batch = sum(site.rows * site.steps.sampling_rate for site in cohort)
-        self.descend(
-            total * (gradient_unit(plan) / expected_batch), plan.strategy_optimiser, self._rate
-        )
+        self.descend(total * (self._unit / expected_batch), plan.strategy_optimiser, self._rate)

@@ -8,6 +8,7 @@ from flwr.app import Message
 
 from fedsim.clients import messages as wire
 from fedsim.clients.flattening import Form, Part
+from fedsim.clients.halves import halves_for
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Booking
 from fedsim.clients.masking import stage_of
@@ -46,7 +47,7 @@ def following(plan: StagedPlan, purpose: str, number: int) -> tuple[str, int] | 
         return wire.TRAIN, 1
     if (next_sum := before if purpose == wire.TRAIN else number + 1) < sums:
         return wire.ROW_SUM, next_sum
-    return None if plan.scenario.privacy.unit == "site" else (wire.SCORE, 0)
+    return None if plan.mode.protects_sites else (wire.SCORE, 0)
 
 
 def release_for(plan: StagedPlan, request: Message, journal: Journal) -> Booking:
@@ -66,9 +67,10 @@ def form_of(plan: StagedPlan, request: Message) -> Form:
         return (Part(wire.ARRAYS, wire.VALUES, "float64", (Request.of(request, stage).size,)),)
     assert isinstance(plan, Plan)
     (size,) = request.content.array_records[wire.ARRAYS][wire.VALUES].shape
-    size += plan.scenario.privacy.unit == "site"  # its vote on the clip norm
-    names = [wire.VALUES, *[wire.control_key(wire.VALUES)] * (wire.CONTROL in request.content)]
-    dtype = "float64" if plan.sums_only else "float32"
+    size += plan.mode.protects_sites  # its vote on the clip norm
+    halves = halves_for(plan, request.content)
+    names = [wire.VALUES, *(wire.sent_key(name) for half in halves for name in half.sends)]
+    dtype = "float32" if plan.mode.sends_models else "float64"
     return tuple(Part(wire.ARRAYS, name, dtype, (size,)) for name in names)
 
 

@@ -36,4 +36,4 @@ def try_strategy(strategy: Strategy, plan: Plan) -> None:
             )
     except Exception:  # it has no copy, or needs the real model: the round itself will check it
         return
-    check_requests(messages, clips_updates=plan.scenario.privacy.unit == "site")
+    check_requests(messages, plan)

@@ -59,6 +59,7 @@ def _obstacle(scenario: Scenario, census: Census) -> str:
         'privacy.unit = "site"': privacy.unit == "site",
         "privacy.noise_multiplier": privacy.noise_multiplier is not None,
         "privacy.site_epsilon": privacy.site_epsilon,
+        "strategy.client": scenario.strategy.client is not None,
         "training.loss": training.loss is not None,
         "training.gradients": training.gradients == "opacus",
         "training.correction": training.correction is not None,

@@ -8,6 +8,7 @@ from typing import Literal
 from fedsim.dp import accounting
 from fedsim.dp.events import ApproximateDP, Event, Gaussian, merge, sized_for
 from fedsim.dp.privacy_filter import MOST_THRESHOLD_DELTA
+from fedsim.dp.sgd.settings import StepPlan
 from fedsim.plan.scenario import Privacy
 
 # Held-out rows are disjoint from training rows, so their score adds nothing to a site's epsilon
@@ -44,6 +45,17 @@ class Costs:
         object.__setattr__(self, "discovery", sized_for("blank", self.discovery))
         sums = tuple(replace(each, neighbours="blank") for each in self.row_sums)
         object.__setattr__(self, "row_sums", sums)
+
+    def steps(self, privacy: Privacy, *, sampling_rate: float, noise_share: float) -> StepPlan:
+        """What the site's trainer runs for `round` to be true, if it adds that share of noise."""
+        exposure = Exposure.of(privacy)
+        assert exposure.booked_rate(sampling_rate) == self.round.sampling_rate
+        return StepPlan(
+            sampling_rate=sampling_rate,
+            steps=self.round.count,
+            noise_multiplier=exposure.noise_multiplier(self.round) * noise_share,
+            clip_norm=privacy.clip_norm,
+        )
 
     def of_stage(self, name: str) -> tuple[Event, ...]:
         return {DISCOVERY: self.discovery, CALIBRATION: merge(self.row_sums), SCORE: (self.score,)}[

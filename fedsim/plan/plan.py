@@ -12,6 +12,7 @@ from fedsim.dp.events import Event, merge
 from fedsim.dp.sgd.settings import OptimizerSettings, StepPlan, learning_rates
 from fedsim.plan.cohorts import Cohorts
 from fedsim.plan.costs import CALIBRATION, DISCOVERY, Costs, Exposure
+from fedsim.plan.modes import Mode, mode_of
 from fedsim.plan.stages import Stage, StagedPlan
 
 
@@ -45,10 +46,9 @@ class Plan(StagedPlan):
     def exposure(self) -> Exposure:
         return Exposure.of(self.scenario.privacy)
 
-    @property
-    def sums_only(self) -> bool:
-        """Whether sites send unweighted sums, of which the server makes a step."""
-        return self.scenario.one_step_a_round or self.scenario.privacy.unit == "site"
+    @cached_property
+    def mode(self) -> Mode:
+        return mode_of(self.scenario)
 
     @cached_property
     def optimiser(self) -> OptimizerSettings:
@@ -101,7 +101,7 @@ class Plan(StagedPlan):
         return {site: self.sites[site].costs.discovery for site in sorted(self.surveyed)}
 
     def held_out_events(self, site: int) -> tuple[Event, ...]:
-        scored = self.sites[site].held_out_rows and self.scenario.privacy.unit != "site"
+        scored = self.sites[site].held_out_rows and not self.mode.protects_sites
         return (self.sites[site].costs.score,) if scored else ()
 
     def unit_events(self) -> list[tuple[Event, ...]]:

@@ -8,7 +8,6 @@ from fedsim.calibrated.method import Method
 from fedsim.dp.queries import Counts
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
-from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import method_of, summed_sites
 from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts, survey
@@ -23,6 +22,7 @@ from fedsim.plan.costs import (
     calibrate_costs,
 )
 from fedsim.plan.model_queries import CalibrationSum, HeldOutScore
+from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan, SitePlan
 from fedsim.plan.resolve import aggregation_of, cohort_size_of, resolve
 from fedsim.plan.scenario import Scenario
@@ -55,7 +55,7 @@ def make_plan(
         candidates=census.trainers,
         size=cohort_size_of(scenario, census),
         seed=scenario.seed,
-        secret_rate=scenario.strategy.fraction if scenario.secret_cohorts else None,
+        secret_rate=mode_of(scenario).secret_rate,
     )
     surveyed, discovery = _discovery(
         census, scenario.seed, deployed=deployed, thresholds=thresholds
@@ -70,7 +70,14 @@ def make_plan(
     rounds = cohorts.rounds_by_site(scenario.rounds)
     batching = _batching(scenario, census)
     costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery, method)
-    steps = _step_plans(scenario, aggregation, cohorts.size, batching, costs)
+    plain, share = mode_of(scenario).protects_sites, aggregation.site_share(cohorts.size)
+
+    @cache
+    def steps_of(batches: Batching, cost: Costs) -> StepPlan:
+        if plain:  # the whole update is clipped and noised afterwards
+            return StepPlan(sampling_rate=batches[0], steps=batches[1])
+        return cost.steps(scenario.privacy, sampling_rate=batches[0], noise_share=share)
+
     facts = [
         SiteFacts(name, rows, *batches, cost.round.noise_multiplier)
         for name, rows, batches, cost in zip(
@@ -88,7 +95,7 @@ def make_plan(
                 held_out_rows=census.held_out_rows[site],
                 weight=weights[site],
                 rounds=rounds[site],
-                steps=steps[site],
+                steps=steps_of(batching[site], costs[site]),
                 costs=costs[site],
             )
             for site in range(len(census.names))
@@ -108,7 +115,9 @@ def make_plan(
 
 def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str | Weighting:
     privacy = scenario.privacy
-    if privacy.unit == "site":  # the largest weight sets the noise, so equal weights do best
+    if mode_of(
+        scenario
+    ).protects_sites:  # the largest weight sets the noise, so equal weights do best
         return "uniform"
     if method and method.noise and privacy.noise == "local" and len(census.trainers) >= MANY_SITES:
         return against_local_noise(privacy, columns=method.columns)
@@ -127,7 +136,7 @@ def _stages(
         stages += [
             Stage(CALIBRATION, (CalibrationSum,), strictest(CALIBRATION), len(method.shares))
         ]
-    if scenario.privacy.unit != "site":  # or held-out rows would be part of that same unit
+    if not mode_of(scenario).protects_sites:  # or held-out rows would be part of that same unit
         stages += [Stage(SCORE, (HeldOutScore,), strictest(SCORE), split="held_out")]
     return tuple(stages)
 
@@ -144,7 +153,7 @@ def _discovery(
 
 def _needs_one_rate(scenario: Scenario) -> bool:
     """Whether sites' releases add up, in one sum or for one person, and so must be alike."""
-    return scenario.one_step_a_round or scenario.privacy.max_sites_per_person > 1
+    return mode_of(scenario).pools_batches or scenario.privacy.max_sites_per_person > 1
 
 
 def _batching(scenario: Scenario, census: Census) -> list[Batching]:
@@ -164,17 +173,16 @@ def _batching(scenario: Scenario, census: Census) -> list[Batching]:
     if not _needs_one_rate(scenario):
         return [for_rows(rows) for rows in census.rows]
     # A batch is one site's, unless the whole cohort takes each step together.
-    sites_a_batch = cohort_size_of(scenario, census) if scenario.one_step_a_round else 1
+    sites_a_batch = cohort_size_of(scenario, census) if mode_of(scenario).pools_batches else 1
     return [for_rows(sum(census.rows) / len(census.trainers) * sites_a_batch)] * len(census.rows)
 
 
 def _workloads(
     scenario: Scenario, batching: list[Batching], rounds: Mapping[int, int]
 ) -> list[Workload]:
-    privacy = scenario.privacy
-    if privacy.unit == "site":
-        rate = scenario.strategy.fraction if scenario.secret_cohorts else 1.0
-        batching = [(rate, 1)] * len(batching)
+    privacy, mode = scenario.privacy, mode_of(scenario)
+    if mode.protects_sites:
+        batching = [(mode.secret_rate or 1.0, 1)] * len(batching)
     counts = [max(1, rounds[site]) for site in range(len(batching))]
     if privacy.noise != "local" or _needs_one_rate(scenario):
         busiest = max(counts) * Exposure.of(privacy).sensitivity
@@ -206,27 +214,3 @@ def _costs(
         for target, group in by_target.items()
     }
     return [costs[target][workload] for target, workload in zip(targets, workloads, strict=True)]
-
-
-def _step_plans(
-    scenario: Scenario,
-    aggregation: Aggregation,
-    cohort_size: int,
-    batching: list[Batching],
-    costs: list[Costs],
-) -> list[StepPlan]:
-    privacy = scenario.privacy
-    exposure, share = Exposure.of(privacy), aggregation.site_share(cohort_size)
-
-    @cache
-    def step_plan(rate: float, steps: int, noise: float) -> StepPlan:
-        if privacy.unit == "site":  # training is plain; the whole update is clipped and noised
-            return StepPlan(sampling_rate=rate, steps=steps)
-        return StepPlan(
-            sampling_rate=rate, steps=steps, noise_multiplier=noise, clip_norm=privacy.clip_norm
-        )
-
-    return [
-        step_plan(*batches, exposure.noise_multiplier(cost.round) * share)
-        for batches, cost in zip(batching, costs, strict=True)
-    ]

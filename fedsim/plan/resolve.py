@@ -12,6 +12,7 @@ from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import is_calibrated, method_of, schedule
 from fedsim.plan.census import Census
 from fedsim.plan.defaults import DEFAULT_DELTA, Recommendation, StudyFacts, recommend, rounded
+from fedsim.plan.modes import mode_of
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
 
@@ -26,12 +27,13 @@ def cohort_size_of(scenario: Scenario, census: Census) -> int:
 
 def aggregation_of(scenario: Scenario, census: Census, *, deployed: bool) -> Aggregation:
     masking, cohort_size = scenario.secure_aggregation, cohort_size_of(scenario, census)
-    if scenario.secret_cohorts and masking.enabled:
+    is_secret = mode_of(scenario).secret_rate is not None
+    if is_secret and masking.enabled:
         raise InputError(
             "A masked round aborts or not by who is in it, which would give a secret cohort away. "
             "Central noise trusts the server anyway: remove secure_aggregation.enabled."
         )
-    can_mask = cohort_size > 1 and not scenario.secret_cohorts
+    can_mask = cohort_size > 1 and not is_secret
     aggregation = Aggregation(
         masked=can_mask if masking.enabled is None else masking.enabled,
         threshold=masking.threshold,
@@ -51,8 +53,7 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
         raise InputError("No site has a training row. Lower data.test_fraction or data.test_sites.")
     _check_names(scenario, census)
     _check_privacy(scenario)
-    if scenario.privacy.unit == "site" or scenario.one_step_a_round:
-        _check_summed(scenario)
+    mode_of(scenario).check()
     facts = _facts(scenario, census, aggregation)
     masking = _fill(scenario.secure_aggregation, enabled=aggregation.masked)
     scenario = scenario.model_copy(update={"secure_aggregation": masking})
@@ -99,7 +100,7 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Stud
     privacy, cohort = scenario.privacy, cohort_size_of(scenario, census)
     training, rate = scenario.training, scenario.training.sampling_rate
     if training.batch_size is not None:
-        sites_a_batch = cohort if scenario.one_step_a_round else 1
+        sites_a_batch = cohort if mode_of(scenario).pools_batches else 1
         rate = min(
             1.0, training.batch_size * len(census.trainers) / sites_a_batch / sum(census.rows)
         )
@@ -117,7 +118,7 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Stud
         unit=privacy.unit,
         noise=privacy.noise,
         noise_factor=aggregation.noise_factor(cohort),
-        one_step_a_round=scenario.one_step_a_round,
+        one_step_a_round=mode_of(scenario).pools_batches,
         masked=aggregation.masked,
         rounds=scenario.rounds,
         local_steps=training.local_steps,
@@ -137,7 +138,7 @@ def _training(scenario: Scenario, recipe: Recommendation) -> Settings:
     own_batches = training.batch_size is not None or training.sampling_rate is not None
     if not own_batches:
         training = _fill(training, sampling_rate=recipe.sampling_rate)
-    if scenario.one_step_a_round:
+    if mode_of(scenario).pools_batches:
         training = _fill(training, local_steps=1)
     elif training.local_epochs is None and training.local_steps is None:
         length = {"local_epochs": 1.0} if own_batches else {"local_steps": recipe.local_steps}
@@ -215,34 +216,3 @@ def _check_privacy(scenario: Scenario) -> None:
         raise InputError("training.class_weights are for the built-in loss: put them in yours.")
     if scenario.training.optimizer == "adam" and scenario.training.momentum:
         raise InputError('training.momentum is for optimizer = "sgd". Remove one of the two.')
-
-
-def _check_summed(scenario: Scenario) -> None:
-    """A noised sum is only as private as its sensitivity, so nothing may reshape it."""
-    training, strategy, privacy = scenario.training, scenario.strategy, scenario.privacy
-    mode = 'privacy.unit = "site"' if privacy.unit == "site" else f"{privacy.noise} noise"
-    allowed = ("fedavg", "fedprox") if privacy.unit == "site" else ("fedavg",)
-    if strategy.name not in allowed:
-        raise InputError(
-            f"With {mode} the server gets one noised sum a round, so strategy.name must be "
-            f"{' or '.join(allowed)}. For momentum on the server set "
-            + ("strategy.server_momentum." if privacy.unit == "site" else "training.momentum.")
-        )
-    if strategy.options:
-        raise InputError(f"With {mode} the strategy is fedsim's own: remove strategy.options.")
-    if not scenario.one_step_a_round:
-        return
-    for key, refused in {
-        "training.local_epochs": training.local_epochs is not None,
-        "training.local_steps": training.local_steps not in (None, 1),
-        "training.correction": training.correction is not None,
-        "strategy.weighting": strategy.weighting not in (None, "size"),
-        "strategy.server_learning_rate": strategy.server_learning_rate is not None,
-        "strategy.server_momentum": strategy.server_momentum is not None,
-        "a scale in faults.poison": any(poison.scale != 1 for poison in scenario.faults.poison),
-    }.items():
-        if refused:
-            raise InputError(
-                f"With {mode} each round is one unweighted step over all sites, so {key} cannot "
-                'apply. Remove it (--set KEY= unsets a key), or use privacy.noise = "local".'
-            )

@@ -113,6 +113,10 @@ class Strategy(Settings):
     options: dict[str, Any] = Field(
         default={}, description="Further arguments for the strategy's class."
     )
+    client: Plugin = Field(
+        default=None,
+        description="A `ClientAlgorithm` for the sites to run. By default the strategy's own.",
+    )
     needs_only_mean: bool = Field(
         default=False,
         description="Declares that your own strategy works from the weighted mean alone.",
@@ -327,15 +331,10 @@ class Scenario(Settings):
         return not self.analysis and self.synthesis is None and self.computation is None
 
     @property
-    def one_step_a_round(self) -> bool:
-        """Whether each round is a single step of DP-SGD over all sites."""
-        return self.privacy.noise != "local" and self.privacy.unit != "site"
-
-    @property
-    def secret_cohorts(self) -> bool:
-        """Whether cohorts are secret Poisson samples, which only a trusted server can draw."""
-        privacy = self.privacy
-        return privacy.unit == "site" and privacy.noise == "central" and self.strategy.fraction < 1
+    def site_code(self) -> tuple[Any, ...]:
+        """The user's own parts that run at the sites, each None if it is not given."""
+        training = self.training
+        return self.model.factory, training.loss, training.correction, self.strategy.client
 
     @model_validator(mode="after")
     def _protect_named_persons(self) -> Self:

@@ -115,7 +115,7 @@ def _gradient_noise(plan: Plan) -> float:
     """The deviation of the whole run's mean gradient, over the clip norm."""
     sites = [plan.sites[site] for site in plan.census.trainers]
     share, first = plan.cohorts.size / len(sites), sites[0]
-    if plan.sums_only:
+    if plan.mode.pools_batches:
         noise = plan.exposure.noise_multiplier(first.costs.round)
         noise *= plan.aggregation.noise_factor(plan.cohorts.size)
         noise /= first.steps.sampling_rate * sum(plan.census.rows) * share

@@ -68,7 +68,7 @@ def kinds_of_unit(plan: Plan, sites: Iterable[Spent]) -> list[Spent]:
 
 def planned_units(plan: Plan) -> list[Spent]:
     """The kinds of unit, if no site misses a round."""
-    surveyed, scored = plan.surveyed, plan.scenario.privacy.unit != "site"
+    surveyed, scored = plan.surveyed, not plan.mode.protects_sites
     distinct = {
         (
             site.costs,

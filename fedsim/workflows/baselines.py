@@ -13,6 +13,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.plan.calibrated import is_calibrated
 from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario
+from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario, Training
 from fedsim.plan.units import planned_epsilon
@@ -91,7 +92,7 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
         changes |= _NO_DP | _UNTUNED
     else:
         # Rounds that were set for one step each must not become whole epochs.
-        stepwise = scenario.one_step_a_round and scenario.rounds is not None
+        stepwise = mode_of(scenario).pools_batches and scenario.rounds is not None
         changes |= {"privacy.epsilon": epsilon, "privacy.noise": "central" if stepwise else None}
     baseline = load_scenario(scenario, changes)
     return _converging(baseline, plan.census) if name == "federated_no_dp" else baseline

@@ -27,7 +27,7 @@ from fedsim.plan.files import ScenarioSource, load_scenario, with_earlier_choice
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Engine, Scenario
 from fedsim.plan.stages import StagedPlan
-from fedsim.strategies.choice import strategy_of
+from fedsim.strategies.choice import strategy_of, with_client
 from fedsim.workflows.computation import release
 from fedsim.workflows.outputs import raise_if_failed, write_outputs
 from fedsim.workflows.preflight import check_start, preflight
@@ -177,7 +177,8 @@ def deployable(scenario: Scenario) -> Scenario:
             "In a deployment nothing leaves a site without noise. Give privacy.epsilon a finite "
             'value, with privacy.noise = "local" or "shared".'
         )
-    return scenario.model_copy(update={"partition": None, "faults": Faults(), "engine": Engine()})
+    simulated = {"partition": None, "faults": Faults(), "engine": Engine()}
+    return with_client(scenario).model_copy(update=simulated)
 
 
 @contextmanager

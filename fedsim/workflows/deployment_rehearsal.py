@@ -159,7 +159,7 @@ def rehearsal(scenario: Scenario, *, stock: bool = False, **terms: Any) -> Itera
 def _policy_for(plan: StagedPlan, data: DataSettings) -> dict[str, Any]:
     scenario, privacy = plan.scenario, plan.scenario.privacy
     shared = Proposal.of(plan, run="0" * 32).scenario()
-    code = (shared.model.factory, shared.training.loss, shared.training.correction)
+    code = shared.site_code
     noises = (
         [site.costs.round.noise_multiplier for site in plan.sites]
         if isinstance(plan, Plan)

@@ -26,7 +26,7 @@ CONNECT_SECONDS = 10
 def preflight(plan: Plan) -> None:
     scenario, model = plan.scenario, plan.scenario.model
     strategy = strategy_of(plan)
-    if scenario.privacy.budget and not plan.sums_only:
+    if scenario.privacy.budget and plan.mode.sends_models:
         try_strategy(strategy, plan)
     if scenario.engine.workers and scenario.engine.address is None:
         worker_count(scenario.engine.workers, most=len(plan.sites))

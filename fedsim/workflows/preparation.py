@@ -32,6 +32,7 @@ from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Privacy, Scenario
 from fedsim.settings import read_toml
+from fedsim.strategies.choice import with_client
 from fedsim.workflows.preflight import preflight
 
 
@@ -105,7 +106,7 @@ def prepare(
     """
     if not scenario.trains:
         raise InputError(f"{scenario.name} trains no model. Use it with `fedsim run`.")
-    kept = Preparation.kept_in(earlier) if earlier else None
+    scenario, kept = with_client(scenario), Preparation.kept_in(earlier) if earlier else None
     encoder = kept and kept.encoder
     if kept and not encoder:
         raise InputError(

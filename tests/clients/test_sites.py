@@ -21,7 +21,6 @@ from fedsim.engines.local import LocalGrid
 from fedsim.errors import ProtocolError
 from fedsim.federation.secure_grid import SecureGrid
 from fedsim.plan.aggregation import Aggregation
-from fedsim.plan.sums import gradient_unit
 
 WIDTH = 4000
 UNMASKED = {"secure_aggregation__enabled": False}
@@ -142,7 +141,7 @@ def test_an_unmasked_sum_has_at_least_the_noise_booked(open_sites, survivors, un
     secure = SecureGrid(Silencing(grid, range(survivors, 10)), plan.aggregation)
     (reply,) = secure.send_and_receive(requests(range(10), WIDTH, **{wire.CLIP_NORM: 0.7}))
     in_clip_norms = (
-        values(reply) * survivors * (gradient_unit(plan) / 0.7 if unit == "record" else 1)
+        values(reply) * survivors * (plan.mode.gradient_unit / 0.7 if unit == "record" else 1)
     )
     (event,) = journal.events(0, wire.TRAIN)
     # Six shares make the noise booked, so even seven survivors have a colluder's share to spare.

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from fedsim.clients.messages import (
     ARRAYS,
     CONFIG,
-    CONTROL,
     COUNTED_ROUND,
     ENCODER,
     SCALES,
@@ -164,7 +163,7 @@ def test_control_variates_that_never_count_do_not_pile_up(federate, coordinator)
     hostile = coordinator(local.cast, local)
     for number in range(1, 5):
         request = hostile.questions(number)[0]
-        request.content[CONTROL] = request.content[ARRAYS]
+        request.content["control"] = request.content[ARRAYS]
         request.content[CONFIG] = ConfigRecord({COUNTED_ROUND: min(number - 1, 1)})
         assert not hostile.send([request])[0].has_error()
     (path,) = local.cast.sites[0].runs.glob("*/ledger.sqlite")

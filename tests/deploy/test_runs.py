@@ -1,5 +1,6 @@
 """Whole deployed runs, with the sites in this process."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from fedsim.models import save_weights
 from fedsim.plan.files import load_scenario
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Scenario
+from fedsim.strategies import ClientAlgorithm, ServerAlgorithm, SiteReply
 from fedsim.workflows.preparation import prepare
 from fedsim.workflows.study import execute
 
@@ -67,6 +69,35 @@ def test_a_study_runs_unchanged_at_the_cost_that_the_simulation_states(federate,
         assert local.spent(number) == pytest.approx(site.epsilon, abs=1e-6)
     own = plan_of(Proposal.of(study.plan, run="0" * 32))
     assert [(s.steps, s.costs) for s in own.sites] == [(s.steps, s.costs) for s in study.plan.sites]
+
+
+class Remembering(ClientAlgorithm):
+    state = sends = ("rounds",)
+
+    def after(self, site, update):
+        rounds = {"rounds": site.state["rounds"] + 1}
+        return SiteReply(update, rounds, rounds)
+
+
+class Listening(ServerAlgorithm):
+    client, heard = Remembering, ()
+
+    def combine(self, replies):
+        self.heard += (round(replies.sent["rounds"][0], 3),)
+        return replies.mean
+
+
+def test_a_client_half_runs_only_where_it_is_listed_and_outlives_a_restart(federate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "halves", sys.modules[__name__])
+    monkeypatch.setattr(Remembering, "__module__", "halves")
+    with pytest.raises(ProtocolError, match="needs 'halves:Remembering'"):
+        federate().run(overrides={"strategy.name": Listening()})
+    local, strategy = federate(policy={"code": ["halves:Remembering"]}), Listening()
+    restart = {"on_round": lambda record: record.round == 1 and local.restart(0)}
+    result = local.run(overrides={"strategy.name": strategy}, **restart)
+    # The restart costs that site round 2, whose keys it had made. It then carries on from round 1.
+    assert strategy.heard == (1, 2, (3 * 3 + 2) / 4, (3 * 4 + 3) / 4)
+    assert result.rounds[-1].participants == 4
 
 
 def test_a_deployments_noised_score_is_that_of_its_held_out_rows(federate):

@@ -9,7 +9,7 @@ from fedsim.clients.flower_apps import FlowerSites
 from fedsim.engines.flower_internals import adopt_run
 from fedsim.engines.local import LocalGrid
 from fedsim.errors import ProtocolError
-from fedsim.plan.sums import SiteContribution
+from fedsim.plan.modes import SiteContribution
 from fedsim.strategies import FedAvg, FedProx, Scaffold
 
 
@@ -83,7 +83,7 @@ def test_the_servers_variate_moves_by_the_share_of_all_sites():
         lambda _, site: content_of({"w": [5.0], "control/w": [1.0 + 2 * site]}, 1),
         sites=2,
     )
-    assert strategy.control["w"] == pytest.approx([0.4])
+    assert strategy.control == pytest.approx([0.4])
     assert list(result.arrays) == ["w"]
 
 

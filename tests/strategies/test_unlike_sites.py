@@ -6,7 +6,7 @@ import torch
 from flwr.serverapp import strategy as flower
 
 from fedsim.clients import messages as wire
-from fedsim.clients.control import Control
+from fedsim.clients.algorithm import ControlVariates, SiteRound
 from fedsim.engines.grid import WrappedGrid
 from fedsim.errors import InputError
 from fedsim.strategies import FedAvg
@@ -79,9 +79,13 @@ def test_a_users_correction_can_be_fedprox(simulate, weights_of):
 
 
 def test_a_variate_is_the_mean_gradient_over_all_steps():
-    control = Control(server=np.zeros(1, np.float32), own=np.zeros(1, np.float32))
-    assert control.change(np.float32([0.4 - 1]), distance=0.1 * 6) == pytest.approx([1])
-    assert Control(server=np.float32([0.25]), own=np.float32([1])).offset == pytest.approx([-0.75])
+    def site(server, own):
+        vectors, state = {"control": np.float32([server])}, {"control": np.float32([own])}
+        return SiteRound(1, np.float32([1]), np.full(6, 0.1), {}, vectors, state)
+
+    reply = ControlVariates().after(site(0, 0), np.float32([0.4 - 1]))
+    assert reply.sent["control"] == reply.state["control"] == pytest.approx([1])
+    assert ControlVariates().before(site(0.25, 1)).offset == pytest.approx([-0.75])
 
 
 def test_the_variates_change_is_masked_too(simulate):

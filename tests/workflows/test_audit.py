@@ -16,6 +16,7 @@ from fedsim.data.reading import heading
 from fedsim.data.shuffling import Shuffle
 from fedsim.dp.budget import Budget
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.sgd import noise as sgd_noise
 from fedsim.dp.sgd import private_step, stacks
 from fedsim.errors import InputError
 from fedsim.workflows import preparation
@@ -192,13 +193,12 @@ def test_the_site_with_the_largest_target_is_the_one_audited(audited):
 
 @pytest.mark.parametrize("noise", ["local", "shared"])
 def test_site_level_privacy_is_tested_by_the_checks(audited, monkeypatch, tmp_path, noise):
-    from fedsim.clients import training
 
     settings = {"privacy.unit": "site", "privacy.noise": noise}
     found = audited(settings)
     assert found.passed and "whole site" in found.not_run["Lower bound on epsilon"]
-    draw = training.gaussians
-    monkeypatch.setattr(training, "gaussians", lambda *a, **options: draw(*a, **options) * 0.9)
+    draw = sgd_noise.gaussians
+    monkeypatch.setattr(sgd_noise, "gaussians", lambda *a, **options: draw(*a, **options) * 0.9)
     assert audited(settings, out=tmp_path / "again").failures == ("noise",)
 
 

@@ -1,4 +1,6 @@
 import contextlib
+import ctypes
+import gc
 import json
 import os
 import random
@@ -158,6 +160,13 @@ def test_a_damaged_checkpoint_is_a_clear_error(small_study, run, tmp_path):
 
 def test_memory_stays_flat_over_200_rounds_of_dropouts(simulate, tmp_path):
     memory = []
+
+    def measure(record):
+        if record.round in (50, 200):
+            gc.collect()
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # free pages are no leak
+            memory.append(psutil.Process().memory_info().rss)
+
     result = simulate(
         rounds=200,
         faults__dropout=0.3,
@@ -166,11 +175,11 @@ def test_memory_stays_flat_over_200_rounds_of_dropouts(simulate, tmp_path):
         training__learning_rate=0.01,
         report__pages=False,
         out=tmp_path,
-        callback=lambda _: memory.append(psutil.Process().memory_info().rss),
+        callback=measure,
     )
     assert {record.status for record in result.rounds} == {"completed", "aborted"}
     # Keeping one model a round would add 11 MB.
-    assert memory[-1] - memory[50] < 4e6
+    assert memory[1] - memory[0] < 4e6
 
 
 @pytest.mark.slow

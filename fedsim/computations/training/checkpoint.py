@@ -12,13 +12,14 @@ from flwr.serverapp.strategy import Strategy
 
 from fedsim import durable
 from fedsim.clients.journal import Journal
-from fedsim.clients.messages import SCORE, TRAIN
+from fedsim.clients.messages import SCORE, TRAIN, VALUES
 from fedsim.computations.training.progress import Progress
 from fedsim.computations.training.snapshot import Arrays, restore, snapshot
 from fedsim.data.encoding import Encoder
 from fedsim.errors import InputError
 from fedsim.federation.folder import CHECKPOINT
 from fedsim.federation.result import NoisedScore, Record, RoundRecord
+from fedsim.strategies import Scaffold
 
 
 class _Header(Record):
@@ -97,6 +98,8 @@ class Checkpoints:
         if texts["checksum"] != _checksum(texts, arrays) or header.plan != self._plan:
             raise ValueError
         restore(strategy, json.loads(header.strategy), arrays)
+        if isinstance(strategy, Scaffold) and isinstance(kept := vars(strategy)["control"], dict):
+            strategy.control = kept.get(VALUES, 0.0)  # version 0.1.0 kept it by the array's name
         return header, Progress(
             Encoder.model_validate_json(texts["encoder"]),
             arrays["weights"],

@@ -75,7 +75,7 @@ def coordinate(
         first_weights=first_weights,
     )
     callback, monitor = load_object(plan.scenario.callback), None
-    if callback and evaluator and plan.noised and plan.scenario.privacy.unit != "site":
+    if callback and evaluator and plan.noised and not plan.mode.protects_sites:
         monitor = Monitor(plan, journal, encoder, evaluator)
 
     def after_round(record: RoundRecord) -> None:

@@ -157,7 +157,7 @@ class RoundLoop:
                 messages = list(asked)
             finally:
                 random.setstate(generator_state)
-        check_requests(messages, clips_updates=plan.scenario.privacy.unit == "site")
+        check_requests(messages, plan)
         if self._basis is not None:  # sent every time, so that a restarted site has it too
             for message in messages:
                 message.content[BASIS] = self._basis

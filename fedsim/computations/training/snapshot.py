@@ -104,7 +104,11 @@ class _Writer:
         self._arrays, self._numbers, self._alive = arrays, {id(owner): 0}, [owner]
 
     def attributes(self, owner: object) -> dict[str, Any]:
-        return {name: self._write(value) for name, value in _state_of(owner).items()}
+        state = _state_of(owner)
+        if "server_state" in vars(type(owner)):  # declared, by this very class and by its bases
+            declared = [vars(each).get("server_state", ()) for each in type(owner).__mro__]
+            state = {name: state[name] for name in chain(*declared) if name in state}
+        return {name: self._write(value) for name, value in state.items()}
 
     def _write(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):

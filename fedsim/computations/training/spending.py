@@ -40,7 +40,7 @@ class Spending:
         self._surveyed = frozenset(plan.surveyed)
         self._epsilons: dict[Spent, float] = {}
         strategy = plan.scenario.strategy.name
-        built_in = plan.sums_only or (isinstance(strategy, str) and strategy.lower() in BY_NAME)
+        built_in = isinstance(strategy, str) and strategy.lower() in BY_NAME
         # A user's strategy, or a deployment's parties, may choose who takes part from the outputs.
         self._whole_plan = not built_in or plan.deployed
 
@@ -58,7 +58,7 @@ class Spending:
     def scorers(self) -> tuple[int, ...]:
         """Sites whose held-out score costs no more than they have spent, and so adds nothing."""
         plan = self._plan
-        if plan.scenario.privacy.unit == "site":  # held-out rows are part of that same unit
+        if plan.mode.protects_sites:  # held-out rows are part of that same unit
             return ()
         sites = [number for number, site in enumerate(plan.sites) if site.held_out_rows]
         if plan.noised:

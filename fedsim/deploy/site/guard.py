@@ -6,10 +6,10 @@ from collections.abc import Callable
 from flwr.app import Message
 from pydantic import ValidationError
 
-from fedsim.clients.guards import PlanGuard
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import field_of, stage_of
 from fedsim.clients.messages import ENCODER, SCALES, number_of
+from fedsim.clients.site import PlanGuard
 from fedsim.data.encoding import Encoder
 from fedsim.deploy.site.consent import Consent
 from fedsim.deploy.sums import Contexts, asks_for_data, sites_of

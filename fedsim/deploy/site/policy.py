@@ -66,8 +66,8 @@ class Policy(Settings):
     )
     code: tuple[str, ...] = Field(
         default=(),
-        description="Installed model factories, losses and corrections that a run may choose, as "
-        "package.module:name.",
+        description="Installed model factories, losses, corrections and client halves that a run "
+        "may choose, as package.module:name.",
     )
     weights: tuple[Path, ...] = Field(
         default=(), description="Files of public starting weights that a run may choose."
@@ -96,7 +96,7 @@ class Policy(Settings):
 
     def check_scenario(self, scenario: Scenario) -> None:
         """What can be refused before any plan is made. Raises InputError, as do the others."""
-        privacy, model, training = scenario.privacy, scenario.model, scenario.training
+        privacy, model = scenario.privacy, scenario.model
         kind = scenario.kind
         # A computation that is called "training" would be a module of that name, and imported.
         listed = kind in self.computations and (scenario.computation is None) == (kind in BUILT_IN)
@@ -111,7 +111,7 @@ class Policy(Settings):
         self._require("sites_per_person", covers, f"has max_sites_per_person = {spread}")
         built_in = not scenario.trains or model.factory is not None or model.kind in self.models
         self._require("models", built_in, f"trains a model of the kind {model.kind}")
-        for path in (model.factory, training.loss, training.correction):
+        for path in scenario.site_code:
             self._require("code", path is None or path in self.code, f"needs {path!r:.100}")
 
     def check_plan(self, plan: StagedPlan, site: int) -> None:

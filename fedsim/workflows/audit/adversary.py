@@ -103,7 +103,7 @@ class Adversary(WrappedGrid):
 
     def _nothing(self, message: Message) -> Message:
         size = values_in(message).size
-        if not self._plan.sums_only:
+        if self._plan.mode.sends_models:
             return wire.weighted_reply(message, {wire.VALUES: np.zeros(size, np.float32)}, 0.0)
         votes = self._plan.scenario.privacy.unit == "site"
         return wire.weighted_reply(message, {wire.VALUES: np.zeros(size + votes)}, 1.0)

@@ -150,7 +150,7 @@ def _settings(plan: Plan, site: int, cast: SiteRoles) -> dict[str, Any]:
     return {
         "rounds": _rounds(plan, site),
         "training": {"sampling_rate": 1.0, "local_steps": 1} if privacy.unit == "site" else steps,
-        "strategy": secret if plan.sums_only else {"weighting": "uniform"},
+        "strategy": secret if not plan.mode.sends_models else {"weighting": "uniform"},
         "privacy": {
             **privacy.model_dump(exclude={"site_epsilon", "clip_quantile", "budget"}),
             "epsilon": privacy.site_epsilon.get(own.name, privacy.epsilon)
@@ -169,7 +169,7 @@ def _divisor(plan: Plan, cast: SiteRoles) -> float:
     """The public number that a round's sum is divided by on its way into the model."""
     if plan.scenario.privacy.unit == "site":
         return cast.sites * (plan.cohorts.secret_rate or 1.0)
-    counted = plan.sites if plan.sums_only else plan.sites[: cast.honest]
+    counted = plan.sites if not plan.mode.sends_models else plan.sites[: cast.honest]
     return sum(site.rows * site.steps.sampling_rate for site in counted)
 
 

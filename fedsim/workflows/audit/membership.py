@@ -118,7 +118,7 @@ def _pooled_steps(plan: Plan) -> StepPlan:
     rate, steps = typical.sampling_rate * share, typical.steps * plan.rounds
     if typical.clip_norm is None:
         return StepPlan(rate, steps)
-    if plan.sums_only:
+    if not plan.mode.sends_models:
         booked = plan.exposure.noise_multiplier(sites[0].costs.round)
         noise = booked * plan.aggregation.noise_factor(plan.cohorts.size)
     else:

@@ -24,6 +24,7 @@ from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
 from fedsim.federation.result import Result
 from fedsim.plan.files import load_scenario, plain_values
+from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import planned_epsilon
@@ -79,7 +80,7 @@ class Trial:
 
     def shown(self, outcome: TrialOutcome) -> TrialOutcome:
         """Without its time, if that would tell the sizes of secret cohorts."""
-        secret = self.scenario.secret_cohorts
+        secret = mode_of(self.scenario).secret_rate is not None
         return outcome.model_copy(update={"seconds": None}) if secret else outcome
 
 

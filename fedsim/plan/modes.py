@@ -1,0 +1,199 @@
+"""The three ways in which a round is made private, and all that differs between them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.errors import InputError, ProtocolError
+from fedsim.plan.scenario import Scenario
+
+if TYPE_CHECKING:
+    from fedsim.dp.sgd import Job
+    from fedsim.plan.plan import Plan
+
+
+class CohortRound(Protocol):
+    """Some sites' round, ready to run. Each result has a row for each site."""
+
+    sites: Sequence[int]
+    jobs: Sequence["Job"]
+    clip_norm: object  # as the server names it, if it does
+
+    def updates(self) -> NDArray[np.float32]: ...
+
+    def gradient_sums(self) -> NDArray[np.float32]: ...
+
+
+@dataclass(frozen=True)
+class Mode:
+    scenario: Scenario
+
+    # Whether a strategy gets each site's model. If not, it gets one unweighted, noised sum.
+    sends_models: ClassVar[bool] = False
+    # Whether the whole cohort takes each step together, with the optimiser on the server.
+    pools_batches: ClassVar[bool] = False
+    # Whether the unit is the site: its steps are plain, and no row of it is apart from training.
+    protects_sites: ClassVar[bool] = False
+
+    @property
+    def secret_rate(self) -> float | None:
+        """The rate at which cohorts are secret Poisson samples, if they are."""
+        return None
+
+    def check(self) -> None:
+        """Raises InputError for settings that cannot apply."""
+
+    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
+        """What each site gives for a round: a row, with the site's part of the noise in it."""
+        raise NotImplementedError
+
+    def _check_strategy(self, cause: str, allowed: Sequence[str], momentum: str) -> None:
+        """A noised sum is only as private as its sensitivity, so nothing may reshape it."""
+        strategy = self.scenario.strategy
+        if strategy.name not in allowed:
+            raise InputError(
+                f"With {cause} the server gets one noised sum a round, so strategy.name must be "
+                f"{' or '.join(allowed)}. For momentum on the server set {momentum}."
+            )
+        for key in ("options", "client"):
+            if getattr(strategy, key):
+                raise InputError(
+                    f"With {cause} the strategy is fedsim's own: remove strategy.{key}."
+                )
+
+
+class LocalSteps(Mode):
+    """Local noise: each site runs DP-SGD, and its update is private by itself."""
+
+    sends_models = True
+
+    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
+        return cohort.updates()
+
+
+class PooledStep(Mode):
+    """Shared or central noise: a round is one step of DP-SGD over all the cohort's rows."""
+
+    pools_batches = True
+
+    @property
+    def gradient_unit(self) -> float:
+        """Sums travel in this power of two near the clip norm, which fixed point keeps exactly."""
+        return 2.0 ** round(math.log2(self.scenario.privacy.clip_norm or 1.0))
+
+    def check(self) -> None:
+        scenario, cause = self.scenario, f"{self.scenario.privacy.noise} noise"
+        training, strategy = scenario.training, scenario.strategy
+        self._check_strategy(cause, ["fedavg"], "training.momentum")
+        for key, refused in {
+            "training.local_epochs": training.local_epochs is not None,
+            "training.local_steps": training.local_steps not in (None, 1),
+            "training.correction": training.correction is not None,
+            "strategy.weighting": strategy.weighting not in (None, "size"),
+            "strategy.server_learning_rate": strategy.server_learning_rate is not None,
+            "strategy.server_momentum": strategy.server_momentum is not None,
+            "a scale in faults.poison": any(poison.scale != 1 for poison in scenario.faults.poison),
+        }.items():
+            if refused:
+                raise InputError(
+                    f"With {cause} each round is one unweighted step over all sites, so {key} "
+                    "cannot apply. Remove it (--set KEY= unsets a key), or use "
+                    'privacy.noise = "local".'
+                )
+
+    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
+        return cohort.gradient_sums() / np.float64(self.gradient_unit)
+
+
+class SiteUpdates(Mode):
+    """Site-level privacy: sites train plainly, and each one's whole update is clipped."""
+
+    protects_sites = True
+
+    @property
+    def secret_rate(self) -> float | None:
+        fraction, trusted = (
+            self.scenario.strategy.fraction,
+            self.scenario.privacy.noise == "central",
+        )
+        return fraction if trusted and fraction < 1 else None  # only a trusted server can draw one
+
+    def check(self) -> None:
+        cause = 'privacy.unit = "site"'
+        self._check_strategy(cause, ["fedavg", "fedprox"], "strategy.server_momentum")
+
+    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
+        from fedsim.dp.sgd.noise import gaussians, round_to_noise_grid  # which needs torch
+
+        sites, clip_norm = [plan.sites[site] for site in cohort.sites], None
+        if self.scenario.privacy.clip_norm is not None:
+            # Any norm that the server names is safe, since the vectors are in units of it.
+            if not (isinstance(cohort.clip_norm, float) and 1e-12 <= cohort.clip_norm <= 1e12):
+                raise ProtocolError("The request's clip norm is out of range.")
+            clip_norm = cohort.clip_norm
+        shares = np.array([site.weight for site in sites]) / plan.largest_weight
+        vectors = SiteContribution.of(plan, clip_norm).vectors(cohort.updates(), shares)
+        share = plan.aggregation.site_share(plan.cohorts.size)
+        if not (plan.noised and share):
+            return vectors
+        deviations = np.array([[site.costs.round.noise_multiplier * share] for site in sites])
+        streams = [job.stream.derive("update noise") for job in cohort.jobs]
+        noise = gaussians(streams, steps=1, count=vectors.shape[1]).numpy()[:, 0]
+        return round_to_noise_grid(vectors + deviations * noise, deviations)
+
+
+def mode_of(scenario: Scenario) -> Mode:
+    if scenario.privacy.unit == "site":
+        return SiteUpdates(scenario)
+    return (LocalSteps if scenario.privacy.noise == "local" else PooledStep)(scenario)
+
+
+@dataclass(frozen=True)
+class SiteContribution:
+    """What one site adds to a sum under site-level privacy: a vector of length at most 1.
+
+    It is the site's clipped, weighted update and then one vote, on whether the update was within
+    the clip norm (Andrew et al. 2021). The vote takes `vote_size` of that length.
+    """
+
+    clip_norm: float | None
+    vote_size: float
+
+    @classmethod
+    def of(cls, plan: "Plan", clip_norm: float | None) -> "SiteContribution":
+        if plan.scenario.privacy.clip_quantile is None:
+            return cls(clip_norm, 0.0)
+        cohort = plan.cohorts.size
+        noise = plan.sites[0].costs.round.noise_multiplier * plan.aggregation.noise_factor(cohort)
+        # Enough for the share of votes to have a deviation of 0.05, where that is cheap.
+        return cls(clip_norm, min(0.3, max(0.05, 10 * noise / cohort)))
+
+    @property
+    def update_unit(self) -> float:
+        return (self.clip_norm or 1.0) / math.sqrt(1 - self.vote_size**2)
+
+    def vectors(
+        self, updates: NDArray[np.floating], weights: NDArray[np.floating]
+    ) -> NDArray[np.float64]:
+        """A row for each site. Weights are at most 1. A non-finite update counts as zero."""
+        vectors = np.zeros((len(updates), updates.shape[1] + 1))
+        vectors[:, :-1] = updates
+        scales = weights / self.update_unit
+        within = np.ones(len(updates), bool)
+        if self.clip_norm is not None:
+            norms = np.sqrt(np.einsum("kp,kp->k", vectors, vectors))
+            vectors[~np.isfinite(norms)] = 0.0
+            within = norms <= self.clip_norm
+            scales = scales * self.clip_norm / np.fmax(norms, self.clip_norm)
+        vectors *= scales[:, None]
+        vectors[:, -1] = np.where(within, self.vote_size, -self.vote_size)
+        return vectors
+
+    def read(self, total: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
+        """From a sum of vectors: the weighted updates, and the votes for less those against."""
+        votes = float(total[-1]) / self.vote_size if self.vote_size else 0.0
+        return total[:-1] * self.update_unit, votes
