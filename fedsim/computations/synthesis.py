@@ -12,10 +12,10 @@ from fedsim.core import Aggregator, Computation, PrivacyTarget, PublicMetadata, 
 from fedsim.dp.discovery import NoisyCounts
 from fedsim.dp.queries import Counts
 from fedsim.dp.schema import Schema
-from fedsim.dp.synthetic.columns.declared import RealRows
-from fedsim.dp.synthetic.fitting import PreparedFit, begin, fit_marginals, prepare
-from fedsim.dp.synthetic.generator import Generator, GeneratorCard, GeneratorPrivacy, checked_rows
-from fedsim.dp.synthetic.settings import CTGAN, TVAE, method_of
+from fedsim.dp.synthetic.columns.declared import cells_of_table
+from fedsim.dp.synthetic.fitting import PreparedFit, prepare
+from fedsim.dp.synthetic.generator import Generator, GeneratorPrivacy, checked_rows
+from fedsim.dp.synthetic.settings import Neural, method_of
 from fedsim.errors import InputError
 from fedsim.settings import parse
 
@@ -45,8 +45,6 @@ class Synthesis(Computation[Synthetic]):
         terms = plan.scenario.privacy
         assert terms.epsilon is not None
         ready = replace(self._prepared(plan.census, terms.epsilon, plan.delta), stream=stream)
-        task = begin(NoisyCounts(sums, sums.allowance(), sites=sums.sites), ready, None)
-        model = fit_marginals(task, ready.settings)
         privacy = GeneratorPrivacy.of(
             plan.planned_events(0),
             delta=plan.delta,
@@ -55,10 +53,7 @@ class Synthesis(Computation[Synthetic]):
             unit="person" if terms.unit == "person" else "row",
             central_kinds=bool(plan.central),
         )
-        card = GeneratorCard(
-            method=ready.settings, privacy=privacy, domain=task.domain, notes=task.notes
-        )
-        generator = Generator(card, model)
+        generator = ready.fit(NoisyCounts(sums, sums.allowance(), sites=sums.sites), privacy)
         seed = int(stream.derive("rows").words(1)[0]) % 10**12
         return Synthetic(generator, generator.sample(self.rows or generator.rows, seed=seed))
 
@@ -74,22 +69,13 @@ class Synthesis(Computation[Synthetic]):
     def _prepared(self, metadata: PublicMetadata, epsilon: float, delta: float) -> PreparedFit:
         """The columns' facts, which a table with no rows has too."""
         settings = parse(type(method_of(self.method)), self.model_extra or {}, source="synthesis")
-        if isinstance(settings, TVAE | CTGAN):
+        if isinstance(settings, Neural):
             raise InputError(
-                "[synthesis] takes aim, mst, copula or independent. For the others, use "
-                "`fedsim synth`."
+                f"[synthesis] takes aim, mst, copula or independent. {settings.name} trains a "
+                "network, whose shape is not known when sites agree a plan. Use `fedsim synth`."
             )
-        layout = metadata.layout
-        schema = Schema(columns=layout.table_declarations(kinds=True))
+        schema = Schema(columns=metadata.layout.table_declarations(kinds=True))
+        raw = cells_of_table(pd.DataFrame(columns=list(schema.columns)), schema)
         return prepare(
-            RealRows.of(pd.DataFrame(columns=list(layout.table_columns)), schema),
-            epsilon=epsilon,
-            delta=delta,
-            method=settings,
-            schema=schema,
-            public_rows=None,
-            public_dtypes=False,
-            budget=None,
-            stream=None,
-            across_sites=True,
+            raw, epsilon=epsilon, delta=delta, method=settings, schema=schema, across_sites=True
         )

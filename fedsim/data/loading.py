@@ -1,7 +1,8 @@
 """From a scenario's [data] and [partition] to the rows of every site."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +73,13 @@ def _table_pool(sources: Mapping[str, Any], data: DataSettings) -> Pool:
     return table_pool(sources, data)
 
 
-def by_site_name(files: Sequence[Path]) -> dict[str, Path]:
-    """Names each file by the shortest form of its path that tells all apart."""
+def by_site_name(tables: Mapping[str, Any] | Iterable[Any]) -> dict[str, Any]:
+    """Files take the shortest form of path that tells all apart, and other tables a number."""
+    if isinstance(tables, Mapping):
+        return {str(name): table for name, table in tables.items()}
+    if not (tables := list(tables)) or not all(isinstance(t, str | PathLike) for t in tables):
+        return {f"site-{number}": table for number, table in enumerate(tables, 1)}
+    files = list(map(Path, tables))
     repeated, count = Counter(path.resolve() for path in files).most_common(1)[0]
     if count > 1:
         raise InputError(f"data.files lists {repeated} twice. Each row may be used only once.")
@@ -88,12 +94,9 @@ def by_site_name(files: Sequence[Path]) -> dict[str, Path]:
 
 
 def _supplied_pool(supplied: Any, data: DataSettings) -> Pool:
-    if isinstance(supplied, Mapping):
-        parts = {str(name): part for name, part in supplied.items()}
-    elif isinstance(supplied, list):
-        parts = {f"site-{number}": part for number, part in enumerate(supplied, 1)}
-    else:
-        parts = {"the data": supplied}
+    parts = by_site_name(
+        supplied if isinstance(supplied, Mapping | list) else {"the data": supplied}
+    )
     pairs = [part for part in parts.values() if isinstance(part, tuple) and len(part) == 2]
     if parts and len(pairs) == len(parts):
         if not all(_is_table(features) for features, _ in pairs):

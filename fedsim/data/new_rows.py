@@ -8,10 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsim.data.options import ReadingOptions
+from fedsim.data.pool import PREPARED
 from fedsim.data.population import Layout
-from fedsim.data.reading import Hints, find_column, read_raw
+from fedsim.data.reading import Hints, read_raw
 from fedsim.data.reading.tables import Source
-from fedsim.data.tables import PREPARED
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 
@@ -49,9 +49,7 @@ def read_features(
         keep_empty_rows=True,
     )
     read = read_raw({"The table": source}, hints)
-    found = [find_column(name, read.header, context=read.label) for name in names]
-    kinds = {own: fixed[name].kind or "number" for own, name in zip(found, names, strict=True)}
-    table = read.raw.typed(kinds)[found].set_axis(list(names), axis=1)
+    table = read.select(names).typed({name: fixed[name].kind or "number" for name in names})
     table.attrs["notes"] = read.notes
     return table
 

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsim.data.pool import PREPARED as PREPARED
 from fedsim.data.pool import Pool, declared_layout
 from fedsim.data.population import Indices, Layout
 from fedsim.data.reading import Hints, find_column, read_raw
@@ -18,7 +17,7 @@ from fedsim.data.splits import Keys, keys_of
 from fedsim.data.targets import check_labels, merge_labels
 from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT, RawTable
 from fedsim.dp.queries.axes import spelling_of
-from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, renamed
 from fedsim.errors import InputError
 
 BLANK = "(blank)"
@@ -74,10 +73,7 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
     chosen = [name for name in dict.fromkeys(chosen) if name not in left_out]
     if not chosen:
         raise InputError(f"{read.label} has no column left to learn {target_name!r} from.")
-    declared = {
-        name if name == EVERY_OTHER_NUMBER else column(name, "columns"): declaration
-        for name, declaration in data.columns.items()
-    }
+    declared = renamed(data.columns, lambda name: column(name, "columns"))
 
     data = data.model_copy(update={"columns": declared})
     site_names, sites = tuple(sources), np.repeat(np.arange(len(sources)), read.lengths)

@@ -14,7 +14,7 @@ from fedsim.data.population import Layout
 from fedsim.data.samples import layout_of_sample
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
-from fedsim.dp.schema import EVERY_OTHER_NUMBER
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, renamed
 from fedsim.errors import InputError
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
@@ -90,10 +90,7 @@ class DataTerms(Settings):
         columns = {name: kind for name, kind in agreed.columns.items() if name in used}
         if agreed.array and len(used) < len(agreed.feature_columns):
             raise InputError("The sites hold arrays, so a run cannot leave columns out.")
-        declared = {
-            name if name == EVERY_OTHER_NUMBER else column(name): declaration
-            for name, declaration in data.columns.items()
-        }
+        declared = renamed(data.columns, column)
         kept = (*used, agreed.target, EVERY_OTHER_NUMBER)
         declared = {name: each for name, each in declared.items() if name in kept}
         return agreed.model_copy(update={"columns": columns, "declared": declared})
@@ -117,7 +114,7 @@ def _declared_layout(data: DataSettings) -> Layout:
     target = data.columns.get(data.target or "")
     needs_no_classes = data.task == "regression" or data.target == ""
     classes = data.classes or (target.categories if target else None)
-    features = {name: data.columns.get(name) for name in data.features or data.columns}
+    features = {name: data.columns.get(name, Column()) for name in data.features or data.columns}
     features.pop(EVERY_OTHER_NUMBER, None)
     if data.target is None or not features or not (classes or needs_no_classes):
         raise InputError(
@@ -129,9 +126,7 @@ def _declared_layout(data: DataSettings) -> Layout:
     examples = {"number": 0.5, "text": "text", "date": pd.Timestamp(0)}
     row: dict[str, object] = {name: "" for name in (*data.ignore, data.person_column) if name}
     for name, column in features.items():
-        categories = (column.categories if column else None) or ()
-        worded = any(isinstance(value, str) for value in categories)
-        row[name] = examples[(column and column.kind) or ("text" if worded else "number")]
+        row[name] = examples[column.kind or ("text" if column.is_text else "number")]
     labelled = [row | {data.target: value} for value in classes or (0.5, 1.5)]
     table = pd.DataFrame(labelled if data.target else [row, row])
     plain = data.model_copy(update={"site_column": None, "group_column": None, "names": None})

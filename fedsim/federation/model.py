@@ -94,7 +94,7 @@ class Model:
         if encoder.layout.array:
             ready: Features = encoder.features(encoder.read(rows, reading) if reading else rows)
         else:
-            from fedsim.data.tables import PREPARED  # pandas is slow to import
+            from fedsim.data.pool import PREPARED  # pandas is slow to import
 
             ready = encoder.read(rows, reading)
             ready.attrs[PREPARED] = True

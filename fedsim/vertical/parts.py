@@ -18,7 +18,6 @@ from fedsim.dp.discovery import TableCounts
 from fedsim.dp.floats import Floats
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.randomness import SecretStream
-from fedsim.errors import InputError
 from fedsim.settings import Settings
 from fedsim.vertical import mechanisms
 from fedsim.vertical.mechanisms import PartyTerms
@@ -95,13 +94,7 @@ def fit_part(
     privacy_filter = terms.fit_filter()
     with discovering(privacy_filter, DISCOVERY_SHARE) as lent:
         layout = layout_among(party, people, lent, stream)
-        try:
-            table = party.table(layout).take(people)
-        except InputError:  # the reader's own words quote a cell, and must not leave the party
-            raise InputError(
-                "Its table does not read as the kinds that were found under noise. Declare the "
-                "kinds of its sparse columns."
-            ) from None
+        table = party.table(layout).take(people)
         encoder = find_encoder(layout, TableCounts(table, lent, stream), rows=len(people))
     rows, penalty = unit_rows(encoder, table), SIGNAL_PENALTY / terms.signal_kept**2
     weights = mechanisms.fit_linear(

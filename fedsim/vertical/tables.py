@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from fedsim.data.settings import DataSettings
 from fedsim.data.splits import Keys, keys_of
 from fedsim.dp.cells import RawTable
 from fedsim.dp.queries.axes import spelling_of
-from fedsim.dp.schema import EVERY_OTHER_NUMBER
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, renamed
 from fedsim.errors import InputError, suggest
 from fedsim.settings import parse
 from fedsim.vertical.parts import Party
@@ -97,12 +98,11 @@ def named_errors(party: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Keyed:
-    """Each row's key, as its digest and as it is `written`, and the other `columns` of `raw`."""
+    """Each row's key, as its digest and as it is `written`, and the other columns' cells."""
 
     keys: Keys
     written: "pd.Series[Any]"
     raw: RawTable
-    columns: list[str]
 
 
 def _read_keyed(file: PartyFile, key: str, **hints: Any) -> _Keyed:
@@ -123,17 +123,14 @@ def _read_keyed(file: PartyFile, key: str, **hints: Any) -> _Keyed:
                 f"{file.name}: {faulty.sum():,} rows {fault}, the first being data row "
                 f"{faulty.argmax() + 1:,}. {remedy}."
             )
-    return _Keyed(keys, written, raw, [name for name in raw.names if name != column])
+    return _Keyed(keys, written, raw.without([column]))
 
 
 def read_party(file: PartyFile, key: str, layout: Layout) -> Party:
     """A party's rows as a saved model reads them, with their keys as the table's index."""
-    wanted = list(layout.columns)
-    read = _read_keyed(file, key, columns=layout.fixed_columns(), only=[key, *wanted])
-    found = [find_column(each, read.raw.names, context=file.name) for each in wanted]
-    with named_errors(file.name):
-        table = read.raw.typed(dict(zip(found, layout.columns.values(), strict=True)))
-    table = table.set_axis(wanted, axis=1).set_axis(pd.Index(read.written, name=key))
+    read = _read_keyed(file, key, columns=layout.fixed_columns(), only=[key, *layout.columns])
+    found = {each: find_column(each, read.raw.names, context=file.name) for each in layout.columns}
+    table = read.raw.select(found).typed(layout.columns).set_axis(pd.Index(read.written, name=key))
     table.attrs = {PREPARED: True}
     return Party(keys=read.keys, rows=table)
 
@@ -143,7 +140,7 @@ def read_parties(
 ) -> tuple[dict[str, Party], str]:
     """The parties, with nothing but declarations in their layouts, and the label holder's name."""
     tables = {name: _read_keyed(each, key, columns=data.columns) for name, each in files.items()}
-    headers = {name: read.columns for name, read in tables.items()}
+    headers = {name: read.raw.names for name, read in tables.items()}
     everything = [column for header in headers.values() for column in header]
     for column in (*data.ignore, *(each for each in data.columns if each != EVERY_OTHER_NUMBER)):
         if not any(match_column(column, header) for header in headers.values()):
@@ -152,18 +149,14 @@ def read_parties(
     target = find_column(str(data.target), headers[holder], context=holder)
     parties = {}
     for name, read in tables.items():
-        unused = {match_column(each, read.columns) for each in (target, *data.ignore)}
-        features = [each for each in read.columns if each not in unused]
+        unused = {match_column(each, headers[name]) for each in (target, *data.ignore)}
+        features = [each for each in headers[name] if each not in unused]
         if len(features) > MOST_COLUMNS or not (features or name == holder):
             raise InputError(
                 f"{name} has {len(features):,} columns to learn from, and a party needs 1 to "
                 f"{MOST_COLUMNS:,}. Leave the party out, or ignore some columns."
             )
-        declared = {
-            found: declaration
-            for each, declaration in data.columns.items()
-            if (found := match_column(each, [*read.columns, EVERY_OTHER_NUMBER]))
-        }
+        declared = renamed(data.columns, partial(match_column, header=headers[name]))
         own, notes = data.model_copy(update={"columns": declared}), tuple(read.raw.notes)
         kinds = {each: read.raw.declared_kind(each) or "number" for each in features}
         facts: dict[str, Any] = {"target": target, "columns": kinds, "declared": declared}
@@ -176,7 +169,7 @@ def read_parties(
     return parties, holder
 
 
-def _label_holder(headers: Mapping[str, list[str]], target: str, named: str | None) -> str:
+def _label_holder(headers: Mapping[str, Sequence[str]], target: str, named: str | None) -> str:
     if named is not None:
         if named not in headers:
             raise _no_such_party(named, headers)

@@ -5,22 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
 from fedsim.computations.questions import OF_ONE_COLUMN, Question
 from fedsim.data.options import ReadingOptions
 from fedsim.data.reading import Hints, find_column
+from fedsim.data.reading.names import match_column
 from fedsim.data.shuffling import Shuffle
-from fedsim.data.site_tables import Table, read_site_cells
+from fedsim.data.site_tables import Tables, read_site_tables
 from fedsim.dp import statistics
 from fedsim.dp.budget import Spendable
 from fedsim.dp.cells import TEXT, RawTable
 from fedsim.dp.mechanisms.release import NOISE_ONLY, Release
-from fedsim.dp.schema import Column, Schema
-from fedsim.dp.statistics.reading import WORD, is_declared_text, is_mostly, plain_cells, quantities
+from fedsim.dp.schema import Column, Schema, renamed
+from fedsim.dp.statistics.reading import WORD, is_mostly, plain_cells, quantities
 from fedsim.errors import InputError
+from fedsim.settings import parse
 
 if TYPE_CHECKING:
     from fedsim.workflows.federate import FederatedSum
@@ -37,41 +39,76 @@ _TRUST = {
 
 @contextmanager
 def open_sites(
-    tables: Table | Sequence[Table] | Mapping[str, Table],
+    tables: Tables,
     *,
     sites: int | None = None,
     site_column: str | None = None,
     person_column: str | None = None,
-    hints: Mapping[str, Any] | None = None,
-    **terms: Any,
+    hints: Mapping[str, object] | None = None,
+    noise: Literal["local", "shared", "central"] = "local",
+    colluders: int = 1,
+    threshold: int | None = None,
+    max_rows_per_person: int = 1,
+    max_sites_per_person: int = 1,
+    engine: Literal["ray", "local"] = "local",
+    ledger: Path | None = None,
+    reproducible_seed: int | None = None,
 ) -> Iterator["FederatedSum"]:
-    """Sites to pass to `fedsim.dp`'s statistics in place of a table. No rows are pooled.
+    """Simulated sites, to pass to `fedsim.dp`'s statistics in place of a table. No rows are pooled.
 
-    There is a site for each table or each value of `site_column`, or the rows are dealt to `sites`.
-    `hints` go to `read_table`, and the other keywords, such as `noise`, to `federated_sum`.
+    Args:
+        tables: Files or DataFrames, a site each, in a list or by name; or one to divide.
+        sites: How many sites to deal the rows to, in a secret order.
+        site_column: The column that names each row's site. Unless `hints` list its categories or
+            the noise is central, the guarantee is then for swapping a row for a blank.
+        person_column: The column that tells whose row it is. The unit of privacy is then a person.
+        hints: Keywords of `read_table`, such as `encoding`, or `columns` to declare some.
+        noise: "local" trusts no one. "shared" is far less noise, and rests on the masks. "central"
+            trusts the server.
+        colluders: How many sites may side with the server under shared noise.
+        threshold: How many sites must finish a masked sum. By default, two thirds.
+        max_rows_per_person, max_sites_per_person: How many of a person's rows count at a site, and
+            at how many sites. The noise grows to match.
+        engine: Where the sites run.
+        ledger: A file that keeps each site's record of what it has released.
+        reproducible_seed: Makes the noise and the dealing repeatable, and so not private.
+
+    Yields:
+        The sites. Their `events()` lists what each has released.
+
+    Example:
+        >>> import pandas as pd
+        >>> import fedsim
+        >>> visits = pd.DataFrame({"age": [30, 50] * 2000})
+        >>> with fedsim.open_sites(visits, sites=4, noise="shared") as sites:
+        ...     release = fedsim.dp.mean(sites, "age", bounds=(18, 90), epsilon=2, delta=1e-6)
+        >>> round(release.value)
+        40
     """
-    from fedsim.workflows.federate import federated_sum
+    arguments = dict(locals())
+    from fedsim.workflows.federate import SiteTerms, federated_sum
 
-    given, seed = Hints(**(hints or {})), terms.get("reproducible_seed")
-    cells = read_site_cells(
+    terms = parse(SiteTerms, {k: arguments[k] for k in SiteTerms.model_fields}, source="open_sites")
+    given, seed = parse(Hints, hints or {}, source="hints"), reproducible_seed
+    read, assigned = read_site_tables(
         tables,
-        replace(given, columns=_without_bounds(given.columns)),
+        given.replace(columns=_without_bounds(given.columns)),
         sites=sites,
         site_column=site_column,
         person_column=person_column,
         shuffle=Shuffle.fresh(seed or 0, reproducible=seed is not None),
     )
-    if person_column is not None:
-        person_column = find_column(person_column, list(cells.dtypes), context="The table")
+    raw = read.raw
+    person = person_column and find_column(person_column, raw.names, context="The table")
     columns = {
         # Floats have no spelling to keep.
-        name: cells.raw.column(name, "number")
-        if getattr(dtype, "kind", None) == "f" and name != person_column
-        else plain_cells(cells.raw, name)
-        for name, dtype in cells.dtypes.items()
+        name: raw.column(name, "number")
+        if getattr(raw.dtype(name), "kind", None) == "f" and name != person
+        else plain_cells(raw, name)
+        for name in raw.names
     }
-    table = pd.DataFrame(columns, index=pd.RangeIndex(len(cells.raw)), copy=False)
-    with federated_sum(cells.tables(table), person_column=person_column, **terms) as noisy_sum:
+    table = pd.DataFrame(columns, index=pd.RangeIndex(len(raw)), copy=False)
+    with federated_sum(table, assigned, terms, person_column=person) as noisy_sum:
         yield noisy_sum
 
 
@@ -107,12 +144,12 @@ def query(
     keys = [*question.by, *question.where, *filter(None, [person_column])]
     needed = [*question.columns, *keys, *filter(None, [division["site_column"]])]
     options = (reading or ReadingOptions()).given()
-    hints = Hints(**options, columns=_without_bounds(schema.columns), only=needed or None)
-    cells = read_site_cells(tables, hints, person_column=person_column, **division)
+    hints = Hints(**options, columns=_without_bounds(schema.columns), only=tuple(needed) or None)
+    read, assigned = read_site_tables(tables, hints, person_column=person_column, **division)
+    raw = read.raw
 
     def find(name: str) -> str:
-        found = find_column(name, cells.header, context=str(tables[0]))
-        if found not in cells.dtypes:
+        if (found := read.find(name)) not in raw.parts:
             raise InputError(f"{found!r} names the sites, so it cannot be part of the question.")
         return found
 
@@ -123,41 +160,37 @@ def query(
         keys += measured
     for name in measured:
         if question.statistic not in OF_ONE_COLUMN:
-            _check_quantities(cells.raw, name)
+            _check_quantities(raw, name)
     table = pd.DataFrame(
         {
-            name: plain_cells(cells.raw, name) if name in keys else quantities(cells.raw, name)
+            name: plain_cells(raw, name) if name in keys else quantities(raw, name)
             for name in dict.fromkeys(measured + keys)
         },
-        index=pd.RangeIndex(len(cells.raw)),
+        index=pd.RangeIndex(len(raw)),
         copy=False,
     )
     header, person = list(table.columns), person_column and find(person_column)
-    # Under the table's own names, however the schema spells them.
-    own = {
-        name: each for name in header if (each := Hints(columns=schema.columns).declaration(name))
-    }
-    schema = Schema(columns={**schema.columns, **own})
+    schema = Schema(columns=renamed(schema.columns, lambda name: match_column(name, read.header)))
     if not across:
-        texts = [name for name in keys if is_declared_text(cells.raw, name)]
+        texts = [name for name in keys if raw.declaration(name).is_text]
         data: Any = table.astype(dict.fromkeys(texts, "string"))  # a dtype that counts as declared
         if person:
             data = statistics.People(data, person=person, max_rows=max_rows_per_person)
         return question.ask(data, header, schema, budget)
 
-    from fedsim.workflows.federate import federated_sum
+    from fedsim.workflows.federate import SiteTerms, federated_sum
 
-    question = question.with_terms(delta=DELTA_ACROSS_SITES)
-    people: dict[str, Any] = {"person_column": person, "max_rows_per_person": max_rows_per_person}
-    with federated_sum(cells.tables(table), **people, **federation) as sites:
-        release = question.ask(sites, header, schema, budget)
-    trust = _TRUST[federation.get("noise", "local")].format(federation.get("colluders", 1))
+    federation["max_rows_per_person"] = max_rows_per_person
+    terms = parse(SiteTerms, federation, source="The sites")
+    with federated_sum(table, assigned, terms, person_column=person) as sites:
+        release = question.with_terms(delta=DELTA_ACROSS_SITES).ask(sites, header, schema, budget)
+    trust = _TRUST[terms.noise].format(terms.colluders)
     return replace(release, notes=(*release.notes, trust))
 
 
 def _check_quantities(raw: RawTable, name: str) -> None:
     words = (raw.cell_kinds(name) == TEXT).sum()
-    if is_declared_text(raw, name) or (
+    if raw.declaration(name).is_text or (
         2 * words > len(raw) and is_mostly(raw.column(name, "text"), WORD)
     ):
         raise InputError(f"Column {name!r} does not hold numbers. Choose one that does.")

@@ -1,7 +1,7 @@
 """From files of real rows to a file of synthetic ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +11,15 @@ import pandas as pd
 from fedsim.data.options import ReadingOptions
 from fedsim.data.reading import Hints, find_column, read_raw
 from fedsim.data.shuffling import Shuffle
-from fedsim.data.site_tables import SiteCells, read_site_cells
+from fedsim.data.site_tables import read_site_tables
 from fedsim.data.writing import write_table
+from fedsim.dp.queries.rows import Selection
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.schema import Schema
-from fedsim.dp.synthetic.columns.declared import PublicColumn, RealRows, conform, for_reading
+from fedsim.dp.schema import Schema, SchemaLike, renamed
+from fedsim.dp.synthetic.columns.declared import cells_of_table, conform, for_reading
 from fedsim.dp.synthetic.evaluation import Evaluation, evaluate
 from fedsim.dp.synthetic.evaluation.overall import check_target
-from fedsim.dp.synthetic.fitting import SchemaLike, fit_prepared, prepare, schema_of
+from fedsim.dp.synthetic.fitting import prepare
 from fedsim.dp.synthetic.generator import Generator, checked_rows
 from fedsim.dp.synthetic.methods.base import Progress
 from fedsim.dp.synthetic.settings import AIM, DEFAULT_DELTA, Method, method_of
@@ -103,53 +104,67 @@ def synthesise(
     A report needs real rows that the generator never saw. Without a file of them, a fifth of the
     rows are kept out of the fit.
     """
-    declared = source.schema if isinstance(source.schema, Path) else None
-    outputs.check([*source.files, source.holdout, declared])
+    schema_file = source.schema if isinstance(source.schema, Path) else None
+    outputs.check([*source.files, source.holdout, schema_file])
     if budget is not None and reproducible:
         raise InputError("A budget cannot cover a reproducible fit, which is not private.")
     if federation and not source.federated:
         raise InputError(f"{next(iter(federation))} applies only to rows from several sites.")
     settings = method_of(method)
     stream = SecretStream.from_seed(seed or 0, "synthesis") if reproducible else None
-    cells, hints, schema = _read(source, Shuffle.fresh(seed or 0, reproducible=reproducible))
+    declared, ignored = Schema.of(source.schema).columns, tuple(source.ignore)
+    hints = Hints(**source.reading.given(), columns=for_reading(declared), skip=ignored)
+    shuffle = Shuffle.fresh(seed or 0, reproducible=reproducible)
+    read, sites = read_site_tables(
+        source.files, hints, sites=source.sites, site_column=source.site_column, shuffle=shuffle
+    )
+    raw = read.raw
+    for name in ignored:
+        read.find(name)
+    own = renamed(declared, lambda name: found if (found := read.find(name)) in raw.parts else None)
     for count in (rows, public_rows):
         if count is not None:
-            checked_rows(count, len(cells.dtypes))
+            checked_rows(count, len(raw.names))
     if target is not None:
-        target = find_column(target, list(cells.dtypes), context="The table")
+        target = find_column(target, raw.names, context="The table")
         if isinstance(settings, AIM) and settings.target is None:
             settings = settings.model_copy(update={"target": target})
-    real, fitted_share, held = RealRows(cells.raw, cells.dtypes, slice(None)), 1.0, None
+    kept: Selection = slice(None)
+    fitted_share, held = 1.0, None
     if outputs.report and not source.holdout:
-        real, held = _hold_out(real, stream or SecretStream())
+        # A coin for each row, so that one more row changes no other row's side.
+        is_held = (stream or SecretStream()).uniform(len(raw)) < HELD_OUT_FOR_A_REPORT
+        if is_held.all() or not is_held.any():
+            raise InputError("There are too few rows to hold some out for the report.")
+        kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
         fitted_share = 1 - HELD_OUT_FOR_A_REPORT
     ready = prepare(
-        real,
+        raw,
         epsilon=epsilon,
         delta=delta,
         method=settings,
-        schema=schema,
+        schema=Schema(columns=own),
         public_rows=public_rows and max(round(public_rows * fitted_share), 1),
-        public_dtypes=False,
         budget=budget,
         stream=stream,
+        kept=kept,
         across_sites=source.federated,
     )
-    notes = list(cells.raw.notes)
-    holdout = None if held is None else conform(held, ready.columns)
+    notes = list(raw.notes)
+    holdout = None if held is None else conform(raw, ready.columns, held)
     if source.holdout:
-        holdout = _read_holdout(source.holdout, hints, ready.columns)
+        other = read_raw({"the held-out table": source.holdout}, hints)
+        holdout = conform(other.select(raw.names), ready.columns)
     if outputs.report and target is not None:
         check_target(ready.table, target)
 
     if source.federated:
         from fedsim.workflows.synthesis_sites import fit_at_sites
 
-        tables = replace(cells.tables(ready.table), owners=cells.owners[real.kept])
-        terms = {"seed": seed or 0, "progress": progress, **(federation or {})}
-        generator = fit_at_sites(ready, tables, **terms)
+        sites = sites._replace(owners=sites.owners[kept])
+        generator = fit_at_sites(ready, sites, federation or {}, seed or 0, progress)
     else:
-        generator = fit_prepared(ready, progress=progress)
+        generator = ready.fit_table(progress)
 
     if outputs.generator:
         generator.save(outputs.generator)
@@ -163,44 +178,10 @@ def synthesise(
 
         if progress:
             progress("Comparing with the real rows", 1.0)
-        made = conform(RealRows.of(table, Schema()), ready.columns)
+        made = conform(cells_of_table(table, Schema()), ready.columns)
         evaluation = evaluate(ready.table, made, holdout=holdout, target=target)
         write_evaluation(outputs.report, evaluation, generator)
         outputs.figures.write_text(evaluation.model_dump_json(), encoding="utf-8")
     # The reader's notes quote cells and exact counts, unlike the generator's.
     notes = [f"(not private) {note}" for note in notes]
     return SynthesisResult(generator, table, evaluation, [*notes, *generator.notes])
-
-
-def _read(source: RealTables, shuffle: Shuffle) -> tuple[SiteCells, Hints, Schema]:
-    """The cells of the wanted columns, how they were read, and the schema under their own names."""
-    declared = schema_of(source.schema).columns
-    hints = Hints(**source.reading.given(), columns=for_reading(declared))
-    cells = read_site_cells(
-        source.files, hints, sites=source.sites, site_column=source.site_column, shuffle=shuffle
-    )
-
-    def find(name: str) -> str:
-        return find_column(name, cells.header, context=str(source.files[0]))
-
-    ignored = set(map(find, source.ignore))
-    dtypes = {name: dtype for name, dtype in cells.dtypes.items() if name not in ignored}
-    columns = {name if name == "*" else find(name): column for name, column in declared.items()}
-    schema = Schema.of({name: each for name, each in columns.items() if name in {*dtypes, "*"}})
-    return replace(cells, dtypes=dtypes), hints, schema
-
-
-def _read_holdout(path: Path, hints: Hints, columns: Sequence[PublicColumn]) -> pd.DataFrame:
-    """Other real rows, read as the kinds that the fitted ones were found to have."""
-    read = read_raw({"the held-out table": path}, hints)
-    theirs = [replace(c, name=find_column(c.name, read.header, context=str(path))) for c in columns]
-    table = conform(RealRows(read.raw, {}, slice(None)), theirs)
-    return table.set_axis([column.name for column in columns], axis="columns")
-
-
-def _hold_out(real: RealRows, stream: SecretStream) -> tuple[RealRows, RealRows]:
-    """Tosses a coin for each row, so that one more row changes no other row's side."""
-    held = stream.uniform(len(real.raw)) < HELD_OUT_FOR_A_REPORT
-    if held.all() or not held.any():
-        raise InputError("There are too few rows to hold some out for the report.")
-    return replace(real, kept=np.flatnonzero(~held)), replace(real, kept=np.flatnonzero(held))

@@ -6,7 +6,7 @@ ledger before it answers. Only the kinds of undeclared columns are found from al
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,40 +15,32 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Booking, Entries
 from fedsim.clients.messages import TRAIN
-from fedsim.data.site_tables import SiteTables
+from fedsim.data.loading import by_site_name
+from fedsim.data.site_tables import SiteAssignment
 from fedsim.dp.discovery import NoisyCounts
 from fedsim.dp.events import sized_for
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.synthetic.columns.declared import RealRows
-from fedsim.dp.synthetic.fitting import (
-    PreparedFit,
-    SchemaLike,
-    begin,
-    fit_marginals,
-    prepare,
-    schema_of,
-)
-from fedsim.dp.synthetic.generator import Generator, GeneratorCard
+from fedsim.dp.schema import Schema, SchemaLike
+from fedsim.dp.synthetic.columns.declared import cells_of_table
+from fedsim.dp.synthetic.fitting import PreparedFit, prepare
+from fedsim.dp.synthetic.generator import Generator
 from fedsim.dp.synthetic.methods.base import FitTask, JointModel, Progress
 from fedsim.dp.synthetic.pricing import SynthesisPrice
-from fedsim.dp.synthetic.settings import CTGAN, DEFAULT_DELTA, TVAE, Method
+from fedsim.dp.synthetic.settings import CTGAN, DEFAULT_DELTA, TVAE, Method, Neural
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.aggregation import NoiseMode
-from fedsim.workflows.federate import federated_sum, neighbours_of
+from fedsim.settings import parse
+from fedsim.workflows.federate import SiteTerms, federated_sum
 
 if TYPE_CHECKING:
     from fedsim.dp.budget import Spendable
-
-Sites = Sequence[pd.DataFrame] | Mapping[str, pd.DataFrame]
 
 _MOST_LOCAL_STEPS = 10
 
 
 def fit_across_sites(
-    sites: Sites,
+    sites: Sequence[pd.DataFrame] | Mapping[str, pd.DataFrame],
     *,
     epsilon: float,
     delta: float = DEFAULT_DELTA,
@@ -67,120 +59,101 @@ def fit_across_sites(
 ) -> Generator:
     """As `fedsim.dp.synthetic.fit`, with (epsilon, delta) holding for one row at any site.
 
-    With `local` noise each site's guarantee rests on no one else. `shared` noise is far less, and
-    rests on the masks, with at most `colluders` sites siding with the server. `central` noise
-    trusts the server. `ledger` keeps on disk each site's record of all that it released.
+    Args:
+        sites: Each site's rows, in a list or by name. All have the same columns.
+        epsilon, delta, schema, public_dtypes, budget, progress: As for `fit`.
+        method: As for `fit`, but CTGAN is refused. A TVAE weights the sites by their sizes, so its
+            guarantee is for swapping a row for a blank, and not for adding or removing one.
+        noise: "local" trusts no one. "shared" is far less noise, and rests on the masks. "central"
+            trusts the server.
+        colluders: How many sites may side with the server under shared noise.
+        threshold: How many sites must finish a masked sum. By default, two thirds.
+        engine: Where the simulated sites run.
+        ledger: A file that keeps each site's record of all that it released.
+        seed: Fixes public choices, such as a network's first weights.
+        reproducible: Takes the noise from `seed` too, so that the result is not private.
+
+    Returns:
+        The generator, which holds no site's name and no exact count.
+
+    Example:
+        >>> import pandas as pd
+        >>> import fedsim
+        >>> north, south = (pd.DataFrame({"ward": [ward] * 500}) for ward in "AB")
+        >>> schema = {"ward": {"categories": ["A", "B"]}}
+        >>> generator = fedsim.fit_across_sites([north, south], epsilon=1, schema=schema)
+        >>> sorted(set(generator.sample().ward))
+        ['A', 'B']
     """
-    tables, schema = _stacked(sites), schema_of(schema)
-    ready = prepare(
-        RealRows.of(tables.table, schema),
-        epsilon=epsilon,
-        delta=delta,
-        method=method,
-        schema=schema,
-        public_rows=None,
-        public_dtypes=public_dtypes,
-        budget=budget,
-        stream=SecretStream.from_seed(seed, "synthesis") if reproducible else None,
-        across_sites=True,
+    named, schema = (
+        {} if isinstance(sites, pd.DataFrame) else by_site_name(sites),
+        Schema.of(schema),
     )
-    return fit_at_sites(
-        ready,
-        replace(tables, table=ready.table),
-        noise=noise,
-        colluders=colluders,
-        threshold=threshold,
-        engine=engine,
-        ledger=ledger,
-        seed=seed,
-        progress=progress,
-    )
-
-
-def fit_at_sites(
-    ready: PreparedFit,
-    tables: SiteTables,
-    *,
-    noise: NoiseMode = "local",
-    colluders: int = 1,
-    threshold: int | None = None,
-    engine: Literal["ray", "local"] = "local",
-    ledger: Path | None = None,
-    seed: int,
-    progress: Progress | None,
-) -> Generator:
-    """Opens the sites, whose `tables` hold the prepared rows, charges the budget, and fits."""
-    settings, reproducible = ready.settings, ready.reproducible
-    if isinstance(settings, CTGAN):
-        raise InputError("CTGAN runs on one table only. Across sites use aim, mst or tvae.")
-    # A run weights its sites by their exact numbers of rows. No other method reads those.
-    trains = isinstance(settings, TVAE)
-    cost = replace(ready.cost, neighbours="blank" if trains else neighbours_of(tables, noise))
-    central = bool(ready.kinds_cost)
-    privacy = cost.privacy(reproducible=reproducible, noise=noise, central_kinds=central)
-    with federated_sum(
-        tables,
-        noise=noise,
-        colluders=colluders,
-        threshold=threshold,
-        engine=engine,
-        ledger=ledger,
-        neighbours=cost.neighbours,
-        reproducible_seed=seed if reproducible else None,
-    ) as noisy_sum:
-        cost.charge(ready.budget, f"synthetic data by {settings.name}, across sites")
-        if central:
-            noisy_sum.book(ready.kinds_cost)
-        task = begin(NoisyCounts(noisy_sum, ready.filter, sites=len(tables.names)), ready, progress)
-        model = None if isinstance(settings, TVAE) else fit_marginals(task, settings)
-    if isinstance(settings, TVAE):
-        terms = {
-            "privacy.noise": noise,
-            "privacy.colluders": colluders,
-            "engine.name": engine,
-            "secure_aggregation.threshold": threshold,
-            "seed": seed,
-        }
-        if ledger is not None:
-            _book_training(ledger, tables.names, cost)
-        model = _train_tvae(task, settings, tables, cost, terms, reproducible=reproducible)
-    assert model is not None
-    card = GeneratorCard(method=settings, privacy=privacy, domain=task.domain, notes=task.notes)
-    return Generator(card, model)
-
-
-def _stacked(sites: Sites) -> SiteTables:
-    listed = () if isinstance(sites, pd.DataFrame | Mapping) else sites
-    named = {f"site-{number}": table for number, table in enumerate(listed, 1)}
-    named |= sites if isinstance(sites, Mapping) else {}
     if not named or not all(isinstance(t, pd.DataFrame) and len(t) for t in named.values()):
         raise InputError("Give a list or mapping of DataFrames, one for each site, none empty.")
     (first, expected), *_ = named.items()
     for name, table in named.items():
         for column in table.columns.symmetric_difference(expected.columns):
             raise InputError(f"Only one of {first} and {name} has the column {column!r}.")
-    owners = np.repeat(np.arange(len(named)), [len(table) for table in named.values()])
-    return SiteTables(tuple(map(str, named)), pd.concat(named.values(), ignore_index=True), owners)
+    ready = prepare(
+        cells_of_table(pd.concat(named.values(), ignore_index=True), schema),
+        epsilon=epsilon,
+        delta=delta,
+        method=method,
+        schema=schema,
+        public_dtypes=public_dtypes,
+        budget=budget,
+        stream=SecretStream.from_seed(seed, "synthesis") if reproducible else None,
+        across_sites=True,
+    )
+    owners = np.repeat(np.arange(len(named)), list(map(len, named.values())))
+    terms: dict[str, object] = {"noise": noise, "colluders": colluders, "threshold": threshold}
+    terms |= {"engine": engine, "ledger": ledger}
+    return fit_at_sites(ready, SiteAssignment(tuple(named), owners), terms, seed, progress)
 
 
-def _book_training(ledger: Path, names: tuple[str, ...], cost: SynthesisPrice) -> None:
-    """The run keeps its ledgers in memory, so its whole plan goes in the sites' file first."""
-    events = (cost.training.event(),) if cost.training else cost.events
-    with closing(Journal(ledger, plan=repr(names), neighbours=cost.neighbours)) as journal:
-        number = journal.count(0, TRAIN) + 1
-        journal.append(
-            Entries([Booking(site, TRAIN, number, events) for site in range(len(names))])
+def fit_at_sites(
+    ready: PreparedFit,
+    sites: SiteAssignment,
+    given: Mapping[str, object],
+    seed: int,
+    progress: Progress | None,
+) -> Generator:
+    """Opens the sites of the prepared rows on the `SiteTerms` given, charges, and fits."""
+    if isinstance(ready.settings, CTGAN):
+        raise InputError("CTGAN runs on one table only. Across sites use aim, mst or tvae.")
+    seeded = {"reproducible_seed": seed if ready.reproducible else None}
+    terms, central = parse(SiteTerms, {**given, **seeded}, source="sites"), bool(ready.kinds_cost)
+    with ExitStack() as stack:
+        # A run weights its sites by their exact numbers of rows. No other method reads those.
+        trains = isinstance(ready.settings, TVAE)
+        sums = stack.enter_context(federated_sum(ready.table, sites, terms, reads_sizes=trains))
+        cost = replace(ready.cost, neighbours=sums.neighbours)
+
+        def train(task: FitTask, settings: Neural) -> JointModel:
+            # The run keeps its ledgers in memory, so its whole plan goes in the sites' first.
+            sums.book((cost.training.event(),) if cost.training else cost.events, TRAIN)
+            stack.close()  # the run needs the engine's workers
+            return _train_tvae(task, settings, ready.table, sites, cost, terms, seed)
+
+        privacy = cost.privacy(
+            reproducible=ready.reproducible, noise=terms.noise, central_kinds=central
         )
+        cost.charge(ready.budget, f"synthetic data by {ready.settings.name}, across sites")
+        if central:
+            sums.book(ready.kinds_cost)
+        counts = NoisyCounts(sums, ready.filter, sites=len(sites.names))
+        return ready.fit(counts, privacy, progress=progress, train=train)
 
 
 def _train_tvae(
     task: FitTask,
-    settings: TVAE,
-    tables: SiteTables,
+    settings: Neural,
+    table: pd.DataFrame,
+    sites: SiteAssignment,
     cost: SynthesisPrice,
-    terms: dict[str, Any],
-    *,
-    reproducible: bool,
+    agreed: SiteTerms,
+    seed: int,
 ) -> JointModel:
     """An ordinary federated run, whose model is the autoencoder. Only its decoder is kept."""
     from fedsim.dp.synthetic.methods.neural import cell_shares, export, own_loss
@@ -192,11 +165,16 @@ def _train_tvae(
     domain = task.domain
     plan = cost.training or settings.plain_plan(domain.rows)
     # Under shared or central noise a round is one step over all sites.
-    most = _MOST_LOCAL_STEPS if terms["privacy.noise"] == "local" else 1
+    most = _MOST_LOCAL_STEPS if agreed.noise == "local" else 1
     local_steps = max(steps for steps in range(1, most + 1) if plan.steps % steps == 0)
     rounds = plan.steps // local_steps
     shape: dict[str, Any] = {"hidden": settings.hidden, "latent": settings.latent}
-    terms = terms | {
+    terms: dict[str, Any] = {
+        "seed": seed,
+        "engine.name": agreed.engine,
+        "secure_aggregation.threshold": agreed.threshold,
+        "privacy.noise": agreed.noise,
+        "privacy.colluders": agreed.colluders,
         "rounds": rounds,
         "data.task": "regression",
         "data.columns": {"y": {"bounds": [0, 1]}},  # a blank target, so nothing to measure
@@ -215,13 +193,10 @@ def _train_tvae(
         terms |= {"privacy.clip_norm": plan.clip_norm}
     else:
         terms["privacy.epsilon"] = math.inf
-    cells = pd.DataFrame(domain.encode(tables.table).T)  # each row by itself, as its site would
-    own = {
-        tables.names[site]: (rows.to_numpy(), np.zeros(len(rows)))
-        for site, (_, rows) in zip(
-            np.unique(tables.owners), cells.groupby(tables.owners), strict=True
-        )
-    }
+    cells = domain.encode(table).T  # each row by itself, as its site would
+    places = {name: np.flatnonzero(sites.owners == site) for site, name in enumerate(sites.names)}
+    own = {name: (cells[rows], np.zeros(len(rows))) for name, rows in places.items() if len(rows)}
+    reproducible = agreed.reproducible_seed is not None
     study = prepare_study(*assemble(None, data=own, overrides=terms), reproducible=reproducible)
     planned = {study.plan.planned_events(site) for site in study.plan.census.trainers}
     if cost.training and planned != {sized_for(cost.neighbours, plan.event())}:

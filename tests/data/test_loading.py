@@ -13,7 +13,7 @@ from fedsim.data.loading import load_population
 from fedsim.data.reading import Hints
 from fedsim.data.settings import DataSettings, PartitionSettings
 from fedsim.data.shuffling import Shuffle
-from fedsim.data.site_tables import read_site_cells
+from fedsim.data.site_tables import read_site_tables
 from fedsim.data.tables import site_pool
 from fedsim.errors import InputError
 from fedsim.settings import parse
@@ -147,7 +147,7 @@ def test_long_person_keys_stay_apart(tmp_path):
     assert (
         len(set(load(files=[path], person_column="person", test_fraction=0).train.persons)) == 120
     )
-    cells = read_site_cells(path, Hints(), sites=2, person_column="person")
+    cells, _ = read_site_tables(path, Hints(), sites=2, person_column="person")
     assert cells.raw.column("person", "text").nunique() == 120
 
 

@@ -422,7 +422,7 @@ def test_a_lone_sentence_among_the_rows_is_not_dropped_in_silence(saved):
 
 
 def test_empty_rows_can_be_kept_wherever_they_are(saved):
-    for content, names in (('"a\nb",c\n,\n1,2\n,\n3,4\n', None), (",\n1,2\n,\n3,4\n", "ac")):
+    for content, names in (('"a\nb",c\n,\n1,2\n,\n3,4\n', None), (",\n1,2\n,\n3,4\n", [*"ac"])):
         table = read_table(saved(content), names=names, keep_empty_rows=True)
         assert table.c.isna().tolist() == [True, False, True, False]
         assert "2 empty rows were kept" in table.attrs["notes"][0]
@@ -561,3 +561,11 @@ def test_odd_lines_are_read_alike_wherever_a_batch_ends(place, saved, monkeypatc
 
 def test_a_byte_order_mark_wins_over_a_declared_encoding(saved):
     assert_is_the_table(read_table(saved(CSV.encode("utf-8-sig")), encoding="cp1251"))
+
+
+def test_a_doubt_that_the_wildcards_missing_codes_leave_stops_the_reading_and_not_the_typing():
+    table = pd.DataFrame({"dose": ["1,234"] * 20 + ["9,5"] * 20})
+    assert read_table(table)["dose"][0] == 1.234
+    hints = Hints(columns={"*": Column(missing=["9,5"])})
+    with pytest.raises(InputError, match="decimals or thousands"):
+        read_raw({"the table": table.assign(dose=[*table.dose[1:], "8,5"])}, hints)

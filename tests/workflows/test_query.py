@@ -76,6 +76,16 @@ def test_the_noise_in_the_sum_is_what_the_release_reports(terms, factor):
     assert release.unit == ("person" if "person_column" in terms else "record")
 
 
+@pytest.mark.parametrize(
+    ("hints", "neighbours"),
+    [(None, "blank"), ({"columns": {"hospital": {"categories": range(6)}}}, "add_remove")],
+)
+def test_a_sites_ledger_names_the_neighbours_that_the_release_does(hints, neighbours):
+    with sites_with(hints=hints) as sites:
+        assert dp.count(sites, **TERMS).neighbours == neighbours
+        assert {each.neighbours for own in sites.events().values() for each in own} == {neighbours}
+
+
 def test_a_ledger_holds_nothing_to_check_a_guess_of_an_exact_sum_by(tmp_path):
     with open_sites(VISITS, site_column="hospital", ledger=tmp_path / "ledger") as sites:
         dp.count(sites, **TERMS)

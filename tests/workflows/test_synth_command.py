@@ -151,3 +151,14 @@ def test_rows_are_dealt_by_the_seed_only_when_reproducible(monkeypatch):
     for options in ("", "", "--reproducible", "--reproducible"):
         synth(f"real.csv --sites 3 --seed 1 --epsilon 9 --method independent --out a.csv {options}")
     assert dealt[0] != dealt[1] != dealt[2] == dealt[3]
+
+
+def test_an_ignored_column_is_not_read_and_need_not_be_at_every_site():
+    REAL[::2].assign(dose=[f"{n} mg" for n in range(2000)]).to_csv("a.csv", index=False)
+    REAL[1::2].to_csv("b.csv", index=False)
+    options = "--epsilon 9 --method independent --out made.csv"
+    for tables in ("a.csv", "b.csv a.csv"):
+        assert synth(f"{tables} {options}").exit_code == 2
+        assert synth(f"{tables} {options} --ignore Dose").exit_code == 0
+        assert list(pd.read_csv("made.csv")) == list(REAL)
+    assert synth(f"real.csv {options} --site-column ward --ignore Ward").exit_code == 0

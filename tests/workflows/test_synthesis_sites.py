@@ -78,7 +78,7 @@ def test_the_coordinator_learns_only_from_the_sums(monkeypatch):
                         tape.append(noisy_sum(measurements))
                     return tape.pop(0) if replay else tape[-1]
 
-                call.noise_factor = noisy_sum.noise_factor
+                call.noise_factor, call.neighbours = noisy_sum.noise_factor, noisy_sum.neighbours
                 yield call
 
         return opened

@@ -95,8 +95,7 @@ def _ends_in_its_sum(part: SourceCells) -> bool:
 def check_columns(raw: RawTable) -> None:
     """Makes every stop that a column's cells can cause, so that none comes after a charge."""
     for name, parts in raw.parts.items():
-        declared, settled = raw.declaration(name), raw.declared_kind(name)
-        if settled == "text":
+        if (settled := raw.declared_kind(name)) == "text":
             continue
         if settled or len(parts) > 1:
             _check_kinds(raw, name, [part for part in parts if not (settled and part.labels)])
@@ -105,7 +104,9 @@ def check_columns(raw: RawTable) -> None:
                 _check_units(name, part, part.cells)
                 for kind, code in CODES.items():
                     if (part.cells.distinct.kinds == code).any():
-                        part.quantities(name, kind, declared)  # stops at what is ambiguous
+                        part.quantities(
+                            name, kind, raw.declaration(name, kind)
+                        )  # stops if in doubt
 
 
 def _check_kinds(raw: RawTable, name: str, parts: Sequence[SourceCells]) -> None:

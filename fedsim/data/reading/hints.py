@@ -1,33 +1,29 @@
 """What the caller knows about a table before it is read."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import cached_property
 
+from fedsim.data.options import ReadingOptions
 from fedsim.data.reading.names import is_numbered, match_columns, name_key
 from fedsim.dp.schema import Column
 
 
-@dataclass(frozen=True, kw_only=True)
-class Hints:
-    """All optional. Those before `columns` are the `ReadingOptions`."""
+class Hints(ReadingOptions):
+    """The reading options, and what a command knows of the columns. All are optional."""
 
-    names: Sequence[str] | None = None
-    header: bool | None = None
-    sheet: str | None = None
-    separator: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-    day_first: bool | None = None
-    skip_rows: int | None = None
-    skip_footer: int | None = None
-    columns: Mapping[str, Column] = field(default_factory=dict)
-    expected: Sequence[str] = ()  # names that mark the header row
-    usual_names: Sequence[str] | None = None  # for a file that turns out to have no such row
-    only: Sequence[str] | None = None
-    skip: Sequence[str] = ()
+    columns: dict[str, Column] = {}  # noqa: RUF012
+    expected: tuple[str, ...] = ()  # names that mark the header row
+    usual_names: tuple[str, ...] | None = None  # for a file that turns out to have no such row
+    only: tuple[str, ...] | None = None
+    skip: tuple[str, ...] = ()
     keep_empty_rows: bool = False  # so that results line up with the source
-    verbatim: Sequence[str] = ()  # columns of names: always text, so that 007 is not 7
+    verbatim: tuple[str, ...] = ()  # columns of names: always text, so that 007 is not 7
+
+    def replace(self, **changes: object) -> "Hints":
+        """Unlike `model_copy`, this leaves behind what was cached."""
+        return self.model_validate(
+            {key: getattr(self, key) for key in self.model_fields_set} | changes
+        )
 
     def declaration(self, name: str) -> Column | None:
         return self.columns.get(name) or self._declared.get(name_key(name))
@@ -44,9 +40,7 @@ class Hints:
 
     def is_text(self, name: str) -> bool:
         declared = self.declaration(name)
-        if declared is None or self.is_verbatim(name):
-            return self.is_verbatim(name)
-        return declared.kind == "text" or any(isinstance(c, str) for c in declared.categories or ())
+        return self.is_verbatim(name) or (declared is not None and declared.is_text)
 
     def wanted(self, header: Sequence[str]) -> set[str]:
         """The columns to read. There is always one, by which to count the rows."""

@@ -1,8 +1,8 @@
 """One typed table from one source or several."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from fedsim.dp.cells.columns import SourceCells
 from fedsim.dp.cells.words import EXACT_IN_A_FLOAT
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Schema
 from fedsim.errors import InputError
+from fedsim.settings import parse
 
 Source = str | PathLike[str] | pd.DataFrame
 
@@ -40,14 +41,35 @@ class RawReading:
         """For the analyst only. Giving a column its kind may add to them."""
         return tuple(self.raw.notes)
 
+    def find(self, name: str) -> str:
+        """The sources' spelling of a column's name."""
+        return find_column(name, self.header, context=self.label)
 
-def read_table(source: Source, **hints: Any) -> pd.DataFrame:
-    """A table of numbers, dates and categories from a file or a DataFrame.
+    def select(self, names: Iterable[str]) -> RawTable:
+        """These columns, spelt as the caller spells them."""
+        return self.raw.select({name: self.find(name) for name in names})
 
-    The keywords are those of `Hints`. What was skipped or could not be read is listed in the
-    result's `attrs["notes"]`.
+
+def read_table(source: Source, **options: object) -> pd.DataFrame:
+    """Reads a table, giving each column the kind of nine tenths of its cells. This is not private.
+
+    Args:
+        source: A file in any format that fedsim reads, or a DataFrame.
+        **options: What the file leaves open: `names`, `header`, `sheet`, `separator`, `encoding`,
+            `decimal`, `day_first`, `skip_rows` and `skip_footer`, as in a scenario's [data].
+            `columns` has declarations by name, and `only` or `skip` chooses columns.
+
+    Returns:
+        Numbers, dates and categories. `attrs["notes"]` lists what was skipped or unreadable.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from fedsim.data.reading import read_table
+        >>> _ = Path("ward.csv").write_text("age;cost\\n61;1.204,50\\n70;87,20\\n")
+        >>> read_table("ward.csv", decimal=",")["cost"].tolist()
+        [1204.5, 87.2]
     """
-    raw = read_raw({"the table": source}, Hints(**hints)).raw
+    raw = read_raw({"the table": source}, parse(Hints, options, source="read_table")).raw
     columns = raw.typed(raw.exact_kinds()).items()
     table = pd.DataFrame(
         {name: _whole_if_possible(raw, each) for name, each in columns}, copy=False
@@ -65,7 +87,7 @@ def read_raw(sources: Mapping[str, Source], hints: Hints) -> RawReading:
     if twice := [label for label, count in Counter(labels).items() if count > 1]:
         raise InputError(f"{twice[0]} is given twice, so its rows would be too. Give it once.")
     # A few columns cannot show whether two sources hold the same rows.
-    asked = hints if len(sources) == 1 else replace(hints, only=None, skip=())
+    asked = hints if len(sources) == 1 else hints.replace(only=None, skip=())
     sheets: dict[str, Sheet] = {}
     for label, source in zip(labels, sources.values(), strict=True):
         given = source if isinstance(source, pd.DataFrame) else Path(source)

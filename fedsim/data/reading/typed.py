@@ -28,8 +28,7 @@ def read_frame(frame: pd.DataFrame, hints: Hints, label: str) -> Sheet:
         frame = frame.reset_index()
 
     def part(place: int, origin: Origin) -> SourceCells:
-        column = frame.iloc[:, place]
-        return SourceCells(cells_of(column), origin, kind_of_type(column.dtype, inferred=True))
+        return SourceCells.of(frame.iloc[:, place], origin)
 
     return sheet_of(frame.columns, len(frame), part, hints, label)
 
@@ -43,7 +42,8 @@ def read_parquet(content: bytes, hints: Hints, label: str) -> Sheet:
             column = stored.to_pandas()
         else:
             column = pd.Series(pd.arrays.ArrowExtensionArray(stored))
-        return SourceCells(cells_of(column), origin, kind_of_type(column.dtype, inferred=False))
+        kind = kind_of_type(column.dtype, inferred=False)
+        return SourceCells(cells_of(column), origin, kind, dtype=dtypes.get(names[place]))
 
     try:
         # Spark's timestamps reach 9999-12-31, which nanoseconds cannot hold.
@@ -51,9 +51,21 @@ def read_parquet(content: bytes, hints: Hints, label: str) -> Sheet:
             pa.BufferReader(content), coerce_int96_timestamp_unit="us"
         )
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+        dtypes = _pandas_dtypes(file.schema_arrow)
         return sheet_of(names, file.metadata.num_rows, part, hints, label)
     except pa.ArrowException as error:
         raise InputError(f"{label} is not a readable Parquet file: {error}") from None
+
+
+def _pandas_dtypes(schema: pa.Schema) -> dict[str, object]:
+    def exact(stored: pa.DataType) -> pd.ArrowDtype | None:
+        is_object = pa.types.is_date(stored) or pa.types.is_decimal(stored)  # to pandas
+        return pd.ArrowDtype(stored) if is_object else None
+
+    try:
+        return dict(schema.empty_table().to_pandas(types_mapper=exact).rename(columns=str).dtypes)
+    except (pa.ArrowException, LookupError, TypeError, ValueError):  # another writer's metadata
+        return {}
 
 
 def sheet_of(

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedsim.dp.cells import spellings
 from fedsim.dp.cells.spellings import DATE, NO_VALUE, NUMBER, Spellings
-from fedsim.dp.cells.words import Cells, Words, widened
+from fedsim.dp.cells.words import Cells, Words, cells_of, kind_of_type, widened
 from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import Column, Kind
 from fedsim.errors import InputError
@@ -49,6 +49,13 @@ class SourceCells:
     kind: Kind | None = None  # by the source's schema
     labels: Words | None = None  # what a statistics package shows for its codes
     spelt: Callable[[], Words] | None = None  # a text file's numbers as written: 00.10, not 0.1
+    dtype: Any = None  # in a DataFrame, or as pandas would read a Parquet file
+
+    @classmethod
+    def of(cls, column: "pd.Series[Any]", origin: Origin) -> Self:
+        """A DataFrame's column, whose dtype pandas may have inferred."""
+        kind = kind_of_type(column.dtype, inferred=True)
+        return cls(cells_of(column), origin, kind, dtype=column.dtype)
 
     def kinds(self, declared: Column) -> NDArray[np.int8]:
         """Each cell's kind."""

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from fedsim.dp.cells.columns import Origin, SourceCells, categories
 from fedsim.dp.cells.spellings import DATE, NO_VALUE, NOT_A_QUANTITY, NUMBER, among
-from fedsim.dp.cells.words import Words, cells_of, kind_of_type, pool
-from fedsim.dp.schema import Column, Kind, Schema
+from fedsim.dp.cells.words import Words, pool
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Kind, Schema
 from fedsim.errors import InputError
 
 LEAST_SHARE_OF_KIND = 0.9
-_UNDECLARED = Column()
 
 
 class RawTable:
@@ -41,12 +40,7 @@ class RawTable:
     def of(cls, frame: pd.DataFrame, schema: Schema | None = None) -> "RawTable":
         """The cells of `frame`, under its own column names, with what `schema` declares."""
         origin = Origin("The table")
-        parts = {
-            str(name): [
-                SourceCells(cells_of(each), origin, kind_of_type(each.dtype, inferred=True))
-            ]
-            for name, each in frame.items()
-        }
+        parts = {str(name): [SourceCells.of(each, origin)] for name, each in frame.items()}
         if len(parts) < frame.shape[1]:
             twice = frame.columns[frame.columns.map(str).duplicated()][0]
             raise InputError(f"The table has two columns named {twice!r}. Rename or remove one.")
@@ -55,9 +49,27 @@ class RawTable:
     def __len__(self) -> int:
         return self._rows
 
-    def declaration(self, name: str) -> Column:
-        """What is declared of this column by name."""
-        return self._schema.columns.get(name, _UNDECLARED)
+    def select(self, names: Mapping[str, str]) -> "RawTable":
+        """Under each key of `names`, the column that its value names. The notes are shared."""
+        pairs = (*names.items(), (EVERY_OTHER_NUMBER, EVERY_OTHER_NUMBER))
+        declared = {new: each for new, old in pairs if (each := self._schema.columns.get(old))}
+        parts = {new: self.parts[old] for new, old in names.items()}
+        verbatim = {new for new, old in pairs if old in self._verbatim}
+        table = RawTable(parts, len(self), Schema(columns=declared), verbatim)
+        table.notes = self.notes
+        return table
+
+    def without(self, names: Collection[str]) -> "RawTable":
+        return self.select({name: name for name in self.names if name not in names})
+
+    def dtype(self, name: str) -> Any:
+        """The dtype that all the sources give this column, or None."""
+        first, *others = (part.dtype for part in self.parts[name])
+        return first if all(str(each) == str(first) for each in others) else None
+
+    def declaration(self, name: str, kind: Kind | None = None) -> Column:
+        """What is declared of this column by name, or by "*" if it is read as numbers."""
+        return self._schema.column(name, numeric=kind == "number")
 
     def declared_kind(self, name: str) -> Kind | None:
         """The kind that declarations or the sources' schemas settle, without a look at any cell."""
@@ -93,7 +105,7 @@ class RawTable:
         }
 
     def _values(self, name: str, kind: Kind) -> "NDArray[Any] | pd.Categorical":
-        declared, parts = self._schema.column(name, numeric=kind == "number"), self.parts[name]
+        declared, parts = self.declaration(name, kind), self.parts[name]
         if kind == "text":
             return categories(parts, declared)
         as_text = self.declared_kind(name) == "text"

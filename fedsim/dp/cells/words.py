@@ -132,5 +132,13 @@ def kind_of_type(dtype: Any, *, inferred: bool) -> Kind | None:
     return "text" if dtype.kind == "b" else None
 
 
+def is_chosen(dtype: Any) -> bool:
+    """Whether only a user can have given a column this dtype, which then counts as declared.
+
+    pandas infers the others from the values, so that one person's blank or word changes them.
+    """
+    return kind_of_type(dtype, inferred=True) is not None or (dtype.type is str and dtype != "str")
+
+
 def _is_single(values: Any) -> bool:
     return bool(values.dtype.kind == "f" and values.dtype.itemsize < 8)

@@ -59,11 +59,6 @@ def as_values(keys: list[str]) -> list[Any]:
     return numbers if is_exact else keys
 
 
-def is_declared_text(raw: RawTable, name: str) -> bool:
-    declared = raw.declaration(name)
-    return declared.kind == "text" or any(isinstance(c, str) for c in declared.categories or ())
-
-
 def quantities(raw: RawTable, name: str) -> Floats:
     """A column's numbers, its dates as days since 1970, and its truths as 0 and 1."""
     if (kind := raw.declared_kind(name)) in ("number", "date"):
@@ -86,7 +81,7 @@ def plain_cells(raw: RawTable, name: str) -> "pd.Series[Any]":
     explain, such as 1,5. That is spelt plainly.
     """
     texts = raw.column(name, "text")
-    if is_declared_text(raw, name):
+    if raw.declaration(name).is_text:
         return texts
     values, kinds = quantities(raw, name), raw.cell_kinds(name)
     respelt = (kinds != TEXT) & (values != numbers_of(texts)) & ~np.isnan(values)

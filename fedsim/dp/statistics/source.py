@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fedsim.dp.cells.dtypes import is_chosen
+from fedsim.dp.cells.words import is_chosen
 from fedsim.dp.mechanisms.arguments import checked_whole
 from fedsim.dp.queries import CodedTable, NoisySum
 from fedsim.dp.queries.axes import persons_of

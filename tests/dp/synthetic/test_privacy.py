@@ -15,7 +15,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Schema
 from fedsim.dp.sgd import Trainer
 from fedsim.dp.synthetic import CTGAN, RARE, TVAE, fit
-from fedsim.dp.synthetic.columns.declared import RealRows, conform, declare, public_kinds
+from fedsim.dp.synthetic.columns.declared import cells_of_table, conform, declare, public_kinds
 from fedsim.dp.synthetic.methods import selection
 from fedsim.dp.synthetic.methods.selection import Candidate, ExponentialSelector
 from fedsim.errors import BudgetExceededError, InputError
@@ -163,7 +163,7 @@ def test_one_persons_outlier_blank_or_fraction_leaves_no_trace(fitted):
 def test_one_row_does_not_change_how_the_others_are_read(usual, stranger, schema):
     def first_row(values):
         declared = Schema.of({"a": schema})
-        real = RealRows.of(pd.DataFrame({"a": values}), declared)
+        real = cells_of_table(pd.DataFrame({"a": values}), declared)
         kinds = public_kinds(real, declared, public_dtypes=False)
         (column,) = declare(real, declared, kinds, public_dtypes=False)
         rows = conform(real, [column])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.dp.cells import NUMBER, RawTable
-from fedsim.dp.cells.dtypes import is_chosen
+from fedsim.dp.cells.words import is_chosen
 from fedsim.dp.queries.rows import Selection
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Schema
 from fedsim.dp.synthetic.columns.dtypes import Kind, dtype_named, kind_of_dtype, name_of, zone_of
@@ -17,30 +17,6 @@ from fedsim.errors import InputError, suggest
 MOST_COLUMNS = 300
 MOST_CATEGORIES = 100_000
 _DAYS = (3650, 100_000)  # the years 1980 to 2243
-
-
-@dataclass(frozen=True)
-class RealRows:
-    """The cells of some columns, with the dtype that each came in, if any.
-
-    Only the rows in `kept` are the generator's to learn from.
-    """
-
-    raw: RawTable
-    dtypes: Mapping[str, Any]
-    kept: Selection
-
-    @classmethod
-    def of(cls, table: pd.DataFrame, schema: Schema) -> "RealRows":
-        if not isinstance(table, pd.DataFrame):
-            raise InputError(f"The table must be a pandas DataFrame, not {type(table).__name__}.")
-        if not all(isinstance(name, str) for name in table.columns):
-            raise InputError("The table needs text for every column's name.")
-        if table.columns.has_duplicates:
-            twice = table.columns[table.columns.duplicated()][0]
-            raise InputError(f"The table has two columns named {twice!r}. Rename one.")
-        raw = RawTable.of(table, Schema(columns=for_reading(schema.columns)))
-        return cls(raw, dict(zip(table.columns, table.dtypes, strict=True)), slice(None))
 
 
 @dataclass(frozen=True)
@@ -63,6 +39,14 @@ class PublicColumn:
         return name.startswith(("int", "uint", "date32", "date64"))
 
 
+def cells_of_table(table: pd.DataFrame, schema: Schema) -> RawTable:
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(f"The table must be a pandas DataFrame, not {type(table).__name__}.")
+    if not all(isinstance(name, str) for name in table.columns):
+        raise InputError("The table needs text for every column's name.")
+    return RawTable.of(table, Schema(columns=for_reading(schema.columns)))
+
+
 def for_reading(columns: Mapping[str, Column]) -> dict[str, Column]:
     """Bounds say that a column holds numbers, unless they could be dates, as days since 1970."""
     return {
@@ -73,9 +57,9 @@ def for_reading(columns: Mapping[str, Column]) -> dict[str, Column]:
     }
 
 
-def public_kinds(rows: RealRows, schema: Schema, *, public_dtypes: bool) -> dict[str, Kind | None]:
+def public_kinds(raw: RawTable, schema: Schema, *, public_dtypes: bool) -> dict[str, Kind | None]:
     """Each column's kind where the schema or a chosen dtype settles it. No cell is read."""
-    names = list(rows.dtypes)
+    names = raw.names
     if not 1 <= len(names) <= MOST_COLUMNS:
         raise InputError(
             f"The table has {len(names):,} columns; it needs at least one, and the limit is "
@@ -89,9 +73,10 @@ def public_kinds(rows: RealRows, schema: Schema, *, public_dtypes: bool) -> dict
         if column.kind == "date" and column.categories:
             raise InputError(f'{name!r} holds dates. To list them, declare kind = "text" instead.')
     kinds: dict[str, Kind | None] = {}
-    for name, dtype in rows.dtypes.items():
+    for name in names:
+        dtype = raw.dtype(name)
         public = dtype is not None and (public_dtypes or is_chosen(dtype)) and name_of(dtype)
-        own, declared = kind_of_dtype(dtype) if public else None, rows.raw.declared_kind(name)
+        own, declared = kind_of_dtype(dtype) if public else None, raw.declared_kind(name)
         column = schema.column(name, numeric=False)
         bounded = column.bounds and own != "date"
         overruled = (
@@ -102,14 +87,14 @@ def public_kinds(rows: RealRows, schema: Schema, *, public_dtypes: bool) -> dict
 
 
 def declare(
-    rows: RealRows, schema: Schema, kinds: Mapping[str, Kind], *, public_dtypes: bool
+    raw: RawTable, schema: Schema, kinds: Mapping[str, Kind], *, public_dtypes: bool
 ) -> list[PublicColumn]:
     """The columns' facts, given every kind. A dtype is kept where it is public and suits that."""
     declared = []
     for name, kind in kinds.items():
-        dtype, column = rows.dtypes[name], schema.column(name, numeric=kind == "number")
+        dtype, column = raw.dtype(name), schema.column(name, numeric=kind == "number")
         kind = "number" if column.bounds and kind == "text" and not column.kind else kind
-        if kind == "number" and any(isinstance(value, str) for value in column.categories or ()):
+        if kind == "number" and column.categories and column.is_text:
             kind = "text"
         kept = None
         if dtype is not None and (public_dtypes or is_chosen(dtype)):
@@ -121,10 +106,12 @@ def declare(
     return declared
 
 
-def conform(rows: RealRows, columns: Sequence[PublicColumn]) -> pd.DataFrame:
-    """The rows as queries should see them. Each cell is read by public facts alone."""
-    table = pd.DataFrame({each.name: _read(rows.raw, each) for each in columns}, copy=False)
-    return table.iloc[rows.kept].reset_index(drop=True)
+def conform(
+    raw: RawTable, columns: Sequence[PublicColumn], kept: Selection = slice(None)
+) -> pd.DataFrame:
+    """The `kept` rows as queries should see them. Each cell is read by public facts alone."""
+    table = pd.DataFrame({each.name: _read(raw, each) for each in columns}, copy=False)
+    return table.iloc[kept].reset_index(drop=True)
 
 
 def _read(raw: RawTable, column: PublicColumn) -> "pd.Series[Any]":

@@ -30,13 +30,6 @@ _COSTLY = (
 
 
 @dataclass(frozen=True)
-class LearnedDomain:
-    domain: Domain
-    one_way: list[NoisyMarginal]
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class _Prices:
     """The share of the budget that each step spends on one column."""
 
@@ -52,8 +45,8 @@ def learn_domain(
     *,
     rows: int | Answer | None,
     histogram_share: float,
-) -> LearnedDomain:
-    """The domain, and every column's histogram for `histogram_share` of what that leaves.
+) -> tuple[Domain, list[NoisyMarginal], tuple[str, ...]]:
+    """The domain, each column's histogram for `histogram_share` of what that leaves, and notes.
 
     `rows` is the public number of rows, or a noisy count of them if one has been bought.
     """
@@ -111,7 +104,7 @@ def learn_domain(
         models.append(model)
         one_way.append(_observation(index, model, answer))
     notes += filter(None, map(_note, models))
-    return LearnedDomain(Domain(columns=tuple(models), rows=total), one_way, tuple(notes))
+    return Domain(columns=tuple(models), rows=total), one_way, tuple(notes)
 
 
 def _row_count(answers: Sequence[Answer], declared: int | None) -> float:

@@ -34,7 +34,6 @@ class FitTask:
     counts: NoisyCounts
     domain: Domain
     one_way: list[NoisyMarginal]
-    notes: tuple[str, ...]
     rng: np.random.Generator
     progress: Progress
 

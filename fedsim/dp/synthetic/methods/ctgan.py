@@ -31,7 +31,7 @@ from fedsim.dp.synthetic.methods.neural import (
     export,
     seeded,
 )
-from fedsim.dp.synthetic.settings import CTGAN
+from fedsim.dp.synthetic.settings import Neural
 
 _MOST_MADE_UP = 500
 _AVERAGING = 0.995
@@ -60,12 +60,12 @@ def _logistic(scores: Tensor, real: Tensor) -> Tensor:
     return functional.softplus(scores[:, 0] * (1 - 2 * real))
 
 
-def fit_ctgan(task: FitTask, settings: CTGAN, training: TrainingRows) -> Decoder:
+def fit_ctgan(task: FitTask, settings: Neural, training: TrainingRows) -> Decoder:
     with seeded(task.rng):
         return _train(task, settings, training)
 
 
-def _train(task: FitTask, settings: CTGAN, training: TrainingRows) -> Decoder:
+def _train(task: FitTask, settings: Neural, training: TrainingRows) -> Decoder:
     domain, plan, stream = task.domain, training.plan, training.stream
     layout, columns = CellLayout(domain.sizes), len(domain.sizes)
     shares = cell_shares(domain)

@@ -22,7 +22,7 @@ from fedsim.dp.synthetic.methods.neural import (
     own_loss,
     seeded,
 )
-from fedsim.dp.synthetic.settings import TVAE
+from fedsim.dp.synthetic.settings import Neural
 
 # Below 1, as in the paper, so that the decoder does not learn to ignore its input.
 _DIVERGENCE_WEIGHT = 0.75
@@ -50,7 +50,7 @@ class Autoencoder(nn.Module):
         return losses
 
 
-def fit_tvae(task: FitTask, settings: TVAE, training: TrainingRows) -> Decoder:
+def fit_tvae(task: FitTask, settings: Neural, training: TrainingRows) -> Decoder:
     sizes, shares = task.domain.sizes, cell_shares(task.domain).tolist()
     with seeded(task.rng):
         module = Autoencoder(sizes, shares, hidden=settings.hidden, latent=settings.latent)
