@@ -21,13 +21,9 @@ from pydantic import BaseModel
 NOT_YET_CHECKED = {
     "fedsim",
     #
-    "fedsim.core",
-    #
     "fedsim.dp.statistics",
     #
     "fedsim.dp.synthetic",
-    #
-    "fedsim.strategies",
     #
     *("fedsim.dp", "fedsim.secagg", "fedsim.report.page", "fedsim.dp.sgd", "fedsim.dp.attacks"),
     *("fedsim.dp.accounting", "fedsim.dp.mechanisms", "fedsim.dp.budget", "fedsim.dp.events"),

@@ -2,25 +2,20 @@
 
 from typing import Any
 
-from fedsim.core import Computation, PrivacyTarget
-from fedsim.dp import accounting
-from fedsim.dp.events import Gaussian
+from fedsim.core import Computation
 from fedsim.errors import InputError
 from fedsim.plan.census import Census
-from fedsim.plan.costs import DISCOVERY
-from fedsim.plan.defaults import DEFAULT_DELTA
-from fedsim.plan.planner import make_plan
-from fedsim.plan.resolve import DEFAULT_EPSILON, aggregation_of
 from fedsim.plan.scenario import Scenario
-from fedsim.plan.stages import Stage, StagedPlan
+from fedsim.plan.stages import StagedPlan
 from fedsim.settings import load_object, parse
-
-LAYOUT_SHARE = 0.1  # for a simulation to find undeclared kinds and classes by
-_HELD_BACK = 1e-6  # so that rounding never takes the stages past their target
 
 
 def computation_of(scenario: Scenario) -> Computation[Any]:
-    """For a scenario that does not train. This imports the code that it names."""
+    """This imports the code that the scenario names."""
+    if scenario.trains:
+        from fedsim.computations.training import ModelTraining
+
+        return ModelTraining()
     if scenario.analysis:
         from fedsim.computations.analyses import Analyses
 
@@ -33,6 +28,8 @@ def computation_of(scenario: Scenario) -> Computation[Any]:
     kind = load_object(fields.pop("kind"))
     if not (isinstance(kind, type) and issubclass(kind, Computation)):
         raise InputError("computation.kind must name a subclass of fedsim.core.Computation.")
+    if kind.whole_plan is not Computation.whole_plan:
+        raise InputError("A computation plans by its `plan`. Only training has a `whole_plan`.")
     return parse(kind, fields, source="computation")
 
 
@@ -40,52 +37,5 @@ def plan_for(
     scenario: Scenario, census: Census, *, reproducible: bool = False, deployed: bool = False
 ) -> StagedPlan:
     """The plan of any scenario. Raises InputError for whatever is wrong with its settings."""
-    if scenario.trains:
-        return make_plan(scenario, census, reproducible=reproducible, deployed=deployed)
-    census, given = census.unsplit(), scenario.privacy
-    target = target_of(scenario, census)
-    privacy = given.model_copy(update={"epsilon": target.epsilon, "delta": target.delta})
-    plan = StagedPlan(
-        scenario=scenario.model_copy(update={"privacy": privacy}),
-        census=census,
-        aggregation=aggregation_of(scenario, census, deployed=deployed),
-        stages=tuple(computation_of(scenario).plan(census, target)),
-        delta=target.delta,
-        reproducible=reproducible,
-        deployed=deployed,
-        central=layout_cost(scenario, census),
-    )
-    _check_stages(plan.stages)
-    if (spent := accounting.epsilon(plan.planned_events(0), delta=plan.delta)) > target.epsilon:
-        raise InputError(
-            f"The computation's stages cost epsilon {spent:.4g}, past the {target.epsilon:g} of "
-            "privacy.epsilon. Their shares may add up to 1 at most."
-        )
-    return plan
-
-
-def target_of(scenario: Scenario, census: Census) -> PrivacyTarget:
-    privacy, left = scenario.privacy, 1 - LAYOUT_SHARE * bool(census.discovered) - _HELD_BACK
-    return PrivacyTarget(privacy.epsilon or DEFAULT_EPSILON, privacy.delta or DEFAULT_DELTA, left)
-
-
-def layout_cost(scenario: Scenario, census: Census) -> tuple[Gaussian, ...]:
-    target = target_of(scenario, census)
-    return target.cost(LAYOUT_SHARE / target.left) if census.discovered else ()
-
-
-def _check_stages(stages: tuple[Stage, ...]) -> None:
-    names = [DISCOVERY, *(stage.name.casefold() for stage in stages)]
-    if not stages or len(set(names)) < len(names):
-        raise InputError(f"A computation needs stages of distinct names, other than {DISCOVERY!r}.")
-    for stage in stages:
-        is_plain = all(
-            isinstance(each, Gaussian) and each.sampling_rate == 1 and each.neighbours == "blank"
-            for each in stage.cost
-        )
-        if not (stage.cost and is_plain and stage.split == "train"):
-            raise InputError(
-                f"The stage {stage.name!r} must read all rows, at a cost from `privacy.cost`."
-            )
-        if len({kind.__name__ for kind in stage.queries}) < len(stage.queries):
-            raise InputError(f"The stage {stage.name!r} has two kinds of query of one name.")
+    computation = computation_of(scenario)
+    return computation.whole_plan(scenario, census, reproducible=reproducible, deployed=deployed)

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from fedsim.core.planning import staged_plan
 from fedsim.dp.queries import Answer as Answer
 from fedsim.dp.queries import Query as Query
 from fedsim.dp.queries.query import Cells as Cells
 from fedsim.plan.census import Census
+from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import PrivacyTarget as PrivacyTarget
 from fedsim.plan.stages import Stage as Stage
+from fedsim.plan.stages import StagedPlan
 from fedsim.settings import Settings
 
 if TYPE_CHECKING:
@@ -36,6 +39,17 @@ class Computation(Settings, Generic[Value]):
     def plan(self, metadata: PublicMetadata, privacy: PrivacyTarget) -> tuple[Stage, ...]:
         """Its stages, from the sites' sizes and declarations, for at most the `privacy` target."""
         raise NotImplementedError
+
+    def whole_plan(
+        self, scenario: Scenario, metadata: PublicMetadata, *, reproducible: bool, deployed: bool
+    ) -> StagedPlan:
+        """What sites hold it to: its stages for this `scenario` and `metadata`, once checked.
+
+        The plan also says whether the run is `reproducible`, and whether it is `deployed`.
+        """
+        return staged_plan(
+            self.plan, scenario, metadata, reproducible=reproducible, deployed=deployed
+        )
 
     def run(self, aggregator: "Aggregator") -> Value:
         """Asks the `aggregator` for its sums, and returns what it makes of them."""

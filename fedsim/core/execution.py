@@ -1,16 +1,17 @@
 """Runs a planned computation over any transport: its folder, its ledger, its charge, its sums."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import tomli_w
 
 from fedsim.clients.journal import Journal
 from fedsim.core.aggregator import Aggregator
 from fedsim.core.answer_log import AnswerLog
+from fedsim.core.computation import Computation
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget, Charge
 from fedsim.durable import write_atomically
@@ -40,22 +41,42 @@ class Transport(Protocol):
         """Books whatever was read of the rows before any site was asked."""
 
 
+class Executed(NamedTuple, Generic[Value]):
+    """A computation's `value`, and the numbers of the sites that are `absent` from some sum."""
+
+    value: Value
+    absent: frozenset[int]
+
+
 def execute(
-    run: Callable[[Aggregator], Value], transport: Transport, *, folder: Path | None
-) -> Value:
-    """Charges the plan once, however often it is resumed, and runs it.
+    computation: Computation[Value], transport: Transport, *, folder: Path | None
+) -> Executed[Value]:
+    """Charges the plan once, however often it is resumed, and runs it. `fedsim.run` calls this.
 
     Args:
-        run: A computation's `run`.
+        computation: What to run.
         transport: The sites, and the plan that they hold the computation to.
         folder: A claimed folder in which the run keeps its ledger and answers, and carries on from
             them. With none, nothing is written.
 
     Returns:
-        What `run` returns.
+        What the computation's `run` returns, and which sites dropped out.
+
+    Example:
+        >>> import fedsim.core
+        >>> from fedsim.computations.planning import computation_of
+        >>> from fedsim.plan.files import load_scenario
+        >>> from fedsim.workflows.computation import prepare_job
+        >>> from fedsim.workflows.simulation import Simulation
+        >>> counting = {"analysis": [{"name": "rows", "kind": "count"}], "engine.name": "local"}
+        >>> scenario = load_scenario({"data": {"generate": {"rows": 200}}}, counting)
+        >>> job = prepare_job(scenario)
+        >>> sites = Simulation(job.plan, job.population)
+        >>> fedsim.core.execute(computation_of(scenario), sites, folder=None).absent
+        frozenset()
     """
     with opened(transport, folder=folder) as aggregator:
-        return run(aggregator)
+        return Executed(computation.run(aggregator), frozenset(aggregator.absent))
 
 
 @contextmanager

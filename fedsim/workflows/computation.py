@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.computations.planning import computation_of, layout_cost, plan_for
+from fedsim.computations.planning import computation_of, plan_for
 from fedsim.computations.result import PRIVACY, RELEASE, ComputationResult
 from fedsim.computations.rows import rows_of
 from fedsim.core.answer_log import forget_secret
-from fedsim.core.execution import Transport, opened
+from fedsim.core.execution import Transport, execute
+from fedsim.core.planning import layout_cost
 from fedsim.data.dealing import Dealing
 from fedsim.data.pool import Pool
 from fedsim.data.population import Population
@@ -90,15 +91,14 @@ def release(transport: Transport, folder: Path | None) -> ComputationResult:
             forget_secret(folder)
             return finished
     try:
-        with opened(transport, folder=folder) as aggregator:
-            value = computation.run(aggregator)
+        value, absent = execute(computation, transport, folder=folder)
     except ProtocolError as error:
         raise TrainingError(
             f"A sum got no answer. {error} What was released stays charged. To carry on, pass "
             "--resume."
         ) from None
     tables = computation.tables(value)
-    notes = [*computation.notes(value), *([_DROPOUTS] if aggregator.absent else [])]
+    notes = [*computation.notes(value), *([_DROPOUTS] if absent else [])]
     result = ComputationResult.of(plan, value, tables, folder=folder or Path(), notes=notes)
     if folder:
         (folder / RELEASE).mkdir(exist_ok=True)

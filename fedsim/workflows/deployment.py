@@ -4,14 +4,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from fedsim.clients.journal import Journal
 from fedsim.computations.planning import plan_for
-from fedsim.core.execution import execute, ledger_in
+from fedsim.computations.result import ComputationResult
+from fedsim.computations.training import ModelTraining, OnRound
+from fedsim.core.execution import ledger_in
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.pipeline import PipelinedGrid
@@ -21,22 +21,20 @@ from fedsim.deploy.proposal import FILE_NAME, Proposal
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation.channel import Channel
 from fedsim.federation.folder import claim_folder, write_atomically
-from fedsim.federation.result import RoundRecord
+from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan.faults import Faults
 from fedsim.plan.files import ScenarioSource, load_scenario, with_earlier_choices
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Engine, Scenario
 from fedsim.plan.stages import StagedPlan
-from fedsim.strategies.choice import strategy_of, with_client
+from fedsim.strategies.choice import with_client
 from fedsim.workflows.computation import release
-from fedsim.workflows.outputs import raise_if_failed, write_outputs
 from fedsim.workflows.preflight import check_start, preflight
+from fedsim.workflows.study import train
 
 PATIENCE = 600.0
 # Sites have paid for the whole plan, so its rounds must not all be lost to one lasting fault.
 MOST_ABORTS_IN_A_ROW = 3
-
-OnRound = Callable[[RoundRecord], object]
 
 
 def deploy(
@@ -48,7 +46,7 @@ def deploy(
     patience: float = PATIENCE,
     on_round: OnRound | None = None,
     courier: Courier | None = None,
-) -> Any:
+) -> Result | ComputationResult:
     """Runs a scenario at the sites of a federation, whose SuperLink must be running.
 
     Args:
@@ -81,23 +79,12 @@ class Deployment:
     claim: Callable[[], Path]
     notes: tuple[str, ...]
 
-    def execute(self, on_round: OnRound | None = None) -> Any:
+    def execute(self, on_round: OnRound | None = None) -> Result | ComputationResult:
         plan, folder = self.plan, self.claim()
         if not isinstance(plan, Plan):
             return release(self, folder)
-        from fedsim.computations.training.coordinator import coordinate
-
-        listeners = [on_round, _StopIfStuck()]
-        train = partial(
-            coordinate,
-            strategy=strategy_of(plan),
-            on_round=lambda record: [each(record) for each in listeners if each],
-        )
-        result = execute(train, self, folder=folder)
-        result = result.model_copy(update={"folder": folder, "notes": (*result.notes, *self.notes)})
-        write_outputs(folder, result, plan)
-        raise_if_failed(result, saved=True)
-        return result
+        listeners = (on_round, _StopIfStuck()) if on_round else (_StopIfStuck(),)
+        return train(ModelTraining(listeners=listeners), self, folder, notes=self.notes)
 
     def ledger(self, folder: Path | None) -> Journal:
         # A release that is asked for again after a crash is not booked twice.

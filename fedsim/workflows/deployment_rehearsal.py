@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.computations.planning import layout_cost, plan_for
+from fedsim.computations.planning import plan_for
+from fedsim.core.planning import layout_cost
 from fedsim.data.dealing import Dealing
 from fedsim.data.loading import by_site_name, deal_rows
 from fedsim.data.population import Population

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Any
@@ -124,6 +125,7 @@ def _load(scenario: str, assignments: tuple[str, ...]) -> "Scenario":
 def _coordinate(
     folder: "CoordinatorFolder", scenario: "Scenario", *, dry_run: bool = False, **options: Any
 ) -> None:
+    from fedsim.federation.result import Result
     from fedsim.plan.plan import Plan
     from fedsim.plan.units import planned_epsilon
     from fedsim.report.computation import show_release, show_stages
@@ -131,14 +133,16 @@ def _coordinate(
     from fedsim.workflows.deployment import propose
 
     with propose(folder, scenario, **options) as deployment:
-        if not isinstance(deployment.plan, Plan):
-            show_stages(deployment.plan, in_full=dry_run)
-            if not dry_run:
-                show_release(deployment.execute())
-            return
+        plan = deployment.plan
+        if not isinstance(plan, Plan):
+            show_stages(plan, in_full=dry_run)
+        elif dry_run:
+            show_plan(plan, epsilon=planned_epsilon(plan))
         if dry_run:
-            show_plan(deployment.plan, epsilon=planned_epsilon(deployment.plan))
             return
-        with live_progress(deployment.plan) as on_round:
+        with live_progress(plan) if isinstance(plan, Plan) else nullcontext() as on_round:
             result = deployment.execute(on_round)
-    show_result(result)
+    if isinstance(result, Result):
+        show_result(result)
+    else:
+        show_release(result)

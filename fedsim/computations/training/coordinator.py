@@ -1,19 +1,17 @@
 """One run over any Grid: agree on an encoder, play the rounds, and gather the result."""
 
-from flwr.serverapp.strategy import Strategy
 from torch import nn
 
+from fedsim.computations.training import ModelTraining
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.monitor import Monitor
 from fedsim.computations.training.progress import Progress
-from fedsim.computations.training.rounds import OnRound, RoundLoop
+from fedsim.computations.training.rounds import RoundLoop
 from fedsim.computations.training.spending import Spending
 from fedsim.computations.training.surveys import agree_on_encoder, noised_score
 from fedsim.core.aggregator import Aggregator
-from fedsim.data.encoding import Encoder
-from fedsim.data.population import Rows
 from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.modules.preparation import layer_changes
 from fedsim.errors import InputError, StopTraining
@@ -25,25 +23,18 @@ from fedsim.plan import wording
 from fedsim.plan.learner import module_of
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
-from fedsim.strategies.choice import describe, quiet_flower
+from fedsim.strategies.choice import describe, quiet_flower, strategy_of
 
 
-def coordinate(
-    aggregator: Aggregator,
-    *,
-    strategy: Strategy,
-    encoder: Encoder | None = None,
-    held_out_rows: Rows | None = None,
-    on_round: OnRound = lambda _: None,
-) -> Result:
+def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
     """Trains, carrying on from the checkpoint in the aggregator's folder if there is one.
 
-    The `encoder` and the `held_out_rows`, for exact scores, are a simulation's. If the model
-    diverges, the result has the last good one.
+    If the model diverges, the result has the last good one.
     """
     plan, channel = aggregator.plan, aggregator.channel
     assert isinstance(plan, Plan)
-    journal, folder = aggregator.journal, aggregator.folder
+    strategy, encoder = training.strategy or strategy_of(plan), training.encoder
+    journal, folder, held_out_rows = aggregator.journal, aggregator.folder, training.held_out_rows
     booked = journal if plan.noised else None
     checkpoints = Checkpoints(folder, plan=plan.settings_digest, journal=booked) if folder else None
     spending = Spending(plan, journal)
@@ -79,7 +70,8 @@ def coordinate(
         monitor = Monitor(plan, journal, encoder, evaluator)
 
     def after_round(record: RoundRecord) -> None:
-        on_round(record)
+        for listener in training.listeners:
+            listener(record)
         if callback and plan.noised:
             record = record.model_copy(update={"loss": None, "metrics": {}})
         if callback:

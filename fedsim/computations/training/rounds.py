@@ -4,7 +4,7 @@ import math
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Booking, Entries
 from fedsim.clients.messages import BASIS, LEARNING_RATES, TRAIN, VALUES, pack, unpack
+from fedsim.computations.training import OnRound
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
 from fedsim.computations.training.evaluation import Evaluator
@@ -33,8 +34,6 @@ from fedsim.strategies.reuse import end_run
 DIVERGED_AT = 1e4
 
 _SEEDING = threading.RLock()  # runs in other threads share the `random` module
-
-OnRound = Callable[[RoundRecord], object]
 
 
 class RoundLoop:
