@@ -69,9 +69,10 @@ class ClientAlgorithm:
     the run's ledger, so it outlives a crash. One object serves many sites: keep nothing on it.
 
     Example:
-        >>> class Signs(ClientAlgorithm):
+        >>> from fedsim.strategies import ClientAlgorithm, SiteReply
+        >>> class Halving(ClientAlgorithm):
         ...     def after(self, site, update):
-        ...         return SiteReply(np.sign(update) * np.abs(update).mean())
+        ...         return SiteReply(update / 2)
     """
 
     numbers: ClassVar[tuple[str, ...]] = ()
@@ -80,11 +81,26 @@ class ClientAlgorithm:
     sends: ClassVar[tuple[str, ...]] = ()
 
     def before(self, site: SiteRound) -> GradientTerms:
-        """The terms to add to each gradient of the `site`'s steps. By default, none."""
+        """Called before the site's steps.
+
+        Args:
+            site: The round, as this site sees it.
+
+        Returns:
+            The terms to add to each gradient. By default, none.
+        """
         return GradientTerms()
 
     def after(self, site: SiteRound, update: Vector) -> SiteReply:
-        """What to send and keep, given the noised `update` that the `site`'s steps made."""
+        """Called after the site's steps.
+
+        Args:
+            site: The round, as `before` saw it.
+            update: The change in the weights that the steps made, with its noise.
+
+        Returns:
+            What to send and keep. By default, the update.
+        """
         return SiteReply(update)
 
 

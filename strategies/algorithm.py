@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -49,6 +49,7 @@ class ServerAlgorithm(FedAvg):
         **options: Those of Flower's FedAvg.
 
     Example:
+        >>> from fedsim.strategies import ServerAlgorithm
         >>> class Cautious(ServerAlgorithm):
         ...     def combine(self, replies):
         ...         return (replies.weights + replies.mean) / 2
@@ -57,18 +58,32 @@ class ServerAlgorithm(FedAvg):
     client: type[ClientAlgorithm] = ClientAlgorithm
     server_state: ClassVar[tuple[str, ...]] = ("counted",)
 
-    def __init__(self, *, client: type[ClientAlgorithm] | None = None, **options: Any) -> None:
+    def __init__(self, *, client: type[ClientAlgorithm] | None = None, **options: object) -> None:
         super().__init__(**options)
         if client:
             self.client = client
         self.counted: dict[int, int] = {}  # each site's last round whose update is in the model
 
     def broadcast(self, number: int) -> Mapping[str, float | Vector]:
-        """A value for each of the client's `numbers` and `vectors`, for round `number`."""
+        """Called before a round.
+
+        Args:
+            number: The round, from 1.
+
+        Returns:
+            A value for each of the client's `numbers` and `vectors`. One number fills a vector.
+        """
         return {}
 
     def combine(self, replies: ServerRound) -> Vector:
-        """The next global model, from a round's `replies`. By default, their mean."""
+        """Called after a round in which some site counted.
+
+        Args:
+            replies: The means of what the sites sent.
+
+        Returns:
+            The next global model. By default, the mean of the sites' models.
+        """
         return replies.mean
 
     def configure_train(

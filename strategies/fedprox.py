@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from fedsim.clients.algorithm import Proximal
 from fedsim.errors import InputError
@@ -17,6 +17,7 @@ class FedProx(ServerAlgorithm):
         **options: Those of Flower's FedAvg.
 
     Example:
+        >>> from fedsim.strategies import FedProx
         >>> FedProx(mu=0.1).broadcast(1)
         {'proximal-mu': 0.1}
     """
@@ -24,10 +25,10 @@ class FedProx(ServerAlgorithm):
     client = Proximal
     server_state: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, *, mu: float, **options: Any) -> None:
+    def __init__(self, *, mu: float, **options: object) -> None:
         if not 0 <= mu < math.inf:
             raise InputError(f"mu must be finite and not negative, not {mu}.")
-        super().__init__(**options)
+        super().__init__(client=None, **options)
         self.mu = float(mu)
 
     def broadcast(self, number: int) -> Mapping[str, float]:

@@ -1,7 +1,6 @@
 """SCAFFOLD (Karimireddy et al. 2020): control variates cancel the drift of unlike sites."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from fedsim.clients.algorithm import ControlVariates
 from fedsim.strategies.algorithm import ServerAlgorithm, ServerRound, Vector
@@ -15,6 +14,7 @@ class Scaffold(ServerAlgorithm):
         **options: Those of Flower's FedAvg.
 
     Example:
+        >>> from fedsim.strategies import Scaffold
         >>> Scaffold(total_weight=1200).broadcast(1)
         {'control': 0.0}
     """
@@ -22,8 +22,8 @@ class Scaffold(ServerAlgorithm):
     client = ControlVariates
     server_state = ("control",)
 
-    def __init__(self, *, total_weight: float, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, *, total_weight: float, **options: object) -> None:
+        super().__init__(client=None, **options)
         self.total_weight = total_weight
         self.control: float | Vector = 0.0
 

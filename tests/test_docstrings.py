@@ -66,7 +66,7 @@ def members(kind):
     """The public methods and properties that fedsim gives a class, as (name, function)."""
     found = {}
     for base in our_bases(kind):
-        for name, member in vars(base).items():
+        for name, member in list(vars(base).items()):
             for wrapped in ("fget", "func", "__func__"):
                 member = getattr(member, wrapped, member)
             if name[0] != "_" and isinstance(member, types.FunctionType):

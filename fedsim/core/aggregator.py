@@ -28,10 +28,22 @@ _MOST_SHARE_OVER = 1e-9  # of rounding in a stage's shares
 
 
 class Aggregator:
-    """Asks the sites for sums. `metadata` has the public facts, and `stream` the randomness.
+    """Asks the sites for sums. `execute` makes one, and gives it to a computation's `run`.
 
-    `absent` has the sites that were asked for a sum, and are not in it.
-    The `channel`, `journal` and `folder` are for training, which plays Flower rounds of its own.
+    Its `metadata` has the public facts, `stream` the randomness, and `absent` the sites that were
+    asked for a sum and are not in it.
+
+    Args:
+        plan: What the sites will answer.
+        channel: The line to the sites, over which training also plays its Flower rounds.
+        journal: The run's ledger.
+        log: The answers so far, for a resumed run to replay.
+        folder: The run's folder, for long computations' checkpoints.
+
+    Example:
+        >>> def run(aggregator):
+        ...     (answer,) = aggregator.sum("totals", [Total(column="age")])
+        ...     return answer.values
     """
 
     def __init__(
@@ -110,15 +122,35 @@ class Aggregator:
         ]
 
     def noisy_sum(self, stage: str) -> "StageSum":
-        """The stage in the form that `fedsim.dp`'s statistics and synthesisers take for data."""
+        """A stage in the form that `fedsim.dp`'s statistics and synthesisers take for data.
+
+        Args:
+            stage: Its name.
+
+        Returns:
+            A `NoisySum` that the stage pays for.
+        """
         return StageSum(self, self._stage(stage))
 
     def skip(self, stage: str, calls: int) -> None:
-        """Numbers the stage's next sum after that many, which an earlier process made."""
+        """Passes over sums that an earlier process made, for one that resumes from a checkpoint.
+
+        Args:
+            stage: The stage's name.
+            calls: How many of its sums have been made.
+        """
         self._calls[stage] = calls
 
     def has_answer(self, stage: str, number: int) -> bool:
-        """Whether an earlier process logged that sum."""
+        """Looks in the log of answers.
+
+        Args:
+            stage: The stage's name.
+            number: The sum's number within it, from 0.
+
+        Returns:
+            Whether that sum has been answered, in this process or an earlier one.
+        """
         return self._log.holds(stage, number)
 
     def _stage(self, name: str) -> Stage:

@@ -14,18 +14,37 @@ from fedsim.settings import Settings
 
 
 class Census(Settings):
-    """Site names and sizes, and the form of the rows. Sizes count people if they are the unit."""
+    """Site names and sizes, and the form of the rows. Sizes count people if they are the unit.
+
+    Args:
+        names: The sites' names. A site's number is its place here.
+        rows: Each site's count, less what it holds out.
+        held_out_rows: Each site's count held out, which only training has.
+        layout: The columns' kinds, and what is declared of them.
+        discovered: What a simulation finds of the layout under noise. No cost may depend on it.
+
+    Example:
+        >>> def plan(metadata, privacy):
+        ...     rows, bounds = sum(metadata.rows), metadata.layout.declaration("age").bounds
+    """
 
     names: tuple[str, ...]
     rows: tuple[int, ...]
     held_out_rows: tuple[int, ...]
     layout: Layout
-    # What a simulation finds of the layout under noise. No event may depend on what it finds.
     discovered: tuple[Doubt, ...] = ()
 
     @classmethod
     def of(cls, rows: Population | Dealing, privacy: Privacy) -> Self:
-        """A population's layout counts as declared. A dealing's has stand-ins for its doubts."""
+        """Counts a simulation's rows.
+
+        Args:
+            rows: A population, whose layout counts as declared, or a dealing, which has doubts.
+            privacy: The settings that name the unit.
+
+        Returns:
+            The public facts.
+        """
         by_person, sites = privacy.unit == "person", len(rows.site_names)
         if by_person and rows.train.persons is None:
             raise InputError(
@@ -40,6 +59,14 @@ class Census(Settings):
         )
 
     def with_layout(self, layout: Layout) -> Self:
+        """Puts what was discovered in place of the stand-ins.
+
+        Args:
+            layout: The layout that was found.
+
+        Returns:
+            A copy with that layout.
+        """
         return self.model_copy(update={"layout": layout})
 
     def unsplit(self) -> Self:
@@ -49,6 +76,7 @@ class Census(Settings):
 
     @property
     def needs_discovery(self) -> bool:
+        """Whether anything of the columns is left undeclared."""
         return bool(self.discovered or undeclared_columns(self.layout))
 
     @cached_property
@@ -57,5 +85,13 @@ class Census(Settings):
         return tuple(site for site, rows in enumerate(self.rows) if rows)
 
     def units(self, sites: Sequence[int], *, unit: str) -> int:
-        """How many units of privacy these sites train on."""
+        """Counts units of privacy.
+
+        Args:
+            sites: The sites' numbers.
+            unit: "record", "person" or "site".
+
+        Returns:
+            How many those sites train on.
+        """
         return len(sites) if unit == "site" else sum(self.rows[site] for site in sites)

@@ -60,14 +60,27 @@ class Stage:
 
 @dataclass(frozen=True)
 class PrivacyTarget:
-    """The (epsilon, delta) that a computation's stages may spend, less what has gone before."""
+    """The (epsilon, delta) that a computation's stages may spend, less what has gone before.
+
+    Args:
+        epsilon: The whole run's.
+        delta: The whole run's.
+        left: The share that is not already spent.
+    """
 
     epsilon: float
     delta: float
     left: float = 1.0
 
     def cost(self, share: float = 1.0) -> tuple[Gaussian, ...]:
-        """A stage's events for this `share`. Shares that add up to 1 just meet the target."""
+        """Prices a stage.
+
+        Args:
+            share: The stage's part. Shares that add up to 1 just meet the target.
+
+        Returns:
+            The events for the stage's `cost`.
+        """
         if not share > 0:
             raise InputError(f"A stage's share must be above 0, not {share!r}.")
         if self.epsilon == math.inf:

@@ -87,7 +87,8 @@ def release(transport: Transport, folder: Path | None) -> ComputationResult:
     plan, computation = transport.plan, computation_of(transport.plan.scenario)
     if folder and (folder / RESULT).exists():
         with closing(transport.ledger(folder)):  # which refuses another run's settings or rows
-            finished: ComputationResult = load_result(folder)
+            finished = load_result(folder)
+            assert isinstance(finished, ComputationResult)
             forget_secret(folder)
             return finished
     try:

@@ -125,8 +125,9 @@ def connect(
         The sites. Each charges each statistic's epsilon and delta to its own budget.
 
     Example:
-        with fedsim.connect("federation") as sites:
-            print(fedsim.dp.mean(sites, "age", bounds=(0, 100), epsilon=0.5, delta=1e-7))
+        >>> import fedsim
+        >>> with fedsim.connect("federation") as sites:  # doctest: +SKIP
+        ...     print(fedsim.dp.mean(sites, "age", bounds=(0, 100), epsilon=0.5, delta=1e-7))
     """
     coordinator = CoordinatorFolder(Path(federation))
     privacy = {"noise": noise, "colluders": colluders, "max_rows_per_person": max_rows_per_person}

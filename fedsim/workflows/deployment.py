@@ -60,6 +60,10 @@ def deploy(
 
     Returns:
         A `Result` if the scenario trains, or else a `ComputationResult`.
+
+    Example:
+        >>> import fedsim
+        >>> fedsim.deploy("federation", "study.toml").privacy.epsilon  # doctest: +SKIP
     """
     folder, loaded = CoordinatorFolder(Path(federation)), load_scenario(scenario)
     where = None if out is None else Path(out)

@@ -2,7 +2,6 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -69,8 +68,22 @@ def raise_if_failed(result: Result, *, saved: bool) -> None:
     raise error
 
 
-def load_result(folder: str | PathLike[str]) -> Any:
-    """The finished run in this `folder`: a `Result` if it trained, or a `ComputationResult`."""
+def load_result(folder: str | PathLike[str]) -> Result | ComputationResult:
+    """Opens a finished run.
+
+    Args:
+        folder: The run's folder.
+
+    Returns:
+        A `Result` if it trained, and otherwise a `ComputationResult`.
+
+    Example:
+        >>> import fedsim
+        >>> study = {"data": {"generate": {}}, "analysis": [{"name": "rows", "kind": "count"}]}
+        >>> folder = fedsim.run(study, engine="local", overrides={"report.pages": False}).folder
+        >>> list(fedsim.load_result(folder).tables)
+        ['rows']
+    """
     path = Path(folder) / RESULT
     kind = ComputationResult if (Path(folder) / RELEASE / PRIVACY).exists() else Result
     try:

@@ -3,53 +3,90 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from fedsim.data.options import TABLE_SUFFIXES
 from fedsim.data.population import Population
 from fedsim.errors import InputError
-from fedsim.plan.files import load_scenario
+from fedsim.plan.files import ScenarioSource, load_scenario
 from fedsim.plan.scenario import Scenario
 
 if TYPE_CHECKING:
-    from fedsim.core import Computation
-    from fedsim.federation.result import RoundRecord
+    import pandas as pd
+    from flwr.serverapp.strategy import Strategy
+    from numpy.typing import ArrayLike
+    from torch import Tensor, nn
+
+    from fedsim.computations.result import ComputationResult
+    from fedsim.core.computation import Computation, Value
+    from fedsim.federation.result import Result, RoundRecord
+    from fedsim.plan.weightings import SiteFacts
+
+_OneSource: TypeAlias = "pd.DataFrame | str | PathLike[str] | tuple[ArrayLike, ArrayLike]"
+# A table, its path, or arrays of features and targets; or one of those for each site.
+Data: TypeAlias = "_OneSource | Sequence[_OneSource] | Mapping[str, _OneSource]"
 
 
 def run(
-    scenario: Any = None,
+    scenario: "ScenarioSource | Data | None" = None,
     *,
-    data: Any = None,
+    data: "Data | None" = None,
     target: str | None = None,
     sites: int | None = None,
     site_column: str | None = None,
     ignore: Sequence[str] | None = None,
     epsilon: float | None = None,
-    model: Any = None,
-    strategy: Any = None,
-    weighting: Any = None,
-    loss: Any = None,
-    correction: Any = None,
-    computation: "Computation[Any] | None" = None,
+    model: "str | Callable[..., nn.Module] | None" = None,
+    strategy: "str | Strategy | type[Strategy] | None" = None,
+    weighting: "str | Mapping[str, float] | Callable[[SiteFacts], float] | None" = None,
+    loss: "str | Callable[[Tensor, Tensor], Tensor] | None" = None,
+    correction: "str | Callable[[Tensor, Tensor], Tensor] | None" = None,
+    computation: "Computation[Value] | None" = None,
     callback: "Callable[[RoundRecord], object] | str | None" = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     engine: Literal["ray", "local"] | None = None,
     out: str | PathLike[str] | None = None,
     reproducible: bool = False,
     resume: bool = False,
     progress: bool = False,
-) -> Any:
+) -> "Result | ComputationResult":
     """Trains one model across sites, or runs a computation there, and writes the run's folder.
 
-    `scenario` is a TOML file, a bundled name, or a mapping of the same shape. The rows may come
-    as `data` instead, or in the scenario's place: a DataFrame, a table's path or a pair of arrays
-    (features, targets); or a list or mapping of those, one for each site.
+    Any function may also be given by its import path, as "package.module:name".
 
-    `model` is a built-in kind or a function that returns an `nn.Module`, and `strategy` a name or
-    a Flower `Strategy`. `overrides` sets any key, such as `{"training.batch_size": 32}`.
+    Args:
+        scenario: A TOML file, a bundled name, or a mapping of the same shape. Or else the rows.
+        data: The rows: a DataFrame, a table's path or a pair of arrays (features, targets); or a
+            list or mapping of those, one for each site.
+        target: The column to predict.
+        sites: How many simulated sites to deal one table among.
+        site_column: The column that says which site holds each row.
+        ignore: Columns to leave out.
+        epsilon: The guarantee over the whole run: 3 by default, and inf for no privacy.
+        model: A built-in kind, or a function of the numbers of inputs and outputs.
+        strategy: A built-in name, or a Flower `Strategy`.
+        weighting: A built-in name, a weight for each site, or a function of a site's public facts.
+        loss: From outputs and targets to one loss for each example.
+        correction: From a site's weights and the round's first ones to a term for each gradient.
+        computation: Your own `Computation`, to run in place of training.
+        callback: Called with each round's record. It may raise `StopTraining`.
+        overrides: Values for any of the scenario's keys, such as `{"training.batch_size": 32}`.
+        engine: Whether the sites run on Ray, or in this process.
+        out: The run's folder. By default a new one under runs/.
+        reproducible: Whether the noise follows from the seed, which makes the run not private.
+        resume: Whether to carry on the run in `out`, or else the latest of its name.
+        progress: Whether to show a progress bar.
 
-    It returns a `Result`. With a `computation`, or a scenario that has [[analysis]] or [synthesis],
-    nothing is trained and it returns a `ComputationResult`.
+    Returns:
+        A `Result` if it trains. A computation, [[analysis]] or [synthesis] gives a
+        `ComputationResult`.
+
+    Example:
+        >>> import fedsim
+        >>> study = {"data": {"generate": {"rows": 600}}, "report": {"pages": False}}
+        >>> result = fedsim.run(study, sites=3, epsilon=2, engine="local")
+        >>> result.status, result.privacy.epsilon <= 2
+        ('completed', True)
     """
     from fedsim.federation.folder import check_folder
     from fedsim.workflows.preparation import prepare

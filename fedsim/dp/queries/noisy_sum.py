@@ -31,11 +31,17 @@ class Measurement(Settings):
 
 @dataclass(frozen=True)
 class Answer:
-    """Noisy totals in the query's shape, and the deviation of the noise that each really has."""
+    """A noisy sum.
+
+    Args:
+        values: The totals, in the query's shape.
+        deviation: That of the noise which each really has.
+        sites: The numbers of the sites whose rows are in it, if it is a sum across sites.
+    """
 
     values: NDArray[np.float64]
     deviation: float
-    sites: tuple[int, ...] = ()  # those whose rows are in it, if it is a sum across sites
+    sites: tuple[int, ...] = ()
 
 
 class NoisySum(Protocol):

@@ -24,11 +24,13 @@ Arrays = Mapping[str, NDArray[Any]]
 class Cells(NamedTuple):
     """For each row, the places in the flattened sum that it adds to, and what it adds there.
 
-    Both have a row for each of the table's, and one axis or two. With no `values` a row adds 1.
+    Args:
+        places: A row for each of the table's, with one axis or two.
+        values: Of the same shape. With none, a row adds 1 at each of its places.
     """
 
-    places: NDArray[np.integer[Any]]
-    values: NDArray[np.floating[Any]] | None = None
+    places: NDArray[np.integer]
+    values: NDArray[np.floating] | None = None
 
 
 Contributions = NDArray[Any] | Cells
@@ -40,6 +42,7 @@ class Query(Settings):
     A subclass gives its `shape` and `per_row`, and its `l2_bound` if that is not 1.
 
     Example:
+        >>> from fedsim.core import Query
         >>> class Total(Query):
         ...     column: str
         ...     def per_row(self, rows, public):
@@ -63,18 +66,31 @@ class Query(Settings):
 
     @property
     def size(self) -> int:
+        """How many numbers the sum has."""
         return math.prod(self.shape)
 
     def per_row(self, rows: CodedTable, public: Arrays) -> Contributions:
-        """What each of the `rows` adds: an array of the query's shape for each, or its `Cells`.
+        """What each row adds, which must follow from that row and the public arrays alone.
 
-        A row's contribution must follow from that row and the `public` arrays alone. One that is
-        not finite counts as zero.
+        Args:
+            rows: The table, whose `numbers(column)` and `cells(axes)` read its columns.
+            public: The arrays that came with the request.
+
+        Returns:
+            An array of the query's shape for each row, or their `Cells`. A contribution that is
+            not finite counts as zero.
         """
         raise NotImplementedError
 
     def steps(self, rows: CodedTable) -> NDArray[np.int64]:
-        """The exact sum with no public arrays. See `clipped_steps`."""
+        """The exact, clipped sum of a query that needs no public arrays.
+
+        Args:
+            rows: The table.
+
+        Returns:
+            Whole steps of the query's bound, with a row for each party.
+        """
         return clipped_steps(self, rows, {})
 
 
