@@ -5,8 +5,7 @@ import os
 import sqlite3
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -15,13 +14,13 @@ from typing import TYPE_CHECKING
 from fedsim import durable
 from fedsim.clients.ledger import EVERY_SITE, Booking, Entries, State
 from fedsim.dp.events import Event, Neighbours, event_from_dict, merge, sized_for
+from fedsim.dp.ledger_file import LedgerFile
 from fedsim.errors import InputError, ProtocolError
 
 if TYPE_CHECKING:
     from fedsim.dp.budget import Budget
 
 FORMAT = 2
-LOCK_WAIT_SECONDS = 60
 
 _FORMAT_1 = (
     "CREATE TABLE run (id TEXT NOT NULL, plan TEXT NOT NULL)",
@@ -45,14 +44,16 @@ _FORMAT_2 = (
 )
 
 
-class Journal:
-    """A SQLite file, or memory if `path` is None. It refuses a file that has lost releases.
+class Journal(LedgerFile):
+    """Each site's releases and states, in a file, or in memory if `path` is None.
 
     The file is bound to the plan with the digest `plan`; None opens it whatever its plan. With
     `replays`, a release that is already there is not charged again. Otherwise it is refused.
     Releases are booked for `neighbours`, unless their events name their own. A folder of `tallies`
     keeps count of them by `run_id`, so that a missing file may begin anew as another run.
     """
+
+    noun = "ledger"
 
     def __init__(
         self,
@@ -63,91 +64,72 @@ class Journal:
         neighbours: Neighbours = "add_remove",
         tallies: Path | None = None,
     ) -> None:
-        self.path, self._replays, self._neighbours = path, replays, neighbours
+        super().__init__(path)
+        self._plan, self._replays, self._neighbours = plan, replays, neighbours
+        self._tallies = tallies
         self._counts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
-        self._tally = durable.Tally(path) if path else None
-        self._persists = False
         self.size = 0  # how many releases it holds
-        with ExitStack() as on_failure, self._plain_errors():
-            if path is None:
-                self._db = sqlite3.connect(":memory:", isolation_level=None)
-            else:
-                if not path.exists():
-                    durable.Tally(path).begin()
-                self._db = durable.connect(path, create=True, timeout=LOCK_WAIT_SECONDS)
-            on_failure.callback(self.close)
-            self.run_id = self._open(plan)
-            if path and tallies:
-                self._tally = durable.Tally(path, tallies / self.run_id)
-            self._count()
-            on_failure.pop_all()
+        with self.transaction(write=True, create=plan is not None):
+            pass
+        self.hold()
 
-    def _open(self, plan: str | None) -> str:
-        db, path = self._db, self.path
+    def _lay_out(self, db: sqlite3.Connection) -> None:
+        for statement in _FORMAT_1:
+            db.execute(statement)
+        db.execute("INSERT INTO run VALUES (?, ?)", (uuid.uuid4().hex, self._plan))
+
+    def _check(self, db: sqlite3.Connection) -> None:
         if (found := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-            raise InputError(f"{path} was written by a newer fedsim. Upgrade to open it.")
-        with self._transaction():
-            if durable.is_blank(db):
-                if plan is None or (self._tally and self._tally.read() != 0):
-                    raise InputError(f"The ledger {path} is empty. {durable.LOST}.")
-                for statement in _FORMAT_1:
-                    db.execute(statement)
-                db.execute("INSERT INTO run VALUES (?, ?)", (uuid.uuid4().hex, plan))
-            elif path:
-                durable.check_length(db, path)
-            run = db.execute("SELECT id, plan FROM run").fetchone()
-            if not run or db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                raise InputError(f"The ledger {path} is damaged. {durable.LOST}.")
-            if plan not in (None, run[1]):
-                raise InputError(
-                    f"{path} belongs to a run with other settings or rows. Resume it with the same "
-                    "ones (its scenario.toml has them), or start a new run in another folder."
-                )
-            for statement in _FORMAT_2 if found < 2 else ():
-                db.execute(statement)
-        # Format 1 had a write-ahead log: a second file, which network file systems cannot keep.
-        # The rollback journal holds no commit. Keeping it until `close` spares syncs of the folder.
-        db.execute("PRAGMA journal_mode = PERSIST")
-        self._persists = True
-        return str(run[0])
-
-    def _count(self) -> None:
-        counted = self._tally.read() if self._tally else None
+            raise InputError(f"{self.path} was written by a newer fedsim. Upgrade to open it.")
+        run = db.execute("SELECT id, plan FROM run").fetchone()
+        if not run or db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise InputError(f"The ledger {self.path} is damaged. {durable.LOST}.")
+        if self._plan not in (None, run[1]):
+            raise InputError(
+                f"{self.path} belongs to a run with other settings or rows. Resume it with the "
+                "same ones (its scenario.toml has them), or start a new run in another folder."
+            )
+        for statement in _FORMAT_2 if found < 2 else ():
+            db.execute(statement)
+        self.run_id = str(run[0])
         query = "SELECT site, purpose, events, count(*) FROM releases GROUP BY 1, 2, 3"
-        for site, purpose, events, count in self._db.execute(query):
+        for site, purpose, events, count in db.execute(query):
             self._counts[site][purpose, events] = count
             self.size += count
-        if self._tally:
-            self._tally.check(held=self.size, counted=counted)
-            self._tally.raise_to(self.size)
+        if self.path and self._tallies:
+            self.tally = durable.Tally(self.path, self._tallies / self.run_id)
+            self.tally.check(held=self.size, counted=self.tally.read())
+
+    def _entries(self, db: sqlite3.Connection) -> int:
+        return self.size
 
     def append(self, entries: Entries) -> None:
         """Returns once the entries are durable. Nothing is written if one is refused."""
         if not entries.releases and not entries.states:
             return
         added = []
-        with self._transaction():
+        with self.transaction(write=True) as db:
             for site, purpose, number, events, *progress in entries.releases:
                 row = (purpose, number, site, _to_text(events, self._neighbours))
-                if self._db.execute(
+                if db.execute(
                     "INSERT OR IGNORE INTO releases VALUES (?,?,?,?,?,?)", (*row, *progress)
                 ).rowcount:
                     added.append(row)
                 elif not self._replays:
                     raise ProtocolError(f"The ledger already holds {purpose} request {number}.")
             for site, number, data, builds_on in entries.states:
-                self._db.execute("DELETE FROM states WHERE site=? AND number!=?", (site, builds_on))
-                self._db.execute("REPLACE INTO states VALUES (?,?,?)", (site, number, data))
+                db.execute("DELETE FROM states WHERE site=? AND number!=?", (site, builds_on))
+                db.execute("REPLACE INTO states VALUES (?,?,?)", (site, number, data))
         for purpose, _, site, text in added:
             self._counts[site][purpose, text] += 1
         self.size += len(added)
-        if self._tally:
-            self._tally.raise_to(self.size)
+        if self.tally:
+            self.tally.raise_to(self.size)
 
     def note_charge(self, budget: "Budget") -> None:
         """Records that the budget has been charged for this run, under the key `run_id`."""
-        with self._transaction():
-            self._db.execute("INSERT OR IGNORE INTO budgets VALUES (?)", (self._way_to(budget),))
+        with self.transaction(write=True) as db:
+            db.execute("INSERT OR IGNORE INTO budgets VALUES (?)", (self._way_to(budget),))
 
     def check_charge(self, budget: "Budget", *, usual: bool = False) -> None:
         """Raises InputError if the budget was charged for this run, and has forgotten it.
@@ -204,26 +186,10 @@ class Journal:
             if booked_for == purpose
         ]
 
-    def close(self) -> None:
-        if self._persists:
-            with suppress(sqlite3.Error):
-                self._db.execute("PRAGMA journal_mode = DELETE")
-        self._db.close()
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._plain_errors(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
-
-    @contextmanager
-    def _plain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            damaged = getattr(error, "sqlite_errorname", "") in ("SQLITE_CORRUPT", "SQLITE_NOTADB")
-            remedy = durable.LOST if damaged else "Check that its disk has room and can be written"
-            raise InputError(f"Cannot use the ledger {self.path}: {error}. {remedy}.") from None
+    @property
+    def _db(self) -> sqlite3.Connection:
+        assert self._held is not None
+        return self._held
 
 
 @lru_cache(maxsize=4096)

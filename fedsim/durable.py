@@ -1,7 +1,6 @@
 """Files that survive a crash or a power cut, and that show when they have lost entries."""
 
 import os
-import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -42,29 +41,6 @@ def sync_folder(folder: Path) -> None:
             _sync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def connect(path: Path, *, create: bool, timeout: float) -> sqlite3.Connection:
-    """A database that has each commit on disk when it returns. The caller begins transactions."""
-    uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
-    db = sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
-    try:
-        db.execute("PRAGMA synchronous = EXTRA")  # FULL could undo a commit on power loss
-        db.execute("PRAGMA fullfsync = ON")
-    except sqlite3.Error:
-        db.close()
-        raise
-    return db
-
-
-def is_blank(db: sqlite3.Connection) -> bool:
-    return db.execute("SELECT 1 FROM sqlite_schema").fetchone() is None
-
-
-def check_length(db: sqlite3.Connection, path: Path) -> None:
-    """SQLite notices missing pages, but reads the missing end of a last page as zeros."""
-    if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
-        raise InputError(f"{path} has been cut short. {LOST}.")
 
 
 class Tally:

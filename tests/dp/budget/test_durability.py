@@ -6,7 +6,8 @@ from contextlib import closing, suppress
 
 import pytest
 
-from fedsim.dp.budget import Budget, store
+from fedsim.dp import ledger_file
+from fedsim.dp.budget import Budget
 from fedsim.dp.events import PureDP
 from fedsim.errors import BudgetExceededError, FedsimError, InputError
 
@@ -15,6 +16,7 @@ SPENDER = """
 import os, signal, sys, time
 from fedsim.dp.budget import Budget, ledger
 from fedsim.dp.events import PureDP
+from fedsim.dp import ledger_file
 from fedsim.errors import BudgetExceededError
 
 path, name, epsilon, fate = sys.argv[1:]
@@ -173,7 +175,7 @@ def test_a_later_format_is_refused(path):
 
 def test_a_stuck_lock_ends_in_a_clear_error(path, monkeypatch):
     budget = Budget(1, path=path)
-    monkeypatch.setattr(store, "LOCK_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(ledger_file, "LOCK_WAIT_SECONDS", 0.01)
     with closing(sqlite3.connect(path)) as db:
         db.execute("BEGIN IMMEDIATE")
         with pytest.raises(FedsimError, match="Nothing was charged"):
