@@ -23,7 +23,6 @@ NOT_YET_CHECKED = {
     #
     "fedsim.dp.statistics",
     #
-    "fedsim.dp.synthetic",
     #
     *("fedsim.dp", "fedsim.secagg", "fedsim.report.page", "fedsim.dp.sgd", "fedsim.dp.attacks"),
     *("fedsim.dp.accounting", "fedsim.dp.mechanisms", "fedsim.dp.budget", "fedsim.dp.events"),
@@ -32,6 +31,8 @@ NOT_YET_CHECKED = {
 
 # A name that several packages export belongs to the first of them.
 PACKAGES = [
+    *("fedsim.data.loading", "fedsim.data.reading", "fedsim.data.settings", "fedsim.dp.schema"),
+    "fedsim.workflows.vertical",
     *(f"fedsim.dp.{name}" for name in ("accounting", "attacks", "budget", "events", "mechanisms")),
     *(f"fedsim.dp.{name}" for name in ("randomness", "sgd", "statistics", "synthetic")),
     *("fedsim.dp", "fedsim.core", "fedsim.report.page", "fedsim.secagg", "fedsim.strategies"),

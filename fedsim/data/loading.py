@@ -17,14 +17,32 @@ from fedsim.data.settings import DataSettings, PartitionSettings
 from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError
 
+__all__ = ["load_population"]
+
 
 def load_population(
-    data: DataSettings, partition: PartitionSettings | None, *, seed: int, supplied: Any = None
+    data: DataSettings, partition: PartitionSettings | None, *, seed: int, supplied: object = None
 ) -> Population:
     """Every site's rows, as whoever holds them all sees them. Nothing here is private.
 
-    The arguments are those of `deal_rows`, but the rows are dealt and split by the `seed`, and
-    their kinds and classes are read with no noise.
+    Args:
+        data: The source of the rows, and what is declared of them. Kinds and classes that are not
+            declared are read with no noise.
+        partition: How to deal the rows. With None, several tables are a site each, and one table
+            without a site column is dealt to five.
+        seed: Fixes the dealing, the held-out rows and any generated rows.
+        supplied: Rows in place of the source: a DataFrame or a pair of arrays (features, targets),
+            or a list or mapping of either with one for each site.
+
+    Returns:
+        The sites' names, their `train` and `test` rows, and the `layout` of the columns.
+
+    Example:
+        >>> from fedsim.data.loading import load_population
+        >>> from fedsim.data.settings import DataSettings, PartitionSettings
+        >>> data, partition = DataSettings(generate={"rows": 300}), PartitionSettings(sites=3)
+        >>> load_population(data, partition, seed=0).train.counts(3).tolist()
+        [80, 80, 80]
     """
     dealing = deal_rows(data, partition, Shuffle(seed=seed), supplied=supplied)
     return dealing.population(exact_layout(dealing.pool))
@@ -40,10 +58,7 @@ def deal_rows(
 ) -> Dealing:
     """Reads or makes the rows that `data` names, gives each a site, and holds some out.
 
-    `supplied` takes the place of the scenario's source: a DataFrame or a pair of arrays
-    (features, targets), or a mapping or list of either with one for each site. Several tables are
-    a site each unless a site column or the `partition` says otherwise. One table with neither is
-    dealt to five sites. `adapt` may change the pool before it is dealt.
+    The arguments are as for `load_population`. `adapt` may change the pool before it is dealt.
     """
     if partition is not None and data.site_column is not None:
         raise InputError("Give data.site_column or a [partition] (--sites), not both.")

@@ -40,8 +40,8 @@ def read_features(
     if isinstance(source, pd.DataFrame) and _is_prepared(source, layout):
         return source
     fixed = layout.fixed_columns()
-    hints = Hints(
-        **(reading or ReadingOptions()).given(),
+    hints = Hints.of(
+        reading,
         columns=fixed | {name: layout.declared.get(name, Column()) for name in unsure},
         expected=names,
         usual_names=layout.names,

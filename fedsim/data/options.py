@@ -1,6 +1,6 @@
 """What a user can say about how a file is laid out and spelt."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -55,7 +55,7 @@ class ReadingOptions(Settings):
         description="Rows at the end that are not data, such as totals. 0 keeps them all.",
     )
 
-    def given(self) -> dict[str, Any]:
-        """The reading options that are set, as keywords for `read_table` or `Hints`."""
+    def given(self) -> dict[str, object]:
+        """The reading options that are set, as keywords for `read_table`."""
         values = {key: getattr(self, key) for key in ReadingOptions.model_fields}
         return {key: value for key, value in values.items() if value is not None}

@@ -1,5 +1,6 @@
 """The rows of all sites, and the public facts about their form."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -181,3 +182,17 @@ class Population:
     layout: Layout
     test_sites: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+
+
+def fingerprint(population: Population) -> str:
+    """Equal for the same rows in the same places. It is private, and so for the analyst alone."""
+    digest = hashlib.sha256()
+    for rows in (population.train, population.test):
+        features = rows.features
+        if not isinstance(features, np.ndarray):
+            from pandas.util import hash_pandas_object
+
+            features = hash_pandas_object(features, index=False).to_numpy()
+        for part in (features, rows.targets, rows.sites):
+            digest.update(np.ascontiguousarray(part).data)
+    return digest.hexdigest()

@@ -17,7 +17,13 @@ MAX_CLASSES = 1000
 
 
 class GenerateSettings(Settings):
-    """A made-up table: standard normal features, labelled by a random teacher."""
+    """A made-up table: standard normal features, labelled by a random teacher.
+
+    Example:
+        >>> from fedsim.data.settings import GenerateSettings
+        >>> GenerateSettings(rows=1000, signal=2).features
+        20
+    """
 
     rows: int | None = Field(
         default=None,
@@ -72,7 +78,13 @@ class GenerateSettings(Settings):
 
 
 class DataSettings(ReadingOptions):
-    """Where the rows come from, and what is publicly known about them."""
+    """Where the rows come from, and what is publicly known about them.
+
+    Example:
+        >>> from fedsim.data.settings import DataSettings
+        >>> DataSettings(files=["north.csv"], target="died", encoding="cp1251").test_fraction
+        0.2
+    """
 
     files: tuple[Path, ...] = Field(
         default=(), description="Tables: a site each, or pooled and split by column or partition."
@@ -130,7 +142,13 @@ class DataSettings(ReadingOptions):
 
 
 class PartitionSettings(Settings):
-    """How one pool of rows is dealt to simulated sites."""
+    """How one pool of rows is dealt to simulated sites.
+
+    Example:
+        >>> from fedsim.data.settings import PartitionSettings
+        >>> PartitionSettings(kind="sizes", sizes=[900, 100]).site_names
+        ('site-1', 'site-2')
+    """
 
     kind: Literal["iid", "dirichlet", "label_sorted", "sizes"] = Field(
         default="iid", description="The rule. The two that read labels are outside the guarantee."
@@ -173,9 +191,11 @@ class PartitionSettings(Settings):
 
     @property
     def site_names(self) -> tuple[str, ...]:
+        """Each site's name, given or by default."""
         count = self.sites or len(self.sizes or ()) or DEFAULT_SITES
         return self.names or tuple(f"site-{number}" for number in range(1, count + 1))
 
     @property
     def reads_labels(self) -> bool:
+        """Whether the dealing depends on the targets, and so is outside the guarantee."""
         return self.kind in ("dirichlet", "label_sorted")

@@ -55,10 +55,10 @@ def read_site_tables(
     sources, left_out = by_site_name(listed), [*hints.skip]
     if site_column is not None:
         skip = [name for name in hints.skip if not match_column(name, [site_column])]
-        hints = hints.replace(verbatim=(*hints.verbatim, site_column), skip=skip)
+        hints = Hints.of(hints, verbatim=(*hints.verbatim, site_column), skip=skip)
         left_out.append(site_column)
     if person_column is not None:
-        hints = hints.replace(columns=with_keys_as_text(hints.columns, person_column))
+        hints = Hints.of(hints, columns=with_keys_as_text(hints.columns, person_column))
     read, persons = read_raw(sources, hints), None
     assigned = SiteAssignment(tuple(sources), np.repeat(np.arange(len(sources)), read.lengths))
     if person_column is not None:

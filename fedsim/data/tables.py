@@ -37,8 +37,8 @@ def hints_for(data: DataSettings) -> Hints:
         columns = with_keys_as_text(columns, data.person_column)
     roles = (data.target, data.site_column, data.person_column, data.group_column)
     used = {name for name in roles if name}
-    return Hints(
-        **data.given(),
+    return Hints.of(
+        data,
         columns=columns,
         expected=tuple(sorted(used)),
         only=(*data.features, *sorted(used)) if data.features else None,

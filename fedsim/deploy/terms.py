@@ -8,10 +8,10 @@ from typing import Self
 
 from pydantic import Field
 
+from fedsim.data.discovery import layout_of_sample
 from fedsim.data.loading import deal_rows
 from fedsim.data.pool import Doubt
 from fedsim.data.population import Layout
-from fedsim.data.samples import layout_of_sample
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, renamed

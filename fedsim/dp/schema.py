@@ -9,6 +9,8 @@ from pydantic import Field, model_validator
 
 from fedsim.settings import Settings, parse, read_toml
 
+__all__ = ["Column", "Schema", "read_schema"]
+
 Value = str | bool | int | float
 Kind = Literal["number", "text", "date"]
 

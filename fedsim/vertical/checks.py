@@ -1,7 +1,10 @@
-"""What stops a training before anything is charged.
+"""What stops a call before anything is charged, the charge, and the analyst's notes.
 
-These read the exact rows, as the reader does. They may stop a run, and never shape one.
+The checks read the exact rows, as the reader does. They may stop a run, and never shape one.
 """
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +14,9 @@ from fedsim.data.pool import has_target
 from fedsim.data.population import Layout
 from fedsim.data.splits import Mask
 from fedsim.data.tables import check_target
+from fedsim.dp.budget.budget import Budget, Reservation
+from fedsim.dp.discovery import OTHER
+from fedsim.dp.events import Event
 from fedsim.errors import InputError
 from fedsim.vertical.holder import DISCOVERY_SHARE, exact_encoder, targets_of, too_many_classes
 from fedsim.vertical.mechanisms import PartyTerms
@@ -73,3 +79,46 @@ def check_enough(
             f"{holder} has too few people to find the target's classes at this epsilon. "
             "List them with --classes, or for a quantity pass --task regression."
         )
+
+
+def check_private(budget: Budget | Reservation | None, *, private: bool) -> None:
+    if budget is not None and not private:
+        raise InputError("A budget cannot cover a run with no noise, or a reproducible one.")
+
+
+def charge(
+    budget: Budget | Reservation | None, cost: Event, purpose: str, *, dry_run: bool = False
+) -> None:
+    """Charges `cost` for one person, whose values are replaced at every party.
+
+    A blank row is one such replacement, so a budget that protects blanks takes the same cost.
+    """
+    if budget is None:
+        return
+    spend = partial(
+        budget.spend, description=f"{purpose}, taking the keys as public", unit="person"
+    )
+    try:
+        spend(replace(cost, neighbours="replace"), dry_run=dry_run)
+    except InputError:
+        spend(replace(cost, neighbours="blank"), dry_run=dry_run)
+
+
+def notes_on(party: Party, exact: Layout, found: Layout) -> list[str]:
+    """What was skipped in a party's table, and where discovery differs from the exact rows."""
+    raw = party.pool.raw_features
+    assert raw is not None
+    raw.notes.clear()  # of the kinds that were only tried
+    party.table(found)
+    notes = [*party.pool.notes, *raw.notes]
+    for name, kind in exact.columns.items():
+        if kind != found.columns[name]:
+            notes.append(
+                f"{name!r} looks like {kind}, but under noise was found to be "
+                f"{found.columns[name]}. Declare its kind in --schema."
+            )
+    if blank := np.isnan(targets_of(party.pool, found)).sum():
+        notes.append(f"{blank:,} rows have no {found.target!r} to learn from, and count as blank.")
+    if OTHER in found.classes:
+        notes.append(f"Labels too rare to find are called {OTHER}. Name them with --classes.")
+    return notes

@@ -1,4 +1,4 @@
-"""The label holder's line to the other parties."""
+"""The label holder's line to the other parties, and the training that it leads over it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,16 +11,20 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from fedsim.clients.journal import Journal
+from fedsim.clients.ledger import Booking, Entries
 from fedsim.clients.messages import ARRAYS, pack
 from fedsim.data.population import Indices
 from fedsim.data.splits import Keys, Mask
 from fedsim.dp.floats import Floats
+from fedsim.dp.randomness import SecretStream
 from fedsim.engines.launch import open_engine
 from fedsim.errors import BudgetExceededError, TrainingError
 from fedsim.federation.folder import LEDGER
 from fedsim.plan.scenario import Engine
+from fedsim.vertical.holder import HolderPart, evidence_of, fit_alone, make_signal, targets_of
 from fedsim.vertical.lenders import FIT, JOIN, PAST_CAP, QUOTE, SCORE, Lenders, array_of
-from fedsim.vertical.parts import ABSENT
+from fedsim.vertical.mechanisms import PartyTerms
+from fedsim.vertical.parts import ABSENT, Party
 
 
 class PartyLine:
@@ -101,3 +105,25 @@ def open_line(
         open_engine(engine, lenders, journal) as grid,
     ):
         yield PartyLine(grid, journal, names, lenders.ids)
+
+
+def train_parts(
+    line: PartyLine,
+    home: int,
+    holder: Party,
+    held: Mask,
+    test: Mask,
+    told: Mask,
+    terms: PartyTerms,
+    stream: SecretStream,
+) -> tuple[HolderPart, Floats]:
+    """Each party fits on one group and releases levels for the other, so a person pays once."""
+    rest = ~test & ~told
+    fit, signals = terms.fit_events(), (terms.level_event(),)
+    line.journal.append(Entries([Booking(home, FIT, 0, fit), Booking(home, SCORE, 0, signals)]))
+    layout, signal = make_signal(holder, fitted=rest, told=told, terms=terms, stream=stream)
+    table, targets = holder.table(layout), targets_of(holder.pool, layout)
+    part = fit_alone(layout, table[~test], targets[~test])
+    line.fit(holder.keys[told], held[told], signal)
+    evidence = evidence_of(line.score(holder.keys, held & ~told[:, None]), terms)
+    return part.blended(table[rest], targets[rest], evidence[rest]), evidence

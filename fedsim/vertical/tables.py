@@ -105,9 +105,9 @@ class _Keyed:
     raw: RawTable
 
 
-def _read_keyed(file: PartyFile, key: str, **hints: Any) -> _Keyed:
+def _read_keyed(file: PartyFile, key: str, **hints: object) -> _Keyed:
     """Keys are matched as a run matches persons. A row whose key is in doubt stops the reading."""
-    given = Hints(expected=(key,), verbatim=(key,), **hints, **file.reading.given())
+    given = Hints.of(file.reading, expected=[key], verbatim=[key], **hints)
     with named_errors(file.name):
         raw = read_raw({"the table": file.source}, given).raw
     column = find_column(key, raw.names, context=file.name)

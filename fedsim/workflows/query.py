@@ -92,7 +92,7 @@ def open_sites(
     given, seed = parse(Hints, hints or {}, source="hints"), reproducible_seed
     read, assigned = read_site_tables(
         tables,
-        given.replace(columns=_without_bounds(given.columns)),
+        Hints.of(given, columns=_without_bounds(given.columns)),
         sites=sites,
         site_column=site_column,
         person_column=person_column,
@@ -143,8 +143,7 @@ def query(
     division = {key: federation.pop(key, None) for key in ("sites", "site_column")}
     keys = [*question.by, *question.where, *filter(None, [person_column])]
     needed = [*question.columns, *keys, *filter(None, [division["site_column"]])]
-    options = (reading or ReadingOptions()).given()
-    hints = Hints(**options, columns=_without_bounds(schema.columns), only=tuple(needed) or None)
+    hints = Hints.of(reading, columns=_without_bounds(schema.columns), only=needed or None)
     read, assigned = read_site_tables(tables, hints, person_column=person_column, **division)
     raw = read.raw
 

@@ -14,8 +14,7 @@ from fedsim.clients.messages import SCALES
 from fedsim.clients.site import Sites
 from fedsim.core.execution import ledger_in
 from fedsim.data.encoding import Encoder
-from fedsim.data.fingerprint import fingerprint
-from fedsim.data.population import Population
+from fedsim.data.population import Population, fingerprint
 from fedsim.engines.launch import open_engine
 from fedsim.federation.channel import Channel
 from fedsim.federation.faulty_grid import FaultyGrid

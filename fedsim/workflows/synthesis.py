@@ -17,8 +17,7 @@ from fedsim.dp.queries.rows import Selection
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Schema, SchemaLike, renamed
 from fedsim.dp.synthetic.columns.declared import cells_of_table, conform, for_reading
-from fedsim.dp.synthetic.evaluation import Evaluation, evaluate
-from fedsim.dp.synthetic.evaluation.overall import check_target
+from fedsim.dp.synthetic.evaluation import Evaluation, check_target, evaluate
 from fedsim.dp.synthetic.fitting import prepare
 from fedsim.dp.synthetic.generator import Generator, checked_rows
 from fedsim.dp.synthetic.methods.base import Progress
@@ -112,14 +111,14 @@ def synthesise(
         raise InputError(f"{next(iter(federation))} applies only to rows from several sites.")
     settings = method_of(method)
     stream = SecretStream.from_seed(seed or 0, "synthesis") if reproducible else None
-    declared, ignored = Schema.of(source.schema).columns, tuple(source.ignore)
-    hints = Hints(**source.reading.given(), columns=for_reading(declared), skip=ignored)
+    declared = Schema.of(source.schema).columns
+    hints = Hints.of(source.reading, columns=for_reading(declared), skip=source.ignore)
     shuffle = Shuffle.fresh(seed or 0, reproducible=reproducible)
     read, sites = read_site_tables(
         source.files, hints, sites=source.sites, site_column=source.site_column, shuffle=shuffle
     )
     raw = read.raw
-    for name in ignored:
+    for name in source.ignore:
         read.find(name)
     own = renamed(declared, lambda name: found if (found := read.find(name)) in raw.parts else None)
     for count in (rows, public_rows):

@@ -163,7 +163,7 @@ def _train_tvae(
     from fedsim.workflows.study import execute
 
     domain = task.domain
-    plan = cost.training or settings.plain_plan(domain.rows)
+    plan, rate = cost.steps(settings, rows=domain.rows)
     # Under shared or central noise a round is one step over all sites.
     most = _MOST_LOCAL_STEPS if agreed.noise == "local" else 1
     local_steps = max(steps for steps in range(1, most + 1) if plan.steps % steps == 0)
@@ -184,7 +184,7 @@ def _train_tvae(
         "training.sampling_rate": plan.sampling_rate,
         "training.local_steps": local_steps,
         "training.optimizer": "adam",
-        "training.learning_rate": settings.rate(private=cost.training is not None),
+        "training.learning_rate": rate,
         "training.decay": "linear",
         "privacy.delta": cost.delta,
     }

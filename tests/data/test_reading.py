@@ -569,3 +569,10 @@ def test_a_doubt_that_the_wildcards_missing_codes_leave_stops_the_reading_and_no
     hints = Hints(columns={"*": Column(missing=["9,5"])})
     with pytest.raises(InputError, match="decimals or thousands"):
         read_raw({"the table": table.assign(dose=[*table.dose[1:], "8,5"])}, hints)
+
+
+def test_options_are_checked_and_declarations_may_be_plain_dicts():
+    table = pd.DataFrame({"dose": [1.5, -9]})
+    assert read_table(table, columns={"Dose": {"missing": [-9]}}).dose.isna().tolist() == [0, 1]
+    with pytest.raises(InputError, match="Did you mean 'separator'"):
+        read_table(table, seperator=";")

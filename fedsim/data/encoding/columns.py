@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Categories, Hashed, numbers_of
 from fedsim.settings import Settings
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Floats = NDArray[np.float64]
 Block = NDArray[np.float32]  # a row for each feature, a column for each example
 
 # Numbers have unit variance. At this height, so has a column of two even categories.

@@ -11,7 +11,6 @@ import numpy as np
 from fedsim.data.encoding.columns import (
     CategoryEncoding,
     ColumnEncoding,
-    Floats,
     NumberEncoding,
     Scale,
 )
@@ -25,6 +24,7 @@ from fedsim.dp.discovery import (
     find_distributions,
 )
 from fedsim.dp.discovery.ranges import sharpen
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Categories, Hashed
 from fedsim.dp.schema import Value
 from fedsim.errors import InputError

@@ -19,11 +19,11 @@ class Hints(ReadingOptions):
     keep_empty_rows: bool = False  # so that results line up with the source
     verbatim: tuple[str, ...] = ()  # columns of names: always text, so that 007 is not 7
 
-    def replace(self, **changes: object) -> "Hints":
-        """Unlike `model_copy`, this leaves behind what was cached."""
-        return self.model_validate(
-            {key: getattr(self, key) for key in self.model_fields_set} | changes
-        )
+    @classmethod
+    def of(cls, options: ReadingOptions | None, **more: object) -> "Hints":
+        """Those options or hints, with `more`. Unlike `model_copy`, it copies nothing cached."""
+        given = type(options).model_fields.keys() & cls.model_fields.keys() if options else ()
+        return cls.model_validate({key: getattr(options, key) for key in given} | more)
 
     def declaration(self, name: str) -> Column | None:
         return self.columns.get(name) or self._declared.get(name_key(name))

@@ -87,7 +87,7 @@ def read_raw(sources: Mapping[str, Source], hints: Hints) -> RawReading:
     if twice := [label for label, count in Counter(labels).items() if count > 1]:
         raise InputError(f"{twice[0]} is given twice, so its rows would be too. Give it once.")
     # A few columns cannot show whether two sources hold the same rows.
-    asked = hints if len(sources) == 1 else hints.replace(only=None, skip=())
+    asked = hints if len(sources) == 1 else Hints.of(hints, only=None, skip=())
     sheets: dict[str, Sheet] = {}
     for label, source in zip(labels, sources.values(), strict=True):
         given = source if isinstance(source, pd.DataFrame) else Path(source)

@@ -173,8 +173,8 @@ class PreparedFit:
     def _train(self, task: FitTask, settings: Neural) -> JointModel:
         from fedsim.dp.synthetic.methods import ctgan, neural, tvae  # torch is slow to import
 
-        plan = self.cost.training or settings.plain_plan(task.domain.rows)
-        training = neural.TrainingRows(task.domain.encode(self.table), plan, self.stream)
+        plan, rate = self.cost.steps(settings, rows=task.domain.rows)
+        training = neural.TrainingRows(task.domain.encode(self.table), plan, rate, self.stream)
         fit_network = tvae.fit_tvae if isinstance(settings, TVAE) else ctgan.fit_ctgan
         return fit_network(task, settings, training)
 

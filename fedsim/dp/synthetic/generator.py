@@ -85,21 +85,29 @@ class GeneratorCard(Settings):
 
 @dataclass(frozen=True, repr=False)
 class Generator:
-    """Holds only what the guarantee covers, so it and any number of its rows may be shared."""
+    """Holds only what the guarantee covers, so it and any number of its rows may be shared.
+
+    Attributes:
+        card: Its method, guarantee and columns.
+        model: The joint distribution of the columns' cells.
+    """
 
     card: GeneratorCard
     model: JointModel
 
     @property
     def privacy(self) -> GeneratorPrivacy:
+        """The guarantee, which prints as a sentence."""
         return self.card.privacy
 
     @property
     def events(self) -> tuple[Event, ...]:
+        """What the fit cost, for an accountant."""
         return tuple(map(event_from_dict, self.privacy.events))
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """What the noise hid, such as rare categories. They may be shared too."""
         return self.card.notes
 
     @property
@@ -112,7 +120,15 @@ class Generator:
         return f"<Generator: {self.card.method.name}, {shape}, {self.privacy}>"
 
     def sample(self, rows: int | None = None, *, seed: int | None = None) -> pd.DataFrame:
-        """Synthetic rows, at no further cost in privacy. The seed need not be secret."""
+        """Synthetic rows, at no further cost in privacy.
+
+        Args:
+            rows: How many. By default, `self.rows`.
+            seed: Makes the draw repeatable. It need not be secret.
+
+        Returns:
+            A table with the real one's columns, in their order.
+        """
         domain = self.card.domain
         count = self.rows if rows is None else checked_rows(rows, len(domain.columns))
         rng = np.random.default_rng(None if seed is None else checked_count("seed", seed))
@@ -122,7 +138,14 @@ class Generator:
         return domain.decode(cells, rng)
 
     def save(self, path: str | Path) -> Path:
-        """Writes one safetensors file, whose header holds the card as JSON."""
+        """Writes one safetensors file, whose header holds the card as JSON.
+
+        Args:
+            path: The file. Its folder is made if need be.
+
+        Returns:
+            That path.
+        """
         arrays = {name: np.ascontiguousarray(a) for name, a in self.model.arrays().items()}
         contents = safetensors.numpy.save(arrays, {_CARD_KEY: self.card.model_dump_json()})
         path = Path(path)
@@ -142,7 +165,21 @@ def checked_rows(rows: int, columns: int) -> int:
 
 
 def load(path: str | Path) -> Generator:
-    """Reads a file that `Generator.save` wrote. Nothing in it is run or unpickled."""
+    """Reads a file that `Generator.save` wrote. Nothing in it is run or unpickled.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The generator.
+
+    Example:
+        >>> import pandas as pd
+        >>> from fedsim.dp import synthetic
+        >>> saved = synthetic.fit(pd.DataFrame({"ward": ["A"] * 999}), epsilon=3).save("generator")
+        >>> synthetic.load(saved).sample(2).ward.tolist()
+        ['A', 'A']
+    """
     try:
         with safe_open(path, "numpy") as stored:
             header = json.loads((stored.metadata() or {})[_CARD_KEY])

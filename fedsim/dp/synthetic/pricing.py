@@ -55,6 +55,11 @@ class SynthesisPrice:
         if (budget := checked_budget(budget)) is not None:
             budget.spend(self.events, description=description, delta=self.delta, dry_run=dry_run)
 
+    def steps(self, settings: Neural, *, rows: float) -> tuple[StepPlan, float]:
+        """The training that was paid for, or else the plain one, and its learning rate."""
+        plan = self.training or StepPlan(min(500 / rows, 1.0), settings.steps or 1500)
+        return plan, settings.learning_rate or settings.rates[self.training is not None]
+
     def privacy(self, **facts: Any) -> GeneratorPrivacy:
         return GeneratorPrivacy.of(self.events, delta=self.delta, **facts)
 

@@ -4,7 +4,6 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError, suggest
 from fedsim.settings import Settings
 
@@ -13,6 +12,12 @@ DEFAULT_DELTA = 1e-9
 
 
 class _Method(Settings):
+    """The settings of a method, to pass to `fit` as `method`.
+
+    Attributes:
+        name: Its key in `METHODS`.
+    """
+
     histogram_share: ClassVar[float] = 1.0
 
     @property
@@ -22,27 +27,51 @@ class _Method(Settings):
 
 
 class Independent(_Method):
-    """Each column's histogram, and nothing about how columns go together."""
+    """Each column's histogram, and nothing about how columns go together.
+
+    Example:
+        >>> from fedsim.dp.synthetic import Independent
+        >>> Independent().name
+        'independent'
+    """
 
     name: Literal["independent"] = "independent"
 
 
 class Copula(_Method):
-    """Each column's histogram, joined by a Gaussian copula."""
+    """Each column's histogram, joined by a Gaussian copula. Categories count as ordered.
+
+    Example:
+        >>> from fedsim.dp.synthetic import Copula
+        >>> Copula().name
+        'copula'
+    """
 
     name: Literal["copula"] = "copula"
     histogram_share: ClassVar[float] = 0.4
 
 
 class MST(_Method):
-    """The two-way marginals of one spanning tree."""
+    """The two-way marginals of one spanning tree. It is quicker than AIM (McKenna et al. 2021).
+
+    Example:
+        >>> from fedsim.dp.synthetic import MST
+        >>> MST().name
+        'mst'
+    """
 
     name: Literal["mst"] = "mst"
     histogram_share: ClassVar[float] = 0.25
 
 
 class AIM(_Method):
-    """Marginals chosen one after another, each where the model is then most wrong."""
+    """Marginals chosen one after another, each where the model is then most wrong.
+
+    Example:
+        >>> from fedsim.dp.synthetic import AIM
+        >>> AIM(workload=[("age", "ward")], target="died").columns
+        ['age', 'ward', 'died']
+    """
 
     name: Literal["aim"] = "aim"
     target: str | None = Field(
@@ -88,26 +117,33 @@ class Neural(_Method):
 
     rates: ClassVar[tuple[float, float]]  # plain, then private
 
-    def rate(self, *, private: bool) -> float:
-        return self.learning_rate or self.rates[private]
-
     @property
     def private_steps(self) -> int:
+        """How many steps a private fit takes."""
         return self.steps or 600
-
-    def plain_plan(self, rows: float) -> StepPlan:
-        return StepPlan(min(500 / rows, 1.0), self.steps or 1500)
 
 
 class TVAE(Neural):
-    """A variational autoencoder."""
+    """A variational autoencoder. It is trained by DP-SGD (Xu et al. 2019).
+
+    Example:
+        >>> from fedsim.dp.synthetic import TVAE
+        >>> TVAE(hidden=[32, 32], steps=1000).hidden
+        (32, 32)
+    """
 
     name: Literal["tvae"] = "tvae"
     rates: ClassVar[tuple[float, float]] = (0.01, 0.02)
 
 
 class CTGAN(Neural):
-    """A conditional generative adversarial network."""
+    """A conditional generative adversarial network. It runs on one table only (Xu et al. 2019).
+
+    Example:
+        >>> from fedsim.dp.synthetic import CTGAN
+        >>> CTGAN(steps=1000).private_steps
+        1000
+    """
 
     name: Literal["ctgan"] = "ctgan"
     rates: ClassVar[tuple[float, float]] = (0.002, 0.005)

@@ -14,7 +14,7 @@ from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, claim_folder
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
-from fedsim.vertical.charging import charge, check_private
+from fedsim.vertical.checks import charge, check_private
 from fedsim.vertical.holder import HolderPart, evidence_of
 from fedsim.vertical.lenders import Lenders
 from fedsim.vertical.line import open_line
@@ -36,16 +36,32 @@ def predict_vertical(
     reading: Reading | None = None,
     party_reading: Mapping[str, Reading] | None = None,
 ) -> pd.DataFrame:
-    """A row for each of the label holder's: the key, the prediction, and how many parties scored.
+    """Predicts for the label holder's people. The predictions are for the label holder alone.
 
     A person's first score costs each other party that holds them its share of epsilon. Later calls
-    get the same score for nothing, or with `afresh` a new one at the same cost. Past the run's
-    cap a party refuses, with BudgetExceededError; with `skip_spent` it gives those people's
-    last score, or none. Predictions are for the label holder alone.
+    get the same score for nothing.
 
-    `run` is the folder of `train_vertical`, and `tables`, `reading`, `party_reading` and `engine`
-    are as there: how the training files were spelt does not carry over. A `budget` is charged the
-    share of each party that gives any new score, once every check has passed.
+    Args:
+        run: The folder that `train_vertical` wrote.
+        tables, engine, reading, party_reading: As for `train_vertical`. How the training files were
+            spelt does not carry over.
+        afresh: Draws new scores, at the same cost again.
+        skip_spent: Takes the last score, or none, of a person who is past the run's cap. Otherwise
+            the party refuses, with BudgetExceededError.
+        budget: Charged the share of each party that gives any new score, once all checks pass.
+
+    Returns:
+        For each of the label holder's rows: the key, the `prediction`, any classes' probabilities,
+        and how many parties scored.
+
+    Example:
+        >>> import pandas as pd
+        >>> from fedsim.workflows.vertical import predict_vertical, train_vertical
+        >>> bank = pd.DataFrame({"id": range(2000), "late": [0, 1] * 1000})
+        >>> shop = pd.DataFrame({"id": range(2000), "basket": ["small", "large"] * 1000})
+        >>> run = train_vertical([bank[5:], shop[5:]], key="id", target="late", epsilon=10).folder
+        >>> predict_vertical(run, [bank[:5], shop[:5]]).scores_used.tolist()
+        [1, 1, 1, 1, 1]
     """
     folder, runs_on = Path(run), parse(Engine, {"name": engine}, source="engine")
     result = _load(VerticalResult, folder / RESULT).model_copy(update={"folder": folder})

@@ -6,15 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.clients.ledger import Booking, Entries
-from fedsim.data.population import Layout
 from fedsim.data.settings import DataSettings, Task
 from fedsim.data.shuffling import Shuffle
-from fedsim.data.splits import Mask, hold_out_persons
+from fedsim.data.splits import hold_out_persons
 from fedsim.dp.budget.budget import Budget, Reservation
-from fedsim.dp.discovery import OTHER
 from fedsim.dp.events import ApproximateDP
-from fedsim.dp.floats import Floats
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column, Value
 from fedsim.federation.folder import claim_folder, write_atomically
@@ -22,13 +18,12 @@ from fedsim.federation.metrics import scores
 from fedsim.plan.defaults import DEFAULT_DELTA
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
-from fedsim.vertical.charging import charge, check_private
-from fedsim.vertical.checks import check_columns, check_enough
-from fedsim.vertical.holder import HolderPart, evidence_of, fit_alone, make_signal, targets_of
+from fedsim.vertical.checks import charge, check_columns, check_enough, check_private, notes_on
+from fedsim.vertical.holder import HolderPart, targets_of
 from fedsim.vertical.lenders import FIT, PART, SCORE, Lenders
-from fedsim.vertical.line import PartyLine, open_line
+from fedsim.vertical.line import open_line, train_parts
 from fedsim.vertical.mechanisms import PartyTerms
-from fedsim.vertical.parts import Party, PartyModel
+from fedsim.vertical.parts import PartyModel
 from fedsim.vertical.result import RESULT, PartyRecord, VerticalResult, write_vertical_page
 from fedsim.vertical.tables import Reading, Tables, party_files, read_parties
 
@@ -45,7 +40,7 @@ def train_vertical(
     cap: float | None = None,
     label_holder: str | None = None,
     ignore: Sequence[str] = (),
-    columns: Mapping[str, Column | Mapping[str, Any]] | None = None,
+    columns: Mapping[str, Column | Mapping[str, object]] | None = None,
     positive: str | Sequence[str] | None = None,
     task: Task | None = None,
     classes: Sequence[Value] | None = None,
@@ -61,19 +56,41 @@ def train_vertical(
     """Trains on a table a party, joined on `key`, and saves each party's part under `out`.
 
     All that leaves the parties is together (`epsilon`, `delta`)-DP for replacing one person's
-    values at all of them. Who is in each table is public. `delta` is 1e-5 by default, and `cap`,
-    the most that a person may cost with later predictions, is `epsilon`. A `budget` is charged
-    (`epsilon`, `delta`) for one person, once every check has passed.
+    values at all of them. Who is in each table is public.
 
-    `tables` are files or DataFrames, in a list or by their parties' names. `reading` has reading
-    options for all of them, and `party_reading` those of single parties, by name. `label_holder`
-    says whose `target` counts, if several have it. No party learns from a column in `ignore`.
-    `columns` declares kinds, bounds and categories, `task` the task, `classes` the two labels with
-    the positive one last, and `positive` the labels to set against the rest. What is not declared
-    is found under noise, within `epsilon`.
+    Args:
+        tables: Files or DataFrames, in a list or by their parties' names.
+        key: The column that tells, in every table, whose row it is.
+        target: The column to predict: two classes, or a quantity.
+        epsilon, delta: The whole cost of training. `delta` is 1e-5 by default.
+        cap: The most epsilon that a person may cost with later predictions; `epsilon` by default.
+        label_holder: The party whose `target` counts, if several have it.
+        ignore: Columns that no party learns from.
+        columns: Declared kinds, bounds and categories. The rest is found within `epsilon`.
+        positive: The labels to set against all others.
+        task: "classification" or "regression", if declared.
+        classes: The two labels, with the positive one last, if declared.
+        test_fraction: The share of people whom a secret holds out for scoring.
+        seed: What the held-out people and the noise follow from, if `reproducible`.
+        engine: Where the parties run: "local" or "ray".
+        out: A new folder for the run. By default it is made under runs/.
+        reproducible: Makes the run repeatable, and so not private.
+        budget: Charged (`epsilon`, `delta`) for one person, once every check has passed.
+        reading: Reading options, such as `encoding`, for every table.
+        party_reading: Those of single parties, by name.
 
-    A secret picks the `test_fraction` of people who are held out. With `reproducible` that choice
-    and the noise follow from `seed`, and nothing is private. `engine` is "local" or "ray".
+    Returns:
+        The held-out scores with the other parties (`metrics`) and `alone`, and the run's `folder`.
+
+    Example:
+        >>> import numpy as np, pandas as pd
+        >>> from fedsim.workflows.vertical import train_vertical
+        >>> spend = np.random.default_rng(0).normal(size=2000)
+        >>> bank = pd.DataFrame({"id": range(2000), "late": spend > 0})
+        >>> parties = {"bank": bank, "shop": bank[["id"]].assign(spend=spend)}
+        >>> result = train_vertical(parties, key="id", target="late", epsilon=10, out="run")
+        >>> result.metrics["auc"] > 0.8 > result.alone["auc"]
+        True
     """
     given: dict[str, Any] = {
         "target": target,
@@ -113,7 +130,7 @@ def train_vertical(
         _charge(budget, whole, exact[home].target)
         held = line.join(holder.keys)
         told = telling & held.any(axis=1)
-        part, evidence = _train(line, home, holder, held, test, told, terms, stream)
+        part, evidence = train_parts(line, home, holder, held, test, told, terms, stream)
         states = line.journal.history(lenders.ids).states
         parts: dict[int, PartyModel | HolderPart] = {home: part}
         parts |= {
@@ -147,7 +164,7 @@ def train_vertical(
             notes=tuple(
                 f"{name}: {note}"
                 for site, name in enumerate(names)
-                for note in _notes(parties[name], exact[site], parts[site].encoder.layout)
+                for note in notes_on(parties[name], exact[site], parts[site].encoder.layout)
             ),
         )
         for site, stored in parts.items():
@@ -165,45 +182,3 @@ def _charge(
     if whole.private:
         cost = ApproximateDP(epsilon=whole.epsilon, delta=whole.delta)
         charge(budget, cost, f"Vertical training to predict {target}", dry_run=dry_run)
-
-
-def _train(
-    line: PartyLine,
-    home: int,
-    holder: Party,
-    held: Mask,
-    test: Mask,
-    told: Mask,
-    terms: PartyTerms,
-    stream: SecretStream,
-) -> tuple[HolderPart, Floats]:
-    """Each party fits on one group and releases levels for the other, so a person pays once."""
-    rest = ~test & ~told
-    fit, signals = terms.fit_events(), (terms.level_event(),)
-    line.journal.append(Entries([Booking(home, FIT, 0, fit), Booking(home, SCORE, 0, signals)]))
-    layout, signal = make_signal(holder, fitted=rest, told=told, terms=terms, stream=stream)
-    table, targets = holder.table(layout), targets_of(holder.pool, layout)
-    part = fit_alone(layout, table[~test], targets[~test])
-    line.fit(holder.keys[told], held[told], signal)
-    evidence = evidence_of(line.score(holder.keys, held & ~told[:, None]), terms)
-    return part.blended(table[rest], targets[rest], evidence[rest]), evidence
-
-
-def _notes(party: Party, exact: Layout, found: Layout) -> list[str]:
-    """What was skipped in a party's table, and where discovery differs from the exact rows."""
-    raw = party.pool.raw_features
-    assert raw is not None
-    raw.notes.clear()  # of the kinds that were only tried
-    party.table(found)
-    notes = [*party.pool.notes, *raw.notes]
-    for name, kind in exact.columns.items():
-        if kind != found.columns[name]:
-            notes.append(
-                f"{name!r} looks like {kind}, but under noise was found to be "
-                f"{found.columns[name]}. Declare its kind in --schema."
-            )
-    if blank := np.isnan(targets_of(party.pool, found)).sum():
-        notes.append(f"{blank:,} rows have no {found.target!r} to learn from, and count as blank.")
-    if OTHER in found.classes:
-        notes.append(f"Labels too rare to find are called {OTHER}. Name them with --classes.")
-    return notes

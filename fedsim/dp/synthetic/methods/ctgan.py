@@ -72,8 +72,7 @@ def _train(task: FitTask, settings: Neural, training: TrainingRows) -> Decoder:
     histograms = torch.tensor(shares, dtype=torch.float32)
     generator = decoder_network(settings.latent + layout.width, settings.hidden, shares.tolist())
     discriminator = Discriminator(layout, settings.hidden)
-    rate = settings.rate(private=plan.clip_norm is not None)
-    trainer = Trainer(discriminator, _logistic)
+    trainer, rate = Trainer(discriminator, _logistic), training.learning_rate
     critic, state = torch.from_numpy(get_weights(discriminator)), dict[str, Tensor]()
     optimiser = torch.optim.Adam(generator.parameters(), rate, (0.5, 0.9))
     average = torch.from_numpy(get_weights(generator))

@@ -28,6 +28,7 @@ class TrainingRows:
 
     cells: Cells
     plan: StepPlan
+    learning_rate: float
     stream: SecretStream
 
 

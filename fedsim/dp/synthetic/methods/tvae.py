@@ -60,9 +60,7 @@ def fit_tvae(task: FitTask, settings: Neural, training: TrainingRows) -> Decoder
     weights, state = torch.from_numpy(get_weights(module)), dict[str, Tensor]()
     # The trainer's own loop divides by the exact number of rows, which is private here.
     batch = plan.sampling_rate * task.domain.rows
-    rates = learning_rates(
-        peak=settings.rate(private=plan.clip_norm is not None), steps=plan.steps, decay="linear"
-    )
+    rates = learning_rates(peak=training.learning_rate, steps=plan.steps, decay="linear")
     for step, rate in enumerate(rates.tolist()):
         task.progress("Training the autoencoder", 0.05 + 0.95 * step / plan.steps)
         gradient = torch.from_numpy(trainer.noisy_sums(weights.numpy(), [job])[0]) / batch
