@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsim.dp.sgd.devices import TORCH_LOCK
-from fedsim.dp.sgd.modules.isolation import Memory, map_rows, taking_one_row
+from fedsim.dp.sgd.modules.isolation import StateSnapshot, map_rows, taking_one_row
 from fedsim.dp.sgd.modules.preparation import clamp_tokens, takes_tokens
 
 _VALUES_AT_ONCE = 1 << 18
@@ -81,7 +81,7 @@ def _row_by_row(module: nn.Module, trial: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _ends_in_sigmoid(module: nn.Module, trial: Tensor) -> bool:
-    with torch.enable_grad(), Memory(module, parameters=False):
+    with torch.enable_grad(), StateSnapshot(module, parameters=False):
         step = module(trial.clone()).grad_fn
     while step is not None and step.name().startswith(_RESHAPES):
         step = step.next_functions[0][0]

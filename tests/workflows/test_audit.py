@@ -17,7 +17,7 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.dp.budget import Budget
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import noise as sgd_noise
-from fedsim.dp.sgd import private_step, stacks
+from fedsim.dp.sgd import trainer
 from fedsim.errors import InputError
 from fedsim.workflows import preparation
 from fedsim.workflows.audit import audit, auditor
@@ -79,13 +79,13 @@ def audited(tmp_path):
 
 
 def scale_the_noise(monkeypatch, factor=0.25):
-    draw = stacks.gaussians
-    monkeypatch.setattr(stacks, "gaussians", lambda *a, **options: draw(*a, **options) * factor)
+    draw = trainer.gaussians
+    monkeypatch.setattr(trainer, "gaussians", lambda *a, **options: draw(*a, **options) * factor)
 
 
 def skip_the_clipping(monkeypatch):
-    add = private_step.add_clipped
-    monkeypatch.setattr(private_step, "add_clipped", lambda terms, _: add(terms, None))
+    add = trainer.add_clipped
+    monkeypatch.setattr(trainer, "add_clipped", lambda terms, _: add(terms, None))
 
 
 def repeat_the_noise(monkeypatch):

@@ -15,7 +15,7 @@ from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds, checked_whole
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd.losses import Loss, cross_entropy, squared_error
 from fedsim.dp.sgd.modules.preparation import copy_module
-from fedsim.dp.sgd.weights import Slots
+from fedsim.dp.sgd.weights import WeightLayout
 from fedsim.errors import InputError
 
 Method = Literal["closed form", "gradient matching"]
@@ -49,9 +49,9 @@ def invert_update(
     them it is one example, whose class is read from the last bias (Zhao et al. 2020).
     """
     model = copy_module(model).double().cpu().eval()
-    slots, change = Slots(model), checked_scores("update", update)
-    if len(change) != slots.size or not np.isfinite(change).all():
-        raise InputError(f"The update must be {slots.size:,} finite numbers, one for each weight.")
+    layout, change = WeightLayout(model), checked_scores("update", update)
+    if len(change) != layout.size or not np.isfinite(change).all():
+        raise InputError(f"The update must be {layout.size:,} finite numbers, one for each weight.")
     gradient = -torch.tensor(change / (np.abs(change).max() or 1.0)).unsqueeze(0)
     limits = (-math.inf, math.inf) if bounds is None else checked_bounds(bounds)
     labels = None if targets is None else torch.tensor(np.atleast_1d(targets))
@@ -59,11 +59,11 @@ def invert_update(
     layer, outputs = _trace(model, torch.tensor(rng.normal(size=(1, *input_shape))))
     method: Method = "closed form"
     if layer is not None and (labels is None or len(labels) == 1):
-        rows, biases = (slots.view(gradient, each)[0] for each in (layer.weight, layer.bias))
+        rows, biases = (layout.view(gradient, each)[0] for each in (layer.weight, layer.bias))
         # Each unit's row is the input times that unit's bias gradient.
         features = (biases @ rows / (biases @ biases + 1e-300)).view(1, *input_shape)
     else:
-        labels = _label(slots, gradient, outputs) if labels is None else labels
+        labels = _label(layout, gradient, outputs) if labels is None else labels
         loss = loss or (squared_error if labels.is_floating_point() else cross_entropy())
         centre, width = (0.0, 4.0) if bounds is None else (sum(limits) / 2, limits[1] - limits[0])
         start = centre + width / 20 * rng.normal(size=(len(labels), *input_shape))
@@ -116,9 +116,9 @@ def _trace(model: nn.Module, example: Tensor) -> tuple[nn.Linear | None, int]:
     return None, outputs
 
 
-def _label(slots: Slots, gradient: Tensor, outputs: int) -> Tensor:
+def _label(layout: WeightLayout, gradient: Tensor, outputs: int) -> Tensor:
     """Under cross-entropy, only the true class's bias has a negative gradient."""
-    if outputs < 2 or slots.parameters[-1].shape != (outputs,):
+    if outputs < 2 or layout.parameters[-1].shape != (outputs,):
         raise InputError("The target cannot be read from this model's update. Give targets.")
     return gradient[0, -outputs:].argmin().unsqueeze(0)
 
@@ -149,7 +149,7 @@ class _Match:
         labels: Any = self.labels.float() if self.labels.is_floating_point() else self.labels
         total = self.loss(self.model(features.clone()), labels).sum()
         parts = torch.autograd.grad(
-            total, Slots(self.model).parameters, create_graph=True, materialize_grads=True
+            total, WeightLayout(self.model).parameters, create_graph=True, materialize_grads=True
         )
         own = torch.cat([part.flatten() for part in parts])
         agreement = torch.cosine_similarity(own, self.gradient, dim=0, eps=1e-30)

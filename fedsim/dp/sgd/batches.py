@@ -10,10 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.dp.sgd.jobs import Shard
-from fedsim.dp.sgd.sampling import Indices, Sample, ranks
+
+Indices = NDArray[np.int64]
 
 
-class Piece(NamedTuple):
+class Sample(NamedTuple):
+    """One entry for each unit taken, ordered by job and then by step."""
+
+    job: Indices
+    step: Indices
+    unit: Indices
+
+
+class Microbatch(NamedTuple):
     """Part of one step's batch: for each job, `units` units of equally many rows.
 
     The tensors are [jobs, rows, ...]. A row's share is its weight in its unit's gradient: 1 for a
@@ -32,14 +41,16 @@ class Piece(NamedTuple):
             for each in (self.features, self.targets, self.shares)
         ]
 
-    def without_broken_rows(self) -> "Piece":
+    def without_broken_rows(self) -> "Microbatch":
         """Rows that hold a non-finite value become padding."""
         features, targets, shares = self.features, self.targets, self.shares
         if (features.sum() + targets.sum()).isfinite():
             return self
         for values in (features, targets):
             shares = shares * values.isfinite().reshape(*shares.shape, -1).all(2)
-        return Piece(features.nan_to_num(0, 0, 0), targets.nan_to_num(0, 0, 0), shares, self.units)
+        return Microbatch(
+            features.nan_to_num(0, 0, 0), targets.nan_to_num(0, 0, 0), shares, self.units
+        )
 
 
 class _Layout(NamedTuple):
@@ -114,7 +125,7 @@ class Batches:
         sizes = (np.diff(starts) * length).tolist()
         return _Layout(length, widths.tolist(), *(column.split(sizes) for column in columns))
 
-    def pieces(self, step: int) -> Iterator[Piece]:
+    def pieces(self, step: int) -> Iterator[Microbatch]:
         """One step's batch, in pieces of bounded size. An empty batch has none."""
         jobs = int(self._active[step])
         for length, widths, *columns in self._layouts:
@@ -132,9 +143,9 @@ class Batches:
 
     def _piece(
         self, jobs: int, length: int, rows: Tensor, targets: Tensor, shares: Tensor
-    ) -> Piece:
+    ) -> Microbatch:
         width = rows.shape[0] // jobs
-        piece = Piece(
+        piece = Microbatch(
             self._features.index_select(0, rows).view(jobs, width, *self._features.shape[1:]),
             targets.view(jobs, width, *targets.shape[1:]),
             shares.view(jobs, width),
@@ -175,6 +186,11 @@ def _pool(
         _tensor(np.concatenate(targets), device),
         places,
     )
+
+
+def ranks(counts: Indices) -> Indices:
+    """0 to n - 1 for each count n in turn."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:

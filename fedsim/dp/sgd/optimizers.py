@@ -1,5 +1,8 @@
 """The one update rule, for sites' stacked weights and for a server's flat vector."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,7 +10,43 @@ from torch import Tensor
 
 from fedsim.dp.sgd.settings import OptimizerSettings
 
+Correction = Callable[[Tensor, Tensor], Tensor]
+
 _ADAM_BETA1, _ADAM_BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
+
+
+@dataclass
+class Descent:
+    """Everything that follows clipping and noise, for stacked weights [jobs, size].
+
+    The FedProx term (Li et al. 2020) and SCAFFOLD's offset (Karimireddy et al. 2020) read only
+    released values, so they cost no privacy here. In the loss they would be clipped or dropped.
+    """
+
+    weights: Tensor
+    start: Tensor
+    settings: OptimizerSettings
+    offsets: Tensor | None
+    proximal_mu: float
+    correction: Correction | None
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+    def step(self, gradient: Tensor, learning_rates: Tensor) -> None:
+        """Moves as many of the first jobs as `gradient` has rows. The others have finished."""
+        if (jobs := gradient.shape[0]) < self.weights.shape[0]:
+            self.weights = self.weights[:jobs]
+            self.start = self.start if self.start.ndim == 1 else self.start[:jobs]
+            self.state = {
+                key: each[:jobs] if each.ndim else each for key, each in self.state.items()
+            }
+        weights = self.weights
+        if self.offsets is not None:
+            gradient += self.offsets[:jobs]
+        if self.proximal_mu:
+            gradient.add_(weights - self.start, alpha=self.proximal_mu)
+        if self.correction is not None:
+            gradient += self.correction(weights, self.start)
+        descend(weights, gradient, self.state, settings=self.settings, learning_rate=learning_rates)
 
 
 def descend(

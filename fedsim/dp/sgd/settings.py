@@ -12,7 +12,7 @@ from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.errors import InputError
 
-Way = Literal["fastest", "opacus"]  # of finding per-example gradients
+GradientMode = Literal["fastest", "opacus"]  # of finding per-example gradients
 Decay = Literal["none", "linear", "cosine"]
 
 
@@ -112,7 +112,7 @@ class Recipe:
     optimiser: OptimizerSettings = _ADAM
     warmup: float = 0.0
     decay: Decay = "none"
-    gradients: Way = "fastest"
+    gradients: GradientMode = "fastest"
 
     def __post_init__(self) -> None:
         size, optimiser = self.batch_size, self.optimiser
@@ -122,7 +122,12 @@ class Recipe:
         require(
             isinstance(optimiser, OptimizerSettings), "optimiser", "an OptimizerSettings", optimiser
         )
-        require(self.gradients in get_args(Way), "gradients", "fastest or opacus", self.gradients)
+        require(
+            self.gradients in get_args(GradientMode),
+            "gradients",
+            "fastest or opacus",
+            self.gradients,
+        )
         StepPlan(1.0, 1, clip_norm=self.clip_norm)
         learning_rates(peak=self.learning_rate, steps=1, warmup=self.warmup, decay=self.decay)
 

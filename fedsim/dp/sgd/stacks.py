@@ -1,19 +1,17 @@
-"""Groups jobs of like size into stacks, and draws each stack's batches and noise."""
+"""Groups jobs of like size into stacks, whose steps take bounded memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd.batches import Batches, Piece
-from fedsim.dp.sgd.gradients.book_keeping import Gradients
+from fedsim.dp.sgd.batches import Indices, Sample, ranks
+from fedsim.dp.sgd.gradients.book_keeping import Backend
 from fedsim.dp.sgd.jobs import Job
-from fedsim.dp.sgd.noise import gaussians, seed_torch
-from fedsim.dp.sgd.sampling import may_shuffle, poisson, shuffled
 
 # In floats. On a CPU, a step that outgrows the cache gains nothing from more jobs or rows.
 _STEP_SIZE = {"cpu": 1 << 20, "cuda": 1 << 26}
@@ -31,50 +29,39 @@ class Stack:
 
     places: list[int]
     jobs: list[Job]
-    gradients: Gradients
+    backend: Backend
     size: int
     device: torch.device
 
-    def steps(self, counts: Sequence[int]) -> Iterator[tuple[int, Iterator[Piece], Tensor | None]]:
-        """For each step: how many jobs take it, their batch, and their standard normal noise.
+    def steps_a_sample(self) -> int:
+        """How many steps' batches to draw at once. A job's own plan fixes it, not its stack."""
+        return max(1, _ROWS_A_DRAW >> _size_class(self.jobs[0]))
 
-        A job's stream is read in an order that its own plan fixes, whatever else is in the stack.
-        """
-        if self.gradients.is_random:
-            keys = [job.stream.bytes(32) for job in self.jobs]
-            seed_torch(SecretStream(keys[0]), self.device)
-        steps_a_draw = max(1, _ROWS_A_DRAW >> _size_class(self.jobs[0]))
-        draw = shuffled if may_shuffle(self.jobs[0]) else poisson
-        for first in range(0, counts[0], steps_a_draw):
-            steps = np.minimum([count - first for count in counts if count > first], steps_a_draw)
-            jobs = self.jobs[: len(steps)]
-            active = np.searchsorted(-steps, -np.arange(steps[0]))
-            batches = Batches(
-                [job.shard for job in jobs],
-                draw(jobs, steps),
-                active=active,
-                rows_a_piece=rows_a_piece(self.gradients, self.size, self.device),
-                device=self.device,
-            )
-            step = 0
-            while step < len(active):
-                count = int(active[step])
-                for noise in self._noise(jobs[:count], at_most=int(steps[count - 1]) - step):
-                    yield count, batches.pieces(step), noise
-                    step += 1
+    def steps_of_noise(self, jobs: int) -> int:
+        """How many steps' noise to draw at once, which does not change the noise."""
+        return max(1, _NOISE_SIZE[self.device.type] // (jobs * self.size))
 
-    def _noise(self, jobs: Sequence[Job], *, at_most: int) -> Sequence[Tensor | None]:
-        if not jobs[0].plan.noise_multiplier:
-            return [None] * at_most
-        steps = min(at_most, max(1, _NOISE_SIZE[self.device.type] // (len(jobs) * self.size)))
-        streams = [job.stream for job in jobs]
-        return gaussians(streams, steps=steps, count=self.size, device=self.device).unbind(1)
+    def learning_rates(self) -> NDArray[np.float64]:
+        """[steps, jobs], and 0 once a job has finished."""
+        rates = np.zeros((self.jobs[0].plan.steps, len(self.jobs)))
+        for column, job in enumerate(self.jobs):
+            rates[: job.plan.steps, column] = job.learning_rate
+        return rates
+
+    def offsets(self) -> Tensor | None:
+        if all(job.offset is None for job in self.jobs):
+            return None
+        offsets = np.zeros((len(self.jobs), self.size), np.float32)
+        for row, job in zip(offsets, self.jobs, strict=True):
+            if job.offset is not None:
+                row[:] = job.offset
+        return torch.from_numpy(offsets).to(self.device)
 
 
-def rows_a_piece(gradients: Gradients, size: int, device: torch.device) -> int:
-    # Every piece reads all the weights, and the general paths have a high fixed cost besides.
-    least = 4 * size if gradients.stacks else max(4 * size, _GENERAL_PIECE_SIZE)
-    return max(1, max(_PIECE_SIZE[device.type], least) // gradients.floats_a_row)
+def rows_a_piece(backend: Backend, size: int, device: torch.device) -> int:
+    # Every piece reads all the weights, and the other backends have a high fixed cost besides.
+    least = 4 * size if backend.stacks else max(4 * size, _GENERAL_PIECE_SIZE)
+    return max(1, max(_PIECE_SIZE[device.type], least) // backend.floats_a_row)
 
 
 def group_jobs(jobs: Sequence[Job]) -> list[list[int]]:
@@ -90,20 +77,42 @@ def group_jobs(jobs: Sequence[Job]) -> list[list[int]]:
     return [sorted(places, key=lambda place: -jobs[place].plan.steps) for places in groups.values()]
 
 
-def jobs_a_stack(jobs: Sequence[Job], gradients: Gradients, size: int, device: torch.device) -> int:
+def jobs_a_stack(jobs: Sequence[Job], backend: Backend, size: int, device: torch.device) -> int:
     """How many of a group to stack, for stacks of even size and bounded memory."""
-    if not gradients.stacks:
+    if not backend.stacks:
         return 1
     longest = jobs[0]
     batch = 1 << _size_class(longest)
     drawn = min(batch * max(longest.plan.steps, 1), max(_ROWS_A_DRAW, batch))
     rows = min(drawn, max(len(job.shard.features) for job in jobs))
     pooled = rows * longest.shard.features[:1].size + drawn * _FLOATS_AN_INDEX
-    fitting = _STEP_SIZE[device.type] // (size + batch * gradients.floats_a_row)
+    fitting = _STEP_SIZE[device.type] // (size + batch * backend.floats_a_row)
     if fitting < 4:
         return 1  # for steps this large, padding costs more than stacking saves
     most = min(fitting, _POOL_SIZE // pooled)
     return math.ceil(len(jobs) / math.ceil(len(jobs) / max(most, 1)))
+
+
+def may_shuffle(job: Job) -> bool:
+    """Whether a job is plain, and goes through most of its data in batches of a whole size."""
+    plan = job.plan
+    if plan.clip_norm is not None or 2 * plan.sampling_rate * plan.steps < 1:
+        return False
+    batch = plan.sampling_rate * job.shard.unit_count
+    return abs(batch - round(batch)) < 1e-9 * batch
+
+
+def shuffled(jobs: Sequence[Job], steps: Indices) -> Sample:
+    """Batches of a fixed size, epoch after epoch. This amplifies no privacy."""
+    sizes = [job.shard.unit_count for job in jobs]
+    batches = np.rint([job.plan.sampling_rate for job in jobs] * np.array(sizes)).astype(np.int64)
+    taken = []
+    for job, units, count in zip(jobs, sizes, (batches * steps).tolist(), strict=True):
+        keys = np.empty((-(-count // units), units), np.uint32)
+        job.stream.fill(keys)
+        taken.append(keys.argsort().ravel()[:count])
+    owner = np.repeat(np.arange(len(jobs)), batches * steps)
+    return Sample(owner, ranks(batches * steps) // batches[owner], np.concatenate(taken))
 
 
 def _size_class(job: Job) -> int:

@@ -1,8 +1,19 @@
-"""The one training loop: central and federated, private and plain, FedProx and SCAFFOLD."""
+"""DP-SGD (Abadi et al. 2016), and the one training loop: central and federated, private and plain.
 
+The steps of a `StepPlan` are what its event says, by these functions:
+
+    poisson_sample   takes each unit with chance `sampling_rate`
+    add_clipped      scales each unit's gradient by min(1, clip_norm / norm), and sums them
+    noisy_steps      adds Gaussian noise of deviation `noise_multiplier * clip_norm` to each sum
+    Trainer.train    divides by the public batch size, descends, and rounds what it returns
+
+They take on trust only that a backend gives each unit's norm and a weighted sum, that `Batches`
+gathers the sampled rows, and that `gaussians` is standard normal.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,27 +21,129 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd.batches import Batches
+from fedsim.dp.sgd.batches import Batches, Indices, Microbatch, Sample
 from fedsim.dp.sgd.devices import find_device, full_precision, same_draws
-from fedsim.dp.sgd.gradients.book_keeping import Gradients, squared_norms
-from fedsim.dp.sgd.gradients.perceptron import Perceptron
-from fedsim.dp.sgd.gradients.selection import choose_gradients
+from fedsim.dp.sgd.gradients.book_keeping import Backend, PerExampleGradients
+from fedsim.dp.sgd.gradients.selection import select_backend
 from fedsim.dp.sgd.jobs import Job, Shard
 from fedsim.dp.sgd.losses import Loss
 from fedsim.dp.sgd.modules.isolation import site_by_site
 from fedsim.dp.sgd.modules.preparation import copy_module, set_training_mode
-from fedsim.dp.sgd.noise import round_to_noise_grid, seed_torch
-from fedsim.dp.sgd.optimizers import update_deviation
-from fedsim.dp.sgd.private_step import Correction, Descent, StackedDPOptimizer
-from fedsim.dp.sgd.sampling import Sample
-from fedsim.dp.sgd.settings import OptimizerSettings, Way
-from fedsim.dp.sgd.stacks import Stack, group_jobs, jobs_a_stack, rows_a_piece
-from fedsim.dp.sgd.weights import Slots
+from fedsim.dp.sgd.noise import gaussians, round_to_noise_grid, seed_torch
+from fedsim.dp.sgd.optimizers import Correction, Descent, update_deviation
+from fedsim.dp.sgd.settings import GradientMode, OptimizerSettings
+from fedsim.dp.sgd.stacks import (
+    Stack,
+    group_jobs,
+    jobs_a_stack,
+    may_shuffle,
+    rows_a_piece,
+    shuffled,
+)
+from fedsim.dp.sgd.weights import WeightLayout
 from fedsim.errors import InputError
 
-Weights = NDArray[np.floating[Any]]
+Weights = NDArray[np.floating]
 
+# Far more than the rounding of the sampler's logarithms, so the true rate is never the higher.
+_RATE_MARGIN = 1 - 2.0**-32
 _SMALL_MODEL = 1 << 14
+
+
+def poisson_sample(jobs: Sequence[Job], steps: Indices) -> Sample:
+    """Takes every unit at every step independently, with its job's sampling rate.
+
+    The gaps between successes in a run of such trials are geometric, so drawing the gaps costs
+    time in proportion to the batch, not to the data.
+    """
+    units = np.array([job.shard.unit_count for job in jobs])
+    rates = np.array([job.plan.sampling_rate for job in jobs], float)
+    trials = units * steps
+    expected = rates * trials
+    # By Bernstein's inequality, more successes than this have odds below 2^-64.
+    draws = np.minimum(trials, expected + 10 * np.sqrt(expected) + 32).astype(np.int64)
+    words = np.zeros((len(jobs), draws.max()), np.uint64)
+    for job, own_words, count in zip(jobs, words, draws.tolist(), strict=True):
+        job.stream.fill(own_words[:count])
+    with np.errstate(divide="ignore", over="ignore"):
+        log_miss = np.log1p(-np.where(rates < 1, rates * _RATE_MARGIN, 1))
+        misses = np.log((words + 0.5) * 2.0**-64) / log_miss[:, None]
+    positions = np.cumsum(np.minimum(misses, trials[:, None]).astype(np.int64) + 1, axis=1) - 1
+    taken = (positions < trials[:, None]) & (np.arange(words.shape[1]) < draws[:, None])
+    owner = np.repeat(np.arange(len(jobs)), taken.sum(axis=1))
+    step, unit = np.divmod(positions[taken], units[owner])
+    return Sample(owner, step, unit)
+
+
+def add_clipped(gradients: PerExampleGradients, clip_norms: Tensor | None) -> None:
+    """Adds every unit's gradient, cut to its job's clip norm. A non-finite one counts as zero."""
+    if clip_norms is None:
+        finite = gradients.are_finite()
+        factors = None if finite else gradients.squared_norms().isfinite().float()
+    else:
+        squares = gradients.squared_norms()
+        finite = math.isfinite(squares.sum().item())
+        factors = squares.rsqrt_().mul_(clip_norms).clamp_max_(1.0)
+    if factors is not None and not finite:
+        factors.nan_to_num_(0.0)
+        gradients.zero_non_finite()  # zero times NaN is NaN
+    gradients.add_weighted(factors)
+
+
+def noisy_steps(stack: Stack, weights: Tensor, counts: Sequence[int]) -> Iterator[Tensor]:
+    """Each step's clipped sums plus noise, at the `weights` [jobs, size] as they then are.
+
+    `counts` are the jobs' numbers of steps, longest first, and each sum has a row for every job
+    that is still stepping. An empty batch is a step like any other.
+    """
+    plans = [job.plan for job in stack.jobs]
+    clip_norms = weights.new_tensor([[plan.clip_norm or 0] for plan in plans])
+    deviations = weights.new_tensor([[plan.noise_multiplier] for plan in plans]) * clip_norms
+    sums, gradients_of = weights.new_empty(weights.shape), None
+    for active, batch, noise in _draws(stack, counts):
+        if gradients_of is None or active < sums.shape[0]:
+            sums, clip_norms, deviations = sums[:active], clip_norms[:active], deviations[:active]
+            gradients_of = stack.backend.bind(weights[:active], sums)
+        sums.zero_()
+        for piece in batch:
+            add_clipped(gradients_of(piece), None if plans[0].clip_norm is None else clip_norms)
+        if noise is not None:
+            sums.addcmul_(noise, deviations)
+        yield sums
+
+
+def _draws(
+    stack: Stack, counts: Sequence[int]
+) -> Iterator[tuple[int, Iterator[Microbatch], Tensor | None]]:
+    """For each step: how many jobs take it, their batch, and their standard normal noise.
+
+    Jobs share a stack only if all or none of them clip, add noise or may shuffle. A job's stream
+    is read in an order that its own plan fixes, whatever else is in the stack.
+    """
+    device, plan = stack.device, stack.jobs[0].plan
+    if stack.backend.is_random:
+        keys = [job.stream.bytes(32) for job in stack.jobs]
+        seed_torch(SecretStream(keys[0]), device)
+    sample = shuffled if plan.clip_norm is None and may_shuffle(stack.jobs[0]) else poisson_sample
+    most_rows, most_steps = rows_a_piece(stack.backend, stack.size, device), stack.steps_a_sample()
+    for first in range(0, counts[0], most_steps):
+        steps = np.minimum([count - first for count in counts if count > first], most_steps)
+        jobs, active = stack.jobs[: len(steps)], np.searchsorted(-steps, -np.arange(steps[0]))
+        shards, streams = [job.shard for job in jobs], [job.stream for job in jobs]
+        batches = Batches(
+            shards, sample(jobs, steps), active=active, rows_a_piece=most_rows, device=device
+        )
+        step = 0
+        while step < len(active):
+            count = int(active[step])
+            ahead = min(int(steps[count - 1]) - step, stack.steps_of_noise(count))
+            noises: Sequence[Tensor | None] = [None] * ahead
+            if plan.noise_multiplier:
+                drawn = gaussians(streams[:count], steps=ahead, count=stack.size, device=device)
+                noises = drawn.unbind(1)
+            for noise in noises:
+                yield count, batches.pieces(step), noise
+                step += 1
 
 
 def _released(values: Tensor, deviations: NDArray[np.float64]) -> Weights:
@@ -38,14 +151,31 @@ def _released(values: Tensor, deviations: NDArray[np.float64]) -> Weights:
 
 
 class Trainer:
-    """Runs jobs on a private copy of `module`. Keep one for a whole run, in one thread.
+    """Runs jobs on its own copy of a model. Keep one for a whole run, in one thread.
 
     What a job returns is covered by its plan's event, for adding or removing one unit while the
     count of units stays public. Only trainable parameters are returned, never buffers or losses.
+    The trainer charges no budget.
 
-    With `batch_invariant`, a job's result does not depend on which jobs share the call. Jobs then
-    run one by one. Small perceptrons, for which that would be 30 times slower, stay stacked in
-    double precision, where stacking changes only bits that the result does not keep.
+    Args:
+        module: The model, which is not modified.
+        loss: A function from outputs and targets to one loss a row.
+        optimiser: The update rule. Its state lasts for one job.
+        device: "cpu", "cuda" or "cuda:N".
+        batch_invariant: Makes a job's result independent, to the bit, of which jobs share the
+            call. Jobs then run one by one, but for small perceptrons, which stay stacked in double
+            precision, where stacking changes only bits that the result does not keep.
+        gradients: "fastest", or "opacus" to have Opacus find every per-example gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import SecretStream, sgd
+        >>> model, shard = nn.Linear(3, 2), sgd.Shard(np.eye(3), np.array([0, 1, 1]))
+        >>> plan = sgd.StepPlan(sampling_rate=0.5, steps=4, noise_multiplier=1.0, clip_norm=1.0)
+        >>> trainer = sgd.Trainer(model, sgd.cross_entropy())
+        >>> trainer.train(sgd.get_weights(model), [sgd.Job(shard, plan, SecretStream())]).shape
+        (1, 8)
     """
 
     def __init__(
@@ -56,21 +186,26 @@ class Trainer:
         optimiser: OptimizerSettings = OptimizerSettings(),  # noqa: B008 (frozen)
         device: str = "cpu",
         batch_invariant: bool = False,
-        gradients: Way = "fastest",
+        gradients: GradientMode = "fastest",
     ) -> None:
         self._device = find_device(device)
         self._module = set_training_mode(copy_module(module).float().to(self._device))
-        self._size = Slots(self._module).size
+        self._size = WeightLayout(self._module).size
         if not self._size:
             raise InputError("The model has no trainable weights. Leave some layer unfrozen.")
-        self._loss, self._settings, self._batch_invariant = loss, optimiser, batch_invariant
-        self._way = gradients
-        self._chosen: dict[tuple[object, ...], Gradients] = {}
+        self._loss, self._optimizer, self._batch_invariant = loss, optimiser, batch_invariant
+        self._mode = gradients
+        self._backends: dict[tuple[object, ...], Backend] = {}
 
     def check(self, like: Shard, *, private: bool) -> None:
-        """Raises InputError now if rows of this shape and type cannot be trained on."""
+        """Raises InputError now if the model cannot be trained on such rows.
+
+        Args:
+            like: Rows of the right shape and type. Their values are not read.
+            private: Whether gradients will be clipped, which needs a model that keeps rows apart.
+        """
         with self._running():
-            self._gradients(like, clipped=private)
+            self._backend(like, clipped=private)
 
     def train(
         self,
@@ -81,11 +216,19 @@ class Trainer:
         correction: Correction | None = None,
         on_step: Callable[[int, Tensor], object] | None = None,
     ) -> NDArray[np.float32]:
-        """Each job's update (end minus start), rounded near a thousandth of its noise.
+        """Takes every job's steps.
 
-        `weights` is one flat vector, or one for each job. `correction(current, start)` is shown
-        one job at a time, and added to its noisy gradient. `on_step(steps done, current)` may read
-        a stack's weights. A job that diverges gives huge or non-finite values.
+        Args:
+            weights: Where to start: one flat vector, or one for each job.
+            jobs: The parties' rows and plans.
+            proximal_mu: FedProx's pull towards the start.
+            correction: A function of (current, start), shown one job at a time, whose result is
+                added to the noisy gradient.
+            on_step: Called with the steps done and a stack's current weights, which it may read.
+
+        Returns:
+            Each job's update (end minus start), rounded near a thousandth of its noise. A job
+            that diverges gives huge or non-finite values.
         """
         updates = np.empty((len(jobs), self._size), np.float32)
         with self._running():
@@ -95,78 +238,74 @@ class Trainer:
                 exact = not stack.jobs[0].plan.noise_multiplier
                 apart = site_by_site(correction, forgetful=exact) if correction else None
                 descent = Descent(
-                    current, start, self._settings, self._offsets(stack), proximal_mu, apart
+                    current, start, self._optimizer, stack.offsets(), proximal_mu, apart
                 )
-                rates = np.zeros((stack.jobs[0].plan.steps, len(stack.jobs)))
-                for column, job in enumerate(stack.jobs):
-                    rates[: job.plan.steps, column] = job.learning_rate
+                rates = stack.learning_rates()
+                columns = torch.from_numpy(rates).to(self._device, torch.float32).unsqueeze(2)
+                batches = np.array([job.expected_batch for job in stack.jobs])
+                reciprocals = current.new_tensor(batches[:, None]).reciprocal()
+                steps = noisy_steps(stack, current, [job.plan.steps for job in stack.jobs])
                 # Inference mode saves a tenth of a small step, but a user's code may not expect it.
-                is_ours = not (stack.gradients.uses_autograd or correction or on_step)
+                is_ours = stack.backend.is_perceptron and not (correction or on_step)
                 with torch.inference_mode() if is_ours else nullcontext():
-                    self._descend(stack, descent, rates, on_step)
-                noise = np.array(
-                    [job.plan.noise_deviation / job.expected_batch for job in stack.jobs]
-                )
-                deviations = update_deviation(rates, noise, self._settings)
+                    for step, sums in enumerate(steps):
+                        if (active := sums.shape[0]) < reciprocals.shape[0]:
+                            reciprocals, columns = reciprocals[:active], columns[:, :active]
+                        descent.step(sums.mul_(reciprocals), columns[step])
+                        if on_step is not None:
+                            on_step(step + 1, descent.weights)
+                noise = np.array([job.plan.noise_deviation for job in stack.jobs]) / batches
+                deviations = update_deviation(rates, noise, self._optimizer)
                 updates[stack.places] = _released(current.sub_(start), deviations)
         return updates
 
-    def _descend(
-        self,
-        stack: Stack,
-        descent: Descent,
-        rates: NDArray[np.float64],
-        on_step: Callable[[int, Tensor], object] | None,
-    ) -> None:
-        columns = torch.from_numpy(rates).to(self._device, torch.float32).unsqueeze(2)
-        optimiser, stepping = None, 0
-        for step, (active, batch, noise) in enumerate(
-            stack.steps([job.plan.steps for job in stack.jobs])
-        ):
-            if optimiser is None or active != stepping:
-                descent.keep_first(active)
-                optimiser = StackedDPOptimizer(descent, stack.gradients, stack.jobs[:active])
-                columns, stepping = columns[:, :active], active
-            optimiser.batch, optimiser.noise, descent.learning_rate = batch, noise, columns[step]
-            optimiser.step()
-            if on_step is not None:
-                on_step(step + 1, descent.weights)
-
     def noisy_sums(self, weights: Weights, jobs: Sequence[Job]) -> NDArray[np.float32]:
-        """For each job, one step's clipped sum plus its noise: undivided, then rounded."""
+        """Samples, clips and noises for one step of each job, and does not descend.
+
+        Args:
+            weights: Where the gradients are taken: one flat vector, or one for each job.
+            jobs: The parties' rows and plans.
+
+        Returns:
+            Each job's clipped sum plus its noise, undivided, and rounded as `train` rounds.
+        """
         sums = np.empty((len(jobs), self._size), np.float32)
         with self._running():
             for stack, start in self._stacks(weights, jobs):
-                descent = Descent(start.expand(len(stack.jobs), -1), start)
-                optimiser = StackedDPOptimizer(descent, stack.gradients, stack.jobs)
-                _, optimiser.batch, optimiser.noise = next(stack.steps([1] * len(stack.jobs)))
-                optimiser.clip_and_accumulate()
-                optimiser.add_noise()
+                count = len(stack.jobs)
+                (noisy,) = noisy_steps(stack, start.expand(count, -1), [1] * count)
                 deviations = np.array([job.plan.noise_deviation for job in stack.jobs])
-                sums[stack.places] = _released(descent.gradient, deviations)
+                sums[stack.places] = _released(noisy, deviations)
         return sums
 
     def gradient_norms(
         self, weights: Weights, shard: Shard, *, stream: SecretStream | None = None
     ) -> NDArray[np.float32]:
-        """Each unit's gradient norm, 0 where it is not finite. These are exact, and not private.
+        """Each unit's exact gradient norm, which is not private.
 
-        Records come in order, and persons by their number of rows. `stream` drives dropout.
+        Args:
+            weights: The flat vector at which the gradients are taken.
+            shard: The rows.
+            stream: Drives dropout. By default a fresh one.
+
+        Returns:
+            The norms, with 0 for one that is not finite. Records come in order, and persons by
+            their number of rows.
         """
         norms = [torch.empty(0)]
         with self._running():
-            gradients, units = self._gradients(shard, clipped=True), np.arange(shard.unit_count)
+            backend, units = self._backend(shard, clipped=True), np.arange(shard.unit_count)
             seed_torch(stream or SecretStream(), self._device)
             start = self._tensor(weights, jobs=1).view(1, -1)
-            terms = gradients.bind(start, torch.empty_like(start))
+            gradients_of = backend.bind(start, torch.empty_like(start))
             batches = Batches(
                 [shard],
                 Sample(np.zeros_like(units), np.zeros_like(units), units),
                 active=np.ones(1, np.int64),
-                rows_a_piece=rows_a_piece(gradients, self._size, self._device),
+                rows_a_piece=rows_a_piece(backend, self._size, self._device),
                 device=self._device,
             )
-            norms += [squared_norms(terms(piece))[0].cpu() for piece in batches.pieces(0)]
+            norms += [gradients_of(piece).squared_norms()[0].cpu() for piece in batches.pieces(0)]
         return torch.cat(norms).sqrt_().nan_to_num_(0.0, 0.0).numpy()
 
     @contextmanager
@@ -179,26 +318,25 @@ class Trainer:
         starts = self._tensor(weights, jobs=len(jobs))
         for places in group_jobs(jobs):
             group = [jobs[place] for place in places]
-            gradients = self._gradients(group[0].shard, clipped=group[0].plan.clip_norm is not None)
-            start, count = starts, jobs_a_stack(group, gradients, self._size, self._device)
+            backend = self._backend(group[0].shard, clipped=group[0].plan.clip_norm is not None)
+            start, count = starts, jobs_a_stack(group, backend, self._size, self._device)
             if self._batch_invariant:
-                is_small = isinstance(gradients, Perceptron) and self._size <= _SMALL_MODEL
-                if is_small and not gradients.is_random:
+                if backend.is_perceptron and self._size <= _SMALL_MODEL:
                     start = starts.double()
                 else:
                     count = 1
             for first in range(0, len(group), count):
                 part = slice(first, first + count)
-                stack = Stack(places[part], group[part], gradients, self._size, self._device)
+                stack = Stack(places[part], group[part], backend, self._size, self._device)
                 yield stack, start if start.ndim == 1 else start[places[part]]
 
-    def _gradients(self, shard: Shard, *, clipped: bool) -> Gradients:
+    def _backend(self, shard: Shard, *, clipped: bool) -> Backend:
         key = clipped, *((each.shape[1:], each.dtype) for each in (shard.features, shard.targets))
-        if key not in self._chosen:
-            self._chosen[key] = choose_gradients(
-                self._module, self._loss, shard, clipped=clipped, way=self._way
+        if key not in self._backends:
+            self._backends[key] = select_backend(
+                self._module, self._loss, shard, clipped=clipped, mode=self._mode
             )
-        return self._chosen[key]
+        return self._backends[key]
 
     def _tensor(self, weights: Weights, *, jobs: int) -> Tensor:
         if weights.shape not in ((self._size,), (jobs, self._size)):
@@ -206,12 +344,3 @@ class Trainer:
                 f"The model has {self._size} trainable weights, not shape {weights.shape}."
             )
         return torch.tensor(weights, dtype=torch.float32, device=self._device)
-
-    def _offsets(self, stack: Stack) -> Tensor | None:
-        if all(job.offset is None for job in stack.jobs):
-            return None
-        offsets = np.zeros((len(stack.jobs), self._size), np.float32)
-        for row, job in zip(offsets, stack.jobs, strict=True):
-            if job.offset is not None:
-                row[:] = job.offset
-        return torch.from_numpy(offsets).to(self._device)

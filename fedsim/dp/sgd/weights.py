@@ -21,13 +21,13 @@ def get_weights(module: nn.Module) -> NDArray[np.float32]:
 
 
 def set_weights(module: nn.Module, flat: NDArray[np.floating[Any]]) -> None:
-    slots = Slots(module)
-    if flat.shape != (slots.size,):
-        raise InputError(f"The model has {slots.size} trainable weights, not {flat.size}.")
-    slots.load(torch.tensor(flat))
+    layout = WeightLayout(module)
+    if flat.shape != (layout.size,):
+        raise InputError(f"The model has {layout.size} trainable weights, not {flat.size}.")
+    layout.load(torch.tensor(flat))
 
 
-class Slots:
+class WeightLayout:
     """Where each trainable parameter lies in the flat vector."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -13,7 +13,7 @@ from fedsim.dp.attacks.shadow_models import LEAST_SHADOWS, train_shadows
 from fedsim.dp.attacks.signals import losses
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Recipe, StepPlan
-from fedsim.dp.sgd.sampling import ranks
+from fedsim.dp.sgd.batches import ranks
 from fedsim.federation.result import Result
 from fedsim.plan.learner import loss_of, module_of
 from fedsim.plan.plan import Plan

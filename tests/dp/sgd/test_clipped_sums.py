@@ -24,7 +24,7 @@ from fedsim.dp.sgd import (
     squared_error,
     stacks,
 )
-from fedsim.dp.sgd.sampling import poisson
+from fedsim.dp.sgd.trainer import poisson_sample
 from fedsim.models import builtin
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -85,7 +85,7 @@ def assert_equal_to_both_references(module, shape, sizes, clip):
     for device in DEVICES:
         trainer = Trainer(module, cross_entropy(), device=device)
         sums = whole_sums(trainer, module, shards, clip)
-        assert trainer._gradients(shards[0], clipped=True).stacks
+        assert trainer._backend(shards[0], clipped=True).stacks
         for shard, found in zip(shards, sums, strict=True):
             assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), clip))
             if shard.unit_count:
@@ -193,6 +193,12 @@ def hidden_by_zeros():
     return case
 
 
+def tied_and_used_outside():
+    case = dense(lambda m, x: m.b(m.c(m.a(x).tanh()) * m.c.bias), c=nn.Linear(4, 4))
+    case[0].c.weight = case[0].a.weight
+    return case
+
+
 def trained_norm():
     norm = nn.BatchNorm1d(4)
     norm(torch.randn(8, 4) + 2)
@@ -200,16 +206,16 @@ def trained_norm():
 
 
 CASES = {
-    "trained statistics": ("LayerByLayer", trained_norm),
-    "packed sequences": ("OneAtATime", lambda: text(packed, rnn=nn.GRU(8, 8))),
-    "rows sorted by length": ("LayerByLayer", lambda: text(sorted_by_length)),
-    "fault hidden by zero weights": ("Vectorised", hidden_by_zeros),
+    "trained statistics": ("VmapBackend", trained_norm),
+    "packed sequences": ("AutogradBackend", lambda: text(packed, rnn=nn.GRU(8, 8))),
+    "rows sorted by length": ("VmapBackend", lambda: text(sorted_by_length)),
+    "fault hidden by zero weights": ("VmapBackend", hidden_by_zeros),
     "rows routed by value": (
-        "OneAtATime",
+        "AutogradBackend",
         lambda: dense(lambda m, x: m.b(x.index_put((x[:, 0] >= 0,), m.a(x[x[:, 0] >= 0])))),
     ),
     "functional pooling": (
-        "Chain",
+        "StackedBackend",
         lambda: (
             Net(
                 lambda m, x: m.b(torch.flatten(functional.max_pool2d(m.a(x), 3), 1)),
@@ -220,12 +226,12 @@ CASES = {
             False,
         ),
     ),
-    "built-in cnn": ("Chain", lambda: (builtin.cnn((1, 28, 28), 3), (1, 28, 28), False)),
-    "small cnn": ("Chain", lambda: (builtin.cnn((8, 8), 3), (8, 8), False)),
-    "wide": ("Perceptron", lambda: (builtin.mlp((90,), 3, hidden=[80]), (90,), False)),
-    "bare layer": ("Perceptron", lambda: (nn.Linear(4, 3), (4,), False)),
+    "built-in cnn": ("StackedBackend", lambda: (builtin.cnn((1, 28, 28), 3), (1, 28, 28), False)),
+    "small cnn": ("StackedBackend", lambda: (builtin.cnn((8, 8), 3), (8, 8), False)),
+    "wide": ("StackedBackend", lambda: (builtin.mlp((90,), 3, hidden=[80]), (90,), False)),
+    "bare layer": ("StackedBackend", lambda: (nn.Linear(4, 3), (4,), False)),
     "own forward": (
-        "Chain",
+        "StackedBackend",
         lambda: dense(
             lambda m, x: functional.log_softmax(
                 m.b(functional.relu(m.a(x.view(x.size(0), -1) / 2))), dim=1
@@ -233,7 +239,7 @@ CASES = {
         ),
     ),
     "in place": (
-        "Chain",
+        "StackedBackend",
         lambda: sequence(
             nn.Linear(4, 4),
             nn.ReLU(True),
@@ -243,14 +249,14 @@ CASES = {
             shape=(4,),
         ),
     ),
-    "unused layer": ("Perceptron", lambda: dense(lambda m, x: m.b(x))),
-    "frozen first": ("Chain", lambda: frozen(dense(lambda m, x: m.b(m.a(x).tanh())), "a")),
+    "unused layer": ("StackedBackend", lambda: dense(lambda m, x: m.b(x))),
+    "frozen first": ("StackedBackend", lambda: frozen(dense(lambda m, x: m.b(m.a(x).tanh())), "a")),
     "frozen parts": (
-        "Chain",
+        "StackedBackend",
         lambda: frozen(dense(lambda m, x: m.b(m.a(x).tanh())), "a.bias", "b.weight"),
     ),
     "norms": (
-        "Chain",
+        "StackedBackend",
         lambda: sequence(
             nn.Conv2d(2, 4, 3, padding="same"),
             nn.GroupNorm(2, 4),
@@ -260,10 +266,10 @@ CASES = {
             shape=(2, 3, 3),
         ),
     ),
-    "residual": ("LayerByLayer", lambda: dense(lambda m, x: m.b(m.a(x).relu_().clone().add_(x)))),
-    "layer used twice": ("LayerByLayer", lambda: dense(lambda m, x: m.b(m.a(m.a(x).tanh())))),
+    "residual": ("VmapBackend", lambda: dense(lambda m, x: m.b(m.a(x).relu_().clone().add_(x)))),
+    "layer used twice": ("VmapBackend", lambda: dense(lambda m, x: m.b(m.a(m.a(x).tanh())))),
     "grouped convolution": (
-        "LayerByLayer",
+        "VmapBackend",
         lambda: sequence(
             nn.Conv1d(2, 4, 3, groups=2),
             nn.GroupNorm(2, 4),
@@ -273,17 +279,17 @@ CASES = {
         ),
     ),
     "embedding": (
-        "LayerByLayer",
+        "VmapBackend",
         lambda: text(lambda m, x: m.head(m.words(x).mean(1)), padding_idx=0),
     ),
     "bag": (
-        "LayerByLayer",
+        "VmapBackend",
         lambda: text(
             lambda m, x: m.head(m.bag(x)), bag=nn.EmbeddingBag(VOCABULARY, 8, padding_idx=1)
         ),
     ),
     "masked transformer": (
-        "Vectorised",
+        "VmapBackend",
         lambda: text(
             lambda m, x: m.head(
                 m.block(m.words(x), src_key_padding_mask=(x == 0).cumsum(1) > 1).mean(1)
@@ -293,38 +299,70 @@ CASES = {
             ),
         ),
     ),
-    "tied": ("LayerByLayer", tied),
+    "tied": ("VmapBackend", tied),
     "lstm": (
-        "LayerByLayer",
+        "VmapBackend",
         lambda: recurrent(nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True)),
     ),
     "gru": (
-        "LayerByLayer",
+        "VmapBackend",
         lambda: frozen(recurrent(nn.GRU(8, 8, batch_first=True)), "rnn.weight_hh"),
     ),
     "weight used outside its layer": (
-        "Vectorised",
+        "VmapBackend",
         lambda: dense(lambda m, x: m.b(m.a(x).tanh() @ m.a.weight)),
     ),
     "bare parameter": (
-        "Vectorised",
+        "VmapBackend",
         lambda: dense(lambda m, x: m.b(x * m.gain), gain=nn.Parameter(torch.ones(4))),
     ),
-    "sequence first": ("LayerByLayer", lambda: text(lambda m, x: m.head(m.words(x.T)).mean(0))),
+    "sequence first": ("VmapBackend", lambda: text(lambda m, x: m.head(m.words(x.T)).mean(0))),
     "attention": (
-        "Vectorised",
+        "VmapBackend",
         lambda: text(
             lambda m, x: m.head(m.block(m.words(x)).mean(1)),
             block=nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True),
         ),
     ),
+    "head tied by hand": (
+        "VmapBackend",
+        lambda: text(
+            lambda m, x: m.head(m.words(x).mean(1)) + (m.words(x)[:, 0] @ m.words.weight.T)[:, :3],
+            padding_idx=0,
+        ),
+    ),
+    "positions and a norm beside a bare parameter": (
+        "VmapBackend",
+        lambda: text(
+            lambda m, x: m.head(
+                m.norm(m.words(x) * m.gain + m.places(torch.arange(5).to(x)))[:, 2]
+            ),
+            places=nn.Embedding(5, 8),
+            norm=nn.LayerNorm(8),
+            gain=nn.Parameter(torch.ones(8)),
+        ),
+    ),
+    "tied to a layer that is used outside": ("VmapBackend", tied_and_used_outside),
     "branches on values": (
-        "OneAtATime",
+        "AutogradBackend",
         lambda: dense(
             lambda m, x: m.b(torch.stack([row * m.gain if row[0] > 0 else row for row in x])),
             gain=nn.Parameter(torch.ones(4)),
         ),
     ),
+}
+
+
+ATTENTION = ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"]
+UNHOOKED = {  # every other weight is found by book-keeping
+    "fault hidden by zero weights": {"a.weight", "a.bias"},
+    "weight used outside its layer": {"a.weight", "a.bias"},
+    "tied to a layer that is used outside": {"a.weight", "a.bias", "c.bias"},
+    "head tied by hand": {"words.weight"},
+    "bare parameter": {"gain"},
+    "positions and a norm beside a bare parameter": {"gain"},
+    "attention": {f"block.self_attn.{name}" for name in ATTENTION},
+    "masked transformer": {f"block.layers.0.self_attn.{name}" for name in ATTENTION},
 }
 
 
@@ -347,7 +385,9 @@ def test_every_kind_of_model_matches_a_loop_for_records_and_persons(name, device
         for found, each in zip(whole_sums(trainer, module, shards, clip), gradients, strict=True):
             assert_close(found, clipped_sum(each, clip))
     assert_close(trainer.gradient_norms(get_weights(module), shards[0]), norms)
-    assert type(trainer._gradients(shards[0], clipped=True)).__name__ == path
+    backend = trainer._backend(shards[0], clipped=True)
+    assert type(backend).__name__ == path
+    assert set(getattr(backend, "unhooked", ())) == UNHOOKED.get(name, set())
 
 
 @pytest.mark.parametrize("clip", [0.5, None])
@@ -432,7 +472,7 @@ def test_sampled_batches_split_into_pieces_sum_the_sampled_units(monkeypatch, un
 
     sums = Trainer(module, cross_entropy()).noisy_sums(get_weights(module), jobs())
     for job, found in zip(jobs(), sums, strict=True):
-        taken = poisson([job], np.array([1])).unit
+        taken = poisson_sample([job], np.array([1])).unit
         assert_close(
             found, clipped_sum(unit_gradients(module, cross_entropy(), job.shard)[taken], 0.5)
         )
@@ -500,11 +540,11 @@ def test_a_factor_whose_square_underflows_hides_no_gradient(bias, rows, feature,
 
 
 def test_asked_for_opacus_every_layer_goes_through_its_rules(monkeypatch):
-    from fedsim.dp.sgd.gradients import general
+    from fedsim.dp.sgd.gradients import vmapped
 
     rule, layers = GradSampleModule.GRAD_SAMPLERS[nn.Linear], set()
     spy = lambda layer, *rest: layers.add(layer.out_features) or rule(layer, *rest)  # noqa: E731
-    monkeypatch.setitem(general._SAMPLERS, nn.Linear, spy)
+    monkeypatch.setitem(vmapped._SAMPLERS, nn.Linear, spy)
     module, shard = builtin.mlp([5], 3, hidden=(7,)), make_shard(20, [5])
     (found,) = whole_sums(
         Trainer(module, cross_entropy(), gradients="opacus"), module, [shard], 0.5

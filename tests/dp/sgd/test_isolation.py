@@ -37,11 +37,16 @@ class Net(nn.Module):
 
 
 PATHS = {
-    "Perceptron": lambda m, x: m.b(m.a(x).tanh()),
-    "Chain": lambda m, x: m.b(m.a(x).sigmoid()),
-    "LayerByLayer": lambda m, x: m.b(m.a(x) + x),
-    "Vectorised": lambda m, x: m.b(x * m.gain),
-    "OneAtATime": lambda m, x: m.b(torch.stack([row if row[0] > 0 else -row for row in x])),
+    "perceptron": lambda m, x: m.b(m.a(x).tanh()),
+    "line": lambda m, x: m.b(m.a(x).sigmoid()),
+    "residual": lambda m, x: m.b(m.a(x) + x),
+    "bare parameter": lambda m, x: m.b(x * m.gain),
+    "branching": lambda m, x: m.b(torch.stack([row if row[0] > 0 else -row for row in x])),
+}
+BACKENDS = {
+    "perceptron": "StackedBackend",
+    "line": "StackedBackend",
+    "branching": "AutogradBackend",
 }
 
 
@@ -81,12 +86,13 @@ def test_a_row_adds_only_its_own_gradient_under_a_loss_that_counts_the_batch(pat
     )
     assert 0 < np.linalg.norm(everyone - others) <= CLIP
     np.testing.assert_allclose(everyone - others, alone, atol=1e-5)
-    if loss is by_mean_count:
-        assert type(trainer._gradients(Shard(features, targets), clipped=True)).__name__ == path
+    if loss is by_mean_count or path != "bare parameter":
+        backend = trainer._backend(Shard(features, targets), clipped=True)
+        assert type(backend).__name__ == BACKENDS.get(path, "VmapBackend")
 
 
 def test_one_row_moves_central_training_by_at_most_the_clip_norm():
-    module, (features, targets) = Net(PATHS["Perceptron"]), sparse_rows()
+    module, (features, targets) = Net(PATHS["perceptron"]), sparse_rows()
     recipe = Recipe(
         epochs=1, batch_size=200, clip_norm=0.05, learning_rate=200, optimiser=OptimizerSettings()
     )
@@ -199,7 +205,7 @@ class RememberingLoss(nn.Module):
 
 
 @pytest.mark.parametrize("make", [remembering_function, RememberingLoss])
-@pytest.mark.parametrize("path", ["Perceptron", "LayerByLayer"])
+@pytest.mark.parametrize("path", ["perceptron", "residual"])
 def test_a_loss_remembers_no_row(make, path):
     module, features, targets = Net(PATHS[path]), np.ones((20, 4)), np.append(7, np.zeros(19, int))
     trainer = Trainer(module, make())
@@ -228,7 +234,7 @@ def remembering_correction():
     ],
 )
 def test_a_sites_exact_update_does_not_depend_on_the_site_beside_it(loss, correction):
-    module, (features, targets) = Net(PATHS["Perceptron"]), sparse_rows(8)
+    module, (features, targets) = Net(PATHS["perceptron"]), sparse_rows(8)
 
     def update_beside(neighbour):
         shards = Shard(features[:8], neighbour), Shard(features[:8], targets[:8])

@@ -9,7 +9,7 @@ from torch import nn
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Shard, StepPlan, Trainer, stacks
 from fedsim.dp.sgd.noise import gaussian, gaussians, round_to_noise_grid, seed_torch
-from fedsim.dp.sgd.sampling import poisson
+from fedsim.dp.sgd.trainer import poisson_sample
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 stream = SecretStream.from_seed
@@ -158,7 +158,7 @@ def test_rows_are_sampled_independently_at_the_booked_rate(monkeypatch, rows, ba
 
 def test_every_subset_of_units_has_its_poisson_probability():
     shard, steps = shard_of(np.zeros((3, 1))), 20_000
-    sample = poisson([Job(shard, StepPlan(0.3, steps), stream(0))], np.array([steps]))
+    sample = poisson_sample([Job(shard, StepPlan(0.3, steps), stream(0))], np.array([steps]))
     subsets = np.bincount(np.bincount(sample.step, 2**sample.unit, steps).astype(int))
     sizes = np.array([subset.bit_count() for subset in range(8)])
     assert stats.chisquare(subsets, steps * 0.3**sizes * 0.7 ** (3 - sizes)).pvalue > 1e-3
@@ -168,7 +168,7 @@ def test_every_subset_of_units_has_its_poisson_probability():
 @pytest.mark.parametrize(("rate", "taken"), [(1.0, 40), (1e-300, 0)])
 def test_the_extreme_rates_take_everything_and_nothing(rate, taken):
     job = Job(shard_of(np.zeros((10, 1))), StepPlan(rate, 4), stream(0))
-    assert len(poisson([job], np.array([4])).unit) == taken
+    assert len(poisson_sample([job], np.array([4])).unit) == taken
 
 
 def test_a_persons_rows_are_sampled_together():

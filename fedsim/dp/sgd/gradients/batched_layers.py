@@ -1,6 +1,7 @@
 """Layers that run many jobs at once, each with its own weights, and their backward passes.
 
-Tensors are [jobs, rows, ...]. Every stage treats each row alone.
+Tensors are [jobs, rows, ...], and images have their channels last in memory. Every layer treats
+each row alone.
 """
 
 from collections.abc import Callable
@@ -11,16 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsim.dp.sgd.gradients.book_keeping import ONE, Term, dense_terms, explicit_term
-from fedsim.dp.sgd.weights import Slots
+from fedsim.dp.sgd.weights import WeightLayout
 
 
-class LayerStage:
+class BatchedLayer:
     """`forward` keeps what the next `backward` and `terms` need."""
 
     parameters: tuple[Tensor, ...] = ()
     extra_floats = 0  # for each row, beyond the output
 
-    def bind(self, slots: Slots, weights: Tensor, sums: Tensor) -> None:
+    def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
         """Takes views of the stacked weights and sums."""
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -33,18 +34,18 @@ class LayerStage:
         return []
 
 
-class _Weighted(LayerStage):
+class _Weighted(BatchedLayer):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = weight, bias
         self.parameters = (weight,) if bias is None else (weight, bias)
 
-    def bind(self, slots: Slots, weights: Tensor, sums: Tensor) -> None:
-        self._weights = slots.values(weights, self._weight)
+    def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
+        self._weights = layout.values(weights, self._weight)
         self._biases = (
-            None if self._bias is None else slots.values(weights, self._bias).unsqueeze(1)
+            None if self._bias is None else layout.values(weights, self._bias).unsqueeze(1)
         )
-        self._weight_sums = slots.target(sums, self._weight)
-        self._bias_sums = slots.target(sums, self._bias)
+        self._weight_sums = layout.target(sums, self._weight)
+        self._bias_sums = layout.target(sums, self._bias)
 
 
 class Dense(_Weighted):
@@ -90,45 +91,40 @@ class ChannelScale(_Weighted):
         ]
 
 
-class Activation(LayerStage):
+class Activation(BatchedLayer):
     """An elementwise function whose derivative follows from its output."""
 
+    in_place = False  # whether nothing else needs its input, or the gradient at its output
     _derivative: Callable[..., Tensor]
 
-    def apply_in_place(self, values: Tensor) -> Tensor:
+    def _apply_in_place(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def backward_in_place(self, backprops: Tensor, outputs: Tensor) -> Tensor:
-        return self._derivative(backprops, outputs, grad_input=backprops)
-
     def forward(self, inputs: Tensor) -> Tensor:
-        self._outputs = self.apply_in_place(inputs.clone())
+        self._outputs = self._apply_in_place(inputs if self.in_place else inputs.clone())
         return self._outputs
 
     def backward(self, backprops: Tensor) -> Tensor:
-        return self._derivative(
-            backprops, self._outputs, grad_input=torch.empty_like(self._outputs)
-        )
+        into = backprops if self.in_place else torch.empty_like(self._outputs)
+        return self._derivative(backprops, self._outputs, grad_input=into)
 
 
 class Relu(Activation):
-    def __init__(self) -> None:
-        self._derivative = partial(torch.ops.aten.threshold_backward.grad_input, threshold=0)
+    _derivative = staticmethod(partial(torch.ops.aten.threshold_backward.grad_input, threshold=0))
 
-    def apply_in_place(self, values: Tensor) -> Tensor:
+    def _apply_in_place(self, values: Tensor) -> Tensor:
         return values.relu_()
 
 
 class Tanh(Activation):
-    def __init__(self) -> None:
-        self._derivative = torch.ops.aten.tanh_backward.grad_input
+    _derivative = staticmethod(torch.ops.aten.tanh_backward.grad_input)
 
-    def apply_in_place(self, values: Tensor) -> Tensor:
+    def _apply_in_place(self, values: Tensor) -> Tensor:
         # On a CPU the sigmoid is three times as fast as tanh itself.
         return values.add_(values).sigmoid_().add_(values).sub_(ONE)
 
 
-class Reshape(LayerStage):
+class Reshape(BatchedLayer):
     def __init__(self, shape: torch.Size) -> None:
         self._shape = shape
 
@@ -140,7 +136,7 @@ class Reshape(LayerStage):
         return backprops.reshape(self._input_shape)
 
 
-class RowWise(LayerStage):
+class RowWise(BatchedLayer):
     """A function of each row alone, without parameters, which autograd differentiates."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
@@ -167,8 +163,8 @@ class Convolution(Dense):
         self.extra_floats += min(layer.weight.numel(), self._places.numel() ** 2)
         self._images_indexed = 0
 
-    def bind(self, slots: Slots, weights: Tensor, sums: Tensor) -> None:
-        super().bind(slots, weights, sums)
+    def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
+        super().bind(layout, weights, sums)
         self._kernels = self._weights.permute(0, 1, 3, 4, 2)
         if self._weight_sums is not None:
             self._weight_sums = self._weight_sums.permute(0, 1, 3, 4, 2)
@@ -228,7 +224,7 @@ def _by_place(images: Tensor) -> Tensor:
     return images.permute(0, 1, 3, 4, 2).reshape(len(images), -1, images.shape[2])
 
 
-class LargerOfTwo(LayerStage):
+class LargerOfTwo(BatchedLayer):
     """Max pooling of neighbours along one axis. Across and then down, it pools 2 x 2 windows."""
 
     def __init__(self, *, axis: int, stride: int, count: int) -> None:

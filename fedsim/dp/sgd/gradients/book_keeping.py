@@ -1,7 +1,7 @@
-"""Clipped sums of gradients, from whichever form each layer's gradients are cheapest in.
+"""Norms and weighted sums of per-example gradients, from the form that is cheapest for each layer.
 
 A dense layer's gradient for one row is the outer product of the layer's input and the gradient at
-its output. Norms and clipped sums follow from those two factors, with one backward pass and no
+its output. Norms and weighted sums follow from those two factors, with one backward pass and no
 gradient per example in memory (book-keeping: Bu, Wang, Zha and Karypis 2023).
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fedsim.dp.sgd.batches import Piece
+from fedsim.dp.sgd.batches import Microbatch
 
 # A sum over pairs of positions can cancel, and rounding could then hide a large gradient. This
 # share of the sum without cancellation keeps the squared norm an upper bound.
@@ -22,8 +22,7 @@ _CANCELLATION_MARGIN = 1e-6
 _ROUNDING_A_TERM = 2.0**-24
 
 # Added to a factor's square, which may have underflowed while the other factor is huge.
-LEAST_SQUARE = 2.0**-126
-_LEAST_SQUARE = torch.tensor(LEAST_SQUARE)
+_LEAST_SQUARE = torch.tensor(2.0**-126)
 
 ONE = torch.ones(())  # torch takes longer to wrap a Python number than to add it to a small tensor
 
@@ -41,44 +40,47 @@ class Term(Protocol):
         """Adds the units' gradients, each times its scale, to the sums."""
 
 
-class Gradients(Protocol):
-    """A way to find a model's gradients."""
+@dataclass(slots=True)
+class PerExampleGradients:
+    """The units' gradients in a microbatch, and all that the trainer may ask of them.
+
+    `inflation` [jobs, units], which is at least 1, multiplies the squared norms.
+    """
+
+    terms: Sequence[Term]
+    inflation: Tensor | None = None
+
+    def squared_norms(self) -> Tensor:
+        """[jobs, units], never below the true ones by more than rounding."""
+        total = self.terms[0].squared_norms()
+        for term in self.terms[1:]:
+            total += term.squared_norms()
+        return total if self.inflation is None else total.mul_(self.inflation)
+
+    def add_weighted(self, factors: Tensor | None) -> None:
+        """Adds each unit's gradient, times its factor or whole, to its job's sum."""
+        for term in self.terms:
+            term.add(factors)
+
+    def are_finite(self) -> bool:
+        return math.isfinite(sum(each.sum().item() for term in self.terms for each in term.tensors))
+
+    def zero_non_finite(self) -> None:
+        for term in self.terms:
+            for tensor in term.tensors:
+                tensor.nan_to_num_(0.0, 0.0, 0.0)
+
+
+class Backend(Protocol):
+    """A way to find a model's per-example gradients."""
 
     stacks: bool  # whether it takes several jobs at once
     is_random: bool  # whether it may draw from torch's generator
-    uses_autograd: bool
+    is_perceptron: bool  # whether it needs neither autograd nor float32
     floats_a_row: int  # about how much memory it needs
 
-    def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Piece], Sequence[Term]]:
-        """A function that reads the current `weights` and aims its terms at `sums`."""
-
-
-def squared_norms(terms: Sequence[Term]) -> Tensor:
-    total = terms[0].squared_norms()
-    for term in terms[1:]:
-        total += term.squared_norms()
-    return total
-
-
-def add_clipped(terms: Sequence[Term], clip_norms: Tensor | None) -> None:
-    """Adds every unit's gradient, cut to its job's clip norm. A non-finite one counts as zero."""
-    if not terms:
-        return
-    if clip_norms is None:
-        checked = [tensor.sum().item() for term in terms for tensor in term.tensors]
-        finite = math.isfinite(sum(checked))
-        scales = None if finite else squared_norms(terms).isfinite().float()
-    else:
-        squares = squared_norms(terms)
-        finite = math.isfinite(squares.sum().item())
-        scales = squares.rsqrt_().mul_(clip_norms).clamp_max_(1.0)
-    if scales is not None and not finite:
-        scales.nan_to_num_(0.0)
-        for term in terms:
-            for tensor in term.tensors:
-                tensor.nan_to_num_(0.0, 0.0, 0.0)  # zero times NaN is NaN
-    for term in terms:
-        term.add(scales)
+    def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Microbatch], PerExampleGradients]:
+        """A function that reads the current `weights`, and whose gradients add to `sums`."""
 
 
 @dataclass(slots=True)
@@ -122,8 +124,8 @@ class Factored:
     def squared_norms(self) -> Tensor:
         inputs, backprops = self.tensors
         if inputs.shape[1] == self.units:
-            products = _squares(inputs).add_(_LEAST_SQUARE if self.bias_sums is None else ONE)
-            return products.mul_(_squares(backprops).add_(_LEAST_SQUARE))
+            products = _squares(inputs, plus=_LEAST_SQUARE if self.bias_sums is None else ONE)
+            return products.mul_(_squares(backprops, plus=_LEAST_SQUARE))
         products = _gram(inputs, self.units)
         if self.bias_sums is not None:
             products.add_(ONE)
@@ -132,7 +134,7 @@ class Factored:
 
     def add(self, scales: Tensor | None) -> None:
         scaled = _scaled(self.backprops, scales)
-        add_product(self.weight_sums, scaled.mT, self.inputs)
+        _add_product(self.weight_sums, scaled.mT, self.inputs)
         if self.bias_sums is not None:
             self.bias_sums.add_(scaled.sum(1))
 
@@ -199,7 +201,7 @@ def explicit_term(gradients: Tensor, *, units: int, sums: Tensor) -> Term:
     return Explicit(gradients.reshape(jobs, units, rows // units, -1).sum(2), sums)
 
 
-def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
     if sums.ndim != 3:
         sums.add_(torch.bmm(left, right).view(sums.shape))
     elif sums.is_contiguous():
@@ -208,9 +210,9 @@ def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
         sums.add_(torch.bmm(left, right))  # into a strided view, torch multiplies job by job
 
 
-def _squares(values: Tensor) -> Tensor:
+def _squares(values: Tensor, *, plus: Tensor | None = None) -> Tensor:
     norms: Tensor = vector_norm(values, dim=-1)
-    return norms.mul_(norms)
+    return norms.mul_(norms) if plus is None else torch.addcmul(plus, norms, norms, out=norms)
 
 
 def _gram(values: Tensor, units: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Stand-ins for fused layers, built of layers that have per-example gradients.
 
-A twin shares its original's parameters and lives only inside the trainer, so the user's model
-keeps its own layers and keys.
+A replacement shares its original's parameters and lives only inside the trainer, so the user's
+model keeps its own layers and keys.
 """
 
 from typing import cast
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 _RECURRENT = {nn.LSTM: DPLSTM, nn.GRU: DPGRU, nn.RNN: DPRNN}
 
 
-def twin_of(layer: nn.Module) -> nn.Module:
-    """The layer itself, if it needs no twin or has none."""
+def replacement_for(layer: nn.Module) -> nn.Module:
+    """The layer itself, if it needs no replacement or has none."""
     if isinstance(layer, nn.RNNBase) and type(layer) in _RECURRENT and not layer.proj_size:
         return _unrolled(layer)
     if type(layer) is nn.EmbeddingBag and layer.mode != "max":
@@ -26,13 +26,13 @@ def _unrolled(layer: nn.RNNBase) -> nn.Module:
     names = ["num_layers", "bias", "batch_first", "dropout", "bidirectional"]
     names += ["nonlinearity"] if isinstance(layer, nn.RNN) else []
     options = {name: getattr(layer, name) for name in names}
-    twin = _RECURRENT[type(layer)](layer.input_size, layer.hidden_size, **options)
-    for inner_name, name in twin.old_to_new.items():
+    unrolled = _RECURRENT[type(layer)](layer.input_size, layer.hidden_size, **options)
+    for inner_name, name in unrolled.old_to_new.items():
         owner, _, attribute = inner_name.rpartition(".")
         shared = getattr(layer, name)
-        twin.get_submodule(owner)._parameters[attribute] = twin._parameters[name] = shared
-    twin.flatten_parameters = lambda: None
-    return cast(nn.Module, twin)
+        unrolled.get_submodule(owner)._parameters[attribute] = unrolled._parameters[name] = shared
+    unrolled.flatten_parameters = lambda: None
+    return cast(nn.Module, unrolled)
 
 
 class _Bag(nn.Module):

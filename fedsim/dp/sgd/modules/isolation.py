@@ -29,7 +29,7 @@ def under_vmap(*owners: object) -> Iterator[None]:
     """For a block that vectorises the code of `owners`, which keep nothing of it."""
     # Fused attention has no batching rule, and torch warns of each kernel that lacks one.
     with (
-        Memory(*owners, parameters=False),
+        StateSnapshot(*owners, parameters=False),
         sdpa_kernel(SDPBackend.MATH),
         warnings.catch_warnings(action="ignore"),
     ):
@@ -42,7 +42,7 @@ def map_rows(function: Callable[..., Tensor], *columns: Any, owner: object, loop
         with under_vmap(owner):
             stacked: Tensor = torch.func.vmap(function, randomness="different")(*columns)
         return stacked
-    results, memory = [], Memory(owner)
+    results, memory = [], StateSnapshot(owner)
     for index, last in enumerate(columns[-1]):
         others = tree_map_only(Tensor, partial(_row, index=index), columns[:-1])
         with memory:
@@ -63,7 +63,7 @@ class RowLoss:
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
         if len(targets) == 1:
-            with Memory(self.loss):
+            with StateSnapshot(self.loss):
                 return self._of_one(outputs, targets[0])[None]
         if not isinstance(outputs, Tensor) or len(outputs) != len(targets):
             # Only one person's rows, or rows that are not clipped, come in such a form.
@@ -132,7 +132,7 @@ class _Doubling(nn.Module):
 
 def taking_one_row(module: nn.Module, features: Tensor) -> nn.Module:
     """The module, given a lone row twice if it cannot take it once, as after `squeeze()`."""
-    with suppress(Exception), same_draws(features.device), Memory(module, parameters=False):
+    with suppress(Exception), same_draws(features.device), StateSnapshot(module, parameters=False):
         one, two = (module(features[:rows].clone()) for rows in (1, 2))
         if not isinstance(two, Tensor) or one.ndim == two.ndim:
             return module
@@ -143,7 +143,7 @@ def site_by_site(correction: Any, *, forgetful: bool) -> Callable[[Tensor, Tenso
     """A correction that is shown one site at a time and, if `forgetful`, can keep nothing."""
 
     def terms(weights: Tensor, start: Tensor) -> Tensor:
-        found, memory = torch.empty_like(weights), Memory(correction if forgetful else None)
+        found, memory = torch.empty_like(weights), StateSnapshot(correction if forgetful else None)
         for site in range(len(weights)):
             own = slice(site, site + 1)
             begun = start if start.ndim == 1 else start[own]
@@ -157,8 +157,8 @@ def site_by_site(correction: Any, *, forgetful: bool) -> Callable[[Tensor, Tenso
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
-class Memory:
-    """The state of some code as it is now, which `forget` or leaving the block puts back.
+class StateSnapshot:
+    """The state of some code as it is now, which `restore` or leaving the block puts back.
 
     That is its attributes, buffers and closures, and the containers, arrays and tensors in them.
     Global variables and files are beyond it. Without `parameters`, their values are not copied:
@@ -173,7 +173,7 @@ class Memory:
         for owner in owners:
             self._note(owner)
 
-    def forget(self) -> None:
+    def restore(self) -> None:
         for container, before in self._containers:
             if before or container:
                 _refill(container, before)
@@ -184,7 +184,7 @@ class Memory:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.forget()
+        self.restore()
 
     def _note(self, value: Any) -> None:
         if type(value) in _PLAIN or id(value) in self._seen:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from fedsim.dp.sgd.devices import same_draws
-from fedsim.dp.sgd.modules.isolation import Memory
+from fedsim.dp.sgd.modules.isolation import StateSnapshot
 from fedsim.errors import InputError
 
 _CHANGE = "changed_by_fedsim"
@@ -171,7 +171,7 @@ def takes_tokens(module: nn.Module, input_shape: tuple[int, ...]) -> bool:
 
     def takes(dtype: torch.dtype) -> bool:
         try:
-            with torch.no_grad(), same_draws(device), Memory(module, parameters=False):
+            with torch.no_grad(), same_draws(device), StateSnapshot(module, parameters=False):
                 module(torch.ones(2, *input_shape, dtype=dtype, device=device))
         except Exception:  # a user's code may fail in any way
             return False

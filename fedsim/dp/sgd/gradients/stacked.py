@@ -9,12 +9,22 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.nn.modules.utils import _pair
 
-from fedsim.dp.sgd.batches import Piece
-from fedsim.dp.sgd.gradients import batched_layers
-from fedsim.dp.sgd.gradients.batched_layers import Convolution, LargerOfTwo, LayerStage
-from fedsim.dp.sgd.gradients.book_keeping import Term
-from fedsim.dp.sgd.losses import Loss, is_built_in, output_gradient
-from fedsim.dp.sgd.weights import Slots
+from fedsim.dp.sgd.batches import Microbatch
+from fedsim.dp.sgd.gradients.batched_layers import (
+    Activation,
+    BatchedLayer,
+    ChannelScale,
+    Convolution,
+    Dense,
+    LargerOfTwo,
+    Relu,
+    Reshape,
+    RowWise,
+    Tanh,
+)
+from fedsim.dp.sgd.gradients.book_keeping import PerExampleGradients, Term
+from fedsim.dp.sgd.losses import Loss, if_label_free, is_built_in, output_gradient
+from fedsim.dp.sgd.weights import WeightLayout
 
 # Layers by exact type, functions by identity, and tensor methods by name.
 _RELU = {nn.ReLU, torch.relu, functional.relu, "relu"}
@@ -37,53 +47,71 @@ _ON_IMAGES = {
 _SOFTMAXES = {nn.Softmax, nn.LogSoftmax, functional.softmax, functional.log_softmax}
 
 
-class Chain:
-    stacks = uses_autograd = True
+class StackedBackend:
+    """Runs every job's copy of the `line` at once, in one backward pass to the layers' outputs."""
+
+    stacks = True
 
     def __init__(
         self,
-        line: Sequence[LayerStage],
-        slots: Slots,
+        line: Sequence[BatchedLayer],
+        layout: WeightLayout,
         loss: Loss,
         *,
         clipped: bool,
         floats: int,
         is_random: bool,
     ) -> None:
-        self.line, self.slots, self.loss, self._clipped = line, slots, loss, clipped
+        self._line, self._layout, self.loss, self._clipped = line, layout, loss, clipped
+        self._label_free = if_label_free(loss) if clipped else None
         self.floats_a_row, self.is_random = floats, is_random or not is_built_in(loss)
-        learns = [any(each.requires_grad for each in stage.parameters) for stage in line]
+        self.is_perceptron = is_built_in(loss) and all(
+            type(layer) in (Dense, Relu, Tanh) and all(p.requires_grad for p in layer.parameters)
+            for layer in line
+        )
+        learns = [any(each.requires_grad for each in layer.parameters) for layer in line]
         self._backwards = line[learns.index(True) :][::-1]
+        for before, layer, after in zip(line, line[1:], line[2:], strict=False):
+            if isinstance(layer, Activation):
+                layer.in_place = isinstance(before, Dense) and isinstance(after, Dense)
 
-    def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Piece], Sequence[Term]]:
-        for stage in self.line:
-            stage.bind(self.slots, weights, sums)
+    def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Microbatch], PerExampleGradients]:
+        for layer in self._line:
+            layer.bind(self._layout, weights, sums)
         self._dtype = weights.dtype
-        return self._terms
+        return self._gradients
 
-    def prepared(self, piece: Piece) -> Piece:
+    def _gradients(self, piece: Microbatch) -> PerExampleGradients:
         if not is_built_in(self.loss):
             piece = piece.without_broken_rows()  # a user's loss might raise an error on them
-        if piece.features.dtype != self._dtype:
-            piece = piece._replace(features=piece.features.to(self._dtype))
-        return piece
-
-    def _terms(self, piece: Piece) -> list[Term]:
-        piece = self.prepared(piece)
-        values = piece.features
-        for stage in self.line:
-            values = stage.forward(values)
-        backprops = output_gradient(self.loss, values, piece.targets, piece.shares).contiguous()
+        of_records, label_free = piece.shares.shape[1] == piece.units, self._label_free
+        if label_free and not of_records:
+            piece = self._with_row_weights(piece, label_free.label_free_norm or 1.0)
+        outputs = piece.features.to(self._dtype)
+        for layer in self._line:
+            outputs = layer.forward(outputs)
+        backprops = output_gradient(self.loss, outputs, piece.targets, piece.shares).contiguous()
+        inflation = None
+        if label_free and of_records and outputs.ndim == 3:
+            inflation = label_free.worst_label_ratio(outputs, backprops)
         terms: list[Term] = []
-        for stage in self._backwards:
-            terms += stage.terms(backprops, units=piece.units, clipped=self._clipped)
-            if stage is not self._backwards[-1]:
-                backprops = stage.backward(backprops)
-        return terms
+        for layer in self._backwards:
+            terms += layer.terms(backprops, units=piece.units, clipped=self._clipped)
+            if layer is not self._backwards[-1]:
+                backprops = layer.backward(backprops)
+        return PerExampleGradients(terms, inflation)
+
+    def _with_row_weights(self, piece: Microbatch, norm: float) -> Microbatch:
+        """Label-free weights for a person's rows, whose mean is then clipped as any other is."""
+        rows = piece._replace(shares=torch.ones_like(piece.shares), units=piece.shares.shape[1])
+        weights = self._gradients(rows).squared_norms().rsqrt_().mul_(norm)
+        return piece._replace(shares=piece.shares * weights.clamp_max_(1.0).nan_to_num_(0.0))
 
 
-def as_chain(module: nn.Module, loss: Loss, features: Tensor, *, clipped: bool) -> Chain | None:
-    """The module as a chain, if its traced code is a line of layers known to keep rows apart."""
+def as_stacked(
+    module: nn.Module, loss: Loss, features: Tensor, *, clipped: bool
+) -> StackedBackend | None:
+    """The backend, if the traced code is a line of layers known to keep rows apart."""
     if not features.is_floating_point() or any(map(_has_hooks, module.modules())):
         return None
     root = nn.Sequential(module)
@@ -91,10 +119,10 @@ def as_chain(module: nn.Module, loss: Loss, features: Tensor, *, clipped: bool) 
         graph = fx.Tracer().trace(root)
         run = fx.Interpreter(root, garbage_collect_values=False, graph=graph)
         run.run(features.clone())
-    except Exception:  # code that cannot be traced takes the general path
+    except Exception:  # code that cannot be traced takes another backend
         return None
     last, *inner, output = graph.nodes
-    line: list[LayerStage] = []
+    line: list[BatchedLayer] = []
     floats, is_random = features[0].numel(), False
     for node in inner:
         before, after = run.env[last], run.env[node]
@@ -110,17 +138,19 @@ def as_chain(module: nn.Module, loss: Loss, features: Tensor, *, clipped: bool) 
             return None
         if others and kind not in _RESHAPES:
             return None
-        added = _stages(node, kind, target, before.shape[1:], after.shape[1:])
+        added = _batched(node, kind, target, before.shape[1:], after.shape[1:])
         if added is None:
             return None
         line += added
-        floats += after[0].numel() + sum(stage.extra_floats for stage in added)
+        floats += after[0].numel() + sum(layer.extra_floats for layer in added)
         is_random |= kind in {*_DROPOUTS, nn.Dropout2d}
         last = node
-    used = [id(each) for stage in line for each in stage.parameters if each.requires_grad]
+    used = [id(each) for layer in line for each in layer.parameters if each.requires_grad]
     if output.args != (last,) or not used or len(set(used)) != len(used):
         return None
-    return Chain(line, Slots(module), loss, clipped=clipped, floats=floats, is_random=is_random)
+    return StackedBackend(
+        line, WeightLayout(module), loss, clipped=clipped, floats=floats, is_random=is_random
+    )
 
 
 def _has_hooks(layer: nn.Module) -> bool:
@@ -132,12 +162,12 @@ def _pools_pairs(layer: nn.MaxPool2d) -> bool:
     return options == [(2, 2), (0, 0), (1, 1)] and not layer.ceil_mode
 
 
-def _stages(
+def _batched(
     node: fx.Node, kind: Any, layer: Any, before: torch.Size, after: torch.Size
-) -> list[LayerStage] | None:
+) -> list[BatchedLayer] | None:
     """What stands for one traced call, given one row's shape before and after it."""
     if kind is nn.Linear and len(before) == 1:
-        return [batched_layers.Dense(layer.weight, layer.bias)]
+        return [Dense(layer.weight, layer.bias)]
     if (
         kind is nn.Conv2d
         and len(before) == 3
@@ -146,14 +176,8 @@ def _stages(
         return [Convolution(layer, inputs=before, outputs=after)]
     if kind is nn.GroupNorm or (kind is nn.LayerNorm and len(before) == 1):
         groups = getattr(layer, "num_groups", 1)
-        norm = batched_layers.RowWise(
-            lambda rows: torch.group_norm(rows.contiguous(), groups, eps=layer.eps)
-        )
-        return (
-            [norm]
-            if layer.weight is None
-            else [norm, batched_layers.ChannelScale(layer.weight, layer.bias)]
-        )
+        norm = RowWise(lambda rows: torch.group_norm(rows.contiguous(), groups, eps=layer.eps))
+        return [norm] if layer.weight is None else [norm, ChannelScale(layer.weight, layer.bias)]
     if kind is nn.MaxPool2d and len(before) == 3 and _pools_pairs(layer):
         down, across = _pair(layer.stride)
         return [
@@ -161,11 +185,11 @@ def _stages(
             LargerOfTwo(axis=3, stride=down, count=after[1]),
         ]
     if kind in _RELU:
-        return [batched_layers.Relu()]
+        return [Relu()]
     if kind in _TANH:
-        return [batched_layers.Tanh()]
+        return [Tanh()]
     if kind in _RESHAPES:
-        return [] if before == after else [batched_layers.Reshape(after)]
+        return [] if before == after else [Reshape(after)]
     if (
         kind in _ELEMENTWISE
         or (kind in _ON_IMAGES and len(before) == 3)
@@ -178,9 +202,5 @@ def _stages(
         call = getattr(Tensor, layer) if isinstance(layer, str) else layer
         in_place = getattr(layer, "inplace", node.kwargs.get("inplace"))
         args, kwargs = node.args[1:], node.kwargs
-        return [
-            batched_layers.RowWise(
-                lambda rows: call(rows.clone() if in_place else rows, *args, **kwargs)
-            )
-        ]
+        return [RowWise(lambda rows: call(rows.clone() if in_place else rows, *args, **kwargs))]
     return None
