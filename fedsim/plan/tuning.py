@@ -45,7 +45,7 @@ class Tuning:
         weights = np.array(
             [scenario.training.class_weights.get(name, 1.0) for name in classes] or [1.0]
         )
-        noise, ridge = _gradient_noise(plan) / target.filled, 0.0
+        noise, ridge = gradient_noise(plan) / target.filled, 0.0
         if plan.noised:
             found, imbalance = whiten(ask, method, encoder), 1.0
         else:
@@ -111,7 +111,7 @@ def of_filled_rows(ask: Ask, target: Target) -> Ask:
     return rescaled
 
 
-def _gradient_noise(plan: Plan) -> float:
+def gradient_noise(plan: Plan) -> float:
     """The deviation of the whole run's mean gradient, over the clip norm."""
     sites = [plan.sites[site] for site in plan.census.trainers]
     share, first = plan.cohorts.size / len(sites), sites[0]

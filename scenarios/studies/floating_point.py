@@ -8,7 +8,7 @@ from fedsim import dp
 from fedsim.dp.attacks import audit_outputs, floating_point_attack, textbook_laplace
 from fedsim.report.page import BarChart, Table, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
-from fedsim.workflows.audit.report.wording import at_least
+from fedsim.workflows.audit.wording import at_least
 
 EPSILON = 1.0
 

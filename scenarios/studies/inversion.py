@@ -4,14 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.data.encoding import unmeasured_encoder
 from fedsim.data.named import data_set
 from fedsim.dp.randomness import SecretStream
 from fedsim.plan.files import load_scenario
 from fedsim.report.page import Block, Heading, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
+from fedsim.workflows.audit.page import inversion_blocks
 from fedsim.workflows.audit.probes import Probes
-from fedsim.workflows.audit.report.sections import inversion_blocks
 from fedsim.workflows.preparation import prepare
 
 NOISE_MULTIPLIER = 1.0
@@ -34,8 +33,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         scenario = load_scenario({"data": {"dataset": images.name}, "model": {"kind": kind}})
         study = prepare(scenario, population, reproducible=True)
         population = study.population
-        encoder = unmeasured_encoder(population.layout)
-        probes = Probes.of(study, encoder, np.random.default_rng(0))
+        probes = Probes(study, np.random.default_rng(0))
         findings = [
             probes.invert("bare", stream=stream),
             probes.invert("masked", stream=stream),

@@ -12,9 +12,9 @@ from fedsim.report.page import Heading, Table, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
 from fedsim.scenarios.studies._digits import SOURCE, load_digits
 from fedsim.scenarios.studies._overfitting import DELTA, EPSILON, recipe_for, wide_mlp
+from fedsim.workflows.audit.page import membership_blocks
 from fedsim.workflows.audit.record import MembershipFinding
-from fedsim.workflows.audit.report.sections import membership_blocks
-from fedsim.workflows.audit.report.wording import at_least
+from fedsim.workflows.audit.wording import at_least
 
 WRONG_LABELS = 0.2
 CANARIES = 300

@@ -3,22 +3,33 @@ import math
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from torch import nn
 
+from fedsim.calibrated import row_sums
 from fedsim.cli.main import main
-from fedsim.clients import messages
+from fedsim.clients import messages, site
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import TRAIN
+from fedsim.clients.scorecard import Scorecard
+from fedsim.core import Computation, PrivacyTarget, Query, Stage
 from fedsim.data.discovery import exact_layout
 from fedsim.data.reading import heading
 from fedsim.data.shuffling import Shuffle
+from fedsim.dp import privacy_filter
 from fedsim.dp.budget import Budget
+from fedsim.dp.queries import rows as query_rows
+from fedsim.dp.queries import vector_sums
+from fedsim.dp.queries.noisy_sum import add_noise
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.sgd import cross_entropy, trainer
 from fedsim.dp.sgd import noise as sgd_noise
-from fedsim.dp.sgd import trainer
 from fedsim.errors import InputError
+from fedsim.plan import units
+from fedsim.plan.aggregation import Aggregation
+from fedsim.plan.stages import StagedPlan
 from fedsim.workflows import preparation
 from fedsim.workflows.audit import audit, auditor
 from fedsim.workflows.audit.files import check_files
@@ -34,6 +45,9 @@ LOCAL = {"training.local_steps": 2, "rounds": 8}
 SHARED = {"privacy.noise": "shared", "rounds": 8}
 CENTRAL = {"privacy.noise": "central", "rounds": 8}
 PERSONS = {"privacy.unit": "person", "data.generate.rows_per_person": 2.0}
+OF_TRAINING = {"noise", "clipping", "fresh noise", "ledger", "model clipping"}
+OF_ANY_RUN = {"sum bound", "sum noise", "fresh sum noise", "sum errors", "spending"}
+OF_ANY_RUN |= {"lone values", "public facts", "secret split"}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -111,7 +125,7 @@ def test_the_product_passes_with_a_bound_of_at_least_half_its_claim(audited, noi
     found = audited(noise)
     assert found.epsilon_claimed == pytest.approx(4, rel=0.01)
     assert 2 <= found.epsilon_lower_bound <= found.epsilon_claimed
-    assert found.passed and len(found.checks) == 8
+    assert found.passed and {check.name for check in found.checks} == OF_TRAINING | OF_ANY_RUN
 
 
 @pytest.mark.parametrize("noise", [LOCAL, SHARED], ids=["local", "shared"])
@@ -191,9 +205,205 @@ def test_the_site_with_the_largest_target_is_the_one_audited(audited):
     assert found.epsilon_claimed == pytest.approx(6, rel=0.01)
 
 
+@pytest.fixture
+def default_run(audited):
+    """Calibrated training on a table of which nothing is declared."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(3000, 3)), columns=["a", "b", "c"])
+    table = table.assign(y=table["a"] + rng.normal(size=3000) > 0, who=np.arange(3000) // 2)
+
+    def run(**overrides):
+        options = {"target": "y", "sites": 3, "canaries": 1000}
+        ignore = [] if "data.person_column" in overrides else ["who"]
+        return audited({"rounds": 20, **overrides}, table, ignore=ignore, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("settings", [{}, {"data.person_column": "who", "model.hidden": [8]}])
+def test_every_release_of_a_default_run_is_measured(default_run, settings):
+    found = default_run(**settings)
+    measured = {check.name: check.measured for check in found.checks}
+    assert found.passed and measured.keys() == OF_TRAINING | OF_ANY_RUN | {"discovery noise"}
+    assert found.sums["rows"] > 2 and found.sums["score"] == 1
+    for name in ("sum bound", "model clipping", "spending"):
+        assert measured[name] == pytest.approx(1, abs=0.02)
+
+
+def leave_calibration_sums_uncut(monkeypatch):
+    for module in (row_sums, vector_sums):
+        monkeypatch.setattr(module, "cut", lambda vectors, _: vectors)
+
+
+def count_held_out_rows_twice(monkeypatch):
+    steps = Scorecard.steps
+    monkeypatch.setattr(Scorecard, "steps", lambda *given: 2 * steps(*given))
+
+
+def understate_the_worst_label(monkeypatch):
+    kind = type(cross_entropy())
+    ratio = kind.worst_label_ratio
+    monkeypatch.setattr(kind, "worst_label_ratio", lambda *given: 0.9 * ratio(*given))
+
+
+def shorten_the_noise_on_sums(monkeypatch, module=site, factor=0.96):
+    def add(steps, *, deviation, stream):
+        return add_noise(steps, deviation=factor * deviation, stream=stream)
+
+    monkeypatch.setattr(module, "add_noise", add)
+
+
+def shorten_the_noise_on_discovery(monkeypatch):
+    shorten_the_noise_on_sums(monkeypatch, privacy_filter, 0.9)
+
+
+def leave_calibration_out_of_the_report(monkeypatch):
+    trained = units.trained_unit
+    monkeypatch.setattr(units, "trained_unit", lambda *given: trained(*given)._replace(row_sums=()))
+
+
+@pytest.mark.parametrize(
+    ("plant", "failure"),
+    [
+        (leave_calibration_sums_uncut, "sum bound"),
+        (count_held_out_rows_twice, "sum bound"),
+        (understate_the_worst_label, "model clipping"),
+        (shorten_the_noise_on_sums, "sum noise"),
+        (shorten_the_noise_on_discovery, "discovery noise"),
+        (leave_calibration_out_of_the_report, "spending"),
+    ],
+)
+def test_a_fault_in_any_release_of_a_default_run_is_named(default_run, monkeypatch, plant, failure):
+    plant(monkeypatch)
+    assert default_run().failures == (failure,)
+
+
+class Age(Query):
+    flaw: str = ""
+
+    @property
+    def l2_bound(self):
+        return 50.0
+
+    def per_row(self, rows, public):
+        ages = rows.numbers("age")
+        if self.flaw == "fails on a huge value" and (ages > 1e6).any():
+            raise OverflowError("too old")
+        return ages - np.nansum(ages) / max(1, len(ages)) if self.flaw == "centres" else ages
+
+
+class Ages(Computation):
+    flaw: str = ""
+
+    def plan(self, metadata, privacy):
+        return (Stage("ages", (Age,), privacy.cost(), max_calls=3),)
+
+    def run(self, aggregator):
+        queries = [Age(flaw=self.flaw)] * 2
+        return [aggregator.sum("ages", queries, shares=[0.1, 0.2]) for _ in range(3)]
+
+
+ANALYSES = {
+    "analysis": [
+        {"name": "age", "kind": "mean", "column": "age", "by": "ward"},
+        {"name": "patients", "kind": "count"},
+    ]
+}
+OWN = {"computation": {"kind": Ages}}
+VISITS = {"data.person_column": "who", "data.ignore": [], "privacy.max_rows_per_person": 2}
+
+
+@pytest.fixture
+def computed(audited):
+    rng = np.random.default_rng(0)
+    columns = {"age": {"bounds": [0, 100]}, "ward": {"categories": ["A", "B"]}}
+    table = pd.DataFrame({"age": rng.integers(18, 90, 600), "ward": rng.choice(["A", "B"], 600)})
+
+    def run(what, settings=None, **options):
+        scenario = {"data": {"columns": columns, "ignore": ["who"]}, "partition": {"sites": 4}}
+        rows = table.assign(who=np.arange(600) // 3)
+        return audited(settings, scenario | what, data=rows, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("what", "settings"),
+    [
+        (ANALYSES, {"faults.dropout": 0.2}),
+        (ANALYSES, VISITS | {"privacy.max_sites_per_person": 2}),
+        ({"synthesis": {"method": "mst"}}, {"privacy.noise": "central"}),
+        (OWN, {"privacy.noise": "shared", "partition.sites": 12, "privacy.colluders": 3}),
+        (OWN, {"partition.sites": 1}),
+    ],
+)
+def test_any_computation_is_audited_through_its_own_sums(computed, what, settings):
+    found = computed(what, settings, reproducible=False)
+    measured = {check.name: check.measured for check in found.checks}
+    assert found.passed and measured.keys() >= OF_ANY_RUN and not found.white_box
+    assert measured["sum bound"] == pytest.approx(1, abs=1e-3)
+    assert found.epsilon_claimed == pytest.approx(3, rel=0.01) and found.sums
+    assert "The claim stands." in (found.folder / "audit.html").read_text()
+
+
+def test_a_query_that_reads_other_rows_breaks_its_bound(computed):
+    assert computed(OWN, {"computation.flaw": "centres"}).failures == ("sum bound",)
+
+
+def test_a_query_whose_error_depends_on_a_value_is_caught(computed):
+    found = computed(OWN, {"computation.flaw": "fails on a huge value"})
+    assert found.failures == ("sum errors",)
+    assert "too old" in (found.folder / "audit.html").read_text()
+
+
+def count_all_of_a_persons_rows(monkeypatch):
+    monkeypatch.setattr(query_rows, "within_cap", lambda persons, _: np.ones(len(persons), bool))
+
+
+def forget_the_colluders(monkeypatch):
+    monkeypatch.setattr(Aggregation, "site_share", lambda own, n: own.threshold_for(n) ** -0.5)
+
+
+def forget_the_servers_noise(monkeypatch):
+    monkeypatch.setattr(Aggregation, "server_share", 0.0)
+
+
+def repeat_the_noise_on_sums(monkeypatch):
+    def add(steps, *, deviation, stream):
+        return add_noise(steps, deviation=deviation, stream=SecretStream.from_seed(0))
+
+    monkeypatch.setattr(site, "add_noise", add)
+
+
+def report_half_of_the_cost(monkeypatch):
+    monkeypatch.setattr(
+        StagedPlan, "planned_events", lambda plan, _: PrivacyTarget(1.5, plan.delta).cost()
+    )
+
+
+@pytest.mark.parametrize(
+    ("plant", "settings", "failure"),
+    [
+        (count_all_of_a_persons_rows, VISITS, "sum bound"),
+        (shorten_the_noise_on_sums, {}, "sum noise"),
+        (forget_the_colluders, {"privacy.noise": "shared"}, "sum noise"),
+        (forget_the_servers_noise, {"privacy.noise": "central"}, "sum noise"),
+        (repeat_the_noise_on_sums, {}, "fresh sum noise"),
+        (report_half_of_the_cost, {}, "spending"),
+    ],
+)
+def test_a_fault_in_a_computations_sums_is_named(computed, monkeypatch, plant, settings, failure):
+    plant(monkeypatch)
+    assert computed(OWN, settings).failures == (failure,)
+
+
+def test_a_computation_without_dp_has_no_claim_to_test(computed):
+    found = computed(OWN, {"privacy.epsilon": math.inf}, quasi_identifiers=["ward"])
+    assert found.passed and found.epsilon_claimed == math.inf and found.linkage.k > 200
+
+
 @pytest.mark.parametrize("noise", ["local", "shared"])
 def test_site_level_privacy_is_tested_by_the_checks(audited, monkeypatch, tmp_path, noise):
-
     settings = {"privacy.unit": "site", "privacy.noise": noise}
     found = audited(settings)
     assert found.passed and "whole site" in found.not_run["Lower bound on epsilon"]

@@ -23,12 +23,13 @@ from fedsim.cli.options import out_option, set_option, table_options
 def command(sources: tuple[str, ...], assignments: tuple[str, ...], **settings: Any) -> None:
     """Attack a scenario's own pipeline, and test its privacy claim.
 
-    Writes audit.json and audit.html. Exits 1 if the attack shows a larger epsilon than is claimed,
-    or if the noise, clipping or ledger is measured to be wrong.
+    The scenario may train a model, or run any other computation. Writes audit.json and audit.html.
+    Exits 1 if the attack shows a larger epsilon than is claimed, or if any release's noise, bound
+    or booking is measured to be wrong.
     """
     from fedsim.plan.files import parse_overrides
     from fedsim.workflows.audit import audit
-    from fedsim.workflows.audit.report.terminal import show_audit
+    from fedsim.workflows.audit.wording import show_audit
 
     found = audit(
         sources if len(sources) > 1 else sources[0],

@@ -1,62 +1,44 @@
-"""The strongest server that a guarantee allows for, placed between coordinator and engine."""
+"""The strongest server that a guarantee allows for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from flwr.app import Message
-from flwr.serverapp import Grid
-from numpy.typing import NDArray
 
-from fedsim.clients import messages as wire
-from fedsim.clients.masking import Guard, Masking
-from fedsim.engines.grid import WrappedGrid
-from fedsim.plan.plan import Plan
+from fedsim.clients.flattening import form_from_text, length_of, mean_reply
+from fedsim.clients.masking import Guard, Masking, field_of
+from fedsim.clients.messages import METRICS, WEIGHT
+from fedsim.plan.aggregation import Aggregation
 from fedsim.report.wording import counted
-from fedsim.workflows.audit.trials import asks_for_updates, values_in
+from fedsim.workflows.audit.runs import Send, is_request
 
 # Masking's cost grows with the square of the cohort, and larger ones test nothing new.
 MOST_MASKED_SITES = 8
 FEW_SITES = 3
-CANARY_SITES = 400
 
 
-@dataclass(frozen=True, kw_only=True)
-class SiteRoles:
-    """Sites are numbered in this order: honest ones, accomplices, then those that are cut off.
-
-    Accomplices follow the masking protocol but add zeros, which is the same as telling the server
-    their updates and noise. Each canary has rows at the first `homes` sites.
-    """
+@dataclass(frozen=True)
+class Roles:
+    """A cohort's sites in order: honest ones, accomplices, then those that are cut off."""
 
     honest: int
     accomplices: int = 0
     cut_off: int = 0
-    homes: int = 1
-    masked: bool
 
     @classmethod
-    def against(cls, plan: Plan) -> Self:
-        privacy, cohort, masked = plan.scenario.privacy, plan.cohorts.size, plan.aggregation.masked
-        homes = min(privacy.max_sites_per_person, len(plan.census.trainers), MOST_MASKED_SITES)
-        if privacy.noise == "local":
-            others = max(0, min(cohort, FEW_SITES) - homes) if masked else 0
-            return cls(honest=homes, accomplices=others, homes=homes, masked=masked)
-        if privacy.noise == "central":
-            if privacy.unit == "site":
-                return cls(honest=CANARY_SITES, masked=False)
-            return cls(honest=max(homes, min(cohort, FEW_SITES)), homes=homes, masked=masked)
-        sites = min(cohort, MOST_MASKED_SITES)
-        threshold = -(-plan.aggregation.threshold_for(cohort) * sites // cohort)
-        colluders = min(threshold - 1, -(-privacy.colluders * sites // cohort))
-        return cls(
-            honest=threshold - colluders,
-            accomplices=colluders,
-            cut_off=sites - threshold,
-            homes=min(homes, threshold - colluders),
-            masked=True,
-        )
+    def against(cls, terms: Aggregation, cohort: int, *, most: int, homes: int = 1) -> Self:
+        """For a unit at `homes` sites. A cohort past `most` is scaled down, with its threshold."""
+        few = max(homes, min(cohort, FEW_SITES))
+        if terms.noise != "shared":
+            return (
+                cls(few) if terms.noise == "central" else cls(homes, (few - homes) * terms.masked)
+            )
+        sites = min(cohort, most)
+        threshold = -(-terms.threshold_for(cohort) * sites // cohort)
+        colluders = min(threshold - 1, -(-terms.colluders * sites // cohort))
+        return cls(threshold - colluders, colluders, sites - threshold)
 
     @property
     def survivors(self) -> int:
@@ -78,36 +60,30 @@ class SiteRoles:
         )
 
 
-class Adversary(WrappedGrid):
-    """Plays the accomplices, cuts sites off, and shows `on_model` each round's starting weights."""
+class Adversary:
+    """An `Intercept` that cuts sites off, and plays the accomplices.
 
-    def __init__(
-        self,
-        inner: Grid,
-        plan: Plan,
-        cast: SiteRoles,
-        on_model: Callable[[int, NDArray[Any]], None],
-    ) -> None:
-        super().__init__(inner)
-        self._plan, self._cast, self._on_model = plan, cast, on_model
+    They follow the masking protocol but add nothing, which is the same as telling the server their
+    sums and noise.
+    """
+
+    def __init__(self, roles: Roles, cohort: Sequence[int]) -> None:
+        self._honest, self._ours = cohort[: roles.honest], cohort[roles.honest : roles.survivors]
         self._accomplices = Masking(lambda asked: list(map(self._nothing, asked)), Guard())
 
-    def exchange(self, messages: Sequence[Message], timeout: float | None) -> list[Message]:
-        cast = self._cast
-        if asks_for_updates(messages):
-            self._on_model(wire.number_of(messages[0]), values_in(messages[0]))
-            messages = [each for each in messages if _site(each) < cast.survivors]
-        ours = range(cast.honest, cast.survivors)
-        replies = self.forward([each for each in messages if _site(each) not in ours], timeout)
-        return replies + self._accomplices([each for each in messages if _site(each) in ours])
+    def __call__(self, messages: Sequence[Message], send: Send) -> list[Message]:
+        ours = [each for each in messages if each.metadata.dst_node_id in self._ours]
+        others = [each for each in messages if each.metadata.dst_node_id not in self._ours]
+        if is_request(messages[0]):
+            others = [each for each in others if each.metadata.dst_node_id in self._honest]
+        self._replies = send(others)
+        answered = any(not reply.has_error() for reply in self._replies)
+        return self._replies + self._accomplices(ours if answered else [])
 
     def _nothing(self, message: Message) -> Message:
-        size = values_in(message).size
-        if self._plan.mode.sends_models:
-            return wire.weighted_reply(message, {wire.VALUES: np.zeros(size, np.float32)}, 0.0)
-        votes = self._plan.scenario.privacy.unit == "site"
-        return wire.weighted_reply(message, {wire.VALUES: np.zeros(size + votes)}, 1.0)
-
-
-def _site(message: Message) -> int:
-    return message.metadata.dst_node_id
+        """A reply of no weight, in the form that an honest site has just given."""
+        honest = next(reply for reply in self._replies if not reply.has_error())
+        form = form_from_text(field_of(honest, "form", str))
+        content = mean_reply(form, np.ones(length_of(form)), weight_key=WEIGHT)
+        content.metric_records[METRICS][WEIGHT] = 0.0
+        return Message(content, reply_to=message)

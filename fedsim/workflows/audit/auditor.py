@@ -4,150 +4,153 @@ import copy
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from fedsim.data.reading import find_column
+from fedsim.dp.attacks.anonymity import k_anonymity
 from fedsim.dp.attacks.arguments import generator
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import TrainingError
 from fedsim.federation.result import Result
 from fedsim.plan.scenario import Scenario
-from fedsim.workflows.audit.canary_run import canary_run
+from fedsim.workflows.audit import sums
+from fedsim.workflows.audit.canaries import CanaryRun
 from fedsim.workflows.audit.files import check_files
-from fedsim.workflows.audit.membership import Suspects, affordable_shadows, attack_membership
-from fedsim.workflows.audit.probes import MOST_WEIGHTS_INVERTED, Probes
-from fedsim.workflows.audit.record import (
-    Audit,
-    InversionFinding,
-    LinkageFinding,
-    MembershipFinding,
-    WhiteBox,
-)
-from fedsim.workflows.audit.white_box import attack_white_box
+from fedsim.workflows.audit.membership import Suspects, affordable_shadows
+from fedsim.workflows.audit.probes import Probes
+from fedsim.workflows.audit.record import Audit, InversionFinding, LinkageFinding, MembershipFinding
+from fedsim.workflows.audit.runs import Prepared, tap
+from fedsim.workflows.computation import prepare_job, release
 from fedsim.workflows.preparation import Study, prepare
+from fedsim.workflows.simulation import Simulation
 from fedsim.workflows.study import execute
 
-CONFIDENCE = 0.95
 LEAST_SUSPECTS = 10
+MOST_WEIGHTS_INVERTED = 5_000_000
 
+_BOUND = "Lower bound on epsilon"
 _NEVER_APPLY = {
     "Floating point": "A run has no textbook sampler: what leaves a site is rounded to a grid, or "
     "has exact discrete noise. `fedsim study floating-point` runs the attack.",
     "Reconstruction": "A run answers no sums over subsets that an attacker chooses. "
     "`fedsim study reconstruction` runs the attack.",
-    "The noise on column counts and on the score": "The canaries are in training alone, so the "
-    "size of this noise is not measured.",
 }
 
 
-def for_audit(scenario: Scenario) -> Scenario:
+def _prepared(scenario: Scenario, data: Any, *, reproducible: bool, **privacy: object) -> Prepared:
     """In this process, and with no effect outside it: no budget is charged and no callback run."""
-    return scenario.model_copy(
-        update={
-            "callback": None,
-            "privacy": scenario.privacy.model_copy(update={"budget": None}),
-            "engine": scenario.engine.model_copy(update={"name": "local", "address": None}),
-            "strategy": copy.deepcopy(scenario.strategy),  # a strategy object has state
-        }
-    )
+    changes = {
+        "callback": None,
+        "privacy": scenario.privacy.model_copy(update={"budget": None, **privacy}),
+        "engine": scenario.engine.model_copy(update={"name": "local", "address": None}),
+        "strategy": copy.deepcopy(scenario.strategy),  # a strategy object has state
+    }
+    planner = prepare if scenario.trains else prepare_job
+    return planner(scenario.model_copy(update=changes), data, reproducible=reproducible)
 
 
-@dataclass(kw_only=True)
 class Auditor:
-    scenario: Scenario  # as it was given, with its open settings still open
-    study: Study
-    canaries: int | None
-    shadows: int | None
-    quasi_identifiers: Sequence[str]
-    on_stage: Callable[[str], object]
-    _not_run: dict[str, str] = field(default_factory=dict)
+    """The `scenario` is as it was given, with its open settings still open."""
 
-    def __post_init__(self) -> None:
-        seeded = SecretStream.from_seed(self.scenario.seed, "audit")
-        self._stream = seeded if self.study.plan.reproducible else SecretStream()
-        self._rng = generator(self._stream)
+    def __init__(
+        self,
+        scenario: Scenario,
+        data: Any,
+        *,
+        reproducible: bool,
+        on_stage: Callable[[str], object],
+    ) -> None:
+        self._scenario, self._on_stage = scenario, on_stage
+        self._run = _prepared(scenario, data, reproducible=reproducible)
+        seeded = SecretStream.from_seed(scenario.seed, "audit")
+        self._stream = seeded if reproducible else SecretStream()
+        self._rng, self._asked = generator(self._stream), sums.Requests(self._run.plan)
+        self._not_run: dict[str, str] = {}
 
-    def run(self) -> Audit:
-        started, plan = time.perf_counter(), self.study.plan
-        linkage = self._linkage()
-        self.on_stage("Training the scenario")
-        result = execute(self.study, save=False)
-        site = self._worst_off_site(result)
-        self.on_stage("Training on canaries")
-        run = canary_run(plan, site, canaries=self.canaries, rng=self._rng)
-        white_box, checks = attack_white_box(run, site=plan.sites[site].name, confidence=CONFIDENCE)
-        self._explain_no_guesses(white_box)
-        self.on_stage("Inverting updates")
-        probes = Probes.of(self.study, result.model.encoder, self._rng)
-        if plan.noised and result.privacy.unit != "site":
-            checks.append(probes.clipping())
-        inversion = self._inversion(probes, result, site)
-        self.on_stage("Comparing neighbouring files")
-        checks += check_files()
-
-        self.on_stage("Inferring membership")
-        membership = self._membership(result)
-        allowed = result.privacy.attack_true_positive_rates | {1.0: 1.0} if plan.noised else {}
+    def run(self, canaries: int | None, shadows: int | None, known: Sequence[str]) -> Audit:
+        run, plan, started = self._run, self._run.plan, time.perf_counter()
+        found: dict[str, Any] = {"linkage": self._linkage(known), "checks": []}
+        self._on_stage("Running the scenario")
+        if isinstance(run, Study):
+            result = execute(run, save=False, tap=tap(self._asked))
+            epsilon, site = result.privacy.epsilon, _worst_off_site(run, result)
+            found |= self._attack_training(run, result, site, canaries, shadows)
+        else:
+            simulation = Simulation(plan, run.population, tap=tap(self._asked))
+            epsilon, site = release(simulation, None).epsilon, 0
+            self._not_run[_BOUND] = "It needs training. The checks alone test the claim."
+            self._not_run["Membership inference and inversion"] = "There is no model."
+        if plan.noised:
+            self._on_stage("Asking for its sums again")
+            found["checks"] += [
+                *sums.check_sums(run, self._asked),
+                *sums.check_discovery(plan, self._stream),
+                sums.check_spending(plan, self._asked, site, reported=epsilon),
+            ]
+        self._on_stage("Comparing neighbouring files")
+        found["checks"] += check_files()
+        white_box = found.get("white_box")
         return Audit(
             name=plan.scenario.name,
-            epsilon_lower_bound=white_box.bound.epsilon_lower_bound,
-            epsilon_claimed=white_box.epsilon_claimed,
-            scenario_epsilon=result.privacy.epsilon,
+            epsilon_lower_bound=white_box.bound.epsilon_lower_bound if white_box else 0.0,
+            epsilon_claimed=white_box.epsilon_claimed if white_box else epsilon,
+            scenario_epsilon=epsilon,
             delta=plan.delta,
-            confidence=CONFIDENCE,
-            unit=result.privacy.unit,
-            noise=result.privacy.noise,
+            unit=plan.scenario.privacy.unit,
+            noise=plan.scenario.privacy.noise,
             reproducible=plan.reproducible,
-            white_box=white_box,
-            checks=tuple(checks),
-            membership=tuple(membership),
-            true_positive_rates_allowed=allowed,
-            inversion=tuple(inversion),
-            linkage=linkage,
+            sums={stage.name: len(each) for stage, each in self._asked.sums.items()},
             not_run=self._not_run | _NEVER_APPLY,
             seconds=round(time.perf_counter() - started, 2),
+            **found,
         )
 
-    def _worst_off_site(self, result: Result) -> int:
-        """Among those with about the largest epsilon, the one that an attack comes closest to."""
-        sites, trainers = result.privacy.sites, self.study.plan.census.trainers
-        worst = max(sites[site].epsilon for site in trainers)
-        near = [site for site in trainers if sites[site].epsilon >= 0.98 * worst]
-        return max(near, key=lambda site: sites[site].sampling_rate)
+    def _attack_training(
+        self, study: Study, result: Result, site: int, canaries: int | None, shadows: int | None
+    ) -> dict[str, Any]:
+        plan, by_site = study.plan, result.privacy.unit == "site"
+        self._on_stage("Training on canaries")
+        white_box, checks = CanaryRun(plan, site, canaries, self._rng).attack()
+        if not white_box.bound.ceiling:
+            self._not_run[_BOUND] = (
+                "Each canary has to be a whole site, and too few sites take part in a sum."
+                if by_site
+                else "At this epsilon and delta, these canaries are too few to show anything."
+            ) + " The bound is 0, and the checks alone test the claim."
+        self._on_stage("Inverting updates")
+        probes = Probes(study, self._rng)
+        if plan.noised and not by_site and self._asked.last_round:
+            checks.append(probes.clipping(self._asked.last_round))
+        inversion = self._inversion(study, probes, result, site)
+        self._on_stage("Inferring membership")
+        allowed = result.privacy.attack_true_positive_rates | {1.0: 1.0} if plan.noised else {}
+        return {
+            "white_box": white_box,
+            "checks": checks,
+            "inversion": inversion,
+            "membership": self._membership(study, result, shadows),
+            "true_positive_rates_allowed": allowed,
+        }
 
-    def _explain_no_guesses(self, found: WhiteBox) -> None:
-        if found.bound.ceiling > 0:
-            return
-        self._not_run["Lower bound on epsilon"] = (
-            "Each canary has to be a whole site, and too few sites take part in a sum."
-            if self.study.plan.scenario.privacy.unit == "site"
-            else "At this epsilon and delta, these canaries are too few to show anything."
-        ) + " The bound is 0, and the checks alone test the claim."
-
-    def _linkage(self) -> LinkageFinding | None:
-        population = self.study.population
-        if isinstance(population.train.features, np.ndarray) and not self.quasi_identifiers:
-            self._not_run["Linkage"] = (
-                "The rows are arrays, with no columns that an outsider knows."
-            )
+    def _linkage(self, known: Sequence[str]) -> LinkageFinding | None:
+        rows, layout = self._run.population.train, self._run.population.layout
+        if not known and (isinstance(rows.features, np.ndarray) or not layout.feature_columns):
+            self._not_run["Linkage"] = "The rows are arrays, or have no column to know them by."
             return None
-        from fedsim.data.reading import find_column
-        from fedsim.dp.attacks.anonymity import k_anonymity
-
-        table = population.train.table(population.layout)
-        names = [
-            find_column(name, list(table.columns), context="The training table")
-            for name in self.quasi_identifiers
-        ]
-        found = k_anonymity(table, names or population.layout.feature_columns)
+        table = rows.table(layout) if self._scenario.trains else rows.frame
+        names = [find_column(name, list(table.columns), context="The table") for name in known]
+        found = k_anonymity(table, names or layout.feature_columns)
         return LinkageFinding(**{key: getattr(found, key) for key in LinkageFinding.model_fields})
 
-    def _inversion(self, probes: Probes, result: Result, site: int) -> list[InversionFinding]:
-        plan, stream = self.study.plan, self._stream
+    def _inversion(
+        self, study: Study, probes: Probes, result: Result, site: int
+    ) -> list[InversionFinding]:
+        plan, stream = study.plan, self._stream
         for refused, reason in (
             (probes.features.dtype.kind != "f", "The rows are tokens, which have no gradient."),
-            (len(probes.targets) < 2, "There is only one training row."),
+            (len(probes.features) < 2, "There is only one training row."),
             (result.parameters > MOST_WEIGHTS_INVERTED, "The model is too large to do it quickly."),
         ):
             if refused:
@@ -169,45 +172,53 @@ class Auditor:
             )
         return found
 
-    def _membership(self, result: Result) -> list[MembershipFinding]:
-        suspects = Suspects.of(self.study.population, self._rng)
+    def _membership(
+        self, study: Study, result: Result, shadows: int | None
+    ) -> list[MembershipFinding]:
+        suspects = Suspects(study.population, self._rng)
         if len(suspects.members) < LEAST_SUSPECTS:
             self._not_run["Membership inference"] = (
                 "It needs held-out rows from the sites that train. Raise data.test_fraction."
             )
             return []
-        found = self._attack(self.study, result, suspects)
-        if self.study.plan.noised:
-            no_dp: dict[str, object] = {
-                "epsilon": math.inf,
-                "noise_multiplier": None,
-                "site_epsilon": {},
-            }
-            privacy = self.scenario.privacy.model_copy(update=no_dp)
-            scenario = for_audit(self.scenario.model_copy(update={"privacy": privacy}))
-            plain = prepare(
-                scenario, self.study.population, reproducible=self.study.plan.reproducible
+        found = self._infer(suspects, study, result, shadows)
+        if study.plan.noised:
+            plain = _prepared(
+                self._scenario,
+                study.population,
+                reproducible=study.plan.reproducible,
+                epsilon=math.inf,
+                noise_multiplier=None,
+                site_epsilon={},
             )
+            assert isinstance(plain, Study)
             try:
-                found += self._attack(plain, execute(plain, save=False), suspects)
+                found += self._infer(suspects, plain, execute(plain, save=False), shadows)
             except TrainingError as error:
                 self._not_run["Membership inference without DP"] = str(error)
         return found
 
-    def _attack(self, study: Study, result: Result, suspects: Suspects) -> list[MembershipFinding]:
-        plan = study.plan
-        shadows = affordable_shadows(plan, result) if self.shadows is None else self.shadows
+    def _infer(
+        self, suspects: Suspects, study: Study, result: Result, asked: int | None
+    ) -> list[MembershipFinding]:
+        plan, found = study.plan, [suspects.by_loss(study.plan, result)]
         reason = "Its shadow models would take long to train. Ask for them with --shadows 64."
-        if self.shadows == 0:
+        if asked == 0:
             reason = "No shadow models were asked for."
         elif plan.noised and result.privacy.unit == "site":
-            shadows, reason = 0, "Shadow models cannot copy the noise of site-level privacy."
-        name = f"Likelihood ratio {'with' if plan.noised else 'without'} DP"
-        try:
-            found = attack_membership(study, result, suspects, shadows=shadows, stream=self._stream)
-        except TrainingError as error:
-            shadows, reason = 0, str(error)
-            found = attack_membership(study, result, suspects, shadows=0, stream=self._stream)
-        if not shadows:
-            self._not_run[name] = reason
+            reason = "Shadow models cannot copy the noise of site-level privacy."
+        elif shadows := asked or affordable_shadows(plan, result):
+            try:
+                return [*found, suspects.by_shadows(plan, result, shadows, self._stream)]
+            except TrainingError as error:
+                reason = str(error)
+        self._not_run[f"Likelihood ratio {'with' if plan.noised else 'without'} DP"] = reason
         return found
+
+
+def _worst_off_site(study: Study, result: Result) -> int:
+    """Among those with about the largest epsilon, the one that an attack comes closest to."""
+    sites, trainers = result.privacy.sites, study.plan.census.trainers
+    worst = max(sites[site].epsilon for site in trainers)
+    near = [site for site in trainers if sites[site].epsilon >= 0.98 * worst]
+    return max(near, key=lambda site: sites[site].sampling_rate)

@@ -57,14 +57,12 @@ def _one_odd_row(folder: Path) -> list[Check]:
             name="lone values",
             measures="Shareable files that hold a value which only one row has",
             measured=sum(own.encode() in content for content in shared),
-            low=0,
             high=0,
         ),
         Check(
             name="public facts",
             measures="Facts in model/, such as kinds and classes, that one row changed",
             measured=sum(facts[0][key] != facts[1][key] for key in facts[0]),
-            low=0,
             high=0,
         ),
     ]
@@ -102,7 +100,6 @@ def _shifted_rows(folder: Path) -> Check:
         name="secret split",
         measures="How far one changed value in a sorted file moved a category's share in model/",
         measured=abs(first - second),
-        low=0,
         high=MOST_DRIFT,
     )
 

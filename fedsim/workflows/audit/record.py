@@ -14,14 +14,21 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+CONFIDENCE = 0.95
+
+
 class Check(Record):
     """A measurement of what the claim rests on. A correct run fails it once in a billion."""
 
     name: str
     measures: str
     measured: float
-    low: float
+    low: float = 0.0
     high: float
+
+    @classmethod
+    def near_one(cls, name: str, measures: str, ratio: float, *, within: float) -> Self:
+        return cls(name=name, measures=measures, measured=ratio, low=1 - within, high=1 + within)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -100,15 +107,17 @@ class Audit(Record):
     epsilon_claimed: Epsilon
     scenario_epsilon: Epsilon
     delta: float
-    confidence: float
+    confidence: float = CONFIDENCE
     unit: str
     noise: str
     reproducible: bool
-    white_box: WhiteBox
+    white_box: WhiteBox | None = None  # if a model is trained
+    sums: dict[str, int]  # how many the run asked for, by stage
     checks: tuple[Check, ...]
-    membership: tuple[MembershipFinding, ...]
-    true_positive_rates_allowed: dict[float, float]  # by the claim, at each false-positive rate
-    inversion: tuple[InversionFinding, ...]
+    membership: tuple[MembershipFinding, ...] = ()
+    # By the claim, at each false-positive rate.
+    true_positive_rates_allowed: dict[float, float] = {}  # noqa: RUF012
+    inversion: tuple[InversionFinding, ...] = ()
     linkage: LinkageFinding | None
     not_run: dict[str, str]  # why, for each attack
     seconds: float
@@ -132,6 +141,6 @@ class Audit(Record):
         Example: `audit.figures()["Epsilon"].savefig("epsilon.pdf")`.
         """
         from fedsim.report.page import figures_of
-        from fedsim.workflows.audit.report.page import audit_blocks
+        from fedsim.workflows.audit.page import audit_blocks
 
         return figures_of(audit_blocks(self))

@@ -1,9 +1,14 @@
 """`audit.html`: each attack's result beside the claim."""
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.dp.attacks.membership import FALSE_POSITIVE_RATES
 from fedsim.report.markup import show
 from fedsim.report.page import (
     BarChart,
@@ -11,6 +16,7 @@ from fedsim.report.page import (
     Facts,
     Figures,
     Heading,
+    Images,
     LineChart,
     Notice,
     Series,
@@ -19,9 +25,8 @@ from fedsim.report.page import (
     write_page,
 )
 from fedsim.report.wording import bound, counted, percent
-from fedsim.workflows.audit.record import Audit
-from fedsim.workflows.audit.report import wording
-from fedsim.workflows.audit.report.sections import inversion_blocks, membership_blocks
+from fedsim.workflows.audit import wording
+from fedsim.workflows.audit.record import Audit, InversionFinding, MembershipFinding
 
 
 def write_audit_page(path: Path, audit: Audit) -> Path:
@@ -36,19 +41,13 @@ def write_audit_page(path: Path, audit: Audit) -> Path:
 def audit_blocks(audit: Audit) -> list[Block]:
     claimed = audit.epsilon_claimed < math.inf
     tone: Literal["good", "warning"] = "good" if audit.passed and claimed else "warning"
+    figures = {"Epsilon claimed": (bound(audit.epsilon_claimed), f"delta {show(audit.delta)}")}
+    if audit.white_box:
+        sure = f"at least, with {audit.confidence:.0%} confidence"
+        figures["Epsilon shown by attack"] = wording.at_least(audit.epsilon_lower_bound), sure
     return [
         Notice(*wording.verdict(audit), tone),
-        Figures(
-            {
-                "Epsilon claimed": (bound(audit.epsilon_claimed), f"delta {show(audit.delta)}"),
-                "Epsilon shown by attack": (
-                    wording.at_least(audit.epsilon_lower_bound),
-                    f"at least, with {audit.confidence:.0%} confidence",
-                ),
-                "Protected unit": audit.unit,
-                "Noise": audit.noise,
-            }
-        ),
+        Figures({**figures, "Protected unit": audit.unit, "Noise": audit.noise}),
         *_white_box(audit),
         *_checks(audit),
         *_membership(audit),
@@ -65,7 +64,9 @@ def audit_blocks(audit: Audit) -> list[Block]:
 
 
 def _white_box(audit: Audit) -> list[Block]:
-    run, found = audit.white_box, audit.white_box.bound
+    if not (run := audit.white_box):
+        return []
+    found = run.bound
     blocks: list[Block] = [
         Heading("The strongest attacker"),
         Text(
@@ -107,21 +108,16 @@ def _checks(audit: Audit) -> list[Block]:
     if not audit.checks:
         return []
     rows = [
-        [
-            each.measures,
-            f"{each.measured:.3f}",
-            wording.allowed(each),
-            "pass" if each.passed else "FAIL",
-        ]
-        for each in audit.checks
+        [x.measures, f"{x.measured:.3f}", wording.allowed(x), "pass" if x.passed else "FAIL"]
+        for x in audit.checks
     ]
     return [
         Heading("What the claim rests on"),
         Table(
             ["Check", "Measured", "Allowed", "Result"],
             rows,
-            note="These catch faults too small to lift the bound past the claim. A correct run "
-            "fails each with odds below one in a billion.",
+            note="These catch faults that are too small for an attack to show. A correct run fails "
+            "each with odds of about one in a billion.",
         ),
     ]
 
@@ -173,3 +169,97 @@ def _linkage(audit: Audit) -> list[Block]:
             f"{found.k:,}. A run shares no rows, so it is not open to this attack."
         ),
     ]
+
+
+def membership_blocks(
+    findings: Sequence[MembershipFinding], allowed: Mapping[float, float]
+) -> list[Block]:
+    """`allowed` is the most true positives that the guarantee permits, by false-positive rate."""
+    rows: list[list[object]] = [
+        [
+            wording.membership_name(each),
+            str(each.auc),
+            *(
+                str(each.true_positive_rates[at] or "cannot be measured")
+                for at in FALSE_POSITIVE_RATES
+            ),
+        ]
+        for each in findings
+    ]
+    series = [
+        Series(
+            wording.membership_name(each),
+            [false for false, true in zip(*each.curve, strict=True) if true],
+            [true for true in each.curve[1] if true],  # a rate of 0 has no logarithm
+            style="line" if each.with_dp else "dashed",
+            colour=int(each.attack == "likelihood ratio"),
+        )
+        for each in findings
+    ]
+    if allowed:
+        rows.append(["The most that DP allows", None, *map(allowed.get, FALSE_POSITIVE_RATES)])
+        limits = [*allowed], [*allowed.values()]
+        series.append(Series("The most that DP allows", *limits, colour=2))
+    least = min(1e-3, *(each.curve[0][0] for each in findings))
+    series.append(Series("Guessing", [least, 1], [least, 1], style="reference"))
+    first = findings[0]
+    return [
+        Table(
+            ["Attack", "AUC", *(f"Found at {rate:.1%} false" for rate in FALSE_POSITIVE_RATES)],
+            rows,
+            note=f"{first.members:,} members and {first.non_members:,} non-members, with 95% "
+            "intervals. A rate cannot be measured with fewer non-members than one over it.",
+        ),
+        LineChart(
+            "Members found, against non-members accused",
+            "False-positive rate",
+            "True-positive rate",
+            series,
+            log_x=True,
+            log_y=True,
+        ),
+    ]
+
+
+def inversion_blocks(findings: Sequence[InversionFinding]) -> list[Block]:
+    table = Table(
+        ["The server receives", "Outcome", "Method", "Batch size", "Local steps", "BatchNorm"],
+        [
+            [
+                f"A {each.update} update",
+                wording.inversion_outcome(each),
+                each.method,
+                each.batch_size,
+                each.local_steps,
+                each.batch_norm,
+            ]
+            for each in findings
+        ],
+        note=f"The error is the median over {findings[0].examples} examples of the distance to the "
+        "true one. An error of 1 is that of guessing the average example.",
+    )
+    true = None if findings[0].true is None else pictures(findings[0].true)  # never stored
+    if true is None:
+        return [table]
+    views = {"True": true} | {
+        f"From {each.update}": np.asarray(pictures(each.rebuilt)) for each in findings
+    }
+    limits = float(true.min()), float(true.max())
+    return [
+        table,
+        *(
+            Images(
+                f"Example {at + 1}",
+                {name: batch[at] for name, batch in views.items()},
+                limits=limits,
+            )
+            for at in range(len(true))
+        ),
+    ]
+
+
+def pictures(examples: NDArray[Any]) -> NDArray[Any] | None:
+    """A batch in the form that pages draw, or None if its examples are not images."""
+    if examples.ndim == 4:
+        return np.moveaxis(examples, 1, -1) if examples.shape[1] == 3 else examples[:, 0]
+    return examples if examples.ndim == 3 else None

@@ -1,1 +1,0 @@
-"""An audit as a page, and as lines in the terminal."""
