@@ -76,8 +76,25 @@ def load_checkable(source: ScenarioSource, overrides: Mapping[str, Any] | None =
     return scenario
 
 
-def check(scenario: ScenarioSource, overrides: Mapping[str, Any] | None = None) -> Outcome:
-    """Runs the scenario with noise from its seed, and writes nothing."""
+def check(scenario: ScenarioSource, overrides: Mapping[str, object] | None = None) -> Outcome:
+    """Runs a scenario as a test, and compares its results with its [expect].
+
+    The noise follows from the seed, so the result repeats. It writes nothing and charges no budget.
+
+    Args:
+        scenario: A TOML file, a bundled name or a mapping of settings, with an [expect].
+        overrides: Values for any of the scenario's keys. The engine is "local" unless set here.
+
+    Returns:
+        The `findings`, one for each expectation, and the `failures` in words. `skipped` says which
+        named data set is absent, and `error` why the run stopped.
+
+    Example:
+        >>> import fedsim
+        >>> scenario = {"rounds": 2, "data": {"generate": {"rows": 500, "features": 5}}}
+        >>> fedsim.check({**scenario, "expect": {"completed_rounds": {"min": 3}}}).failures
+        ['completed_rounds is 2, expected at least 3']
+    """
     from fedsim.workflows.computation import prepare_job
     from fedsim.workflows.preparation import prepare
     from fedsim.workflows.study import execute

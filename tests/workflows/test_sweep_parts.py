@@ -12,9 +12,8 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.workflows import baselines
-from fedsim.workflows.sweep.composition import compose
 from fedsim.workflows.sweep.grid import parse_vary
-from fedsim.workflows.sweep.journal import TrialOutcome, TrialSpending
+from fedsim.workflows.sweep.journal import TrialOutcome, TrialSpending, compose
 from fedsim.workflows.sweep.report.charts import knee_of
 from fedsim.workflows.sweep.tables import SweepTables, knee
 

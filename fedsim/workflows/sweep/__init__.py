@@ -12,21 +12,19 @@ from fedsim.data.writing import write_table
 from fedsim.engines.ray_runtime import ray_session, worker_count
 from fedsim.errors import InputError
 from fedsim.federation.folder import RUNS, write_atomically
-from fedsim.plan.files import load_scenario
+from fedsim.plan.files import ScenarioSource, load_scenario
 from fedsim.plan.scenario import Engine
 from fedsim.report.page import figures_of
 from fedsim.report.wording import counted
 from fedsim.workflows.baselines import baseline_scenario, chosen
 from fedsim.workflows.preflight import check_room
 from fedsim.workflows.preparation import prepare
-from fedsim.workflows.run import assemble
-from fedsim.workflows.sweep import tidy
-from fedsim.workflows.sweep.composition import compose
+from fedsim.workflows.run import Data, assemble
 from fedsim.workflows.sweep.grid import Setting, Vary, settings_of
-from fedsim.workflows.sweep.journal import SweepJournal, TrialOutcome
+from fedsim.workflows.sweep.journal import SweepJournal, TrialOutcome, compose
 from fedsim.workflows.sweep.report.page import usual_findings, write_sweep_page
-from fedsim.workflows.sweep.tables import FEDERATED, SweepTables
-from fedsim.workflows.sweep.trials import ARRANGEMENTS, Bench, Trial, digest_inputs, plan_of
+from fedsim.workflows.sweep.tables import FEDERATED, SweepTables, tidy
+from fedsim.workflows.sweep.trials import Bench, Trial, digest_inputs, study_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,26 +53,50 @@ class Sweep(SweepTables):
 
 
 def sweep(
-    scenario: Any = None,
+    scenario: "ScenarioSource | Data | None" = None,
     *,
     vary: Vary | None = None,
     seeds: int = 3,
     baselines: bool | Iterable[str] = False,
-    data: Any = None,
+    data: "Data | None" = None,
     target: str | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     engine: Literal["ray", "local"] | None = None,
     out: str | PathLike[str] | None = None,
     reproducible: bool = False,
     resume: bool = True,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Sweep:
-    """Runs every combination of `vary`'s values on `seeds` seeds, counted from the scenario's.
+    """Trains with every combination of some settings on several seeds, and writes a report.
 
-    `scenario`, `data`, `target` and `overrides` are those of `fedsim.run`. `vary` maps a dotted key
-    to its values, or a name of your own to `{label: overrides}`. `baselines` is True, or some of
-    pooled, pooled_dp, federated_no_dp and alone. Runs that `out` has already are kept, unless
-    `resume` is off. `progress` is told how many runs are done, and of how many.
+    Every setting is planned first, so a mistake stops the sweep before any run. The scores are
+    exact, so no guarantee covers them, or a winner that is chosen by them.
+
+    Args:
+        scenario: A TOML file, a bundled name or a mapping of settings. Or else the rows.
+        vary: Values for each dotted key, or for `train_fraction`. A name of your own varies
+            several keys together, as `{label: overrides}`.
+        seeds: How many seeds to run, counted from the scenario's.
+        baselines: True for all, or some of "pooled", "pooled_dp", "federated_no_dp" and "alone".
+        data: The rows, as `fedsim.run` takes them.
+        target: The column to predict.
+        overrides: Values for any of the scenario's keys, in every run.
+        engine: Whether runs go side by side on Ray, or one after another in this process.
+        out: The sweep's folder. By default runs/NAME-sweep.
+        reproducible: Whether the split and the noise follow from the seeds, which is not private.
+        resume: Whether to keep the runs that the folder has already.
+        progress: Called with how many runs are done, and how many there are.
+
+    Returns:
+        The tables `runs`, `rounds`, `sites` and `groups`, with their `summary()` and `joining()`;
+        the `composed` epsilon of all the folder's runs; and the path of the `report`.
+
+    Example:
+        >>> import fedsim
+        >>> scenario = {"rounds": 2, "data": {"generate": {"rows": 500, "features": 5}}}
+        >>> found = fedsim.sweep(scenario, vary={"privacy.epsilon": [1, 8]}, engine="local")
+        >>> found.summary()[["privacy.epsilon", "seeds"]].to_numpy().tolist()
+        [[1, 3], [8, 3]]
     """
     overrides = {**(overrides or {}), **({"engine.name": engine} if engine else {})}
     base, supplied = assemble(scenario, data=data, target=target, overrides=overrides)
@@ -98,27 +120,26 @@ def sweep(
 
     pending = [trial for key, trial in trials.items() if key not in outcomes]
     charged = (trial for trial in pending if trial.scenario.privacy.budget)
-    check_room(plan_of(trial, bench.dealing(trial)) for trial in charged)
+    check_room(study_of(trial, bench.dealing(trial)).plan for trial in charged)
     progress(reused, len(trials))
     _run(pending, bench, base.engine, record)
 
-    entries = [(labels, outcomes[trial.key]) for labels, trial in design]
+    tables = tidy([(labels, outcomes[trial.key]) for labels, trial in design])
     found = Sweep(
-        keys=tuple(vary or ()),
-        classes=classes,
-        runs=tidy.runs_table(entries),
-        rounds=tidy.rounds_table(entries),
-        sites=tidy.parts_table([(labels, each.sites) for labels, each in entries], noun="site"),
-        groups=tidy.parts_table([(labels, each.groups) for labels, each in entries], noun="group"),
+        tuple(vary or ()),
+        classes,
         composed=compose(journal.spent),
         folder=folder,
         reused=reused,
+        **tables,
     )
-    _write(
-        found,
-        title=base.name,
-        lead=base.description or f"A sweep of {counted(len(trials), 'run')}.",
-    )
+    for name, table in (tables | {"joining": found.joining()}).items():
+        if table.empty:  # an earlier sweep's file would pass for this one's
+            (folder / f"{name}.csv").unlink(missing_ok=True)
+        else:
+            write_table(table, folder / f"{name}.csv")
+    lead = base.description or f"A sweep of {counted(len(trials), 'run')}."
+    write_sweep_page(found.report, found, title=base.name, lead=lead)
     return found
 
 
@@ -148,11 +169,8 @@ def _design(
         for training, variant in {FEDERATED: scenario, **variants}.items():
             for seed in range(scenario.seed, scenario.seed + seeds):
                 changes = {"seed": seed, "engine.name": "local"}
-                trial = replace(
-                    first,
-                    scenario=load_scenario(variant, changes),
-                    arrangement=ARRANGEMENTS[training],
-                )
+                seeded, arrangement = load_scenario(variant, changes), training.partition("_")[0]
+                trial = replace(first, scenario=seeded, arrangement=arrangement)
                 design.append(({**setting.labels, "training": training, "seed": seed}, trial))
     return design, classes
 
@@ -207,14 +225,3 @@ def _run(
 
         workers = workers or worker_count(engine.workers, most=len(trials), address=engine.address)
         run_on_ray(trials, bench, workers=workers, record=record)
-
-
-def _write(found: Sweep, *, title: str, lead: str) -> None:
-    tables = found.runs, found.rounds, found.sites, found.groups, found.joining()
-    for name, table in zip(_TABLES, tables, strict=True):
-        path = found.folder / f"{name}.csv"
-        if table.empty:
-            path.unlink(missing_ok=True)  # an earlier sweep's would pass for this one's
-        else:
-            write_table(table, path)
-    write_sweep_page(found.report, found, title=title, lead=lead)

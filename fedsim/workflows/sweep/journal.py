@@ -4,15 +4,24 @@ import csv
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, ValidationError
 
 from fedsim import durable
+from fedsim.dp.accounting import renyi_cost
+from fedsim.dp.accounting.renyi import converted
 from fedsim.errors import InputError
 from fedsim.federation.result import Epsilon, Events, Record
+from fedsim.plan.plan import Plan
+
+# Whole orders are quick to compute, so the others are tried only when 2 is the best of those.
+_HIGHER_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
+_LOWER_ORDERS = (1.75, 1.5, 1.35, 1.2, 1.1)
 
 Score = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
@@ -31,6 +40,12 @@ class TrialSpending(Record):
     unit: str
     delta: float
     ledgers: tuple[Events, ...]
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        """The most that the plan lets any unit spend. Missed rounds only lower it."""
+        ledgers = tuple(plan.unit_events())
+        return cls(unit=plan.scenario.privacy.unit, delta=plan.delta, ledgers=ledgers)
 
 
 class TrialOutcome(Record):
@@ -96,6 +111,57 @@ class SweepJournal:
             named = {row.get("run") for row in csv.DictReader(file) if row.get("private") == "True"}
         if named - {None, *(each.key for each in (*self.outcomes, *self.spent))}:
             raise InputError(f"{self.path} lacks runs that {table} has. {durable.LOST}.")
+
+
+@dataclass(frozen=True)
+class Composed:
+    """The guarantee for releasing the models of all `runs`, which protect one kind of `unit`."""
+
+    unit: str
+    runs: int
+    epsilon: float
+    delta: float
+    private: bool  # False when any run's noise came from the seed
+
+
+def compose(outcomes: Sequence[TrialOutcome]) -> tuple[Composed, ...]:
+    """One guarantee for the noised runs of each unit of privacy, at the least of their deltas.
+
+    From one seed to the next a record changes site, and may be held out, so no one ledger is its
+    own. Each run is therefore priced at the greatest Rényi divergence of any of its ledgers, and
+    those add up (Mironov 2017), whatever the path that the record takes through the runs.
+    """
+    noised = [(outcome, outcome.spending) for outcome in outcomes if outcome.spending]
+    composed = []
+    for unit in dict.fromkeys(spending.unit for _, spending in noised):
+        runs, spendings = zip(*[pair for pair in noised if pair[1].unit == unit], strict=True)
+        delta = min(spending.delta for spending in spendings)
+        epsilon = runs[0].epsilon
+        if len(runs) > 1:
+            epsilon = _epsilon(Counter(frozenset(each.ledgers) for each in spendings), delta)
+        private = all(run.private for run in runs)
+        composed.append(Composed(unit, len(runs), epsilon, delta, private))
+    return tuple(composed)
+
+
+def _epsilon(runs: Counter[frozenset[Events]], delta: float) -> float:
+    @cache
+    def at(order: float) -> float:
+        cost = sum(
+            count * max(renyi_cost(events, order=order) for events in ledgers)
+            for ledgers, count in runs.items()
+        )
+        return converted(cost, excess=order - 1, delta=delta)
+
+    best = at(2)
+    for orders in (_HIGHER_ORDERS, _LOWER_ORDERS):
+        for order in orders:
+            if at(order) > best:
+                break
+            best = at(order)
+        if best < at(2):
+            break
+    return max(0.0, best)
 
 
 def _read(path: Path) -> list[TrialOutcome]:

@@ -1,6 +1,7 @@
 """A sweep's results as tidy tables, and the few statistics that are drawn from them."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from fedsim.report.wording import SCORE_NAMES, headline_scores, main_score
+from fedsim.workflows.sweep.journal import Composed, Parts, TrialOutcome
 
 EPSILON = "privacy.epsilon"
 FEDERATED = "federated"
@@ -28,17 +30,6 @@ RESERVED = frozenset(
     | {"margin", "verdict", "mean", "deviation", "seeds", "low", "high", "aborted_rounds", "run"}
     | {ALONE_MODEL}
 )
-
-
-@dataclass(frozen=True)
-class Composed:
-    """The guarantee for releasing the models of all `runs`, which protect one kind of `unit`."""
-
-    unit: str
-    runs: int
-    epsilon: float
-    delta: float
-    private: bool  # False when any run's noise came from the seed
 
 
 @dataclass(frozen=True)
@@ -109,6 +100,47 @@ class SweepTables:
         table["margin"] *= stdtrit(table["seeds"] - 1, 0.975)
         clear = [table["gain"] > table["margin"], -table["gain"] > table["margin"]]
         return table.assign(verdict=np.select(clear, ["yes", "no"], "unclear"))
+
+
+def tidy(entries: Sequence[tuple[Mapping[str, Any], TrialOutcome]]) -> dict[str, pd.DataFrame]:
+    """The four tables by name, from the leading cells of each run's rows and how it came out."""
+    runs = pd.DataFrame(
+        {
+            **labels,
+            **outcome.metrics,
+            "epsilon": math.nan if outcome.error else outcome.epsilon,
+            "private": outcome.private,
+            "training_rows": int(sum(outcome.sites.columns.get("training_rows", ()))),
+            "aborted_rounds": outcome.aborted_rounds,
+            "status": "failed" if outcome.error else "completed",
+            "seconds": math.nan if outcome.seconds is None else outcome.seconds,
+            "error": outcome.error,
+            "run": outcome.key,
+        }
+        for labels, outcome in entries
+    )
+    rounds = pd.DataFrame([{**labels, **one} for labels, each in entries for one in each.rounds])
+    tables = {
+        "round": rounds,
+        "site": _stacked([(labels, each.sites) for labels, each in entries], "site"),
+        "group": _stacked([(labels, each.groups) for labels, each in entries], "group"),
+    }
+    for noun, table in tables.items():  # each has its leading columns even when it is empty
+        whole = table.reindex(columns=list(dict.fromkeys([*entries[0][0], noun, *table])))
+        counts = {"round", "training_rows", "held_out_rows"}.intersection(whole)
+        tables[noun] = whole.astype(dict.fromkeys(counts, "int64"))
+    return {"runs": runs} | {f"{noun}s": table for noun, table in tables.items()}
+
+
+def _stacked(entries: Sequence[tuple[Mapping[str, Any], Parts]], noun: str) -> pd.DataFrame:
+    tables = [
+        pd.DataFrame({**labels, noun: parts.names, **parts.columns}).assign(
+            **({ALONE_MODEL: parts.alone_models} if parts.alone_models else {})
+        )
+        for labels, parts in entries
+        if parts.names
+    ]
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
 def federated(table: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -22,35 +22,24 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
-from fedsim.federation.result import Result
 from fedsim.plan.files import load_scenario, plain_values
 from fedsim.plan.modes import mode_of
-from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import planned_epsilon
 from fedsim.workflows import baselines
 from fedsim.workflows.outputs import FailedRunError
 from fedsim.workflows.preparation import Study, prepare
 from fedsim.workflows.study import execute
-from fedsim.workflows.sweep.composition import spending_of
 from fedsim.workflows.sweep.converged import Learners
-from fedsim.workflows.sweep.journal import Parts, TrialOutcome
+from fedsim.workflows.sweep.journal import Parts, TrialOutcome, TrialSpending
 
-Arrangement = Literal["federated", "pooled", "alone"]
-ARRANGEMENTS: dict[str, Arrangement] = {
-    "federated": "federated",
-    "federated_no_dp": "federated",
-    "pooled": "pooled",
-    "pooled_dp": "pooled",
-    "alone": "alone",
-}
 _NO_EFFECT_ON_SCORES = ("name", "description", "callback", "engine", "expect")
 
 
 @dataclass(frozen=True)
 class Trial:
     scenario: Scenario
-    arrangement: Arrangement
+    arrangement: str  # "federated", "pooled" or "alone"
     train_fraction: float
     reproducible: bool
     inputs: str  # from `digest_inputs`
@@ -134,12 +123,7 @@ class Bench:
     def run(self, trial: Trial) -> TrialOutcome:
         start, dealing = time.perf_counter(), self.dealing(trial)
         try:
-            if trial.arrangement == "federated":
-                found = _together(trial, dealing)
-            else:  # whoever pools the rows sees their kinds and classes
-                pool = _pooled_plainly if trial.is_plain else _together
-                train = _each_alone if trial.arrangement == "alone" else pool
-                found = train(trial, dealing.population(exact_layout(dealing.pool)))
+            found = (_each_alone if trial.arrangement == "alone" else _together)(trial, dealing)
         except TrainingError as error:
             found = self.failure(trial, str(error))
             if isinstance(error, FailedRunError):
@@ -148,52 +132,55 @@ class Bench:
 
     def failure(self, trial: Trial, error: str) -> dict[str, Any]:
         """That a run failed depends on its rows too, so it costs all that it had planned."""
-        if trial.is_plain or not (plan := plan_of(trial, self.dealing(trial))).noised:
+        if trial.is_plain or not (plan := study_of(trial, self.dealing(trial)).plan).noised:
             return {"error": error}
-        cost = {"epsilon": planned_epsilon(plan), "spending": spending_of(plan)}
+        cost = {"epsilon": planned_epsilon(plan), "spending": TrialSpending.of(plan)}
         return {"error": error, "private": not trial.reproducible, **cost}
 
 
-def _together(trial: Trial, rows: Dealing | Population) -> dict[str, Any]:
-    if isinstance(rows, Dealing):
-        result, predictions, study = _simulate(trial, rows)
-        population = study.population
+def study_of(trial: Trial, dealing: Dealing) -> Study:
+    """For a trial that is one run, federated or pooled."""
+    scenario, name = trial.scenario, trial.scenario.strategy.name
+    if not isinstance(name, str):  # the user's object must not carry one run into the next
+        scenario = load_scenario(scenario, {"strategy.name": copy.deepcopy(name)})
+    rows = dealing if trial.arrangement == "federated" else baselines.pooled(_seen(dealing))[0]
+    return prepare(scenario, rows, reproducible=trial.reproducible)
+
+
+def _seen(dealing: Dealing) -> Population:
+    """Whoever holds the rows in one place sees their kinds and classes."""
+    return dealing.population(exact_layout(dealing.pool))
+
+
+def _together(trial: Trial, dealing: Dealing) -> dict[str, Any]:
+    study, found = study_of(trial, dealing), {}
+    if trial.is_plain and trial.arrangement == "pooled":
+        learners = Learners(study)
+        predictions = learners.predictions(learners.own_model)
     else:
-        population, (pooled, order) = rows, baselines.pooled(rows)
-        result, predictions, study = _simulate(trial, pooled)
-        predictions[order] = predictions.copy()
-    return {
-        "aborted_rounds": sum(each.status == "aborted" for each in result.rounds),
-        "private": result.privacy.private,
-        "epsilon": result.privacy.epsilon,
-        "spending": spending_of(study.plan),
-        "rounds": [{"round": each.round, **each.metrics} for each in result.rounds if each.metrics],
-        **_scores(population, predictions, np.ones(len(predictions), bool)),
-    }
-
-
-def plan_of(trial: Trial, dealing: Dealing) -> Plan:
-    """The plan of a trial that is one run, federated or pooled."""
-    rows: Dealing | Population = dealing
+        result = execute(study, save=False)
+        assert result.held_out is not None
+        predictions, scored = result.held_out.predictions, [r for r in result.rounds if r.metrics]
+        found = {
+            "aborted_rounds": sum(each.status == "aborted" for each in result.rounds),
+            "private": result.privacy.private,
+            "epsilon": result.privacy.epsilon,
+            "spending": TrialSpending.of(study.plan) if study.plan.noised else None,
+            "rounds": [{"round": each.round, **each.metrics} for each in scored],
+        }
+    population = study.population
     if trial.arrangement == "pooled":
-        rows = baselines.pooled(dealing.population(exact_layout(dealing.pool)))[0]
-    return prepare(trial.scenario, rows, reproducible=trial.reproducible).plan
+        population = _seen(dealing)
+        predictions = predictions[baselines.pooled(population)[1].argsort()]
+    return found | _scores(population, predictions, np.ones(len(predictions), bool))
 
 
-def _pooled_plainly(trial: Trial, population: Population) -> dict[str, Any]:
-    pooled, order = baselines.pooled(population)
-    learners = Learners(prepare(trial.scenario, pooled, reproducible=trial.reproducible))
-    predictions = learners.predictions(learners.own_model)[order.argsort()]
-    return _scores(population, predictions, np.ones(len(predictions), bool))
-
-
-def _each_alone(trial: Trial, population: Population) -> dict[str, Any]:
+def _each_alone(trial: Trial, dealing: Dealing) -> dict[str, Any]:
+    population = _seen(dealing)
     test, layout = population.test, population.layout
     predictions = np.zeros((len(test), layout.outputs) if layout.classes else len(test))
-    answered, models = (
-        np.isin(test.sites, population.train.sites),
-        [""] * len(population.site_names),
-    )
+    answered = np.isin(test.sites, population.train.sites)
+    models = [""] * len(population.site_names)
     for site in np.unique(test.sites[answered]).tolist():
         own = slice(*test.sites.searchsorted([site, site + 1]))
         rows = baselines.alone(population, site)
@@ -206,18 +193,6 @@ def _each_alone(trial: Trial, population: Population) -> dict[str, Any]:
             if not answered.any():
                 raise
     return _scores(population, predictions, answered, tuple(models))
-
-
-def _simulate(trial: Trial, rows: Dealing | Population) -> tuple[Result, Array, Study]:
-    scenario = trial.scenario
-    if not isinstance(
-        scenario.strategy.name, str
-    ):  # an object must not carry one run into the next
-        scenario = load_scenario(scenario, {"strategy.name": copy.deepcopy(scenario.strategy.name)})
-    study = prepare(scenario, rows, reproducible=trial.reproducible)
-    result = execute(study, save=False)
-    assert result.held_out is not None
-    return result, result.held_out.predictions, study
 
 
 def _scores(
