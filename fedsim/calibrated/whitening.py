@@ -124,7 +124,7 @@ def _expected_squares(encoder: Encoder) -> tuple[Floats, NDArray[np.bool_]]:
 
     squares: list[float] = []
     numbers = []
-    for column in encoder.columns:
+    for column in encoder.sources:
         if isinstance(column, NumberEncoding):
             numbers.append(len(squares))
             squares += [column.nonzero_share or 1.0, *flags(column.nonzero_share)]

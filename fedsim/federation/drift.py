@@ -32,7 +32,7 @@ def check_drift(encoder: Encoder, table: "pd.DataFrame") -> None:
     if len(table) > _MOST_ROWS:
         table = table.sample(_MOST_ROWS, random_state=0)
     faults = []
-    for column in encoder.columns:
+    for column in encoder.sources:
         if encoder.format > 1 and _is_hidden_by_noise(column):
             continue
         if isinstance(column, NumberEncoding):

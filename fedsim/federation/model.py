@@ -91,7 +91,7 @@ class Model:
     ) -> Iterator[NDArray[np.float64]]:
         """Probabilities or values, a few million at a time. It takes what `predict` takes."""
         encoder, classes = self.encoder, len(self.encoder.layout.classes)
-        if encoder.layout.array:
+        if encoder.array:
             ready: Features = encoder.features(encoder.read(rows, reading) if reading else rows)
         else:
             from fedsim.data.pool import PREPARED  # pandas is slow to import

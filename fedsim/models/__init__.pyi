@@ -1,3 +1,4 @@
+from .boosted import BoostedModel as BoostedModel
 from .building import build_model as build_model
 from .checking import check_model as check_model
 from .inference import outputs_of as outputs_of

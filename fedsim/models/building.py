@@ -17,7 +17,7 @@ from fedsim.dp.sgd.modules.preparation import (
 from fedsim.errors import FedsimError, InputError, suggest
 from fedsim.models import builtin
 from fedsim.models.settings import ModelSettings
-from fedsim.models.storage import load_statistics, load_weights
+from fedsim.models.storage import load_boosted, load_statistics, load_weights
 from fedsim.settings import load_object
 
 
@@ -29,6 +29,13 @@ def build_model(
     Running statistics never leave a site, with or without privacy. So a BatchNorm keeps those that
     it came with, and becomes GroupNorm if it has none. Every other layer keeps its type and keys.
     """
+    if settings.kind == "boosted" and settings.factory is None:
+        if settings.weights is None:
+            raise InputError("A boosted model has no weights to train by gradients.")
+        boosted = load_boosted(settings.weights)
+        if (tuple(boosted.bins.shape), len(boosted.intercept)) != (input_shape, outputs):
+            raise InputError(f"The weights in {settings.weights} do not fit the model's columns.")
+        return boosted
     with same_draws(torch.device("cpu")):
         torch.default_generator.manual_seed(seed % 2**63)
         if settings.factory is not None:

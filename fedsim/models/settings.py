@@ -28,7 +28,7 @@ def count_weights(inputs: int, hidden: Sequence[int], outputs: int) -> int:
 class ModelSettings(Settings):
     """The model that the sites train."""
 
-    kind: Literal["linear", "mlp", "cnn"] = Field(
+    kind: Literal["linear", "mlp", "cnn", "boosted"] = Field(
         default="linear", description="A built-in model. Giving `hidden` alone chooses `mlp`."
     )
     hidden: tuple[Width, ...] = Field(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fedsim.errors import InputError
+from fedsim.models.boosted import BoostedModel
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -29,6 +30,11 @@ def _read(path: Path | str) -> dict[str, Tensor]:
         raise InputError(
             f"Cannot read weights from {path}: {error}. Write them with safetensors' save_model."
         ) from None
+
+
+def load_boosted(path: Path | str) -> BoostedModel:
+    """A boosted model's shape follows from what it learnt, so it is built from its weights."""
+    return BoostedModel.from_arrays({name: each.numpy() for name, each in _read(path).items()})
 
 
 def load_statistics(module: nn.Module, path: Path | str) -> None:

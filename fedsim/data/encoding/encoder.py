@@ -1,12 +1,20 @@
 """The fitted encoder, which is saved beside a model's weights."""
 
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
-from fedsim.data.encoding.columns import ColumnEncoding, Effect, NumberEncoding, Scale
+from fedsim.data.encoding.binned import BinnedEncoding
+from fedsim.data.encoding.columns import (
+    CategoryEncoding,
+    ColumnEncoding,
+    Effect,
+    NumberEncoding,
+    Scale,
+)
 from fedsim.data.format_1 import without_marks
 from fedsim.data.options import ReadingOptions
 from fedsim.data.population import ArrayForm, Features, Layout
@@ -28,12 +36,32 @@ class Encoder(Settings):
 
     format: Literal[1, 2] = 2  # in format 1, marks such as NA are missing in text too
     layout: Layout
-    columns: tuple[ColumnEncoding, ...] = ()
+    columns: tuple[
+        Annotated[NumberEncoding | CategoryEncoding | BinnedEncoding, Field(discriminator="kind")],
+        ...,
+    ] = ()
     target: Scale = Scale()
 
     @property
+    def array(self) -> ArrayForm | None:
+        """The form of features that reach the model as they are, and not through `columns`."""
+        return None if self.columns else self.layout.array
+
+    @property
+    def binned(self) -> tuple[BinnedEncoding, ...]:
+        """A boosted model's columns, in the order of its tables. Other models have none."""
+        return tuple(each for each in self.columns if isinstance(each, BinnedEncoding))
+
+    @property
+    def sources(self) -> tuple[ColumnEncoding, ...]:
+        """What was declared or found of each column, before any binning."""
+        return tuple(
+            each.source if isinstance(each, BinnedEncoding) else each for each in self.columns
+        )
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
-        return self.layout.array.shape if self.layout.array else (len(self.feature_names),)
+        return self.array.shape if self.array else (len(self.feature_names),)
 
     @property
     def outputs(self) -> int:
@@ -42,7 +70,7 @@ class Encoder(Settings):
     @property
     def feature_names(self) -> tuple[str, ...]:
         """Empty for images and tokens."""
-        if self.layout.array:
+        if self.array:
             return self.layout.feature_columns
         return tuple(name for column in self.columns for name in column.names)
 
@@ -51,12 +79,14 @@ class Encoder(Settings):
 
         A file or a DataFrame may have its columns in any order and spelling, and others besides.
         """
-        form = self.layout.array
+        form = self.array
         if form and (isinstance(rows, np.ndarray | list) or not self.layout.feature_columns):
             return _array_features(np.asarray(rows), form)
         table = self.read(rows)
         if form:
             return _array_features(table.to_numpy(np.float32), form)
+        if self.layout.array:  # it was trained on arrays, in single precision
+            table = table.astype(np.float32)
         features = np.empty((len(table), *self.input_shape), np.float32)
         # A feature's values are adjacent in a block, which is then transposed within the cache.
         step = max(1000, VALUES_A_BLOCK // features.shape[1])
@@ -78,7 +108,7 @@ class Encoder(Settings):
         """
         from fedsim.data.new_rows import read_features  # pandas is slow to import
 
-        numbers = (each for each in self.columns if isinstance(each, NumberEncoding))
+        numbers = (each for each in self.sources if isinstance(each, NumberEncoding))
         unsure = [each.column for each in numbers if self.format > 1 and not each.located]
         table = read_features(rows, self.layout, reading, unsure=unsure)
         return without_marks(table, self.layout) if self.format == 1 else table
@@ -113,7 +143,7 @@ class Encoder(Settings):
             table = None if rows is None else self.read(rows)
             effects = [
                 effect
-                for column, place in zip(self.columns, self._places(), strict=True)
+                for column, place in zip(self.sources, self._places(), strict=True)
                 for effect in column.effects(weights[place], table)
             ]
         return sorted(effects, key=lambda effect: -abs(effect.typical))

@@ -84,7 +84,7 @@ class Consent:
         on any rows, and fit in memory."""
         layout = plan.census.layout
         fits = encoder.layout == layout and bool(encoder.columns) != bool(layout.array)
-        for column in encoder.columns:
+        for column in encoder.sources:
             fits &= column.column in layout.columns
             fits &= not isinstance(column, CategoryEncoding) or column.axis.size <= MAX_CELLS
         fits &= len(encoder.columns) <= len(layout.columns)
