@@ -37,7 +37,7 @@ def opacus_steps(model, shard, device, *, mode, layout):
     images = images.to(memory_format=layout)
     model = copy.deepcopy(model).to(device, memory_format=layout)
     criterion = nn.CrossEntropyLoss()
-    model, optimiser, *rest = PrivacyEngine().make_private(
+    model, optimizer, *rest = PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
         criterion=criterion,
@@ -51,9 +51,9 @@ def opacus_steps(model, shard, device, *, mode, layout):
 
     def steps():
         for _ in range(STEPS):
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             criterion(model(images), labels).backward()
-            optimiser.step()
+            optimizer.step()
         return next(model.parameters()).cpu()  # waits for a GPU
 
     return steps

@@ -76,7 +76,7 @@ class Hospital(NumPyClient):
             nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 2)
         )
         model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, parameters))))
-        private, optimiser, loader = PrivacyEngine().make_private(
+        private, optimizer, loader = PrivacyEngine().make_private(
             module=model,
             optimizer=torch.optim.SGD(model.parameters(), lr=0.2),
             data_loader=DataLoader(examples, batch_size=64),
@@ -84,9 +84,9 @@ class Hospital(NumPyClient):
             max_grad_norm=1.0,
         )
         for features, targets in loader:
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             nn.functional.cross_entropy(private(features), targets).backward()
-            optimiser.step()
+            optimizer.step()
         return [each.numpy() for each in model.state_dict().values()], len(examples), {}
 
 

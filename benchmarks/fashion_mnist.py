@@ -24,7 +24,7 @@ RECIPE = Recipe(
     batch_size=2048,
     learning_rate=4.0,
     clip_norm=0.1,
-    optimiser=OptimizerSettings(momentum=0.9),
+    optimizer=OptimizerSettings(momentum=0.9),
 )
 
 

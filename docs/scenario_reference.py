@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from fedsim.plan.scenario import Scenario
 
@@ -50,9 +51,11 @@ def describe(kind):
 
 
 def row(name, field):
+    optional = get_origin(field.annotation) is Union
+    inner = FieldInfo.from_annotation(get_args(field.annotation)[0]).metadata if optional else []
     limits = [
         f"{sign} {getattr(rule, key):,.12g}"
-        for rule in field.metadata
+        for rule in field.metadata + inner
         for key, sign in LIMITS.items()
         if hasattr(rule, key) and getattr(rule, key) < 2**62
     ]
@@ -66,7 +69,7 @@ def row(name, field):
 def sections(model, path="", form=""):
     inner = {name: inner_model(field.annotation) for name, field in model.model_fields.items()}
     yield f"## `{form.format(path)}`" if path else "## Top level"
-    yield cleandoc(model.__doc__)
+    yield cleandoc(model.__doc__).partition("\n\nExample:")[0]
     rows = [row(name, field) for name, field in model.model_fields.items() if not inner[name]]
     yield "\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows])
     for name, found in inner.items():

@@ -3,9 +3,12 @@
 import pkgutil
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import wraps
+from inspect import signature
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -13,8 +16,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from fedsim.errors import InputError, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
-
-_NUMBERS = (int, float, int | None, float | None)
+Checked = TypeVar("Checked", bound=Callable[..., Any])
 
 
 class Settings(BaseModel):
@@ -33,9 +35,17 @@ class Settings(BaseModel):
                 hint = suggest(str(key), known) or f" The keys here are: {', '.join(known)}."
                 context = {"key": key, "hint": hint}
                 raise PydanticCustomError("key", "unknown key.{hint}", context)
-            if isinstance(values[key], bool) and cls.model_fields[key].annotation in _NUMBERS:
+            if isinstance(values[key], bool) and _is_number(cls.model_fields[key].annotation):
                 raise PydanticCustomError("key", "give a number, not true or false.", {"key": key})
         return values
+
+
+def _is_number(kind: Any) -> bool:
+    if get_origin(kind) is Annotated:
+        return _is_number(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType):
+        return all(_is_number(each) for each in get_args(kind) if each is not NoneType)
+    return kind in (int, float)
 
 
 def parse(model: type[Model], values: Mapping[str, Any], *, source: str) -> Model:
@@ -44,6 +54,25 @@ def parse(model: type[Model], values: Mapping[str, Any], *, source: str) -> Mode
         return model.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{source}: {_describe(error.errors()[0])}") from None
+
+
+def with_input_errors(checked: Checked) -> Checked:
+    """Makes a pydantic dataclass or validated function raise InputError, naming the argument."""
+    function: Any = vars(checked)["__init__"] if isinstance(checked, type) else checked
+
+    @wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except ValidationError as error:
+            problem, names = error.errors()[0], dict(enumerate(signature(checked).parameters))
+            problem["loc"] = tuple(names.get(part, part) for part in problem["loc"])  # type: ignore[arg-type]
+            raise InputError(_describe(problem)) from None
+
+    if not isinstance(checked, type):
+        return cast(Checked, call)
+    checked.__init__ = call  # type: ignore[misc]
+    return checked
 
 
 def _describe(problem: ErrorDetails) -> str:

@@ -61,13 +61,13 @@ class Site(NumPyClient):
             max_grad_norm=job.privacy["clip_norm"],
             grad_sample_mode=self.mode,
         )
-        wrapped, optimiser, batches = private[0], private[1], private[-1]
+        wrapped, optimizer, batches = private[0], private[1], private[-1]
         loss = private[2] if self.mode == "ghost" else loss
         for _ in range(job.epochs):
             for features, labels in batches:
-                optimiser.zero_grad()
+                optimizer.zero_grad()
                 loss(wrapped(features), labels).backward()
-                optimiser.step()
+                optimizer.step()
         return arrays_of(module), job.rows, {}
 
 

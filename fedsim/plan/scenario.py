@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from fedsim.data.settings import DataSettings, PartitionSettings
+from fedsim.dp.sgd import settings as sgd
 from fedsim.models.settings import ModelSettings
 from fedsim.plan.faults import Faults
 from fedsim.settings import Settings
@@ -37,45 +38,44 @@ Positive = Annotated[float, Field(gt=0)]
 
 
 class Training(Settings):
-    """How each site trains. Under shared or central noise the optimiser runs on the server."""
+    """How each site trains. Under shared or central noise the optimizer runs on the server."""
 
     calibrated: bool | None = Field(
         default=None,
         description="Whitening, momentum on the server, clipping that ignores the label, and a "
         "last step for the slope and level. On for tables, unless the scenario says how to train.",
     )
-    batch_size: int | None = Field(default=None, ge=1, description="The expected size of a batch.")
-    sampling_rate: float | None = Field(
-        default=None, gt=0, le=1, description="Each unit's chance of being in a batch."
+    batch_size: sgd.BatchSize | None = Field(
+        default=None, description="The expected size of a batch."
+    )
+    sampling_rate: sgd.SamplingRate | None = Field(
+        default=None, description="Each unit's chance of being in a batch."
     )
     local_epochs: float | None = Field(
         default=None, gt=0, le=10_000, description="Passes over a site's rows each round."
     )
     local_steps: int | None = Field(default=None, ge=1, description="Steps each round.")
-    learning_rate: float | None = Field(
+    learning_rate: sgd.LearningRate | None = Field(
         default=None,
-        gt=0,
         description="The peak rate. Setting it also turns the planner's own momentum, decay and "
         "averaging off.",
     )
-    optimizer: Literal["sgd", "adam"] | None = Field(default=None, description="The update rule.")
-    momentum: float | None = Field(default=None, ge=0, lt=1, description="SGD's momentum.")
-    weight_decay: float = Field(
-        default=0.0, ge=0, description="As in torch's SGD and AdamW, applied after the noise."
+    optimizer: sgd.OptimizerKind | None = Field(default=None, description="The update rule.")
+    momentum: sgd.Momentum | None = Field(default=None, description="SGD's momentum.")
+    weight_decay: sgd.WeightDecay = Field(
+        default=0.0, description="As in torch's SGD and AdamW, applied after the noise."
     )
-    warmup: float = Field(
-        default=0.0, ge=0, lt=1, description="The share of the run over which the rate rises."
+    warmup: sgd.Warmup = Field(
+        default=0.0, description="The share of the run over which the rate rises."
     )
-    decay: Literal["none", "linear", "cosine"] | None = Field(
-        default=None, description="How the rate falls over the run."
-    )
+    decay: sgd.Decay | None = Field(default=None, description="How the rate falls over the run.")
     average_last: float | None = Field(
         default=None,
         ge=0,
         le=1,
         description="The share of the last rounds whose models are averaged.",
     )
-    gradients: Literal["fastest", "opacus"] | None = Field(
+    gradients: sgd.GradientMode | None = Field(
         default=None,
         description='With "opacus", Opacus finds all per-example gradients. It is slower.',
     )
@@ -101,13 +101,11 @@ class Strategy(Settings):
         "krum, or the import path of a Flower `Strategy`.",
     )
     mu: float = Field(default=0.01, ge=0, description="FedProx's pull towards the global model.")
-    server_learning_rate: float | None = Field(
-        default=None, gt=0, description="For fedavgm, fedadam, fedyogi and site-level privacy."
+    server_learning_rate: sgd.LearningRate | None = Field(
+        default=None, description="For fedavgm, fedadam, fedyogi and site-level privacy."
     )
-    server_momentum: float | None = Field(
+    server_momentum: sgd.Momentum | None = Field(
         default=None,
-        ge=0,
-        lt=1,
         description="For fedavgm, fedadam, fedyogi and site-level privacy.",
     )
     options: dict[str, Any] = Field(

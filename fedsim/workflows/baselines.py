@@ -35,7 +35,7 @@ _UNTUNED = dict.fromkeys(
     ["rounds", *(f"training.{key}" for key in Training.model_fields if key != "loss")]
 )
 # These only optimise in other ways. A robust rule, or the user's own, is part of the federation.
-_OPTIMISERS = ("fedavg", "fedprox", "scaffold", "fedavgm", "fedadam", "fedyogi")
+_OPTIMIZERS = ("fedavg", "fedprox", "scaffold", "fedavgm", "fedadam", "fedyogi")
 _AVERAGING = dict.fromkeys(
     f"strategy.{key}"
     for key in ("name", "mu", "server_learning_rate", "server_momentum", "options")
@@ -84,7 +84,7 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
     changes: dict[str, Any] = {"callback": None}
     if name != "federated_no_dp":
         changes |= _ONE_SITE
-    elif str(scenario.strategy.name).lower() in _OPTIMISERS:
+    elif str(scenario.strategy.name).lower() in _OPTIMIZERS:
         changes |= _AVERAGING
     if scenario.privacy.unit == "site":
         changes |= {"privacy.unit": None, "privacy.clip_norm": None}

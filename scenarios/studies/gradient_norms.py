@@ -29,7 +29,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
             epochs=epochs,
             learning_rate=LEARNING_RATE,
             clip_norm=clip_norm,
-            optimiser=OptimizerSettings(),
+            optimizer=OptimizerSettings(),
         )
         stream = SecretStream.from_seed(seed)
         return train_private(

@@ -34,7 +34,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     figures: dict[str, dict[str, float]] = {}
     for peak in PEAK_RATES:
         constant = Recipe(
-            epochs=epochs, learning_rate=peak, optimiser=OptimizerSettings(momentum=0.9)
+            epochs=epochs, learning_rate=peak, optimizer=OptimizerSettings(momentum=0.9)
         )
         recipes = {
             "Constant": constant,

@@ -132,7 +132,7 @@ class _Match:
 
     def fit(self, features: Tensor, limits: Bounds, *, rate: float, steps: int) -> Tensor:
         best, least = features.clone(), math.inf
-        optimiser = torch.optim.Adam([features.requires_grad_()], eps=1e-12)
+        optimizer = torch.optim.Adam([features.requires_grad_()], eps=1e-12)
         # Fused attention has no second derivative.
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             for step in range(steps):
@@ -140,8 +140,8 @@ class _Match:
                 if mismatch.item() < least:
                     best, least = features.detach().clone(), mismatch.item()
                 (features.grad,) = torch.autograd.grad(mismatch, features, materialize_grads=True)
-                optimiser.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
-                optimiser.step()
+                optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+                optimizer.step()
                 features.detach().clamp_(*limits)
         return best
 

@@ -102,7 +102,13 @@ def train_shadows(
     rates = learning_rates(
         peak=recipe.learning_rate, steps=plan.steps, warmup=recipe.warmup, decay=recipe.decay
     )
-    trainer = Trainer(model, loss or default_loss(rows), optimiser=recipe.optimiser, device=device)
+    trainer = Trainer(
+        model,
+        loss or default_loss(rows),
+        optimiser=recipe.optimizer,
+        device=device,
+        gradients=recipe.gradients,
+    )
     start, found = get_weights(model), []
     at_once = max(1, _BYTES_AT_ONCE // (pool.features.nbytes + start.nbytes))
     for first in range(0, count, at_once):

@@ -96,7 +96,7 @@ def train_private(
     trainer = Trainer(
         model,
         loss or default_loss(shard),
-        optimiser=recipe.optimiser,
+        optimiser=recipe.optimizer,
         device=device,
         gradients=recipe.gradients,
     )

@@ -1,59 +1,76 @@
-"""What a training run will do, fixed before it starts. Nothing here imports torch."""
+"""What a training run will do, fixed before it starts. Nothing here imports torch.
+
+Each setting's range is stated once, in a type that the classes here and a scenario's `[training]`
+share.
+"""
 
 import math
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AliasChoices, ConfigDict, Field, validate_call
+from pydantic.dataclasses import dataclass
 
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.errors import InputError
+from fedsim.settings import with_input_errors
 
-GradientMode = Literal["fastest", "opacus"]  # of finding per-example gradients
+BatchSize = Annotated[int, Field(ge=1)]
+SamplingRate = Annotated[float, Field(gt=0, le=1)]
+Steps = Annotated[int, Field(ge=0)]
+ClipNorm = Annotated[float, Field(ge=1e-12, le=1e12)]  # further out, float32 cannot square a norm
+LearningRate = Annotated[float, Field(gt=0)]
+Warmup = Annotated[float, Field(ge=0, le=1)]
 Decay = Literal["none", "linear", "cosine"]
+OptimizerKind = Literal["sgd", "adam"]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+WeightDecay = Annotated[float, Field(ge=0)]
+GradientMode = Literal["fastest", "opacus"]
+
+_CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False)
+_MOST_STEPS = 10**8
 
 
-def require(holds: bool, name: str, rule: str, value: object) -> None:
-    if not holds:
-        raise InputError(f"{name} must be {rule}, not {value!r}.")
-
-
-@dataclass(frozen=True)
+@with_input_errors
+@dataclass(frozen=True, config=_CHECKS)
 class StepPlan:
     """The steps that the trainer runs, which are also the steps that the accountant books.
 
     With a clip norm, each step takes a Poisson sample of the units, clips each unit's gradient,
-    sums them and adds Gaussian noise of deviation `noise_multiplier * clip_norm` (Abadi et al.
-    2016). Without one, training is plain. Either way the sum is divided by the public
-    `sampling_rate * units`, never by the size of the sample.
+    sums them and adds Gaussian noise (Abadi et al. 2016). Without one, training is plain. Either
+    way the sum is divided by the public `sampling_rate * units`, never by the size of the sample.
+
+    Args:
+        sampling_rate: Each unit's chance of being in a step's batch.
+        steps: How many steps are taken.
+        noise_multiplier: The noise's standard deviation, over the clip norm.
+        clip_norm: The largest L2 norm that one unit adds to a step's sum, or None.
+
+    Example:
+        >>> from fedsim.dp.sgd import StepPlan
+        >>> plan = StepPlan(sampling_rate=0.01, steps=500, noise_multiplier=1.2, clip_norm=0.5)
+        >>> plan.noise_deviation, plan.event().count
+        (0.6, 500)
     """
 
-    sampling_rate: float
-    steps: int
-    noise_multiplier: float = 0.0
-    clip_norm: float | None = None
+    sampling_rate: SamplingRate
+    steps: Steps
+    noise_multiplier: Annotated[float, Field(ge=0)] = 0.0
+    clip_norm: ClipNorm | None = None
 
     def __post_init__(self) -> None:
-        rate, steps, noise = self.sampling_rate, self.steps, self.noise_multiplier
-        require(0 < rate <= 1, "sampling_rate", "above 0 and at most 1", rate)
-        require(isinstance(steps, Integral) and steps >= 0, "steps", "a whole number", steps)
-        require(0 <= noise < math.inf, "noise_multiplier", "finite and at least 0", noise)
-        if self.clip_norm is None:
-            require(noise == 0, "noise_multiplier", "0 when there is no clip_norm", noise)
-        else:
-            # Further out, float32 cannot square a norm near the clip norm.
-            clip = self.clip_norm
-            require(1e-12 <= clip <= 1e12, "clip_norm", "between 1e-12 and 1e12", clip)
+        if self.noise_multiplier and self.clip_norm is None:
+            raise InputError("noise_multiplier must be 0 when there is no clip_norm.")
 
     @property
     def noise_deviation(self) -> float:
-        """Of the noise on each coordinate of one step's sum."""
+        """The standard deviation of the noise on each coordinate of one step's sum."""
         return self.noise_multiplier * (self.clip_norm or 0.0)
 
     def event(self) -> Gaussian:
+        """What the steps cost, for an accountant or a budget."""
         return Gaussian(
             noise_multiplier=self.noise_multiplier,
             sampling_rate=self.sampling_rate,
@@ -61,28 +78,51 @@ class StepPlan:
         )
 
 
-@dataclass(frozen=True)
+@with_input_errors
+@dataclass(frozen=True, config=_CHECKS)
 class OptimizerSettings:
-    """As `torch.optim.SGD` or `AdamW`. For Adam, a momentum above 0 replaces beta1 = 0.9."""
+    """The update rule, which sees only noised gradients.
 
-    kind: Literal["sgd", "adam"] = "sgd"
-    momentum: float = 0.0
-    weight_decay: float = 0.0
+    Args:
+        kind: "sgd" as `torch.optim.SGD`, or "adam" as `torch.optim.AdamW`.
+        momentum: SGD's momentum. For Adam, a value above 0 replaces beta1 = 0.9.
+        weight_decay: As in those two classes.
 
-    def __post_init__(self) -> None:
-        decay = self.weight_decay
-        require(self.kind in ("sgd", "adam"), "The optimiser", "'sgd' or 'adam'", self.kind)
-        require(0 <= self.momentum < 1, "momentum", "at least 0 and below 1", self.momentum)
-        require(0 <= decay < math.inf, "weight_decay", "finite and at least 0", decay)
+    Example:
+        >>> from fedsim.dp.sgd import OptimizerSettings
+        >>> OptimizerSettings("sgd", momentum=0.9)
+        OptimizerSettings(kind='sgd', momentum=0.9, weight_decay=0.0)
+    """
+
+    kind: OptimizerKind = "sgd"
+    momentum: Momentum = 0.0
+    weight_decay: WeightDecay = 0.0
 
 
+OptimiserSettings = OptimizerSettings  # as release 0.1.0 spelt it
+
+
+@with_input_errors
+@validate_call(config=_CHECKS)
 def learning_rates(
-    *, peak: float, steps: int, warmup: float = 0.0, decay: Decay = "none"
+    *, peak: LearningRate, steps: Steps, warmup: Warmup = 0.0, decay: Decay = "none"
 ) -> NDArray[np.float64]:
-    """A rate for each step: a straight rise over the fraction `warmup`, then `decay` towards 0."""
-    require(0 < peak < math.inf, "learning_rate", "finite and above 0", peak)
-    require(0 <= warmup <= 1, "warmup", "a fraction between 0 and 1", warmup)
-    require(decay in get_args(Decay), "decay", "'none', 'linear' or 'cosine'", decay)
+    """A schedule of learning rates: a straight rise, and then a fall towards 0.
+
+    Args:
+        peak: The highest rate.
+        steps: The length of the schedule.
+        warmup: The share of the steps over which the rate rises.
+        decay: How it falls over the rest: "none", "linear" or "cosine".
+
+    Returns:
+        A rate for each step.
+
+    Example:
+        >>> from fedsim.dp.sgd import learning_rates
+        >>> learning_rates(peak=1, steps=4, warmup=0.5, decay="linear").tolist()
+        [0.5, 1.0, 1.0, 0.5]
+    """
     rising = round(warmup * steps)
     done = np.linspace(0, 1, steps - rising, endpoint=False)
     falls = {
@@ -93,58 +133,60 @@ def learning_rates(
     return peak * np.concatenate([np.linspace(0, 1, rising + 1)[1:], falls[decay]])
 
 
-_ADAM = OptimizerSettings("adam")
-_MOST_STEPS = 10**8
-
-
-@dataclass(frozen=True, kw_only=True)
+@with_input_errors
+@dataclass(frozen=True, kw_only=True, config=_CHECKS)
 class Recipe:
-    """Settings for `train_private`.
+    """How `train_private` trains.
 
-    `batch_size` is the expected size of a Poisson sample: by default 256, or a fiftieth of a larger
-    data set. Adam is the default because its steps do not scale with the clip norm.
+    Args:
+        epochs: The expected passes over the data, which need not be whole.
+        batch_size: The expected size of a Poisson sample: by default 256, or a fiftieth of a
+            larger data set.
+        learning_rate: The peak rate.
+        clip_norm: The largest L2 norm that one unit adds to a step's sum.
+        optimizer: The update rule. Adam is the default because its steps do not scale with the
+            clip norm.
+        warmup: The share of the steps over which the rate rises.
+        decay: How the rate then falls: "none", "linear" or "cosine".
+        gradients: "fastest", or "opacus" to have Opacus find every per-example gradient.
+
+    Example:
+        >>> from fedsim.dp.sgd import Recipe
+        >>> plan = Recipe(epochs=2, batch_size=100).plan(units=1000, epsilon=3, delta=1e-5)
+        >>> plan.sampling_rate, plan.steps, round(plan.noise_multiplier, 1)
+        (0.1, 20, 1.1)
     """
 
-    epochs: float = 10
-    batch_size: int | None = None
-    learning_rate: float = 0.01
-    clip_norm: float = 1.0
-    optimiser: OptimizerSettings = _ADAM
-    warmup: float = 0.0
+    epochs: Annotated[float, Field(gt=0)] = 10
+    batch_size: BatchSize | None = None
+    learning_rate: LearningRate = 0.01
+    clip_norm: ClipNorm = 1.0
+    optimizer: OptimizerSettings = Field(
+        default_factory=lambda: OptimizerSettings("adam"),
+        validation_alias=AliasChoices("optimizer", "optimiser"),
+    )
+    warmup: Warmup = 0.0
     decay: Decay = "none"
     gradients: GradientMode = "fastest"
 
-    def __post_init__(self) -> None:
-        size, optimiser = self.batch_size, self.optimiser
-        require(0 < self.epochs < math.inf, "epochs", "finite and above 0", self.epochs)
-        is_size = size is None or (isinstance(size, Integral) and size > 0)
-        require(is_size, "batch_size", "a whole number above 0", size)
-        require(
-            isinstance(optimiser, OptimizerSettings), "optimiser", "an OptimizerSettings", optimiser
-        )
-        require(
-            self.gradients in get_args(GradientMode),
-            "gradients",
-            "fastest or opacus",
-            self.gradients,
-        )
-        StepPlan(1.0, 1, clip_norm=self.clip_norm)
-        learning_rates(peak=self.learning_rate, steps=1, warmup=self.warmup, decay=self.decay)
-
     def plan(self, *, units: int, epsilon: float, delta: float) -> StepPlan:
-        """For a public number of units, with the least noise that meets the target.
+        """Works out the steps, and the least noise that meets a target.
 
-        An infinite epsilon gives plain training, without clipping or noise.
+        Args:
+            units: The number of records or persons, which must be public.
+            epsilon: The target. `math.inf` gives plain training, without clipping or noise.
+            delta: The target's delta.
+
+        Returns:
+            The steps to run and to book.
         """
         batch = min(units, self.batch_size or max(256, units // 50))
         rate, steps = batch / units, max(1, round(self.epochs * units / batch))
-        require(steps <= _MOST_STEPS, "The number of steps", f"at most {_MOST_STEPS:,}", steps)
+        if steps > _MOST_STEPS:
+            raise InputError(f"The number of steps must be at most {_MOST_STEPS:,}, not {steps:,}.")
         if epsilon == math.inf:
             return StepPlan(rate, steps)
         noise = accounting.calibrate(
             target_epsilon=epsilon, delta=delta, sampling_rate=rate, steps=steps
         )
         return StepPlan(rate, steps, noise, self.clip_norm)
-
-
-OptimiserSettings = OptimizerSettings  # its name in release 0.1.0

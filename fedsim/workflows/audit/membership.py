@@ -65,7 +65,7 @@ class Suspects:
             count=shadows,
             recipe=Recipe(
                 learning_rate=training.learning_rate,
-                optimiser=plan.optimiser,
+                optimizer=plan.optimiser,
                 warmup=training.warmup,
                 decay=training.decay,
             ),

@@ -68,7 +68,7 @@ def test_neighbours_with_one_declared_size_share_rate_steps_and_divisor():
             loss=lambda outputs, _: outputs[:, 0],
             epsilon=1e5,
             public_size=100,
-            recipe=Recipe(epochs=1, batch_size=100, learning_rate=1, optimiser=OptimizerSettings()),
+            recipe=Recipe(epochs=1, batch_size=100, learning_rate=1, optimizer=OptimizerSettings()),
             stream=stream(0),
         )
 
@@ -126,7 +126,7 @@ def test_infinite_epsilon_trains_plainly_and_says_so(task):
         train_private(
             **task,
             epsilon=math.inf,
-            recipe=Recipe(learning_rate=1e3, optimiser=OptimizerSettings()),
+            recipe=Recipe(learning_rate=1e3, optimizer=OptimizerSettings()),
         )
 
 
@@ -209,3 +209,36 @@ def test_only_a_public_size_keeps_the_number_of_rows_private(task):
         train_private(**task, epsilon=1, budget=budget)
     result = train_private(**task, epsilon=1, budget=budget, public_size=1000)
     assert "adding or removing one record" in str(result)
+
+
+def test_the_released_spelling_of_optimizer_gives_the_same_recipe():
+    from fedsim.dp.sgd import OptimiserSettings
+
+    released = Recipe(optimiser=OptimiserSettings("sgd", 0.5))
+    assert released == Recipe(optimizer=OptimizerSettings("sgd", 0.5)) != Recipe()
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("batch_size", 0),
+        ("learning_rate", 0.0),
+        ("warmup", 1.5),
+        ("decay", "step"),
+        ("gradients", ""),
+    ],
+)
+def test_a_recipe_and_a_scenario_refuse_a_setting_in_the_same_words(key, value):
+    from fedsim.plan.scenario import Training
+    from fedsim.settings import parse
+
+    with pytest.raises(InputError, match=key) as recipe:
+        Recipe(**{key: value})
+    with pytest.raises(InputError) as scenario:
+        parse(Training, {key: value}, source="training")
+    assert str(scenario.value) == f"training: {recipe.value}"
+
+
+def test_settings_take_numpys_numbers():
+    recipe = Recipe(batch_size=np.int64(8), clip_norm=np.float32(0.5))
+    assert recipe == Recipe(batch_size=8, clip_norm=0.5)

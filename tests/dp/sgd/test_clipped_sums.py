@@ -62,10 +62,10 @@ def clipped_sum(gradients, clip):
 def opacus_sum(module, shard, clip):
     wrapped = GradSampleModule(copy.deepcopy(module), loss_reduction="sum")
     inner = torch.optim.SGD(wrapped.parameters(), lr=0)
-    optimiser = DPOptimizer(inner, noise_multiplier=0, max_grad_norm=clip, expected_batch_size=1)
+    optimizer = DPOptimizer(inner, noise_multiplier=0, max_grad_norm=clip, expected_batch_size=1)
     outputs = wrapped(torch.tensor(shard.features).requires_grad_())
     functional.cross_entropy(outputs, torch.tensor(shard.targets), reduction="sum").backward()
-    optimiser.clip_and_accumulate()
+    optimizer.clip_and_accumulate()
     return torch.cat([each.summed_grad.flatten() for each in wrapped.parameters()]).numpy()
 
 

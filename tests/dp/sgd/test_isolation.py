@@ -94,7 +94,7 @@ def test_a_row_adds_only_its_own_gradient_under_a_loss_that_counts_the_batch(pat
 def test_one_row_moves_central_training_by_at_most_the_clip_norm():
     module, (features, targets) = Net(PATHS["perceptron"]), sparse_rows()
     recipe = Recipe(
-        epochs=1, batch_size=200, clip_norm=0.05, learning_rate=200, optimiser=OptimizerSettings()
+        epochs=1, batch_size=200, clip_norm=0.05, learning_rate=200, optimizer=OptimizerSettings()
     )
     terms = {"model": module, "loss": by_mean_count, "epsilon": 1e5, "public_size": 200}
     first, second = (

@@ -109,21 +109,21 @@ def test_mu_zero_is_plain_averaging_and_a_users_correction_can_be_fedprox():
         (OptimizerSettings("adam", 0.5), lambda p: torch.optim.Adam(p, betas=(0.5, 0.999))),
     ],
 )
-def test_whole_batches_follow_torchs_own_optimisers(settings, reference, clip, device):
+def test_whole_batches_follow_torchs_own_optimizers(settings, reference, clip, device):
     module, shard = make_mlp(), make_shard(20)
     rates = learning_rates(peak=0.1, steps=6, warmup=0.34, decay="cosine")
     start, job = get_weights(module), Job(shard, StepPlan(1.0, 6, 0.0, clip), stream(0), rates)
     (update,) = Trainer(module, cross_entropy(), optimiser=settings, device=device).train(
         start, [job]
     )
-    optimiser = reference(module.parameters())
+    optimizer = reference(module.parameters())
     for rate in rates:
-        optimiser.param_groups[0]["lr"] = rate
-        optimiser.zero_grad()
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
         functional.cross_entropy(
             module(torch.tensor(shard.features)), torch.tensor(shard.targets)
         ).backward()
-        optimiser.step()
+        optimizer.step()
     np.testing.assert_allclose(start + update, get_weights(module), atol=2e-5)
 
 

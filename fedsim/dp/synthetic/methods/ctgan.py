@@ -74,7 +74,7 @@ def _train(task: FitTask, settings: Neural, training: TrainingRows) -> Decoder:
     discriminator = Discriminator(layout, settings.hidden)
     trainer, rate = Trainer(discriminator, _logistic), training.learning_rate
     critic, state = torch.from_numpy(get_weights(discriminator)), dict[str, Tensor]()
-    optimiser = torch.optim.Adam(generator.parameters(), rate, (0.5, 0.9))
+    optimizer = torch.optim.Adam(generator.parameters(), rate, (0.5, 0.9))
     average = torch.from_numpy(get_weights(generator))
 
     conditioned_on = (stream.words(training.cells.shape[1]) % columns).astype(np.int64)
@@ -108,9 +108,9 @@ def _train(task: FitTask, settings: Neural, training: TrainingRows) -> Decoder:
         fooling = functional.softplus(-discriminator.score(one_hot, condition)).mean()
         obeying = -log_chances.gather(1, wanted).mean()
         matching = -(histograms * (chances.mean(0) + 1e-9).log()).sum()
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         (fooling + obeying + matching).backward(inputs=list(generator.parameters()))
-        optimiser.step()
+        optimizer.step()
         kept = min(_AVERAGING, step / (step + 10))
         average.lerp_(torch.from_numpy(get_weights(generator)), 1 - kept)
     set_weights(generator, average.numpy())
