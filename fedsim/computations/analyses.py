@@ -12,18 +12,21 @@ import pandas as pd
 from pydantic import ConfigDict, Field, model_validator
 
 from fedsim.computations.questions import STATISTICS, Question
+from fedsim.computations.regressions import REGRESSIONS, ask_regression, columns_in
 from fedsim.core import Aggregator, Computation, PrivacyTarget, PublicMetadata, Stage
 from fedsim.dp import accounting
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.queries import Answer, Measurement
 from fedsim.dp.queries.sums import TABLE_QUERIES
 from fedsim.dp.schema import Schema
+from fedsim.dp.statistics.regression import REGRESSION_QUERIES
 from fedsim.errors import InputError, suggest
 from fedsim.settings import Settings
 
 MOST_ANALYSES = 500
 _MOST_SUMS = 1000  # of one statistic
 _KINDS = {function.__name__: name for name, function in STATISTICS.items()}
+_QUERIES = (*TABLE_QUERIES, *REGRESSION_QUERIES)
 _SET_BY_THE_RUN = ("epsilon", "delta", "budget", "neighbours", "stream")
 
 Answers = dict[str, Release[Any]]
@@ -44,10 +47,9 @@ class Analysis(Settings):
     def question(self) -> Question:
         arguments = dict(self.model_extra or {})
         if (statistic := _KINDS.get(self.kind.replace("-", "_"))) is None:
-            hint = suggest(self.kind, _KINDS) or f" There are: {', '.join(_KINDS)}."
+            kinds = [*_KINDS, *REGRESSIONS]
+            hint = suggest(self.kind, kinds) or f" There are: {', '.join(kinds)}."
             raise InputError(f"There is no kind {self.kind!r}.{hint}")
-        for key in arguments.keys() & set(_SET_BY_THE_RUN):
-            raise InputError(f"{key} is the whole run's, in [privacy]. Give each a share instead.")
         return Question(
             statistic=statistic,
             columns=_listed(self.column),
@@ -59,10 +61,14 @@ class Analysis(Settings):
     def ask(
         self, sites: Any, metadata: PublicMetadata, *, epsilon: float, delta: float
     ) -> Release[Any]:
-        question, schema = self.question(), Schema(columns=metadata.layout.table_declarations())
-        return question.with_terms(epsilon=epsilon, delta=delta).ask(
-            sites, list(metadata.layout.table_columns), schema, None
-        )
+        given = self.model_dump(exclude={"name", "kind", "share"}, exclude_defaults=True)
+        for key in given.keys() & set(_SET_BY_THE_RUN):
+            raise InputError(f"{key} is the whole run's, in [privacy]. Give each a share instead.")
+        terms, header = {"epsilon": epsilon, "delta": delta}, list(metadata.layout.table_columns)
+        schema = Schema(columns=metadata.layout.table_declarations())
+        if (kind := self.kind.replace("-", "_")) in REGRESSIONS:
+            return ask_regression(kind, sites, header, {**given, **terms, "schema": schema})
+        return self.question().with_terms(**terms).ask(sites, header, schema, None)
 
 
 class Analyses(Computation[Answers]):
@@ -79,7 +85,8 @@ class Analyses(Computation[Answers]):
 
     def columns(self) -> Sequence[str]:
         named = ((*_listed(each.column), *_listed(each.by), *each.where) for each in self.analysis)
-        return [name for names in named for name in names]
+        modelled = (columns_in(each.model_extra or {}) for each in self.analysis)
+        return [name for names in (*named, *modelled) for name in names]
 
     def plan(self, metadata: PublicMetadata, privacy: PrivacyTarget) -> tuple[Stage, ...]:
         if privacy.epsilon == math.inf:
@@ -87,7 +94,7 @@ class Analyses(Computation[Answers]):
         whole, stages = math.fsum(each.share for each in self.analysis), []
         for number, each in enumerate(self.analysis):
             cost = privacy.cost(each.share / whole)
-            stages.append(Stage(f"analysis{number}", TABLE_QUERIES, cost, _MOST_SUMS))
+            stages.append(Stage(f"analysis{number}", _QUERIES, cost, _MOST_SUMS))
             try:
                 with suppress(_AskedError):
                     epsilon = _epsilon_of(stages[-1], privacy.delta)
@@ -115,7 +122,8 @@ class Analyses(Computation[Answers]):
     def notes(self, value: Answers) -> Sequence[str]:
         units = {name: each.error_unit for name, each in value.items() if each.error_unit}
         return [
-            "Each lower and upper is a 95% bound on the noise alone, and not on sampling error.",
+            "Each lower and upper is a 95% bound on the noise alone, and not on sampling error, "
+            "unless its table has a standard_error, which covers both.",
             *(f"{name}: its error is in {unit}." for name, unit in units.items()),
             *(f"{name}: {note}" for name, each in value.items() for note in each.notes),
         ]
@@ -155,6 +163,8 @@ def _listed(value: Any) -> list[Any]:
 def _table(release: Release[Any]) -> pd.DataFrame:
     """An error that is not in the value's units, such as a quantile's, gives no interval."""
     value, error = release.value, release.error
+    if isinstance(value, pd.DataFrame):
+        return value.reset_index()
     table = pd.DataFrame({"estimate": value if isinstance(value, pd.Series) else [value]})
     if release.error_unit:
         table = table.assign(lower=math.nan, upper=math.nan, error=error)

@@ -208,6 +208,20 @@ class StageSum:
         return len(self.aggregator.plan.sites_in(self.stage))
 
     @property
+    def site_names(self) -> Sequence[str]:
+        """As a release may give them: names that were read from the rows give way to numbers."""
+        names = self.aggregator.metadata.names
+        if self.aggregator.plan.scenario.data.site_column is None:
+            return names
+        return [f"site {number}" for number in range(1, len(names) + 1)]
+
+    @property
+    def rows_per_unit(self) -> int:
+        """The most rows of one person that count, over all sites."""
+        plan = self.aggregator.plan
+        return plan.rows_per_unit * plan.scenario.privacy.max_sites_per_person
+
+    @property
     def noise_factor(self) -> float:
         plan = self.aggregator.plan
         return plan.noise_scale * plan.aggregation.noise_factor(self.sites)

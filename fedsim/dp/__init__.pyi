@@ -51,11 +51,13 @@ from .statistics import bernoulli_mean as bernoulli_mean
 from .statistics import count as count
 from .statistics import find_bounds as find_bounds
 from .statistics import fraction as fraction
+from .statistics import glm as glm
 from .statistics import histogram as histogram
 from .statistics import interval_mean as interval_mean
 from .statistics import linear_regression as linear_regression
 from .statistics import mean as mean
 from .statistics import median as median
+from .statistics import proportional_hazards as proportional_hazards
 from .statistics import proportions as proportions
 from .statistics import quantiles as quantiles
 from .statistics import select_features as select_features

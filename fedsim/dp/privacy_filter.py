@@ -34,6 +34,7 @@ class Noisy:
     values: Floats
     noise: Noise
     sensitivity: float
+    sites: tuple[int, ...] = ()  # those whose rows are in them, if they are a sum across sites
 
 
 class PrivacyFilter:

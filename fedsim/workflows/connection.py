@@ -47,6 +47,7 @@ class Connection:
         plan = plan_for(self._scenario("sums"), census, deployed=True)
         self.unit, self.columns = plan.scenario.privacy.unit, list(layout.table_columns)
         self.noise_factor = plan.noise_scale * plan.aggregation.noise_factor(len(ones))
+        self.rows_per_unit = plan.rows_per_unit * plan.scenario.privacy.max_sites_per_person
 
     def holds_words(self, column: str) -> bool:
         return self._coordinator.federation.terms.layout.table_columns.get(column) == "text"

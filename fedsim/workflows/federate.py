@@ -24,6 +24,7 @@ from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.queries.rows import within_site_cap
 from fedsim.dp.queries.sums import TABLE_QUERIES
 from fedsim.dp.statistics.reading import WORD, is_mostly
+from fedsim.dp.statistics.regression import REGRESSION_QUERIES
 from fedsim.plan.aggregation import Aggregation, NoiseMode
 from fedsim.plan.census import Census
 from fedsim.plan.scenario import Privacy, Scenario
@@ -31,7 +32,7 @@ from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.settings import Settings, parse
 from fedsim.workflows.simulation import Simulation
 
-_STAGE = Stage("measure", TABLE_QUERIES, cost=(), max_calls=10**9)
+_STAGE = Stage("measure", (*TABLE_QUERIES, *REGRESSION_QUERIES), cost=(), max_calls=10**9)
 
 
 class SiteTerms(Settings):
@@ -66,6 +67,7 @@ class FederatedSum:
         self._sums = sums = aggregator.noisy_sum(_STAGE.name)
         self.site_names, self.neighbours = aggregator.metadata.names, neighbours
         self.unit, self.columns, self.noise_factor = sums.unit, sums.columns, sums.noise_factor
+        self.rows_per_unit = sums.rows_per_unit
 
     def __call__(self, measurements: Sequence[Measurement]) -> list[Answer]:
         self._aggregator.skip(_STAGE.name, self._next_number())

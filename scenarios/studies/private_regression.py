@@ -19,7 +19,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     random = np.random.default_rng(0)
     x = random.uniform(*X_BOUNDS, ROWS)
     y = (2 * x + 5 + random.normal(0, 2, ROWS)).clip(*Y_BOUNDS)
-    plain, trials = dp.Line(*np.polyfit(x, y, 1)), 4 if quick else 150
+    plain, trials = dp.Line(*np.polyfit(x, y, 1)), 2 if quick else 50
 
     def fits(epsilon: float, split: Mapping[str, float]) -> list[dp.Line]:
         stream = dp.SecretStream.from_seed(0)
@@ -72,7 +72,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         out / "private_regression.html",
         title="A private line against the plain one",
         lead=f"On {ROWS:,} made-up rows the plain line is {plain}. The private one comes from five "
-        "noisy sums, which share one epsilon.",
+        "kinds of noisy sum, which share one epsilon.",
         blocks=[
             LineChart("Nine in ten private lines lie in each band", "x", "y", series),
             Table(

@@ -17,6 +17,13 @@ from fedsim.errors import BudgetExceededError, InputError
 SENSITIVE = {"sensitivity": 1}
 BOUNDED = {"bounds": (0, 10)}
 LABELS = np.arange(41) % 2
+MODELLED = {"features": ["x"], "delta": 1e-6}
+
+
+def table_of(values):
+    column = pd.Series(values, dtype=object if isinstance(values, list) else None)
+    return pd.DataFrame({"x": column, "y": column, "label": LABELS})
+
 
 # For each release: how to make its first arguments from private values, and its other arguments.
 CALLS = {
@@ -46,6 +53,11 @@ CALLS = {
     dp.bernoulli_mean: (lambda v: (v,), BOUNDED | {"rows": 41}),
     dp.interval_mean: (lambda v: (v,), BOUNDED | {"rows": 41}),
     dp.linear_regression: (lambda v: (v, LABELS), BOUNDED | {"target_bounds": (0, 1)}),
+    dp.glm: (lambda v: (table_of(v), "y"), MODELLED | {"family": "poisson"}),
+    dp.proportional_hazards: (
+        lambda v: (table_of(v),),
+        MODELLED | {"time": "y", "event": "label", "horizon": 5},
+    ),
     dp.select_features: (lambda v: (v, LABELS), BOUNDED | {"k": 1}),
     dp.top_down: (lambda v: (dict(enumerate(v)),), {"regions": [0, 1, 2]}),
 }
@@ -114,6 +126,10 @@ def test_bad_arguments_raise_before_anything_is_charged(function):
         "delta": [math.nan, math.inf, -1, 1],
         "q": [(), math.nan, -0.1, 1.1, "half"],
         "method": ["best"],
+        "family": ["probit", None],
+        "horizon": numbers,
+        "features": [(), ["z"], ["y"], ["x", "x"]],
+        **dict.fromkeys(["time", "event"], ("z", "x")),
     }
     changes = [{name: value} for name in arguments_of(function) for value in wrong[name]]
     changes += [{"stream": 0}, {"budget": 1.0}]
@@ -153,13 +169,15 @@ def test_one_seed_gives_one_result(function):
 @every_release
 def test_a_release_keeps_no_hold_on_the_rows(function):
     values = np.linspace(0, 10, 41)
-    seen, pending = set(), [call(function, values)]
+    release = call(function, values)
+    seen, pending = set(), [release]
     while pending:
         each = pending.pop()
         if id(each) in seen or isinstance(each, type | types.ModuleType):
             continue
         seen.add(id(each))
-        assert not isinstance(each, pd.DataFrame | dp.SecretStream)
+        assert not isinstance(each, dp.SecretStream)
+        assert not isinstance(each, pd.DataFrame) or each is release.value
         assert not (isinstance(each, np.ndarray) and np.shares_memory(each, values))
         is_function = isinstance(each, types.FunctionType)
         pending += list(each.__closure__ or ()) if is_function else gc.get_referents(each)

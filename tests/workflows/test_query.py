@@ -108,7 +108,7 @@ def test_a_refused_or_mistaken_query_asks_the_sites_nothing():
             "needs a delta": lambda: dp.count(sites, epsilon=1),
             "Did you mean 'age'": lambda: dp.mean(sites, "agee", **TERMS),
             "List those to report": lambda: dp.count(sites, by="ward", **TERMS),
-            "one table": lambda: dp.linear_regression(sites, "age", **TERMS),
+            "one table": lambda: dp.linear_regression(sites, [1, 2], **TERMS),
         }.items():
             with pytest.raises(InputError, match=message):
                 call()

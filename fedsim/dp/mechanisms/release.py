@@ -158,7 +158,9 @@ class Release(Price, Generic[Value]):
     def __str__(self) -> str:
         value: Any = self.value
         error = self.error
-        if hasattr(value, "to_frame"):
+        if hasattr(value, "columns"):
+            head = f"{value}\n95% intervals, which cover sampling and noise together"
+        elif hasattr(value, "to_frame"):
             table = value.to_frame("value").assign(**{f"± {self.error_unit}".strip(): error})
             head = f"{table}\n{NOISE_ONLY}"
         else:

@@ -16,6 +16,11 @@ class Noise:
     scale: float
     step: float
 
+    @property
+    def deviation(self) -> float:
+        """The standard deviation, or for Laplace noise on a coarse grid a little over it."""
+        return self.scale * (math.sqrt(2) if self.kind == "laplace" else 1)
+
     def bound(self, miss: float) -> float:
         """A size that the noise exceeds with probability at most `miss`."""
         if self.kind == "gaussian":

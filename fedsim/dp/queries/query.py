@@ -1,14 +1,14 @@
 """A query: what each row adds to a sum. Whoever holds the rows clips that, and adds it up."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.queries.axes import Categories
-from fedsim.dp.queries.rows import CodedTable
+from fedsim.dp.queries.rows import CodedTable, Selection
 from fedsim.errors import InputError
 from fedsim.settings import Settings
 
@@ -19,6 +19,13 @@ MAX_CELLS = 2**24
 JUST_UNDER_ONE = 1 - 2.0**-30  # covers the rounding in a length
 
 Arrays = Mapping[str, NDArray[Any]]
+
+
+class Sensitivity(NamedTuple):
+    """The furthest that one row moves an answer, in the query's units, by each norm."""
+
+    l1: float
+    l2: float
 
 
 class Cells(NamedTuple):
@@ -33,7 +40,18 @@ class Cells(NamedTuple):
     values: NDArray[np.floating] | None = None
 
 
-Contributions = NDArray[Any] | Cells
+class Outer(NamedTuple):
+    """A row adds v v' to a square sum, for its vector v in each of the `factors`.
+
+    Each factor has a row for each of the table's. With `by_person`, the vectors of a person's rows
+    are added up first, and the product is divided by the most rows that count of one person.
+    """
+
+    factors: Sequence[NDArray[np.float64]]
+    by_person: bool = False
+
+
+Contributions = NDArray[Any] | Cells | Outer
 
 
 class Query(Settings):
@@ -60,6 +78,16 @@ class Query(Settings):
         return 1.0
 
     @property
+    def sensitivity(self) -> Sensitivity:
+        """How far adding or removing a row moves the answer, in units of `l2_bound`."""
+        return Sensitivity(math.sqrt(self.size), 1.0)
+
+    @property
+    def replacement_sensitivity(self) -> Sensitivity:
+        """How far replacing a row moves it."""
+        return Sensitivity(2 * self.sensitivity.l1, 2.0)
+
+    @property
     def filters(self) -> tuple[Categories, ...]:
         """Only rows with a listed value in each of these columns count."""
         return ()
@@ -77,8 +105,8 @@ class Query(Settings):
             public: The arrays that came with the request.
 
         Returns:
-            An array of the query's shape for each row, or their `Cells`. A contribution that is
-            not finite counts as zero.
+            An array of the query's shape for each row, or their `Cells` or `Outer`. A contribution
+            that is not finite counts as zero.
         """
         raise NotImplementedError
 
@@ -102,6 +130,8 @@ def clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.
     size, counted = query.size, rows.selection(query.filters)
     with np.errstate(all="ignore"):  # a warning would tell of a private value
         found = query.per_row(rows, public)
+        if isinstance(found, Outer):
+            return _outer_steps(query, found, rows, counted)
         where, values = found if isinstance(found, Cells) else (np.arange(size), found)
         places, owners = np.asarray(where, np.int64), rows.owners[counted, None]
         if isinstance(found, Cells):
@@ -117,9 +147,50 @@ def clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.
         if amounts.shape[1] != places.shape[-1]:
             raise InputError(f"{type(query).__name__}.per_row gave rows of the wrong shape.")
         steps = _in_steps(amounts * is_inside / query.l2_bound, places)
+    if not isinstance(found, Cells):
+        return np.array([own.sum(axis=0) for own in _by_party(steps, owners[:, 0], rows.parties)])
     totals = np.zeros(rows.parties * size, np.int64)
     np.add.at(totals, owners * size + places * is_inside, steps)
     return totals.reshape(rows.parties, size)
+
+
+def _outer_steps(
+    query: Query, found: Outer, rows: CodedTable, counted: Selection
+) -> NDArray[np.int64]:
+    """The vectors are made whole, so that their products add up exactly in floats."""
+    width, owners = math.isqrt(query.size), rows.owners[counted]
+    factors = [_by_row(query, np.asarray(each, np.float64), len(rows)) for each in found.factors]
+    if any(each.shape[1] ** 2 != query.size for each in factors):
+        raise InputError(f"{type(query).__name__}.per_row gave rows of the wrong shape.")
+    vectors = np.hstack(factors)[counted] / math.sqrt(query.l2_bound)
+    root = math.sqrt(STEPS_PER_UNIT)
+    room_to_round = math.sqrt(vectors.shape[1]) / 2 / root
+    vectors = cut(vectors, max(JUST_UNDER_ONE - room_to_round, 0))
+    if found.by_person and (persons := rows.persons_at_parties(counted)) is not None:
+        _, firsts, places = np.unique(persons, return_index=True, return_inverse=True)
+        sums = np.zeros((len(firsts), vectors.shape[1]))
+        np.add.at(sums, places, vectors)
+        vectors, owners = sums / math.sqrt(rows.rows_per_person), owners[firsts]
+    assert len(rows) * STEPS_PER_UNIT < 2**53
+    parts = _by_party(np.rint(vectors * root), owners, rows.parties)
+    stacked = (own.reshape(-1, width) for own in parts)
+    return np.array([(own.T @ own).ravel() for own in stacked], np.int64)
+
+
+def cut(vectors: NDArray[np.float64], bound: float) -> NDArray[np.float64]:
+    """Each row shortened to at most `bound`. One whose length is not finite becomes zero."""
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+        shortened: NDArray[np.float64] = vectors * (bound / np.maximum(lengths, bound))[:, None]
+    shortened[~np.isfinite(lengths)] = 0
+    return shortened
+
+
+def _by_party(array: NDArray[Any], owners: NDArray[np.int64], parties: int) -> list[NDArray[Any]]:
+    if parties == 1:
+        return [array]
+    ends = np.cumsum(np.bincount(owners, minlength=parties))
+    return np.split(array[np.argsort(owners, kind="stable")], ends[:-1])
 
 
 def _by_row(query: Query, array: NDArray[Any], rows: int) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """The rows that queries run on: whose they are, their cells, and which of them count."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Selection = NDArray[np.intp] | slice
+Derived = TypeVar("Derived")
 
 _MOST_BYTES_REMEMBERED = 1 << 28
 
@@ -66,6 +68,7 @@ class CodedTable:
         self._persons = persons
         self._codes: dict[Axis, NDArray[np.unsignedinteger]] = {}
         self._selections: dict[tuple[Categories, ...], Selection] = {}
+        self._derived: dict[type, tuple[object, Any]] = {}
 
     def __len__(self) -> int:
         return len(self.table)
@@ -93,10 +96,25 @@ class CodedTable:
             rows = np.flatnonzero(kept)
             if self._persons is not None:
                 rows = rows[self._persons[rows] >= 0]
-                holders = self._persons[rows] * self.parties + self.owners[rows]
+                holders = self.persons_at_parties(rows)
+                assert holders is not None
                 rows = rows[within_cap(holders, self.rows_per_person)]
             self._selections[where] = rows
         return self._selections[where]
+
+    def persons_at_parties(self, rows: Selection) -> Codes | None:
+        """A number for each of these rows' person and party, if rows have persons."""
+        if self._persons is None:
+            return None
+        return self._persons[rows] * self.parties + self.owners[rows]
+
+    def derived(self, key: object, derive: Callable[["CodedTable"], Derived]) -> Derived:
+        """What `derive` makes of the rows, kept until another key of the same type comes."""
+        if type(key) not in self._derived or self._derived[type(key)][0] != key:
+            self._derived.pop(type(key), None)
+            self._derived[type(key)] = key, derive(self)
+        found: Derived = self._derived[type(key)][1]
+        return found
 
     def _make_room(self, remembered: dict[Any, Any], *, bytes_a_row: int) -> None:
         """Drops the oldest, so that a long run of different queries cannot fill a site's memory."""

@@ -1,7 +1,7 @@
 """The built-in queries, in which one row adds a vector whose entries' sizes total at most 1."""
 
 import math
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,8 @@ from fedsim.dp.queries.axes import Axis, Categories, Codes
 from fedsim.dp.queries.query import MAX_CELLS as MAX_CELLS
 from fedsim.dp.queries.query import STEPS_PER_UNIT as STEPS_PER_UNIT
 from fedsim.dp.queries.query import Arrays, Cells, Query
+from fedsim.dp.queries.query import Sensitivity as Sensitivity
 from fedsim.dp.queries.rows import CodedTable as CodedTable
-
-
-class Sensitivity(NamedTuple):
-    """The furthest that one row moves an answer, in the query's units, by each norm."""
-
-    l1: float
-    l2: float
-
 
 ONE_ROW = Sensitivity(1.0, 1.0)
 BETWEEN_CELLS = Sensitivity(2.0, math.sqrt(2))
@@ -30,7 +23,13 @@ def _check_size(size: int) -> None:
         raise ValueError(f"a query may have {MAX_CELLS:,} cells, not {size:,}.")
 
 
-class Counts(Query):
+class _OneUnit(Query):
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return ONE_ROW
+
+
+class Counts(_OneUnit):
     """The number of rows in each cell of a table of axes. With no axes, the number of rows.
 
     Only rows with a listed value in each column of `where` count.
@@ -73,7 +72,7 @@ class Counts(Query):
         return rows.numbers(column)[rows.selection(self.where)]
 
 
-class _OfColumn(Query):
+class _OfColumn(_OneUnit):
     column: str
     bounds: tuple[float, float]
     cells: Counts = Counts()

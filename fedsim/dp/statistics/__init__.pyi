@@ -14,5 +14,7 @@ from .ranges import find_bounds as find_bounds
 from .ranks import median as median
 from .ranks import quantiles as quantiles
 from .regression import Line as Line
+from .regression import glm as glm
 from .regression import linear_regression as linear_regression
+from .regression import proportional_hazards as proportional_hazards
 from .source import People as People

@@ -1,6 +1,6 @@
 """The steps that every statistic takes: check, charge once, then measure in shares.
 
-`measure` is the one place that knows whether the rows are in a table or at sites, so a statistic
+`ask` is the one place that knows whether the rows are in a table or at sites, so a statistic
 written on it runs both ways.
 """
 
@@ -18,7 +18,7 @@ from fedsim.dp.mechanisms.release import Price, Release, checked_epsilon, gaussi
 from fedsim.dp.mechanisms.tails import Noise
 from fedsim.dp.noise import Integers
 from fedsim.dp.privacy_filter import Noisy, PrivacyFilter
-from fedsim.dp.queries import Axis, Counts, Measurement
+from fedsim.dp.queries import Axis, Counts, Measurement, Query
 from fedsim.dp.queries.sums import MAX_CELLS, ONE_ROW, STEPS_PER_UNIT, Sensitivity, TableQuery
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.statistics.groups import By, Groups, Where, axes_of, find_groups, flattened
@@ -164,26 +164,7 @@ class Survey:
     ) -> list[Noisy]:
         """Noisy answers, each with a row a group, for a share of the whole or all that is left."""
         each = (self.filter.left if share is None else share) / len(queries)
-        if self.source.sites is None:
-            answers = [
-                self.perturb(
-                    query.steps(self.rows).reshape(query.shape),
-                    share=each,
-                    replacement=query.replacement_sensitivity,
-                    whole=isinstance(query, Counts),
-                )
-                for query in queries
-            ]
-        else:
-            sizes = [self._sensitivity(query.replacement_sensitivity) for query in queries]
-            asked = [
-                Measurement(query=query, noise_multiplier=self.filter.take(each) * size)
-                for query, size in zip(queries, sizes, strict=True)
-            ]
-            answers = [
-                Noisy(answer.values, Noise("gaussian", answer.deviation, 1 / STEPS_PER_UNIT), size)
-                for answer, size in zip(self.source.sites(asked), sizes, strict=True)
-            ]
+        answers = self.ask([(query, each) for query in queries])
         groups = self.groups if grouped else Groups()
         together = self.filter.norm_of(len(queries))
         return [
@@ -191,17 +172,46 @@ class Survey:
             for answer in answers
         ]
 
+    def ask(self, requests: Sequence[tuple[Query, float]]) -> list[Noisy]:
+        """One round: an answer to each query, for its share. Each has an `l2_bound` of 1."""
+        if self.source.sites is None:
+            return [
+                self.perturb(
+                    query.steps(self.rows).reshape(query.shape),
+                    share=share,
+                    removal=query.sensitivity,
+                    replacement=query.replacement_sensitivity,
+                    whole=isinstance(query, Counts),
+                )
+                for query, share in requests
+            ]
+        sizes = [self._sensitivity(q.sensitivity, q.replacement_sensitivity) for q, _ in requests]
+        asked = [
+            Measurement(query=query, noise_multiplier=self.filter.take(share) * size)
+            for (query, share), size in zip(requests, sizes, strict=True)
+        ]
+        return [
+            Noisy(a.values, Noise("gaussian", a.deviation, 1 / STEPS_PER_UNIT), size, a.sites)
+            for a, size in zip(self.source.sites(asked), sizes, strict=True)
+        ]
+
     def perturb(
-        self, steps: Integers, *, share: float, replacement: Sensitivity, whole: bool = False
+        self,
+        steps: Integers,
+        *,
+        share: float,
+        replacement: Sensitivity,
+        removal: Sensitivity = ONE_ROW,
+        whole: bool = False,
     ) -> Noisy:
         """Noises one table's exact totals in steps, which a changed row moves by `replacement`."""
-        size = self._sensitivity(replacement)
+        size = self._sensitivity(removal, replacement)
         return self.filter.noised(
             steps, share=share, sensitivity=size, stream=self.stream, whole=whole
         )
 
-    def _sensitivity(self, replacement: Sensitivity) -> float:
-        row = replacement if self.cost.neighbours == "replace" else ONE_ROW
+    def _sensitivity(self, removal: Sensitivity, replacement: Sensitivity) -> float:
+        row = replacement if self.cost.neighbours == "replace" else removal
         return self.source.rows_per_unit * (row.l1 if self.filter.kind == "laplace" else row.l2)
 
     def release(

@@ -25,9 +25,7 @@ STATISTICS = {
     "mean with no bounds": lambda data, **k: dp.mean(data, ["age", "cost"], **k),
     "variance": lambda data, **k: dp.variance(data, "age", by=WARDS, **AGES, **k),
     "tree": lambda data, **k: dp.quantiles(data, "age", method="tree", **AGES, **k),
-    "regression": lambda data, **k: dp.linear_regression(
-        data, "cost", features="age", target_bounds=(0, 90), **AGES, **k
-    ),
+    "regression": lambda data, **k: dp.linear_regression(data, "cost", features="age", **AGES, **k),
     "top down": lambda data, **k: dp.top_down(
         data, levels=["ward", "sex"], regions=[("a", "F"), ("a", "M"), ("b", "F")], **k
     ),
