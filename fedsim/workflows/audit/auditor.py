@@ -14,6 +14,7 @@ from fedsim.dp.attacks.arguments import generator
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import TrainingError
 from fedsim.federation.result import Result
+from fedsim.plan.files import load_scenario
 from fedsim.plan.scenario import Scenario
 from fedsim.workflows.audit import sums
 from fedsim.workflows.audit.canaries import CanaryRun
@@ -39,11 +40,11 @@ _NEVER_APPLY = {
 }
 
 
-def _prepared(scenario: Scenario, data: Any, *, reproducible: bool, **privacy: object) -> Prepared:
+def _prepared(scenario: Scenario, data: Any, *, reproducible: bool) -> Prepared:
     """In this process, and with no effect outside it: no budget is charged and no callback run."""
     changes = {
         "callback": None,
-        "privacy": scenario.privacy.model_copy(update={"budget": None, **privacy}),
+        "privacy": scenario.privacy.model_copy(update={"budget": None}),
         "engine": scenario.engine.model_copy(update={"name": "local", "address": None}),
         "strategy": copy.deepcopy(scenario.strategy),  # a strategy object has state
     }
@@ -183,14 +184,11 @@ class Auditor:
             return []
         found = self._infer(suspects, study, result, shadows)
         if study.plan.noised:
-            plain = _prepared(
-                self._scenario,
-                study.population,
-                reproducible=study.plan.reproducible,
-                epsilon=math.inf,
-                noise_multiplier=None,
-                site_epsilon={},
-            )
+            no_dp = {"privacy.epsilon": math.inf, "privacy.site_epsilon": None}
+            if study.plan.aggregation.noise != "shared":  # masks cost time, and change no sum
+                no_dp["secure_aggregation.enabled"] = False
+            scenario = load_scenario(self._scenario, no_dp)
+            plain = _prepared(scenario, study.population, reproducible=study.plan.reproducible)
             assert isinstance(plain, Study)
             try:
                 found += self._infer(suspects, plain, execute(plain, save=False), shadows)
