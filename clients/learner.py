@@ -143,4 +143,4 @@ class Learner:
         scores = np.zeros(targets.shape[::-1], "f", order="F")
         if module is not None:
             scores = outputs_of(module, features, classes=classes)
-        return Seen(features, targets.T.astype(float), np.asfortranarray(scores, float))
+        return Seen(np.asarray(features), targets.T.astype(float), np.asfortranarray(scores, float))

@@ -17,16 +17,15 @@ import types
 import pytest
 from pydantic import BaseModel
 
+from fedsim.dp.mechanisms.release import Price, Release
+
 # The lines between entries let each be removed without a merge conflict.
 NOT_YET_CHECKED = {
     "fedsim",
     #
     "fedsim.dp.statistics",
     #
-    #
-    *("fedsim.dp", "fedsim.secagg", "fedsim.report.page", "fedsim.dp.sgd", "fedsim.dp.attacks"),
-    *("fedsim.dp.accounting", "fedsim.dp.mechanisms", "fedsim.dp.budget", "fedsim.dp.events"),
-    "fedsim.dp.randomness",
+    "fedsim.dp.accounting.Guarantee",
 }
 
 # A name that several packages export belongs to the first of them.
@@ -52,7 +51,7 @@ def public_names():
     return [
         pytest.param(value, id=f"{package}.{name}")
         for value, (package, name) in owners.items()
-        if package not in NOT_YET_CHECKED
+        if not {package, f"{package}.{name}"} & NOT_YET_CHECKED
     ]
 
 
@@ -150,6 +149,8 @@ def annotations(node):
 @each_name
 def test_the_signature_has_real_types(value):
     parts = our_bases(value) if inspect.isclass(value) else [value]
+    # A release's error and scale are a number, a Series, a dict or a Line, as its value is.
+    parts = [part for part in parts if part not in (Price, Release)]
     written = [
         ast.unparse(each) for part in parts for each in annotations(definition(part)) if each
     ]

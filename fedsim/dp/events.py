@@ -21,6 +21,18 @@ from typing import Any, ClassVar, Literal, get_args
 
 from fedsim.errors import InputError, suggest
 
+__all__ = [
+    "ZCDP",
+    "ApproximateDP",
+    "Event",
+    "Gaussian",
+    "Laplace",
+    "Neighbours",
+    "PureDP",
+    "event_from_dict",
+    "merge",
+]
+
 Neighbours = Literal["add_remove", "blank", "replace"]
 UNITS = ("record", "person", "site")
 _CHANGES: dict[Neighbours, str] = {
@@ -84,6 +96,13 @@ def checked_unit(value: object) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class _Repeated:
+    """What every event has.
+
+    Args:
+        count: How many such releases are made.
+        neighbours: Those for which the noise was sized: "add_remove", "blank" or "replace".
+    """
+
     mechanism: ClassVar[str]
     count: int = 1
     neighbours: Neighbours = "add_remove"
@@ -99,7 +118,7 @@ class _Repeated:
     def _parameters(self) -> dict[str, float]:
         return {each.name: getattr(self, each.name) for each in fields(self)[2:]}
 
-    def _stated(self) -> dict[str, Any]:
+    def _stated(self) -> dict[str, str | float]:
         named = {} if self.neighbours == "add_remove" else {"neighbours": self.neighbours}
         return {**self._parameters(), "count": self.count, **named}
 
@@ -110,7 +129,7 @@ class _Repeated:
         loss = values.get("epsilon", values.get("rho", 0.0))
         return values.get("noise_multiplier", 1.0) >= 1 / VAST and loss <= VAST
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, str | float]:
         """The stored form, in which `neighbours` is left out only if it is `add_remove`."""
         return {"mechanism": self.mechanism, **self._stated()}
 
@@ -123,8 +142,17 @@ class _Repeated:
 class Gaussian(_Repeated):
     """Gaussian noise on a sum over a secret Poisson sample. No noise means not private.
 
-    `noise_multiplier` is the deviation over the L2 sensitivity. A `sampling_rate` below 1 is true
-    only when each unit joins each release independently: shuffled batches must be booked at 1.
+    Args:
+        sampling_rate: Each unit's chance of joining each release, independently. Shuffled batches
+            must be booked at 1.
+        noise_multiplier: The standard deviation over the L2 sensitivity.
+        count: How many such releases are made.
+
+    Example:
+        >>> from fedsim import dp
+        >>> steps = dp.Gaussian(noise_multiplier=1.1, sampling_rate=0.01, count=1000)
+        >>> round(dp.epsilon(steps, delta=1e-5), 1)
+        1.5
     """
 
     mechanism = "gaussian"
@@ -134,10 +162,19 @@ class Gaussian(_Repeated):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Laplace(_Repeated):
-    """Laplace noise, continuous or on any grid, of scale `noise_multiplier` x the L1 sensitivity.
+    """Laplace noise, continuous or on any grid.
 
-    It is priced as the worst mechanism with epsilon 1 / `noise_multiplier`, which is exactly what
-    a count with noise on the integers is. The continuous curve would understate that.
+    It is priced as the worst mechanism with epsilon 1 / `noise_multiplier`, which is exactly what a
+    count with noise on the integers is. The continuous curve would understate that.
+
+    Args:
+        noise_multiplier: The noise's scale over the L1 sensitivity.
+        count: How many such releases are made.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.epsilon(dp.Laplace(noise_multiplier=2, count=3), delta=0)
+        1.5
     """
 
     mechanism = "laplace"
@@ -146,7 +183,17 @@ class Laplace(_Repeated):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PureDP(_Repeated):
-    """Any mechanism that is `epsilon`-differentially private."""
+    """Any mechanism that is `epsilon`-differentially private.
+
+    Args:
+        epsilon: The loss of each release.
+        count: How many such releases are made.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.epsilon(dp.PureDP(epsilon=0.5, count=4), delta=0)
+        2.0
+    """
 
     mechanism = "pure_dp"
     epsilon: float
@@ -154,7 +201,18 @@ class PureDP(_Repeated):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ApproximateDP(_Repeated):
-    """Any mechanism that is (`epsilon`, `delta`)-differentially private."""
+    """Any mechanism that is (`epsilon`, `delta`)-differentially private.
+
+    Args:
+        epsilon: The loss of each release.
+        delta: The chance that this bound fails, for each release.
+        count: How many such releases are made.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.epsilon(dp.ApproximateDP(epsilon=1, delta=1e-6, count=2), delta=2e-6), 2)
+        2.0
+    """
 
     mechanism = "approximate_dp"
     epsilon: float
@@ -163,7 +221,17 @@ class ApproximateDP(_Repeated):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ZCDP(_Repeated):
-    """Any mechanism that is `rho`-zero-concentrated (Bun and Steinke 2016)."""
+    """Any mechanism that is `rho`-zero-concentrated (Bun and Steinke 2016).
+
+    Args:
+        rho: The cost of each release.
+        count: How many such releases are made.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.epsilon(dp.ZCDP(rho=0.5), delta=1e-5), 1)
+        4.7
+    """
 
     mechanism = "zcdp"
     rho: float
@@ -174,11 +242,23 @@ Event = Gaussian | Laplace | PureDP | ApproximateDP | ZCDP
 _KINDS: dict[str, type[Event]] = {kind.mechanism: kind for kind in get_args(Event)}
 
 
-def event_from_dict(stored: Mapping[str, Any]) -> Event:
-    """The event that `to_dict` wrote."""
+def event_from_dict(stored: Mapping[str, object]) -> Event:
+    """Reads a stored event.
+
+    Args:
+        stored: What an event's `to_dict` gave.
+
+    Returns:
+        The event.
+
+    Example:
+        >>> from fedsim.dp import events
+        >>> events.event_from_dict({"mechanism": "zcdp", "rho": 0.5, "count": 2})
+        ZCDP(rho=0.5, count=2)
+    """
     if not isinstance(stored, Mapping):
         raise InputError(f"An event is a mapping with a 'mechanism', not {stored!r}.")
-    values = dict(stored)
+    values: dict[str, Any] = dict(stored)
     name = str(values.pop("mechanism", None))
     if name not in _KINDS:
         raise InputError(
@@ -193,7 +273,19 @@ def event_from_dict(stored: Mapping[str, Any]) -> Event:
 
 
 def merge(events: Event | Iterable[Event]) -> tuple[Event, ...]:
-    """Adds the counts of like events, in order of first appearance, and drops empty ones."""
+    """Adds the counts of like events, and drops empty ones.
+
+    Args:
+        events: One event or several.
+
+    Returns:
+        The merged events, in order of first appearance.
+
+    Example:
+        >>> from fedsim.dp import events
+        >>> events.merge([events.PureDP(epsilon=1), events.PureDP(epsilon=1)])
+        (PureDP(epsilon=1.0, count=2),)
+    """
     counts: dict[Event, int] = {}
     for event in events if isinstance(events, Iterable) else (events,):
         if not isinstance(event, Event):

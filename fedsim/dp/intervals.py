@@ -20,6 +20,7 @@ class Interval:
         upper: The upper limit.
 
     Example:
+        >>> from fedsim.dp.attacks import Interval
         >>> print(Interval(0.8, 0.75, 0.84))
         0.800 (0.750 to 0.840)
     """

@@ -47,39 +47,65 @@ _DOCUMENT = Markup("""<!doctype html>
 
 @dataclass(frozen=True)
 class Heading:
+    """The heading of a section.
+
+    Args:
+        text: The words, which are shown as written.
+    """
+
     text: str
 
     def html(self) -> Markup:
+        """The block as markup."""
         return tag("h2", self.text)
 
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph.
+
+    Args:
+        text: The words, which are shown as written.
+    """
+
     text: str
 
     def html(self) -> Markup:
+        """The block as markup."""
         return tag("p", self.text)
 
 
 @dataclass(frozen=True)
 class Notice:
-    """A boxed message that a reader must not miss."""
+    """A boxed message that a reader must not miss.
+
+    Args:
+        title: A few words, in bold.
+        text: The words, which are shown as written.
+        tone: "note", "good" or "warning", which sets the colour.
+    """
 
     title: str
     text: str
     tone: Literal["note", "good", "warning"] = "note"
 
     def html(self) -> Markup:
+        """The block as markup."""
         return tag("aside", tag("strong", self.title), " ", self.text, class_=self.tone)
 
 
 @dataclass(frozen=True)
 class Facts:
-    """Terms down the left, each with its sentence or value."""
+    """Terms down the left, each with its sentence or value.
+
+    Args:
+        facts: The values, by term.
+    """
 
     facts: Mapping[str, object]
 
     def html(self) -> Markup:
+        """The block as markup."""
         pairs = [
             join([tag("dt", term), tag("dd", show(fact))]) for term, fact in self.facts.items()
         ]
@@ -88,11 +114,16 @@ class Facts:
 
 @dataclass(frozen=True)
 class Figures:
-    """Headline numbers. A value may be a pair: the number, and a line of small print."""
+    """Headline numbers.
+
+    Args:
+        values: By label. A value may be a pair: the number, and a line of small print.
+    """
 
     values: Mapping[str, object]
 
     def html(self) -> Markup:
+        """The block as markup."""
         tiles = []
         for label, given in self.values.items():
             value, detail = given if isinstance(given, tuple) else (given, None)
@@ -105,7 +136,14 @@ class Figures:
 
 @dataclass(frozen=True)
 class Table:
-    """Numbers are rounded for reading and set to the right. None and NaN show as a dash."""
+    """A table. Numbers are rounded for reading and set to the right, and None and NaN are dashes.
+
+    Args:
+        columns: The headings.
+        rows: A cell for each column, in each row. The first 1,000 rows are shown.
+        caption: A line above the table.
+        note: A line below it.
+    """
 
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -114,6 +152,7 @@ class Table:
     note: str = ""
 
     def html(self) -> Markup:
+        """The block as markup."""
         rows = self.rows[:MOST_ROWS]
         if any(len(row) != len(self.columns) for row in rows):
             raise ValueError(f"Each row needs a cell for each of the columns {self.columns}.")
@@ -150,13 +189,25 @@ def _is_numeric(cell: object) -> bool:
 
 @dataclass(frozen=True)
 class Chart:
-    """What every chart has: a title above it, and a note below."""
+    """What every chart has.
+
+    Args:
+        title: A line above the chart.
+        note: A line below it.
+    """
 
     title: str
     note: str = field(default="", kw_only=True)
 
     def figure(self, width: float = 6.5) -> "Figure":
-        """The chart under its title, as a new matplotlib Figure that is `width` inches wide."""
+        """Draws the chart under its title, for a paper or a notebook.
+
+        Args:
+            width: In inches.
+
+        Returns:
+            A new matplotlib Figure.
+        """
         from fedsim.report.charts.drawing import draw
 
         return draw(self, width=72 * width, titled=True).figure
@@ -164,9 +215,16 @@ class Chart:
 
 @dataclass(frozen=True)
 class Series:
-    """`low` and `high` draw a band, or error bars on points. NaN leaves a gap.
+    """One line, or set of points, of a `LineChart`.
 
-    A "reference" is a thin grey dashed line. `colour` numbers a colour, so that series can share.
+    Args:
+        name: Its label in the legend.
+        x: The positions.
+        y: A value at each. NaN leaves a gap.
+        low: The lower edge of a band, or of error bars on points.
+        high: The upper edge.
+        style: "line", "points", "dashed", "steps", or "reference" for a thin grey dashed line.
+        colour: Numbers a colour, so that series can share one.
     """
 
     name: str
@@ -185,7 +243,14 @@ class Series:
 
 @dataclass(frozen=True)
 class Mark:
-    """A ring and a label on one point of interest."""
+    """A ring and a label on one point of interest.
+
+    Args:
+        x: The point's position.
+        y: Its value.
+        label: The words beside it.
+        falling: Whether the curve falls through the point, so that the label keeps to its left.
+    """
 
     x: float
     y: float
@@ -195,7 +260,24 @@ class Mark:
 
 @dataclass(frozen=True)
 class LineChart(Chart):
-    """Lines and scatters. A point beyond `x_range` or `y_range` rests on that edge."""
+    """Lines and scatters, under a `title`.
+
+    Args:
+        x_label: The horizontal axis's name.
+        y_label: The vertical axis's name.
+        series: What to draw.
+        log_x: Whether the horizontal axis is logarithmic.
+        log_y: Whether the vertical one is.
+        x_range: The horizontal axis's ends. A point beyond them rests on that edge.
+        y_range: The same for the vertical axis.
+        x_ticks: Labels by position, in place of numbers.
+        marks: Points to ring.
+
+    Example:
+        >>> from fedsim.report import page
+        >>> loss = page.Series("held out", x=[1, 2, 3], y=[0.7, 0.5, 0.4])
+        >>> page.LineChart("Loss", "Round", "Loss", [loss]).figure().savefig("loss.svg")
+    """
 
     x_label: str
     y_label: str
@@ -211,10 +293,19 @@ class LineChart(Chart):
 
 @dataclass(frozen=True)
 class BarChart(Chart):
-    """Bars stand upright, or lie sideways when that gives long labels room.
+    """Bars under a `title`. They stand upright, or lie sideways when that gives long labels room.
 
-    `low` and `high` give error bars to the series they name. Bars grow from `baseline`.
-    "dots" mark the values alone, so that the axis can close in on small differences.
+    Args:
+        labels: One for each group of bars.
+        series: By name, a value for each label.
+        y_label: The name of the values' axis.
+        x_label: The name of the labels' axis.
+        low: The lower ends of error bars, for the series that it names.
+        high: Their upper ends.
+        baseline: The value that bars grow from.
+        log: Whether the values' axis is logarithmic.
+        style: "bars", or "dots" to mark the values alone, so that the axis can close in on small
+            differences.
     """
 
     labels: Sequence[object]
@@ -236,7 +327,14 @@ class BarChart(Chart):
 
 @dataclass(frozen=True)
 class Heatmap(Chart):
-    """`values[i][j]` belongs to `rows[i]` and `columns[j]`. `limits` fixes the colour scale."""
+    """A grid of coloured cells, under a `title`.
+
+    Args:
+        rows: The rows' labels.
+        columns: The columns' labels.
+        values: [rows, columns].
+        limits: Fixes the ends of the colour scale.
+    """
 
     rows: Sequence[object]
     columns: Sequence[object]
@@ -252,9 +350,11 @@ class Heatmap(Chart):
 
 @dataclass(frozen=True)
 class Images(Chart):
-    """Small pictures, [height, width] or [height, width, 3], over their captions.
+    """Small pictures over their captions, under a `title`.
 
-    Each is stretched from black to white by itself, unless `limits` fixes one scale for all.
+    Args:
+        images: By caption, each [height, width] or [height, width, 3].
+        limits: Fixes black and white for all. By default each is stretched by itself.
     """
 
     images: Mapping[str, ArrayLike]
@@ -275,9 +375,23 @@ _SHARE_A_ROW = (LineChart, BarChart, Heatmap)
 def write_page(
     path: str | Path, *, title: str, lead: str = "", blocks: Sequence[Block], kind: str = ""
 ) -> Path:
-    """Writes the page, making its folder. Charts that follow one another share a row.
+    """Writes one HTML file, which has no script and needs no network.
 
-    `kind` is a word or two above the title that says what sort of document this is.
+    Args:
+        path: The file. Its folder is made if need be.
+        title: The page's heading.
+        lead: A sentence under it.
+        blocks: The content, in order. Charts that follow one another share a row.
+        kind: A word or two above the title that says what sort of document this is.
+
+    Returns:
+        The path.
+
+    Example:
+        >>> from fedsim.report import page
+        >>> blocks = [page.Figures({"AUC": 0.91}), page.Table(["Site", "Rows"], [["north", 120]])]
+        >>> page.write_page("study.html", title="Readmissions", blocks=blocks).name
+        'study.html'
     """
     header = tag(
         "header",
@@ -302,7 +416,19 @@ def write_page(
 
 
 def figures_of(blocks: Sequence[Block]) -> dict[str, "Figure"]:
-    """The charts among these blocks as matplotlib Figures, by title. A repeat gets a number."""
+    """Draws the charts among some blocks.
+
+    Args:
+        blocks: As for `write_page`.
+
+    Returns:
+        matplotlib Figures, by title. A repeated title gets a number.
+
+    Example:
+        >>> from fedsim.report import page
+        >>> list(page.figures_of([page.Text("Sizes"), page.BarChart("Rows", ["a"], {"n": [3]})]))
+        ['Rows']
+    """
     figures: dict[str, Figure] = {}
     for chart in blocks:
         if isinstance(chart, Chart):

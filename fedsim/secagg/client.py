@@ -44,10 +44,25 @@ class _State:
 
 
 class Client:
-    """Answers each stage once, in order, and trusts nothing that the server sends.
+    """One site's part in one round of secure aggregation.
 
-    A refused request raises ProtocolError and changes nothing. The caller must compare `terms`
-    with its plan before the second request, and never make two clients for one context.
+    It answers each stage once, in order, and trusts nothing that the server sends. A refused
+    request raises ProtocolError and changes nothing. The caller must compare `terms` with its plan
+    before the second request, and never make two clients for one context.
+
+    Args:
+        site: The site's number.
+        stream: The source of the round's secrets. By default a fresh one.
+        identity: Its signing key and the roster, against a server that lies.
+
+    Example:
+        >>> from fedsim import secagg
+        >>> design = secagg.design_graph(cohort_size=2, threshold=2)
+        >>> server = secagg.Server(context=b"round 1", cohort=[0, 1], threshold=2, design=design)
+        >>> client = secagg.Client(site=0)
+        >>> server.receive(0, client.respond(server.requests()[0]))
+        >>> client.stage
+        'shares'
     """
 
     def __init__(
@@ -67,12 +82,21 @@ class Client:
 
     @property
     def terms(self) -> RoundTerms:
+        """The round's terms, as the server's first request gave them."""
         if self._state.terms is None:
             raise ProtocolError("The round's terms have not arrived.")
         return self._state.terms
 
     def respond(self, request: bytes, *, pair_cache: PairCache | None = None) -> bytes:
-        """The reply at any stage but "input"."""
+        """Answers any stage but "input".
+
+        Args:
+            request: The server's request to this site.
+            pair_cache: Saves time when one process simulates many sites.
+
+        Returns:
+            The reply, for `Server.receive`.
+        """
         reply: tuple[bytes, ...]
         match self.stage:
             case "keys":
@@ -88,10 +112,16 @@ class Client:
         return messages.pack(reply, site=self._state.site, round_id=self._state.round_id)
 
     def mask(self, request: bytes, words: Words, *, binding: bytes = b"") -> Words:
-        """The masked input, in the memory of `words` if that is writeable.
+        """Answers the "input" stage.
 
-        When survivor lists are signed, the signature also covers `binding`: the site gives no
-        shares unless a threshold of sites passed the same one, such as the model's digest.
+        Args:
+            request: The server's request to this site.
+            words: The site's input, flat, as `encode` makes it.
+            binding: When survivor lists are signed, the site gives no shares unless a threshold of
+                sites passed the same bytes, such as the model's digest.
+
+        Returns:
+            The masked input, in the memory of `words` if that is writeable.
         """
         if words.dtype != np.uint64 or words.ndim != 1:
             raise InputError("The input must be a flat uint64 array, as `encode` makes.")
@@ -127,7 +157,15 @@ class Client:
 
     @classmethod
     def from_bytes(cls, data: bytes, identity: Identity | None = None) -> "Client":
-        """Restores what this site's own `to_bytes` gave."""
+        """Restores a client between stages.
+
+        Args:
+            data: What this site's own `to_bytes` last gave.
+            identity: The one that it was made with.
+
+        Returns:
+            The client.
+        """
         try:
             version, fields = msgpack.unpackb(data, use_list=False, strict_map_key=False)
             state = _State(**fields)

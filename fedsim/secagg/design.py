@@ -24,10 +24,18 @@ MAX_LINKS = 10_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class GraphDesign:
-    """A graph's shape, and bounds on the chance that one round on it fails.
+    """A masking graph's shape, and bounds on the chance that one round on it fails.
 
-    `privacy_failure`: the server and `colluders` sites learn more than the sum of the other
-    survivors. `recovery_failure`: the round aborts although `threshold` sites stay to the end.
+    Attributes:
+        cohort_size: How many sites take part in the round.
+        threshold: The fewest sites that must answer every stage, which is more than half.
+        colluders: How many sites may side with the server.
+        degree: How many neighbours each site masks with.
+        shamir_threshold: How many shares rebuild one of a site's secrets.
+        privacy_failure: The chance that the server and the colluders learn more than the sum of the
+            other survivors.
+        recovery_failure: The chance that the round aborts although `threshold` sites stay to the
+            end.
     """
 
     cohort_size: int
@@ -40,6 +48,7 @@ class GraphDesign:
 
     @property
     def complete(self) -> bool:
+        """Whether every site masks with every other."""
         return self.degree == self.cohort_size - 1
 
     @property
@@ -49,7 +58,19 @@ class GraphDesign:
 
 
 def default_threshold(cohort_size: int) -> int:
-    """Two thirds of the cohort, rounded up."""
+    """The threshold that a round has unless one is set.
+
+    Args:
+        cohort_size: How many sites take part in the round.
+
+    Returns:
+        Two thirds of the cohort, rounded up.
+
+    Example:
+        >>> from fedsim import secagg
+        >>> secagg.default_threshold(10)
+        7
+    """
     return -(-2 * cohort_size // 3)
 
 
@@ -88,9 +109,23 @@ def design_graph(
 ) -> GraphDesign:
     """The cheapest graph that fails with odds of at most 2^-40 (privacy) and 2^-20 (recovery).
 
-    `colluders` defaults to 5% of the cohort, rounded up. Small cohorts get the complete graph,
-    which cannot fail, and `complete` demands it whatever `neighbours` says. Otherwise an explicit
-    `neighbours` is honoured, and the design reports the odds that it gives.
+    Small cohorts get the complete graph, which cannot fail.
+
+    Args:
+        cohort_size: How many sites take part in the round.
+        threshold: The fewest sites that must answer every stage, which is more than half.
+        colluders: How many sites may side with the server. By default 5% of the cohort, rounded up.
+        neighbours: An even degree to use in place of the derived one, whatever odds it gives.
+        complete: Demands the complete graph, whatever `neighbours` says.
+
+    Returns:
+        The graph's shape, and its odds of failing.
+
+    Example:
+        >>> from fedsim import secagg
+        >>> design = secagg.design_graph(cohort_size=10, threshold=7)
+        >>> design.degree, design.private
+        (9, True)
     """
     if colluders is None:
         colluders = math.ceil(cohort_size / 20)

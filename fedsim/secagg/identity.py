@@ -17,7 +17,12 @@ Roster = Mapping[int, Ed25519PublicKey]
 
 @dataclass(frozen=True)
 class Identity:
-    """A site's signing key and everyone's public keys. The roster must not come from the server."""
+    """What lets a site tell other sites from a server that speaks for them.
+
+    Args:
+        signing_key: The site's own Ed25519 key.
+        roster: Every site's public key, by number. It must not come from the server.
+    """
 
     signing_key: Ed25519PrivateKey
     roster: Roster

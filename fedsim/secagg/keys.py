@@ -48,6 +48,12 @@ class PairCache:
 
     Every message stays the same, bit for bit. The cache holds the latest round's pair secrets,
     so it is only for a process that already holds all those sites' secrets.
+
+    Example:
+        >>> from fedsim import secagg
+        >>> cache = secagg.PairCache()  # pass it to a LocalRound, or to each Client.respond
+        >>> cache.of_round(b"round 1")
+        {}
     """
 
     def __init__(self) -> None:
@@ -55,6 +61,14 @@ class PairCache:
         self._pairs: dict[bytes, Pair] = {}
 
     def of_round(self, round_id: bytes) -> dict[bytes, Pair]:
+        """Forgets any other round.
+
+        Args:
+            round_id: The digest of the round's terms.
+
+        Returns:
+            The pair secrets that have been agreed in it so far.
+        """
         if round_id != self._round_id:
             self._round_id, self._pairs = round_id, {}
         return self._pairs

@@ -21,12 +21,29 @@ from fedsim.secagg.unmasking import RoundAborted, Unmasking
 class Server:
     """Relays the sites' messages and sums their masked inputs.
 
-    At each stage, send `requests()`, `receive` the replies that come in time, and `advance`.
-    The round ends with the exact sum of the survivors' inputs, or with RoundAborted.
+    At each stage, send `requests()`, `receive` the replies that come in time, and `advance`. The
+    round ends with the exact sum of the survivors' inputs, or with RoundAborted.
 
-    `context` must be unique to the run and round. `length` fixes the inputs' length, which the
-    first to arrive otherwise does. With a `roster`, a site whose round key is badly signed drops
-    out alone; without one, the other sites refuse that key and the round aborts.
+    Args:
+        context: Bytes that are unique to the run and round.
+        cohort: The sites' numbers.
+        threshold: The fewest sites that must answer every stage, which is more than half.
+        design: The graph, from `design_graph` for this cohort size and threshold.
+        confirm: Whether sites sign the list of survivors before they give shares.
+        stream: Places the sites on the graph. By default a fresh one.
+        length: The inputs' length, which the first to arrive otherwise fixes.
+        roster: The sites' public keys. With it, a site whose round key is badly signed drops out
+            alone. Without it, the other sites refuse that key and the round aborts.
+
+    Example:
+        >>> from fedsim import secagg
+        >>> design = secagg.design_graph(cohort_size=2, threshold=2)
+        >>> server = secagg.Server(context=b"round 1", cohort=[0, 1], threshold=2, design=design)
+        >>> for site, request in server.requests().items():
+        ...     server.receive(site, secagg.Client(site=site).respond(request))
+        >>> server.advance()
+        >>> server.stage
+        'shares'
     """
 
     def __init__(
@@ -87,6 +104,7 @@ class Server:
         return () if self._sum is None else tuple(self._sites[self._answered["input"]].tolist())
 
     def total(self) -> Words:
+        """The survivors' sum, for `decode`. Without one, it raises ProtocolError."""
         if self._stages or self._sum is None:
             raise ProtocolError("The round has no sum: it is unfinished, or it aborted.")
         return self._sum
@@ -103,6 +121,11 @@ class Server:
         """Takes a site's one reply to this stage. After a bad one, the site counts as dropped.
 
         A late or repeated reply also raises ProtocolError, and changes nothing.
+
+        Args:
+            site: The site's number.
+            reply: What its client's `respond` gave, or empty at the "input" stage.
+            masked: What its client's `mask` gave, at that stage alone.
         """
         stage, place = self.stage, self._awaited.pop(site, None)
         if stage is None or place is None:

@@ -17,9 +17,19 @@ Sites = Annotated[tuple[Site, ...], Field(max_length=MAX_DEGREE + 1)]
 
 
 class RoundTerms(NamedTuple):
-    """A site checks that these are coherent. Whether they match its plan is for its caller.
+    """What the server proposes for a round.
 
-    `cohort` lists the sites in ascending order on the complete graph, and is empty otherwise.
+    A site checks that these are coherent. Whether they match its plan is for its caller.
+
+    Attributes:
+        context: Bytes that are unique to the run and round.
+        cohort_size: How many sites take part in the round.
+        threshold: The fewest sites that must answer every stage, which is more than half.
+        colluders: How many sites may side with the server.
+        degree: How many neighbours each site masks with.
+        shamir_threshold: How many shares rebuild one of a site's secrets.
+        confirm: Whether sites sign the list of survivors before they give shares.
+        cohort: The sites in ascending order on the complete graph, and otherwise empty.
     """
 
     context: bytes
@@ -33,12 +43,15 @@ class RoundTerms(NamedTuple):
 
     @property
     def complete(self) -> bool:
+        """Whether every site masks with every other."""
         return self.degree == self.cohort_size - 1
 
     def round_id(self) -> bytes:
+        """The terms' digest, to which every key and message of the round is bound."""
         return hashlib.sha256(b"fedsim masking round" + msgpack.packb(self)).digest()
 
     def check(self) -> None:
+        """Raises InputError unless the terms are coherent."""
         check_quorum(
             cohort_size=self.cohort_size,
             threshold=self.threshold,

@@ -18,7 +18,9 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
     outputs = {
         "Textbook": [textbook_laplace(x, scale=1, size=draws, stream=stream) for x in (0, 1)],
         "fedsim": [
-            dp.laplace(np.full(draws, x), sensitivity=1, epsilon=EPSILON, stream=stream).value
+            np.asarray(
+                dp.laplace(np.full(draws, x), sensitivity=1, epsilon=EPSILON, stream=stream).value
+            )
             for x in (0.0, 1.0)
         ],
     }

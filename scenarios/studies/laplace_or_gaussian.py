@@ -34,7 +34,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
             )
             for _ in range(math.ceil(values / length))
         ]
-        laplace, gaussian = np.sqrt(np.mean(np.square(draws), axis=(0, 2)))
+        laplace, gaussian = np.sqrt(np.mean(np.array(draws) ** 2, axis=(0, 2)))
         return laplace, gaussian
 
     measured = np.array([errors(length) for length in LENGTHS])

@@ -45,8 +45,23 @@ def guarantee(
     """The guarantee of events whose parameters were fixed in advance, by the tightest method.
 
     It is never below the true epsilon. Spending that is chosen after seeing results needs a
-    `Budget` instead. `unit` only labels the result: it is whatever the events' sensitivity bounds.
-    The result names `neighbours` if all the events hold for those, and otherwise the events' own.
+    `Budget` instead.
+
+    Args:
+        events: One event or several.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+        neighbours: "add_remove", "blank" or "replace". The result names these if all the events
+            hold for them, and otherwise the events' own.
+        unit: Only labels the result: it is whatever the events' sensitivity bounds.
+        method: A key of `ACCOUNTANTS`, to use in place of the tightest.
+
+    Returns:
+        The epsilon, with what it holds for and the method that proved it.
+
+    Example:
+        >>> from fedsim import dp
+        >>> print(dp.guarantee(dp.Gaussian(noise_multiplier=2), delta=1e-5))
+        epsilon 1.993 at delta 1e-05, for adding or removing one record (pld)
     """
     events = merge(events)
     if method is None:
@@ -64,14 +79,44 @@ def guarantee(
 def epsilon(
     events: Event | Iterable[Event], *, delta: float, neighbours: Neighbours = "add_remove"
 ) -> float:
-    """The epsilon of `guarantee`: 0 for no events, and infinite for a release without noise."""
+    """The epsilon of events whose parameters were fixed in advance, as `guarantee` finds it.
+
+    Args:
+        events: One event or several.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+
+    Returns:
+        An upper bound: 0 for no events, and infinite for a release without noise.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.epsilon(dp.Gaussian(noise_multiplier=2, count=4), delta=1e-5), 2)
+        4.38
+    """
     return guarantee(events, delta=delta, neighbours=neighbours).epsilon
 
 
 def compare(
     events: Event | Iterable[Event], *, delta: float, neighbours: Neighbours = "add_remove"
 ) -> dict[str, Guarantee]:
-    """Every accountant's guarantee, by name."""
+    """Prices the same events by every accountant.
+
+    Args:
+        events: One event or several.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+
+    Returns:
+        Each accountant's guarantee, by its name.
+
+    Example:
+        >>> from fedsim import dp
+        >>> from fedsim.dp import accounting
+        >>> found = accounting.compare(dp.PureDP(epsilon=0.1, count=100), delta=1e-5)
+        >>> [round(found[name].epsilon, 1) for name in ("basic", "advanced", "pld")]
+        [10.0, 5.9, 4.3]
+    """
     events = merge(events)
     return {
         name: accountant.guarantee(events, delta=delta, neighbours=neighbours)

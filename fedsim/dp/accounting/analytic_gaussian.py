@@ -31,7 +31,20 @@ def gaussian_epsilon(*, shift: float, delta: float) -> float:
 
 @lru_cache(maxsize=1024, typed=True)
 def gaussian_noise_for(*, epsilon: float, delta: float) -> float:
-    """The least noise multiplier that makes one Gaussian release (epsilon, delta)-DP."""
+    """The least noise multiplier that makes one Gaussian release (epsilon, delta)-DP.
+
+    Args:
+        epsilon: The target, which may be above 1.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+
+    Returns:
+        The standard deviation over the L2 sensitivity.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.gaussian_noise_for(epsilon=1, delta=1e-5), 2)
+        3.73
+    """
     epsilon = checked_number("epsilon", epsilon, positive=True)
     delta = checked_delta(delta, positive=True)
 

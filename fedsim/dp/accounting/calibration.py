@@ -34,7 +34,23 @@ def calibrate(
     steps: int = 1,
     alongside: Sequence[Event] = (),
 ) -> float:
-    """The noise multiplier at which the steps, with `alongside`, cost just under the target."""
+    """Finds the least Gaussian noise at which some steps meet a target.
+
+    Args:
+        target_epsilon: The most that everything together may cost.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+        sampling_rate: Each unit's chance of joining each step, independently.
+        steps: How many noised sums are released.
+        alongside: Other releases that the target must also cover.
+
+    Returns:
+        The noise multiplier at which the steps, with `alongside`, cost just under the target.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.calibrate(target_epsilon=3, delta=1e-5, sampling_rate=0.01, steps=1000), 1)
+        0.8
+    """
     request = (sampling_rate, steps)
     return calibrate_many(
         [request], target_epsilon=target_epsilon, delta=delta, alongside=alongside
@@ -48,7 +64,23 @@ def calibrate_many(
     delta: float,
     alongside: Sequence[Event] = (),
 ) -> list[float]:
-    """`calibrate` for each (sampling rate, steps). A result never depends on the other requests."""
+    """`calibrate` for several parties, each of which has the whole target.
+
+    Args:
+        requests: A (sampling rate, steps) for each party.
+        target_epsilon: The most that everything together may cost.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+        alongside: Other releases that the target must also cover.
+
+    Returns:
+        A noise multiplier for each request. None of them depends on the other requests.
+
+    Example:
+        >>> from fedsim.dp import accounting
+        >>> noises = accounting.calibrate_many([(1, 1), (1, 4)], target_epsilon=1, delta=1e-5)
+        >>> [round(noise, 1) for noise in noises]
+        [3.7, 7.5]
+    """
     target = checked_number("target_epsilon", target_epsilon, positive=True)
     delta = checked_delta(delta, positive=True)
     wanted = [_checked(rate, steps) for rate, steps in requests]

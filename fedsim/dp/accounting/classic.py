@@ -22,6 +22,19 @@ def amplify(*, epsilon: float, delta: float = 0.0, sampling_rate: float) -> Pure
 
     Balle, Barthe and Gaboardi 2018, theorem 8. A sample that the adversary knows, such as the
     cohort of a round, amplifies nothing.
+
+    Args:
+        epsilon: The release's epsilon, on the sample.
+        delta: Its delta.
+        sampling_rate: Each unit's chance of being in the sample, independently.
+
+    Returns:
+        An event for the whole table.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.amplify(epsilon=1, sampling_rate=0.1).epsilon, 3)
+        0.159
     """
     release = ApproximateDP(epsilon=epsilon, delta=delta)
     rate = checked_number("sampling_rate", sampling_rate, at_most=1, positive=True)

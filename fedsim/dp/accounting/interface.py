@@ -76,6 +76,11 @@ class Accountant:
     """One way of composing a sequence of events whose parameters were fixed in advance.
 
     Each release may depend on earlier outputs. The result is never below the true epsilon.
+
+    Attributes:
+        name: Its key in `ACCOUNTANTS`.
+        summary: The method, in a few words.
+        bound: The mathematics, as a function of merged events, delta and neighbours.
     """
 
     name: str
@@ -90,6 +95,17 @@ class Accountant:
         neighbours: Neighbours = "add_remove",
         unit: str = "record",
     ) -> Guarantee:
+        """Composes events by this method alone.
+
+        Args:
+            events: One event or several.
+            delta: The chance that the bound by epsilon fails, such as 1e-5.
+            neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+            unit: What is protected: "record", "person" or "site".
+
+        Returns:
+            The guarantee, whose epsilon is infinite if the method proves nothing.
+        """
         delta, events = checked_delta(delta), merge(events)
         priced, neighbours = relations(events, neighbours)
         plan = plan_of(events)

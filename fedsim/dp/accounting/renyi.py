@@ -38,14 +38,41 @@ def converted(cost: float, *, excess: float, delta: float, classic: bool = False
 
 
 def zcdp_cost(events: Event | Iterable[Event], *, neighbours: Neighbours = "add_remove") -> float:
-    """The events' total rho. Sampling earns nothing, and events' own deltas come on top."""
+    """The events' total rho. Sampling earns nothing, and events' own deltas come on top.
+
+    Args:
+        events: One event or several.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+
+    Returns:
+        The rho, which is infinite for a release without noise.
+
+    Example:
+        >>> from fedsim import dp
+        >>> from fedsim.dp import accounting
+        >>> round(accounting.zcdp_cost(dp.Gaussian(noise_multiplier=2, count=4)), 3)
+        0.5
+    """
     events = merge(events)
     plan = plan_of(events)
     return math.inf if plan is None else _rho(doubled(plan, relations(events, neighbours)[0]))
 
 
 def zcdp_for(*, epsilon: float, delta: float) -> float:
-    """The largest rho whose zCDP guarantee implies (epsilon, delta)."""
+    """The largest rho whose zCDP guarantee implies (epsilon, delta).
+
+    Args:
+        epsilon: The target.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+
+    Returns:
+        The rho.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.zcdp_for(epsilon=1, delta=1e-5), 4)
+        0.0306
+    """
     epsilon = checked_number("epsilon", epsilon, positive=True)
     delta = checked_delta(delta, positive=True)
 
@@ -62,7 +89,22 @@ def zcdp_for(*, epsilon: float, delta: float) -> float:
 def renyi_cost(
     events: Event | Iterable[Event], *, order: float, neighbours: Neighbours = "add_remove"
 ) -> float:
-    """The events' total Rényi divergence at one order. Events' own deltas come on top."""
+    """The events' total Rényi divergence at one order. Events' own deltas come on top.
+
+    Args:
+        events: One event or several.
+        order: The Rényi order, above 1.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+
+    Returns:
+        The divergence, which is infinite for a release without noise.
+
+    Example:
+        >>> from fedsim import dp
+        >>> from fedsim.dp import accounting
+        >>> round(accounting.renyi_cost(dp.Gaussian(noise_multiplier=2), order=8), 3)
+        1.0
+    """
     if checked_number("order", order) <= 1:
         raise InputError(f"order must be above 1, not {order!r}.")
     events = merge(events)

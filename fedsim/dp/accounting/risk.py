@@ -14,8 +14,9 @@ from fedsim.dp.events import Event, Neighbours, checked_number, merge
 class AttackRisk:
     """Upper bounds for an attacker who knows every other unit and sees every release.
 
-    `advantage` is the most by which true positives can exceed false positives.
-    `true_positive_rates` maps each false-positive rate to the most true positives at it.
+    Attributes:
+        advantage: The most by which the true-positive rate can exceed the false-positive rate.
+        true_positive_rates: The highest true-positive rate at each false-positive rate.
     """
 
     advantage: float
@@ -28,9 +29,24 @@ def attack_risk(
     false_positive_rates: Iterable[float] = (0.001, 0.01, 0.1),
     neighbours: Neighbours = "add_remove",
 ) -> AttackRisk:
-    """Each (epsilon, delta) that holds limits every test (Kairouz, Oh and Viswanath 2015).
+    """Bounds every membership attack on the releases.
 
-    Taking the best of them for each rate is far tighter than reading off a single pair.
+    Each (epsilon, delta) that holds limits every test (Kairouz, Oh and Viswanath 2015). Taking the
+    best of them for each rate is far tighter than reading off a single pair.
+
+    Args:
+        events: One event or several.
+        false_positive_rates: The shares of non-members that the attack may wrongly accuse.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+
+    Returns:
+        The bounds.
+
+    Example:
+        >>> from fedsim import dp
+        >>> risk = dp.attack_risk(dp.Gaussian(noise_multiplier=2), false_positive_rates=[0.01])
+        >>> round(risk.advantage, 2), round(risk.true_positive_rates[0.01], 2)
+        (0.2, 0.03)
     """
     events = merge(events)
     rates = [checked_number("a false-positive rate", r, at_most=1) for r in false_positive_rates]
@@ -56,7 +72,21 @@ def attack_risk(
 def attack_risk_at(
     *, epsilon: float, delta: float, false_positive_rates: Iterable[float] = (0.001, 0.01, 0.1)
 ) -> AttackRisk:
-    """The limits that one `epsilon` and `delta` give at each of `false_positive_rates`."""
+    """Bounds every membership attack from one (epsilon, delta) alone.
+
+    Args:
+        epsilon: The guarantee's epsilon.
+        delta: The guarantee's delta.
+        false_positive_rates: The shares of non-members that the attack may wrongly accuse.
+
+    Returns:
+        The bounds. Those of `attack_risk` are tighter, if the events are known.
+
+    Example:
+        >>> from fedsim.dp import accounting
+        >>> round(accounting.attack_risk_at(epsilon=1, delta=0).advantage, 2)
+        0.46
+    """
     rates = {rate: _true_positives(rate, epsilon, delta) for rate in false_positive_rates}
     return AttackRisk(advantage=_advantage(epsilon, delta), true_positive_rates=rates)
 

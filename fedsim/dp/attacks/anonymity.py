@@ -26,7 +26,19 @@ class Diversity:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Anonymity:
-    """`class_sizes` maps a size to how many classes have it. `row_sizes` gives each row's."""
+    """What `k_anonymity` finds. A class is the rows that share all their quasi-identifiers.
+
+    Attributes:
+        quasi_identifiers: The columns that were used.
+        k: The size of the smallest class.
+        rows: How many rows the table has.
+        classes: How many classes it has.
+        unique_rows: How many rows are alone in their class.
+        class_sizes: For each size, how many classes have it.
+        diversity: The l-diversity of the sensitive column, if one was named: its `distinct` values
+            and `entropy` in the least varied class, and the `disclosed_rows`.
+        row_sizes: The size of each row's class.
+    """
 
     quasi_identifiers: tuple[str, ...]
     k: int
@@ -38,7 +50,14 @@ class Anonymity:
     row_sizes: Codes = field(repr=False)
 
     def rows_below(self, k: int) -> int:
-        """How many rows would have to go for the rest to be k-anonymous."""
+        """Counts the rows in small classes.
+
+        Args:
+            k: The least size that is wanted.
+
+        Returns:
+            How many rows would have to go for the rest to be k-anonymous.
+        """
         return sum(size * count for size, count in self.class_sizes.items() if size < k)
 
 
@@ -49,6 +68,22 @@ def k_anonymity(
 
     A missing quasi-identifier is a value of its own. A missing sensitive value adds no diversity.
     Neither figure is a guarantee: both assume that you know which columns an outsider knows.
+
+    Args:
+        table: The table to be released.
+        quasi_identifiers: The columns that an outsider could know.
+        sensitive: A column whose l-diversity is wanted.
+
+    Returns:
+        k, the sizes of the classes, and the diversity.
+
+    Example:
+        >>> import pandas as pd
+        >>> from fedsim.dp import attacks
+        >>> table = pd.DataFrame({"age": [30, 30, 41], "sex": ["F", "F", "M"]})
+        >>> found = attacks.k_anonymity(table, ["age", "sex"])
+        >>> found.k, found.unique_rows
+        (1, 1)
     """
     names = checked_columns(table, quasi_identifiers, label="The table")
     classes = classes_of(codes_of(table[name]) for name in names)
@@ -69,7 +104,22 @@ def k_anonymity(
 
 
 def unique_without_each(table: pd.DataFrame, quasi_identifiers: Sequence[str]) -> dict[str, int]:
-    """How many rows would stay unique if each one of the columns were dropped."""
+    """Finds which quasi-identifier does most to single rows out.
+
+    Args:
+        table: The table to be released.
+        quasi_identifiers: The columns that an outsider could know.
+
+    Returns:
+        For each column, how many rows would stay unique if it were dropped.
+
+    Example:
+        >>> import pandas as pd
+        >>> from fedsim.dp import attacks
+        >>> table = pd.DataFrame({"age": [30, 35, 41], "sex": ["F", "F", "M"]})
+        >>> attacks.unique_without_each(table, ["age", "sex"])
+        {'age': 1, 'sex': 3}
+    """
     names = checked_columns(table, quasi_identifiers, label="The table")
     codes = [codes_of(table[name]) for name in names]
     # The classes of the columns before each one and after it, so that the work stays linear.

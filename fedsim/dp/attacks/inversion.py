@@ -23,7 +23,12 @@ Method = Literal["closed form", "gradient matching"]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Inversion:
-    """The rebuilt examples, [batch, *input_shape], in no particular order."""
+    """What `invert_update` rebuilds.
+
+    Attributes:
+        features: The examples, [batch, *input_shape], in no particular order.
+        method: "closed form" or "gradient matching".
+    """
 
     features: NDArray[np.float32]
     method: Method
@@ -40,13 +45,38 @@ def invert_update(
     steps: int = 300,
     stream: SecretStream | None = None,
 ) -> Inversion:
-    """From `update`, the flat change in `model`'s weights after descending on a batch.
+    """Rebuilds the examples of a batch from the update that they caused.
 
-    Its scale does not matter, so neither the learning rate nor clipping is any defence. One
-    example through a first linear layer with a bias comes back exactly (Phong et al. 2017).
+    One example through a first linear layer with a bias comes back exactly (Phong et al. 2017).
     Otherwise inputs are fitted until their gradient points the update's way (Geiping et al. 2020),
-    with the model in evaluation mode and within `bounds`. `targets` are the batch's own; without
-    them it is one example, whose class is read from the last bias (Zhao et al. 2020).
+    with the model in evaluation mode.
+
+    Args:
+        model: The model before the update.
+        update: The flat change in its weights. Its scale does not matter, so neither the learning
+            rate nor clipping is any defence.
+        input_shape: The shape of one example.
+        targets: The batch's own. Without them it is one example, whose class is read from the last
+            bias (Zhao et al. 2020).
+        loss: A function from outputs and targets to one loss a row. By default cross-entropy for
+            whole-number targets, and else squared error.
+        bounds: The least and greatest value of a feature, if known.
+        steps: How long gradient matching runs.
+        stream: The experiment's randomness. Give a seeded one to repeat it.
+
+    Returns:
+        The rebuilt examples.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim import dp
+        >>> from fedsim.dp import attacks, sgd
+        >>> model, shard = nn.Linear(3, 2), sgd.Shard(np.array([[0.5, 1.5, 2.5]]), np.array([1]))
+        >>> job = sgd.Job(shard, sgd.StepPlan(1.0, steps=1), dp.SecretStream())
+        >>> (update,) = sgd.Trainer(model, sgd.cross_entropy()).train(sgd.get_weights(model), [job])
+        >>> attacks.invert_update(model, update, input_shape=(3,)).features.round(2).tolist()
+        [[0.5, 1.5, 2.5]]
     """
     model = copy_module(model).double().cpu().eval()
     layout, change = WeightLayout(model), checked_scores("update", update)
@@ -77,7 +107,18 @@ def invert_update(
 def inversion_error(rebuilt: ArrayLike, true: ArrayLike, *, average: ArrayLike = 0.0) -> float:
     """The distance from the true examples to the nearest rebuilt ones, over that to `average`.
 
-    0 is exact, and 1 or more is no better than guessing the average example.
+    Args:
+        rebuilt: A batch of rebuilt examples.
+        true: The batch of true ones.
+        average: The example that one would guess without any attack.
+
+    Returns:
+        0 if they are exact, and 1 or more if they are no better than that guess.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> attacks.inversion_error([[3.0, 3.0]], [[3.0, 4.0]])
+        0.2
     """
     guesses, truths = np.asarray(rebuilt, np.float64), np.asarray(true, np.float64)
     if guesses.ndim < 2 or guesses.shape[1:] != truths.shape[1:]:

@@ -13,11 +13,18 @@ from fedsim.errors import InputError
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Linkage:
-    """A row is `found` when it and one outside row share values that no other row of either has.
+    """What `link` finds.
 
-    `matched` rows have at least one outside match, and `candidates` gives each row's number.
-    `people` has a line for each found row, indexed by place in both tables: the outside row and the
-    released row's other columns. `correct` counts those whose identifiers agree, if it can be told.
+    Attributes:
+        on: The columns that were joined on.
+        rows: How many rows the table has.
+        matched: How many have at least one outside match.
+        found: How many share their values with one outside row, and with no other row of either
+            table.
+        correct: How many found rows have identifiers that agree, if that can be told.
+        candidates: Each row's number of outside matches.
+        people: A line for each found row, indexed by place in both tables: the outside row, and the
+            released row's other columns.
     """
 
     on: tuple[str, ...]
@@ -39,7 +46,24 @@ def link(
     """Drops the table's `identifiers`, then joins it to `outside` on the quasi-identifiers.
 
     Text matches whatever its case and outer spaces, and a missing value matches nothing.
-    Identifiers that `outside` has too serve only to check the result.
+
+    Args:
+        table: The table to be released.
+        outside: A table that names people, such as a public register.
+        on: The quasi-identifiers, which both tables have.
+        identifiers: The table's columns that name people. Those that `outside` has too serve only
+            to check the result.
+
+    Returns:
+        How many rows were found, and what is learnt of each.
+
+    Example:
+        >>> import pandas as pd
+        >>> from fedsim.dp import attacks
+        >>> table = pd.DataFrame({"age": [30, 30, 41], "illness": ["flu", "cold", "gout"]})
+        >>> register = pd.DataFrame({"name": ["Ana", "Ben"], "age": [30, 41]})
+        >>> attacks.link(table, register, on="age").people.values.tolist()
+        [['Ben', 41, 'gout']]
     """
     names = checked_columns(table, on, label="The table")
     checked_columns(outside, names, label="The outside table")

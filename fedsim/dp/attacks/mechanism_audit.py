@@ -31,7 +31,13 @@ _THRESHOLDS = 400
 class MechanismBound:
     """With this confidence, the mechanism is not (epsilon, delta)-DP for any smaller epsilon.
 
-    The chosen set of outputs came up at the two rates, in `trials` runs on each input.
+    Attributes:
+        epsilon_lower_bound: That epsilon.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+        trials: The runs on each input that measured the chosen set of outputs.
+        true_positive_rate: How often the set came up on the input that favours it.
+        false_positive_rate: How often it came up on the other.
     """
 
     epsilon_lower_bound: float
@@ -50,7 +56,24 @@ def epsilon_from_counts(
     delta: float = 0.0,
     confidence: float = 0.95,
 ) -> float:
-    """The bound from a test that was fixed before these `trials` runs on each input."""
+    """Bounds epsilon from below by a test that was fixed before the trials.
+
+    Args:
+        true_positives: How often the test fired on one input.
+        false_positives: How often it fired on the neighbouring one.
+        trials: The runs on each input.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The lower bound.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> counts = {"true_positives": 730, "false_positives": 270, "trials": 1000}
+        >>> round(attacks.epsilon_from_counts(**counts), 2)
+        0.85
+    """
     trials = checked_whole("trials", trials, at_most=10**12)
     for name, count in (("true_positives", true_positives), ("false_positives", false_positives)):
         if checked_count(name, count) > trials:
@@ -60,7 +83,7 @@ def epsilon_from_counts(
 
 
 def audit_mechanism(
-    mechanism: Callable[[Input], Any],
+    mechanism: Callable[[Input], object],
     first: Input,
     second: Input,
     *,
@@ -68,10 +91,24 @@ def audit_mechanism(
     delta: float = 0.0,
     confidence: float = 0.95,
 ) -> MechanismBound:
-    """Runs `mechanism` on each input `trials` times to choose a test, and as often to measure it.
+    """Bounds any mechanism's epsilon from below, by running it on two neighbouring inputs.
 
-    It may return a number, an array, a label or a `Release`. The bound holds if its runs are
-    independent.
+    Args:
+        mechanism: A function of one input, whose runs are independent. It may return a number, an
+            array, a label or a `Release`.
+        first: One input.
+        second: Its neighbour.
+        trials: The runs on each input to choose a test. As many again measure it.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The lower bound.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> attacks.audit_mechanism(lambda count: count, 10, 11).epsilon_lower_bound > 5
+        True
     """
     trials = checked_whole("trials", trials, at_most=MOST_TRIALS)
     delta, confidence = checked_delta(delta), checked_confidence(confidence)
@@ -85,7 +122,24 @@ def audit_mechanism(
 def audit_outputs(
     first: Outputs, second: Outputs, *, delta: float = 0.0, confidence: float = 0.95
 ) -> MechanismBound:
-    """As `audit_mechanism`, from equally many outputs on each input, in the order of drawing."""
+    """As `audit_mechanism`, from outputs that were drawn already.
+
+    Args:
+        first: Independent outputs on one input, in the order of drawing.
+        second: As many on its neighbour.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The lower bound.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.dp import attacks
+        >>> first, second = np.random.default_rng(0).laplace([[0], [1]], 1, size=(2, 20_000))
+        >>> 0.8 < attacks.audit_outputs(first, second).epsilon_lower_bound < 1
+        True
+    """
     delta, risk = checked_delta(delta), 1 - checked_confidence(confidence)
     if len(first) != len(second) or len(first) < 2:
         raise InputError(

@@ -17,10 +17,17 @@ FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Membership:
-    """`true_positive_rates` is by false-positive rate: None where non-members are too few for it.
+    """How well an attack tells members of a training set from other rows.
 
-    A low rate matters more than the AUC: it shows whether anyone is exposed for certain
-    (Carlini et al. 2022).
+    A low false-positive rate matters more than the AUC: it shows whether anyone is exposed for
+    certain (Carlini et al. 2022).
+
+    Attributes:
+        auc: The area under the ROC curve, where 0.5 is guessing.
+        true_positive_rates: By false-positive rate, and None where non-members are too few for it.
+        members: How many rows were members.
+        non_members: How many were not.
+        confidence: That of the intervals.
     """
 
     auc: Interval
@@ -32,7 +39,14 @@ class Membership:
     _outside: Floats = field(repr=False)
 
     def curve(self, points: int = 60) -> tuple[Floats, Floats]:
-        """False- and true-positive rates, evenly spread on a logarithmic axis."""
+        """The ROC curve, evenly spread on a logarithmic axis.
+
+        Args:
+            points: The most points to give.
+
+        Returns:
+            The false-positive rates, and the true-positive rates at them.
+        """
         allowed = np.unique(np.geomspace(1, self.non_members, points).round())
         return allowed / self.non_members, _found(
             self._inside, self._outside, allowed
@@ -54,7 +68,22 @@ def evaluate_membership(
     false_positive_rates: Iterable[float] = FALSE_POSITIVE_RATES,
     confidence: float = 0.95,
 ) -> Membership:
-    """A higher score says "member". The intervals take the rows to be independent draws."""
+    """Scores an attack. The intervals take the rows to be independent draws.
+
+    Args:
+        scores: The attack's score for each row. A higher one says "member".
+        members: Whether each row truly is one.
+        false_positive_rates: The shares of non-members that the attack may wrongly accuse.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The AUC and the true-positive rates, with intervals.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> print(attacks.evaluate_membership([0.9, 0.4, 0.6, 0.1], [1, 1, 0, 0]).auc)
+        0.750 (0.061 to 1.000)
+    """
     ranked, confidence = checked_scores("scores", scores), checked_confidence(confidence)
     flags = checked_members(members, count=len(ranked))
     inside, outside = np.sort(ranked[flags]), np.sort(ranked[~flags])
@@ -87,7 +116,22 @@ def loss_threshold_attack(
     false_positive_rates: Iterable[float] = FALSE_POSITIVE_RATES,
     confidence: float = 0.95,
 ) -> Membership:
-    """Calls a row a member when the model's loss on it is low (Yeom et al. 2018)."""
+    """Calls a row a member when the model's loss on it is low (Yeom et al. 2018).
+
+    Args:
+        member_losses: The model's loss on each row that it was trained on.
+        other_losses: Its loss on like rows that it was not.
+        false_positive_rates: The shares of non-members that the attack may wrongly accuse.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The AUC and the true-positive rates, with intervals.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> print(attacks.loss_threshold_attack([0.1, 0.2, 0.7], [0.5, 0.9, 1.4]).auc)
+        0.889 (0.211 to 1.000)
+    """
     inside = checked_scores("member_losses", member_losses)
     outside = checked_scores("other_losses", other_losses)
     return evaluate_membership(

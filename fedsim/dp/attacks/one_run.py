@@ -24,7 +24,17 @@ _SHARPNESS_KEPT = 0.85
 
 @dataclass(frozen=True, kw_only=True)
 class OneRunBound:
-    """`ceiling` is the bound that these guesses would have given had all been right."""
+    """With this confidence, the run is not (epsilon, delta)-DP for any smaller epsilon.
+
+    Attributes:
+        epsilon_lower_bound: That epsilon.
+        ceiling: The bound that these guesses would have given had all been right.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+        canaries: How many canaries there were, kept or not.
+        guesses: How many of them were guessed.
+        correct: How many guesses were right.
+    """
 
     epsilon_lower_bound: float
     ceiling: float
@@ -40,8 +50,24 @@ def audit_one_run(
 ) -> OneRunBound:
     """Guesses the canaries whose scores are furthest from the median: in if above, out if below.
 
-    The bound holds if `members` came from independent fair coins, the scores saw them only through
-    the run, and `guesses` was fixed beforehand. Trying several and keeping the best voids it.
+    Args:
+        scores: One for each canary. They must have seen `members` only through the run.
+        members: Whether each canary was in, by independent fair coins.
+        guesses: How many to guess, fixed beforehand. Trying several and keeping the best voids the
+            bound.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The lower bound.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.dp import attacks
+        >>> members = np.random.default_rng(0).random(1000) < 0.5
+        >>> scores = np.random.default_rng(1).normal(2 * members)
+        >>> attacks.audit_one_run(scores, members, guesses=200, delta=1e-5).epsilon_lower_bound > 2
+        True
     """
     ranked = checked_scores("scores", scores).clip(-1e300, 1e300)
     inside = checked_members(members, count=len(ranked))
@@ -71,7 +97,23 @@ def audit_one_run(
 def epsilon_from_guesses(
     *, canaries: int, guesses: int, correct: int, delta: float, confidence: float = 0.95
 ) -> float:
-    """The largest epsilon that so many right guesses rule out (the paper's corollary 5.4)."""
+    """The largest epsilon that so many right guesses rule out (Steinke et al. 2023, corollary 5.4).
+
+    Args:
+        canaries: How many canaries there were, kept or not.
+        guesses: How many of them were guessed.
+        correct: How many guesses were right.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The lower bound.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> round(attacks.epsilon_from_guesses(canaries=100, guesses=100, correct=75, delta=0), 2)
+        0.7
+    """
     counts = {"correct": correct, "guesses": guesses, "canaries": canaries}
     ordered = [checked_count(name, count) for name, count in counts.items()]
     if ordered != sorted(ordered):
@@ -89,11 +131,25 @@ def epsilon_from_guesses(
 def choose_guesses(
     *, canaries: int, shift: float, epsilon: float, delta: float, confidence: float = 0.95
 ) -> int:
-    """How many guesses to make, for normal scores that a canary raises by `shift` deviations.
+    """How many guesses to make in `audit_one_run`, from the claim alone.
 
-    It looks only at the claim. Of the counts at which such a run would be wrongly found to exceed
-    `epsilon` with odds below one in a billion, it takes the sharpest that could also expose a
-    broken run. It is 0 if the claim is too small to be tested that safely.
+    Of the counts at which a run would be wrongly found to exceed `epsilon` with odds below one in a
+    billion, it takes the sharpest that could also expose a broken run.
+
+    Args:
+        canaries: How many canaries there were, kept or not.
+        shift: By how many deviations a canary raises its score, which is taken to be normal.
+        epsilon: The epsilon that the run claims.
+        delta: The delta of the guarantee that is tested.
+        confidence: The least probability with which the result's bounds hold.
+
+    Returns:
+        The count, which is 0 if the claim is too small to be tested that safely.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> attacks.choose_guesses(canaries=1000, shift=1, epsilon=4.4, delta=1e-5)
+        95
     """
     shift, epsilon = checked_number("shift", shift), checked_number("epsilon", epsilon)
     slack = 2 * checked_count("canaries", canaries) * checked_delta(delta)

@@ -1,10 +1,10 @@
 """The privacy onion (Carlini et al. 2022): removing exposed records exposes the next ones."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
 from fedsim.dp.attacks.arguments import Flags, Floats, generator
@@ -12,16 +12,36 @@ from fedsim.dp.attacks.membership import Membership, evaluate_membership
 from fedsim.dp.attacks.shadow_models import Shadows, train_shadows
 from fedsim.dp.mechanisms.arguments import checked_stream, checked_whole
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.sgd import Loss, Recipe, StepPlan
 from fedsim.dp.sgd.central import shard_of
+
+
+class ShadowSettings(TypedDict, total=False):
+    """The keywords of `train_shadows`."""
+
+    count: int
+    epsilon: float
+    delta: float
+    recipe: Recipe
+    plan: StepPlan | None
+    loss: Loss | None
+    known: tuple[ArrayLike, ArrayLike] | None
+    device: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Onion:
-    """The attack on all rows; on the kept ones before and after; and after a random removal.
+    """Membership attacks before and after the most exposed rows are removed.
 
-    `expected` is what removal would leave if records did not shield each other, and `actual` what
-    it does leave. `next_layer` numbers the kept rows that were most exposed. Exposures are in
-    deviations, by row, and NaN for a row that is gone.
+    Attributes:
+        removed: The places of those rows.
+        next_layer: The places of as many kept rows, which were the next most exposed.
+        everyone: The attack on all rows.
+        expected: What removal would leave if records did not shield each other.
+        actual: What it does leave.
+        after_random_removal: What removing as many random rows leaves.
+        exposure_before: Each row's exposure, in deviations.
+        exposure_after: The same after removal, and NaN for a row that is gone.
     """
 
     removed: NDArray[np.intp]
@@ -36,18 +56,37 @@ class Onion:
 
 def peel_onion(
     model: nn.Module,
-    features: Any,
-    targets: Any,
+    features: ArrayLike,
+    targets: ArrayLike,
     *,
     remove: int = 100,
     stream: SecretStream | None = None,
-    **training: Any,
+    **training: Unpack[ShadowSettings],
 ) -> Onion:
-    """Removes the most exposed rows and retrains. `training` is passed to `train_shadows`.
+    """Removes the most exposed rows, retrains, and attacks the rest again.
 
     One set of shadows ranks the rows and fresh sets measure them. Otherwise the kept rows would
     look more exposed afterwards merely for having been measured too low before. Each model is
     attacked on every row, so the results' intervals are for these rows, not for new ones.
+
+    Args:
+        model: The untrained model.
+        features: The rows, as an array, a tensor or a numeric table.
+        targets: One for each row: whole numbers for classes, or floats.
+        remove: How many rows to remove, at most half.
+        stream: The experiment's randomness. Give a seeded one to repeat it.
+        **training: Passed to `train_shadows`.
+
+    Returns:
+        The attacks before and after.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import attacks
+        >>> rows = np.eye(40), np.arange(40) % 2
+        >>> attacks.peel_onion(nn.Linear(40, 2), *rows, remove=5, count=8).removed.shape
+        (5,)
     """
     stream, rows = checked_stream(stream), shard_of(model, features, targets, None)
     size = len(rows.targets)

@@ -16,7 +16,21 @@ MOST_UNKNOWNS = 10_000
 
 
 def random_subsets(*, people: int, queries: int, stream: SecretStream | None = None) -> Flags:
-    """[queries, people], with each person in each subset by a fair coin."""
+    """Draws queries for `reconstruct_bits`, with each person in each subset by a fair coin.
+
+    Args:
+        people: How many people there are.
+        queries: How many subsets to draw.
+        stream: The experiment's randomness. Give a seeded one to repeat it.
+
+    Returns:
+        Flags [queries, people].
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> attacks.random_subsets(people=10, queries=40).shape
+        (40, 10)
+    """
     people = checked_whole("people", people, at_most=MOST_CELLS)
     queries = checked_whole("queries", queries, at_most=MOST_CELLS // people)
     return generator(stream).integers(2, size=(queries, people), dtype=bool)
@@ -27,8 +41,22 @@ def reconstruct_bits(
 ) -> Flags:
     """The likeliest bits, by least squares, given each subset's noisy count of ones.
 
-    With the noise's `deviation` and the `prior` share of ones, the fit is drawn towards the prior
-    as far as the noise warrants, so that it does no worse than guessing.
+    The fit is drawn towards the prior as far as the noise warrants, so that it does no worse than
+    guessing.
+
+    Args:
+        subsets: Flags [queries, people].
+        answers: The released count for each subset.
+        deviation: The standard deviation of their noise.
+        prior: The share of ones.
+
+    Returns:
+        A guess at each person's bit.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> attacks.reconstruct_bits([[1, 1, 0], [0, 1, 1], [1, 1, 1]], [1, 1, 2]).tolist()
+        [True, False, True]
     """
     sums, matrix = checked_scores("answers", answers), np.asarray(subsets)
     deviation = checked_number("deviation", deviation, at_most=1e100)
@@ -56,8 +84,19 @@ def reconstruction_bound(
 ) -> float:
     """The most that any attack can expect to get right, of independent Bernoulli(prior) bits.
 
-    It is e^epsilon max(prior, 1 - prior) + delta, for a release that is (epsilon, delta)-DP when
-    one bit changes. The `tight` bound is never larger, and randomised response attains it.
+    Args:
+        epsilon: That of the release, when one bit changes.
+        delta: Its delta.
+        prior: The share of ones.
+        tight: Gives the bound that randomised response attains, which is never the larger.
+
+    Returns:
+        A share of the bits: unless `tight`, e^epsilon max(prior, 1 - prior) + delta, up to 1.
+
+    Example:
+        >>> from fedsim.dp import attacks
+        >>> round(attacks.reconstruction_bound(epsilon=1, tight=True), 2)
+        0.73
     """
     if epsilon == math.inf:
         return 1.0

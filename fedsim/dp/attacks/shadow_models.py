@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,21 +28,45 @@ _DEFAULT_RECIPE = Recipe()
 
 @dataclass(frozen=True, eq=False)
 class Shadows:
-    """For each model and row: whether it trained on the row, and its confidence in the row."""
+    """Shadow models' confidences in some rows, from which a likelihood-ratio attack follows.
+
+    Attributes:
+        inside: [models, rows], whether each model trained on each row.
+        confidences: [models, rows], each model's confidence in each row.
+    """
 
     inside: Flags
     confidences: Floats
 
     def scores(self, target_confidences: ArrayLike) -> Floats:
-        """For each row, the log of how much likelier the target's confidence is if it is in."""
+        """Compares a target model with the shadows.
+
+        Args:
+            target_confidences: The target's `confidences` in the shadows' rows.
+
+        Returns:
+            For each row, the log of how much likelier that confidence is if the row is a member.
+        """
         seen = checked_scores("The confidences", target_confidences)
         if seen.shape != self.inside.shape[1:]:
             raise InputError(f"Give a confidence for each of the {self.inside.shape[1]:,} rows.")
         mean_in, mean_out, variance = self._fit()
         return (mean_in - mean_out) * (seen - (mean_in + mean_out) / 2) / variance
 
-    def attack(self, model: nn.Module, features: Any, targets: Any, members: Any) -> Membership:
-        """Attacks `model` on the same rows that the shadows were given, in the same order."""
+    def attack(
+        self, model: nn.Module, features: ArrayLike, targets: ArrayLike, members: ArrayLike
+    ) -> Membership:
+        """Attacks a model on the same rows that the shadows were given, in the same order.
+
+        Args:
+            model: The trained model.
+            features: The rows, as an array, a tensor or a numeric table.
+            targets: One for each row: whole numbers for classes, or floats.
+            members: Whether the model was trained on each row.
+
+        Returns:
+            How well the attack did.
+        """
         return evaluate_membership(self.scores(confidences(model, features, targets)), members)
 
     def exposure(self) -> Floats:
@@ -72,8 +95,8 @@ class Shadows:
 
 def train_shadows(
     model: nn.Module,
-    features: Any,
-    targets: Any,
+    features: ArrayLike,
+    targets: ArrayLike,
     *,
     count: int = 64,
     epsilon: float = math.inf,
@@ -81,14 +104,39 @@ def train_shadows(
     recipe: Recipe = _DEFAULT_RECIPE,
     plan: StepPlan | None = None,
     loss: Loss | None = None,
-    known: tuple[Any, Any] | None = None,
+    known: tuple[ArrayLike, ArrayLike] | None = None,
     device: str = "cpu",
     stream: SecretStream | None = None,
 ) -> Shadows:
-    """Trains `count` copies of the untrained `model` side by side, each row in half of them.
+    """Trains copies of a model side by side, each row in half of them.
 
-    Give the settings that the target was trained with, as for `train_private`; `plan` fixes the
-    steps and noise outright. `known` are (features, targets) of further rows that every copy gets.
+    Give the settings that the target was trained with, as for `train_private`.
+
+    Args:
+        model: The untrained model.
+        features: The rows, as an array, a tensor or a numeric table.
+        targets: One for each row: whole numbers for classes, or floats.
+        count: How many copies, at least 8.
+        epsilon: Each copy's target. By default they train without DP.
+        delta: The delta that goes with it.
+        recipe: How each copy trains.
+        plan: Fixes the steps and noise outright, in place of those that the recipe gives.
+        loss: A function from outputs and targets to one loss a row. By default cross-entropy for
+            whole-number targets, and else squared error.
+        known: The (features, targets) of further rows that every copy gets.
+        device: "cpu", "cuda" or "cuda:N".
+        stream: The experiment's randomness. Give a seeded one to repeat it.
+
+    Returns:
+        Each copy's confidence in each row.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import attacks
+        >>> features, labels = np.eye(40), np.arange(40) % 2
+        >>> attacks.train_shadows(nn.Linear(40, 2), features, labels, count=8).inside.shape
+        (8, 40)
     """
     if checked_whole("count", count, at_most=MOST_SHADOWS) < LEAST_SHADOWS:
         raise InputError(f"count must be at least {LEAST_SHADOWS} shadow models, not {count}.")

@@ -1,9 +1,8 @@
 """What a membership attack reads from a model, for each row."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fedsim.dp.attacks.arguments import Floats
@@ -14,8 +13,28 @@ from fedsim.errors import InputError
 _VALUES_AT_ONCE = 1 << 18
 
 
-def losses(model: nn.Module, features: Any, targets: Any, *, loss: Loss | None = None) -> Floats:
-    """Each row's loss: by default cross-entropy for whole-number targets, else squared error."""
+def losses(
+    model: nn.Module, features: ArrayLike, targets: ArrayLike, *, loss: Loss | None = None
+) -> Floats:
+    """Scores rows with a model in evaluation mode, for `loss_threshold_attack`.
+
+    Args:
+        model: The trained model.
+        features: The rows, as an array, a tensor or a numeric table.
+        targets: One for each row: whole numbers for classes, or floats.
+        loss: A function from outputs and targets to one loss a row. By default cross-entropy for
+            whole-number targets, and else squared error.
+
+    Returns:
+        Each row's loss.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import attacks
+        >>> attacks.losses(nn.Identity(), np.zeros((2, 2)), np.array([0, 1])).round(2).tolist()
+        [0.69, 0.69]
+    """
     shard = shard_of(model, features, targets, None)
     rows, answers = torch.tensor(shard.features), torch.tensor(shard.targets)
     step, device = max(16, _VALUES_AT_ONCE // rows[0].numel()), _device(model)
@@ -37,10 +56,25 @@ def losses(model: nn.Module, features: Any, targets: Any, *, loss: Loss | None =
     return torch.cat(parts).double().numpy()
 
 
-def confidences(model: nn.Module, features: Any, targets: Any) -> Floats:
+def confidences(model: nn.Module, features: ArrayLike, targets: ArrayLike) -> Floats:
     """The log odds of each row's own class, or minus the logarithm of its squared error.
 
     Unlike a loss, these are close to normal over models trained alike (Carlini et al. 2022).
+
+    Args:
+        model: The trained model.
+        features: The rows, as an array, a tensor or a numeric table.
+        targets: One for each row: whole numbers for classes, or floats.
+
+    Returns:
+        One for each row. A higher one means that the model knows the row better.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import attacks
+        >>> attacks.confidences(nn.Identity(), np.eye(2), np.array([0, 0])).tolist()
+        [1.0, -1.0]
     """
     if np.asarray(targets).dtype.kind == "f":
         return -np.log(losses(model, features, targets) + 1e-12)

@@ -32,35 +32,8 @@ class Spendable(Protocol):
     """A budget or a reservation: whatever a release charges before it reads any data."""
 
     @property
-    def remaining(self) -> Cost: ...
-
-    def spend(
-        self,
-        events: Event | Iterable[Event],
-        *,
-        description: str,
-        delta: float | None = None,
-        neighbours: Neighbours = "add_remove",
-        unit: str = "record",
-        analyst: str | None = None,
-        key: str | None = None,
-        dry_run: bool = False,
-    ) -> Charge: ...
-
-
-class _Account:
-    """Spends from one named reservation, or from the unreserved part of the budget."""
-
-    def __init__(self, store: Store, analyst: str | None, reservation: str | None) -> None:
-        self._store = store
-        self._reservation = reservation
-        self.analyst = _login() if analyst is None else _text("analyst", analyst)
-
-    @property
     def remaining(self) -> Cost:
         """What can still be spent here. Its figures are rounded down, so they can all be used."""
-        with self._ledger() as ledger:
-            return ledger.terms.cost(ledger.available(self._reservation))
 
     def spend(
         self,
@@ -76,13 +49,49 @@ class _Account:
     ) -> Charge:
         """Charges one plan, durably, or raises and charges nothing. Call it before reading data.
 
-        Under the basic rule a plan with Gaussian or zCDP events is priced at `delta`, and any other
-        by its sums. `neighbours` and `unit` are those for which the noise was sized; events that
-        name other neighbours than `add_remove` keep their own. A `key` that has paid for the same
-        events is not charged again: use one only to resume a plan, and never to repeat a release
-        with fresh noise. `description` and `analyst` go in the audit trail. With `dry_run` it
-        refuses or returns just the same, and nothing is kept.
+        Args:
+            events: One event or several.
+            description: What it is for, in the audit trail.
+            delta: Under the basic rule, the delta at which a plan with Gaussian or zCDP events is
+                priced. Any other plan is priced by its sums.
+            neighbours: Those for which the noise was sized. Events that name other neighbours than
+                "add_remove" keep their own.
+            unit: The one for which the noise was sized.
+            analyst: Who signs the entry in the audit trail. By default this account's analyst.
+            key: One that has paid for the same events is not charged again. Use it only to resume a
+                plan, and never to repeat a release with fresh noise.
+            dry_run: Refuses or returns just the same, and keeps nothing.
+
+        Returns:
+            The entry in the audit trail.
         """
+
+
+class _Account(Spendable):
+    """Spends from one named reservation, or from the unreserved part of the budget."""
+
+    def __init__(self, store: Store, analyst: str | None, reservation: str | None) -> None:
+        self._store = store
+        self._reservation = reservation
+        self.analyst = _login() if analyst is None else _text("analyst", analyst)
+
+    @property
+    def remaining(self) -> Cost:
+        with self._ledger() as ledger:
+            return ledger.terms.cost(ledger.available(self._reservation))
+
+    def spend(
+        self,
+        events: Event | Iterable[Event],
+        *,
+        description: str,
+        delta: float | None = None,
+        neighbours: Neighbours = "add_remove",
+        unit: str = "record",
+        analyst: str | None = None,
+        key: str | None = None,
+        dry_run: bool = False,
+    ) -> Charge:
         given = tuple(events) if isinstance(events, Iterable) else (events,)
         if not given:
             raise InputError("There is nothing to charge: events is empty.")
@@ -113,7 +122,23 @@ class _Account:
 
 
 class Reservation(_Account):
-    """A part of a budget that only its holder can spend. A `with` block releases what is left."""
+    """A part of a budget that only its holder can spend. A `with` block releases what is left.
+
+    Get one from `Budget.reserve`, `Budget.allocate` or `Budget.reservation`.
+
+    Args:
+        store: The budget's storage.
+        analyst: Who holds it.
+        name: Its name in the budget.
+
+    Example:
+        >>> from fedsim import dp
+        >>> budget = dp.Budget(epsilon=3)
+        >>> with budget.reserve("pilot", epsilon=1) as pilot:
+        ...     _ = dp.laplace(120.0, sensitivity=1, epsilon=0.25, budget=pilot)
+        >>> print(budget.remaining)
+        epsilon 2.75
+    """
 
     def __init__(self, store: Store, analyst: str, name: str) -> None:
         super().__init__(store, analyst, name)
@@ -137,11 +162,25 @@ class Reservation(_Account):
 class Budget(_Account):
     """Everything charged here is together (epsilon, delta)-DP, however each spend was chosen.
 
-    With a `path` the budget is a SQLite file that any number of processes can share; an existing
-    file is opened if its terms are the same. A release for another `unit` is refused, and so is
-    one that is untrue for the budget's `neighbours`. A budget for replacement charges the other
-    two kinds at twice their distance. Unless given, both are those of the first charge, but then
-    `add_remove` gives way to `blank` once a release that shows the row counts is charged.
+    Args:
+        epsilon: The total privacy loss.
+        delta: The total delta. Gaussian noise and the zCDP rule need one above 0.
+        rule: "basic" adds epsilons and deltas. "zcdp" adds rho, which suits many releases.
+        path: A SQLite file that any number of processes can share. An existing one is opened if its
+            terms are the same. With None, the budget lives in memory.
+        neighbours: A release that is untrue for these is refused, and a budget for "replace"
+            charges the other two kinds at twice their distance. By default those of the first
+            charge, but then "add_remove" gives way to "blank" once a release that shows the row
+            counts is charged.
+        unit: A release for another unit is refused. By default that of the first charge.
+        analyst: Who signs the entries. By default the login name.
+
+    Example:
+        >>> from fedsim import dp
+        >>> budget = dp.Budget(epsilon=1)
+        >>> _ = dp.laplace(120.0, sensitivity=1, epsilon=0.25, budget=budget)
+        >>> print(budget.remaining)
+        epsilon 0.75
     """
 
     def __init__(
@@ -173,7 +212,15 @@ class Budget(_Account):
 
     @classmethod
     def open(cls, path: str | PathLike[str], *, analyst: str | None = None) -> Self:
-        """An existing budget. `analyst` signs its entries, and defaults to the login name."""
+        """Opens an existing budget, whatever its terms.
+
+        Args:
+            path: Its file.
+            analyst: Who signs the entries. By default the login name.
+
+        Returns:
+            The budget.
+        """
         budget = cls.__new__(cls)
         _Account.__init__(budget, Store(Path(path).absolute()), analyst, None)
         with budget._ledger() as ledger:
@@ -182,27 +229,39 @@ class Budget(_Account):
 
     @property
     def epsilon(self) -> float:
+        """The total epsilon, spent or not."""
         return self._terms.epsilon
 
     @property
     def delta(self) -> float:
+        """The total delta, spent or not."""
         return self._terms.delta
 
     @property
     def rule(self) -> Rule:
+        """How spends add up: "basic" or "zcdp"."""
         return self._terms.rule
 
     @property
     def path(self) -> Path | None:
+        """The budget's file, or None if it lives in memory."""
         return self._store.path
 
     @property
     def spent(self) -> Cost:
+        """Everything charged so far, through reservations too."""
         with self._ledger() as ledger:
             return ledger.terms.cost(ledger.spent)
 
     def paid(self, key: str) -> bool:
-        """Whether anything has been charged under this `key`."""
+        """Looks for an earlier charge.
+
+        Args:
+            key: As given to `spend`.
+
+        Returns:
+            Whether anything has been charged under it.
+        """
         with self._ledger() as ledger:
             return ledger.paid(key)
 
@@ -216,7 +275,19 @@ class Budget(_Account):
         description: str | None = None,
         analyst: str | None = None,
     ) -> Reservation:
-        """Sets an amount aside for one analyst, until it is spent or released."""
+        """Sets an amount aside for one analyst, until it is spent or released.
+
+        Args:
+            name: The reservation's name.
+            epsilon: The amount. Give this or `rho`.
+            delta: The delta that goes with `epsilon`.
+            rho: The amount, under the zCDP rule.
+            description: What it is for, in the audit trail.
+            analyst: Who holds it. By default this budget's analyst.
+
+        Returns:
+            The reservation, to pass as a release's `budget`.
+        """
         name, holder = _text("name", name), self._acting(analyst)
         purpose = "" if description is None else _text("description", description)
         with self._ledger(write=True) as ledger:
@@ -227,7 +298,15 @@ class Budget(_Account):
     def allocate(
         self, weights: Mapping[str, float], *, analyst: str | None = None
     ) -> dict[str, Reservation]:
-        """Splits all that remains, delta too, into a reservation for each stage of a pipeline."""
+        """Splits all that remains, delta too, into a reservation for each stage of a pipeline.
+
+        Args:
+            weights: Each stage's name, and its share relative to the others.
+            analyst: Who holds them. By default this budget's analyst.
+
+        Returns:
+            The reservations, by name.
+        """
         if not isinstance(weights, Mapping) or not weights:
             raise InputError("weights must name at least one stage, such as {'training': 3}.")
         holder = self._acting(analyst)
@@ -248,7 +327,14 @@ class Budget(_Account):
         return {name: Reservation(self._store, holder, name) for name in parts}
 
     def reservation(self, name: str) -> Reservation:
-        """A reservation made earlier, perhaps by another process, to use as `self.analyst`."""
+        """Finds a reservation that was made earlier, perhaps by another process.
+
+        Args:
+            name: Its name.
+
+        Returns:
+            The reservation, to use as this budget's analyst.
+        """
         with self._ledger() as ledger:
             ledger.available(_text("name", name))
         return Reservation(self._store, self.analyst, name)
@@ -264,6 +350,7 @@ class Budget(_Account):
             return statement_of(ledger)
 
     def report(self) -> str:
+        """The statement, as text for people."""
         return str(self.statement())
 
     def __repr__(self) -> str:

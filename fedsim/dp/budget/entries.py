@@ -12,7 +12,17 @@ Action = Literal["spend", "reserve", "release"]
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """Who did what and when. `reservation` names the one that was made, drawn on or released."""
+    """A line of the audit trail.
+
+    Attributes:
+        number: Its place in the trail.
+        time: When it was written, in UTC.
+        action: "spend", "reserve" or "release".
+        analyst: Who did it.
+        description: What it was for.
+        cost: The amount that was spent, set aside or returned.
+        reservation: The one that was made, drawn on or released, if any.
+    """
 
     number: int
     time: datetime
@@ -25,7 +35,15 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Charge(Entry):
-    """A spend. `repeated` says that its key was paid for before, so nothing was charged now."""
+    """An `Entry` for a spend.
+
+    Attributes:
+        events: The releases that it paid for.
+        neighbours: Those for which their noise was sized.
+        unit: What they protect.
+        key: The one given to `spend`, if any.
+        repeated: Whether the key was paid for before, so that nothing was charged now.
+    """
 
     events: tuple[Event, ...]
     neighbours: Neighbours

@@ -63,7 +63,13 @@ class Amount:
 
 @dataclass(frozen=True)
 class Cost:
-    """An amount as floats. Under the zCDP rule, (epsilon, delta) is what `rho` converts to."""
+    """An amount of budget.
+
+    Attributes:
+        epsilon: The privacy loss. Under the zCDP rule, what `rho` converts to.
+        delta: The delta that goes with it.
+        rho: The amount under the zCDP rule, and else None.
+    """
 
     epsilon: float
     delta: float

@@ -31,7 +31,20 @@ class Held:
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetStatement:
-    """`str()` gives the readable report, and `to_dict()` the same facts for JSON."""
+    """A budget at one moment. `str()` gives the readable report.
+
+    Attributes:
+        rule: How spends add up.
+        neighbours: Those that it holds for, or None until the first charge sets them.
+        may_weaken: Whether "add_remove" would give way to "blank", since none were stated.
+        unit: What it protects, or None until the first charge sets it.
+        total: The whole budget.
+        spent: Everything charged so far.
+        reserved: What open reservations still hold.
+        remaining: What is neither spent nor reserved.
+        reservations: The open ones, each with its `name`, `analyst` and `remaining`.
+        entries: The audit trail, oldest first.
+    """
 
     rule: Rule
     neighbours: Neighbours | None
@@ -65,7 +78,8 @@ class BudgetStatement:
         stated: dict[str, Any] = {"neighbours": self.neighbours, "unit": self.unit}
         return tuple(replace(each, **stated) for each in found if each.private)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
+        """The same facts, for JSON."""
         return {
             "format": FORMAT,
             **asdict(replace(self, entries=())),

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedsim.dp.events import Neighbours, checked_delta
+from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import (
     array_of,
     checked_size,
@@ -79,8 +80,27 @@ def laplace(
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[Any]:
-    """Adds Laplace noise of scale L1 sensitivity / epsilon: epsilon-DP (Dwork et al. 2006)."""
+) -> Release[float | Floats]:
+    """Adds Laplace noise of scale L1 sensitivity / epsilon: epsilon-DP (Dwork et al. 2006).
+
+    Args:
+        value: The exact number or array. Its shape is public, and NaN counts as 0.
+        sensitivity: The most that one unit moves the whole value, in the L1 norm.
+        epsilon: The privacy loss to spend.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The noised value, with its cost and error bound.
+
+    Example:
+        >>> from fedsim import dp
+        >>> release = dp.laplace([40.0, 25.0], sensitivity=1, epsilon=0.5)
+        >>> release.value.shape, round(release.scale, 3)
+        ((2,), 2.0)
+    """
     array, stream = numeric_array_of("value", value), checked_stream(stream)
     sensitivity, epsilon = checked_size("sensitivity", sensitivity), checked_epsilon(epsilon)
     grid = _Grid.fit(sensitivity, 1 / epsilon, rounding=array.size)
@@ -99,10 +119,26 @@ def geometric(
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[Any]:
+) -> Release[int | Integers]:
     """Adds two-sided geometric noise to integers: epsilon-DP (Ghosh et al. 2009).
 
-    The sensitivity is in the L1 norm. Values are clamped to plus or minus 2^62.
+    Args:
+        value: The exact integer or array of them, which is clamped to plus or minus 2^62.
+        sensitivity: The most that one unit moves the whole value, in the L1 norm.
+        epsilon: The privacy loss to spend.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The noised integers, with their cost and error bound.
+
+    Example:
+        >>> from fedsim import dp
+        >>> release = dp.geometric(120, epsilon=1)
+        >>> type(release.value), release.error
+        (<class 'int'>, 3)
     """
     array, stream = array_of("value", value), checked_stream(stream)
     if array.dtype.kind not in "biu" and not all(
@@ -138,10 +174,26 @@ def gaussian(
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[Any]:
+) -> Release[float | Floats]:
     """Adds the least Gaussian noise that is (epsilon, delta)-DP (Balle and Wang 2018).
 
-    The sensitivity is in the L2 norm. The calibration is exact at any epsilon, above 1 too.
+    Args:
+        value: The exact number or array. Its shape is public, and NaN counts as 0.
+        sensitivity: The most that one unit moves the whole value, in the L2 norm.
+        epsilon: The privacy loss to spend. The calibration is exact above 1 too.
+        delta: The chance that the bound by epsilon fails, such as 1e-5.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The noised value, with its cost and error bound.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.gaussian([40.0, 25.0], sensitivity=1, epsilon=1, delta=1e-5).scale, 2)
+        3.73
     """
     array, stream = numeric_array_of("value", value), checked_stream(stream)
     sensitivity = checked_size("sensitivity", sensitivity)
@@ -166,12 +218,31 @@ def truncated_laplace(
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[Any]:
+) -> Release[float | Floats]:
     """Adds Laplace noise drawn within a hard limit: (epsilon, delta)-DP (Geng et al. 2020).
 
     The limit is scale * ln(1 + (e^epsilon - 1) / (2 delta)), and never below the L1 sensitivity.
     Delta is the chance of an output that a neighbour cannot give. That chance is convex in the
     shift, so an array, whose shifts add up to the sensitivity, needs no wider limit than a number.
+
+    Args:
+        value: The exact number or array. Its shape is public, and NaN counts as 0.
+        sensitivity: The most that one unit moves the whole value, in the L1 norm.
+        epsilon: The privacy loss to spend.
+        delta: The chance of an output that a neighbour cannot give.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The noised value, whose error bound never passes the limit.
+
+    Example:
+        >>> from fedsim import dp
+        >>> release = dp.truncated_laplace(120.0, sensitivity=1, epsilon=1, delta=1e-5)
+        >>> abs(release.value - 120) < 11.4
+        True
     """
     array, stream = numeric_array_of("value", value), checked_stream(stream)
     sensitivity, epsilon = checked_size("sensitivity", sensitivity), checked_epsilon(epsilon)
@@ -198,12 +269,30 @@ def clamped_laplace(
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[Any]:
+) -> Release[float | Floats]:
     """Adds Laplace noise clamped to plus or minus `limit`, and works out the delta that costs.
 
     Clamping a result is free. Clamping the noise is not: some outputs then rule a neighbour out,
     so no pure epsilon holds. For a number, delta is the chance that the noise passes `limit` on
     one side or `limit - sensitivity` on the other. Prefer `truncated_laplace`.
+
+    Args:
+        value: The exact number or array. Its shape is public, and NaN counts as 0.
+        sensitivity: The most that one unit moves the whole value, in the L1 norm.
+        epsilon: The privacy loss to spend.
+        limit: The most noise on any entry, at least the sensitivity.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The noised value, whose `delta` is what the clamping cost.
+
+    Example:
+        >>> from fedsim import dp
+        >>> f"{dp.clamped_laplace(120.0, sensitivity=1, epsilon=1, limit=12).delta:.1e}"
+        '1.1e-05'
     """
     array, stream = numeric_array_of("value", value), checked_stream(stream)
     sensitivity, epsilon = checked_size("sensitivity", sensitivity), checked_epsilon(epsilon)
@@ -229,7 +318,7 @@ def _release(
     noise: Noise,
     sensitivity: float,
     limit: float = math.inf,
-) -> Release[Any]:
+) -> Release[float | Floats]:
     return cost.release(
         noisy,
         mechanism=mechanism,

@@ -46,6 +46,13 @@ class Price:
     """A guarantee for one unit of privacy, and the events that a ledger books for it.
 
     The events are scaled to `neighbours`: they describe the very guarantee stated here.
+
+    Attributes:
+        events: What a ledger books.
+        epsilon: The guarantee's epsilon.
+        delta: The guarantee's delta.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
     """
 
     events: tuple[Event, ...]
@@ -63,18 +70,35 @@ class Price:
     def of(
         cls, epsilon: float, delta: float = 0.0, *, neighbours: Neighbours, unit: str = "record"
     ) -> Self:
-        """The cost of any mechanism with this guarantee."""
+        """The cost of any mechanism with this guarantee.
+
+        Args:
+            epsilon: The guarantee's epsilon.
+            delta: The guarantee's delta.
+            neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+            unit: What is protected: "record", "person" or "site".
+
+        Returns:
+            The price, with one event.
+        """
         event = ApproximateDP(epsilon=epsilon, delta=delta) if delta else PureDP(epsilon=epsilon)
         return cls(events=(event,), epsilon=epsilon, delta=delta, neighbours=neighbours, unit=unit)
 
     @property
     def guarantee(self) -> str:
+        """The guarantee in words, with its unit and neighbours."""
         delta = f", delta {self.delta:.3g}" if self.delta else ""
         return (
             f"epsilon {self.epsilon:.4g}{delta}, for {change_in_words(self.neighbours, self.unit)}"
         )
 
     def charge(self, budget: "Spendable | None", description: str) -> None:
+        """Spends this price, or raises BudgetExceededError.
+
+        Args:
+            budget: What to charge. With None, nothing is charged.
+            description: What it was for, in the audit trail.
+        """
         if (budget := checked_budget(budget)) is None:
             return
         budget.spend(
@@ -96,6 +120,20 @@ class Price:
         error_unit: str = "",
         notes: tuple[str, ...] = (),
     ) -> "Release[Value]":
+        """Joins this price to what it paid for.
+
+        Args:
+            value: The noised value.
+            mechanism: The mechanism's name.
+            bound: From a chance of failure to the error bound.
+            sensitivity: As in `Release`.
+            scale: As in `Release`.
+            error_unit: As in `Release`.
+            notes: As in `Release`.
+
+        Returns:
+            The release.
+        """
         return Release(
             **{each.name: getattr(self, each.name) for each in fields(Price)},
             value=value,
@@ -125,8 +163,22 @@ def gaussian_cost(
 class Release(Price, Generic[Value]):
     """A private value with its cost and its accuracy. Every field is safe to publish.
 
-    `scale` is a Laplace scale or a Gaussian deviation, and `sensitivity` is in the L1 or L2 norm to
-    match. Both are in the value's units, and are None for a value that is not a sum plus noise.
+    It also has the `epsilon`, `delta`, `neighbours`, `unit` and `events` of its `Price`.
+
+    Attributes:
+        value: The noised result.
+        mechanism: The mechanism's name.
+        sensitivity: In the value's units, and in the L1 or L2 norm to match `scale`.
+        scale: A Laplace scale or a Gaussian deviation, in the value's units. It and `sensitivity`
+            are None for a value that is not a sum plus noise.
+        error_unit: What the error is measured in, if not the value's units.
+        notes: What a reader of the value should know.
+
+    Example:
+        >>> from fedsim import dp
+        >>> release = dp.laplace(120.0, sensitivity=1, epsilon=0.5)
+        >>> release.guarantee, round(release.error)
+        ('epsilon 0.5, for adding or removing one record', 6)
     """
 
     value: Value
@@ -138,10 +190,15 @@ class Release(Price, Generic[Value]):
     _bound: Callable[[float], Any] = field(repr=False)
 
     def error_bound(self, confidence: float = 0.95) -> Any:
-        """Each entry is within this of the exact answer, with at least this probability.
+        """How far the noise may have moved each entry from the exact answer.
 
-        The exact answer is that of the clamped and capped data. The bound is in the value's units,
-        unless `error_unit` names others.
+        The exact answer is that of the clamped and capped data.
+
+        Args:
+            confidence: The least probability with which each entry is within its bound.
+
+        Returns:
+            One bound, or one for each entry, in the value's units unless `error_unit` names others.
         """
         if checked_number("confidence", confidence, at_most=1, positive=True) == 1:
             raise InputError("confidence must be below 1, such as 0.95.")

@@ -1,7 +1,7 @@
 """Randomised response (Warner 1965), over any number of categories."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
@@ -20,19 +20,35 @@ if TYPE_CHECKING:
 
 
 def randomised_response(
-    answers: Any,
+    answers: object,
     *,
     epsilon: float,
-    categories: Sequence[Any] = (False, True),
+    categories: Sequence[Hashable] = (False, True),
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[Any]:
+) -> Release[Hashable | NDArray[np.generic]]:
     """Keeps each answer with probability e^epsilon / (e^epsilon + k - 1), of k categories.
 
-    Each entry is one unit's, and is epsilon-DP for replacing that answer, even against whoever
-    collects it. Who answered is public. An answer outside `categories` becomes a uniform one.
-    The error is that of each share that `response_shares` then estimates.
+    Each entry is epsilon-DP for replacing that answer, even against whoever collects it. Who
+    answered is public.
+
+    Args:
+        answers: One for each unit. One outside `categories` becomes a uniform one.
+        epsilon: The privacy loss to spend.
+        categories: The possible answers, two or more.
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The responses. Their error is that of each share that `response_shares` then estimates.
+
+    Example:
+        >>> from fedsim import dp
+        >>> release = dp.randomised_response([True, False, False], epsilon=1)
+        >>> release.value.shape, release.neighbours
+        ((3,), 'replace')
     """
     array, stream = array_of("answers", answers), checked_stream(stream)
     places = _places(categories)
@@ -53,9 +69,23 @@ def randomised_response(
 
 
 def response_shares(
-    responses: Any, *, epsilon: float, categories: Sequence[Any] = (False, True)
+    responses: object, *, epsilon: float, categories: Sequence[Hashable] = (False, True)
 ) -> Floats:
-    """Unbiased estimates of each category's true share, from randomised responses, at no cost."""
+    """Estimates each category's true share from randomised responses, at no cost.
+
+    Args:
+        responses: The value of a `randomised_response`.
+        epsilon: The one that they were made with.
+        categories: Those that they were made with.
+
+    Returns:
+        An unbiased share for each category in order, which may lie outside 0 to 1.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.response_shares([True] * 60 + [False] * 40, epsilon=1).round(2).tolist()
+        [0.28, 0.72]
+    """
     places = _places(categories)
     positions = _positions(array_of("responses", responses), places)
     if (positions < 0).any():
@@ -71,7 +101,7 @@ def _rarity_of_redraw(epsilon: float, categories: int) -> float:
     return float(np.logaddexp(0, log_odds)) * (1 - 1e-12)
 
 
-def _places(categories: Sequence[Any]) -> dict[Any, int]:
+def _places(categories: Sequence[Hashable]) -> dict[Any, int]:
     try:
         places = {category: place for place, category in enumerate(categories)}
         if not isinstance(categories, str) and 2 <= len(places) == len(categories):

@@ -93,17 +93,35 @@ def exponential(
     *,
     sensitivity: float,
     epsilon: float,
-    candidates: Sequence[Any] | None = None,
+    candidates: Sequence[object] | None = None,
     monotonic: bool = False,
     neighbours: Neighbours = "add_remove",
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[Any]:
+) -> Release[object]:
     """Picks one candidate in proportion to exp(epsilon * score / (2 sensitivity)): epsilon-DP.
 
-    The value is one of `candidates`, a key of a mapping or Series of scores, or else a position.
-    The error is how far its score may fall below the best.
+    Args:
+        scores: A private score for each public candidate: a list, a mapping or a Series. Higher is
+            better, and NaN is lowest.
+        sensitivity: The most that one unit moves any one score.
+        epsilon: The privacy loss to spend.
+        candidates: What the scores belong to. By default their keys, or else their positions.
+        monotonic: Claims that one unit moves all scores the same way, as with counts, which halves
+            the noise.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The candidate. The error is how far its score may fall below the best.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.exponential({"flu": 900, "cold": 300}, sensitivity=1, epsilon=1).value
+        'flu'
     """
     (array, labels), stream = _scores_and_labels(scores, candidates), checked_stream(stream)
     cost = Price.of(checked_epsilon(epsilon), neighbours=neighbours, unit=unit)
@@ -119,17 +137,37 @@ def top_k(
     sensitivity: float,
     epsilon: float,
     delta: float = 0.0,
-    candidates: Sequence[Any] | None = None,
+    candidates: Sequence[object] | None = None,
     monotonic: bool = False,
     neighbours: Neighbours = "add_remove",
     unit: str = "record",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[list[Any]]:
+) -> Release[list[object]]:
     """Picks k candidates, best first, as k exponential mechanisms would (Durfee and Rogers 2019).
 
-    Epsilon covers all k. With a delta the noise grows as the root of k, not as k. The error is how
-    far a pick's score may fall below the best of those left.
+    Args:
+        scores: A private score for each public candidate: a list, a mapping or a Series. Higher is
+            better, and NaN is lowest.
+        k: How many to pick.
+        sensitivity: The most that one unit moves any one score.
+        epsilon: The privacy loss to spend on all k.
+        delta: With one above 0, the noise grows as the root of k, not as k.
+        candidates: What the scores belong to. By default their keys, or else their positions.
+        monotonic: Claims that one unit moves all scores the same way, as with counts, which halves
+            the noise.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The candidates. The error is how far a pick's score may fall below the best of those left.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.top_k({"flu": 900, "cold": 500, "gout": 20}, 2, sensitivity=1, epsilon=1).value
+        ['flu', 'cold']
     """
     (array, labels), stream = _scores_and_labels(scores, candidates), checked_stream(stream)
     k = checked_whole("k", k, at_most=len(labels))
@@ -154,8 +192,27 @@ def exponential_interval(
 ) -> Release[float]:
     """Draws from an interval with density proportional to exp(epsilon * score / (2 sensitivity)).
 
-    The draw is one of `points` evenly spaced numbers, which do not depend on the data. `score` is
-    called once, after the charge, with all of them, and returns a score for each.
+    Args:
+        score: Called once, after the charge, with all the points. It returns a score for each.
+        bounds: The interval's public ends.
+        sensitivity: The most that one unit moves any one score.
+        epsilon: The privacy loss to spend.
+        points: How many evenly spaced numbers the draw is among.
+        monotonic: Claims that one unit moves all scores the same way, as with counts, which halves
+            the noise.
+        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
+        unit: What is protected: "record", "person" or "site".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The number. The error is how far its score may fall below the best.
+
+    Example:
+        >>> from fedsim import dp
+        >>> near_3 = lambda points: -1000 * abs(points - 3)
+        >>> round(dp.exponential_interval(near_3, bounds=(0, 10), sensitivity=1, epsilon=1).value)
+        3
     """
     if not callable(score):
         raise InputError("score must be a function from an array of points to their scores.")
@@ -178,7 +235,24 @@ def exponential_interval(
 def selection_probabilities(
     scores: Scores, *, sensitivity: float, epsilon: float, monotonic: bool = False
 ) -> Floats:
-    """Each candidate's chance under `exponential`. Not private: this gives the scores away."""
+    """Each candidate's chance under `exponential`. Not private: this gives the scores away.
+
+    Args:
+        scores: A private score for each public candidate: a list, a mapping or a Series. Higher is
+            better, and NaN is lowest.
+        sensitivity: The most that one unit moves any one score.
+        epsilon: The one that `exponential` would spend.
+        monotonic: Claims that one unit moves all scores the same way, as with counts, which halves
+            the noise.
+
+    Returns:
+        The chances, in the scores' order.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.selection_probabilities([2, 0], sensitivity=1, epsilon=1).round(2).tolist()
+        [0.73, 0.27]
+    """
     values = _finite(_scores_and_labels(scores, None)[0])
     rate = rate_for(checked_epsilon(epsilon), sensitivity, monotonic=monotonic)
     weights: Floats = np.exp(rate * (values - values.max()))

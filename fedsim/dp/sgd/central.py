@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from fedsim.dp import accounting
@@ -37,9 +37,12 @@ _DEFAULT_RECIPE = Recipe()
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TrainedModel(Price):
-    """A model in evaluation mode, with what it cost and the steps that made it.
+    """What `train_private` gives. It also has `epsilon`, `delta`, `events` and `guarantee`.
 
-    `notes` tell of any layer that was replaced, or whose statistics were frozen.
+    Attributes:
+        model: The trained copy, in evaluation mode.
+        plan: The steps that made it.
+        notes: Any layer that was replaced, or whose statistics were frozen.
     """
 
     model: nn.Module
@@ -57,13 +60,13 @@ class TrainedModel(Price):
 def train_private(
     *,
     model: nn.Module,
-    features: Any,
-    targets: Any,
+    features: ArrayLike,
+    targets: ArrayLike,
     epsilon: float,
     delta: float | None = None,
     loss: Loss | None = None,
     recipe: Recipe = _DEFAULT_RECIPE,
-    persons: Any = None,
+    persons: ArrayLike | None = None,
     public_size: int | None = None,
     budget: "Spendable | None" = None,
     device: str = "cpu",
@@ -72,19 +75,42 @@ def train_private(
 ) -> TrainedModel:
     """Trains a copy of `model` by DP-SGD (Abadi et al. 2016).
 
-    The guarantee is for one record, or all the rows of one of `persons`. Their number sets the
-    sampling rate and is taken as public, so the neighbours are `blank`. For `add_remove`, give any
-    fair guess as `public_size`.
+    The model and settings are checked, and the budget charged, before any feature or target is
+    used. The number of units sets the sampling rate and is taken as public, so the neighbours are
+    "blank" unless `public_size` is given.
 
-    Delta defaults to the smaller of 1e-5 and a tenth of one over that number.
-    The model and settings are checked, and `budget` charged, before any feature or target is used.
+    Args:
+        model: Any torch module. A BatchNorm keeps trained statistics, frozen, and becomes GroupNorm
+            if it has none.
+        features: The rows, as an array, a tensor or a numeric table.
+        targets: One for each row: whole numbers for classes, or floats.
+        epsilon: The target. `math.inf` trains without clipping or noise.
+        delta: By default the smaller of 1e-5 and a tenth of one over the number of units.
+        loss: A function from outputs and targets to one loss a row, which is given each row apart.
+            By default cross-entropy for whole-number targets, and else squared error.
+        recipe: The epochs, batch size, learning rate and clip norm.
+        persons: A name for each row, to protect all of a person's rows together. Rows with no name
+            are left out.
+        public_size: Any fair guess at the number of units, to use in its place. The guarantee is
+            then for "add_remove".
+        budget: Charged before any private value is read. With None, nothing is charged.
+        device: "cpu", "cuda" or "cuda:N".
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+        on_step: Called with the steps done and the model. Those weights are not rounded to the
+            noise's grid, so watch them, and publish only the result.
 
-    The default loss is cross-entropy for whole-number targets, and squared error for others.
-    Any other is applied to each row apart. A BatchNorm keeps trained statistics, frozen, and
-    becomes GroupNorm if it has none.
+    Returns:
+        The trained model, with its cost.
 
-    `on_step(steps done, model)` sees the model after each step. Those weights are not rounded to
-    the noise's grid, so watch them, and publish only the result.
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import sgd
+        >>> features = np.random.default_rng(0).normal(size=(500, 4))
+        >>> model, labels = nn.Linear(4, 2), (features[:, 0] > 0).astype(int)
+        >>> result = sgd.train_private(model=model, features=features, targets=labels, epsilon=3)
+        >>> result.plan.steps, result.epsilon <= 3
+        (20, True)
     """
     model, stream = own_copy(model, features), checked_stream(stream)
     shard = shard_of(model, features, targets, persons)
@@ -136,7 +162,7 @@ def train_private(
     return result
 
 
-def own_copy(model: nn.Module, features: Any) -> nn.Module:
+def own_copy(model: nn.Module, features: ArrayLike) -> nn.Module:
     """A copy that is fit to train on rows of the shape of these `features`."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch nn.Module, not {type(model).__name__}.")
@@ -145,7 +171,9 @@ def own_copy(model: nn.Module, features: Any) -> nn.Module:
     return without_batch_statistics(model)
 
 
-def shard_of(model: nn.Module, features: Any, targets: Any, persons: Any) -> Shard:
+def shard_of(
+    model: nn.Module, features: ArrayLike, targets: ArrayLike, persons: ArrayLike | None
+) -> Shard:
     """Whole numbers are tokens for a model that looks them up, and plain numbers for any other."""
     rows, answers = _array("features", features), _array("targets", targets)
     if rows.dtype.kind in "iub" and not takes_tokens(model, rows.shape[1:]):

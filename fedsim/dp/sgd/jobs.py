@@ -16,13 +16,23 @@ from fedsim.errors import InputError
 class Shard:
     """One party's rows. Contiguous float32 and int64 arrays are used without a copy.
 
-    `units` numbers each row's person from 0, with one person's rows adjacent. A person is sampled
-    as a whole, and the mean of their rows' gradients is clipped. Without it, each row is a unit.
+    Args:
+        features: [rows, ...] of numbers or tokens.
+        targets: One for each row: whole numbers for classes, or floats.
+        units: Each row's person, numbered from 0, with one person's rows adjacent. A person is
+            sampled as a whole, and the mean of their rows' gradients is clipped. Without it, each
+            row is a unit.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.dp import sgd
+        >>> sgd.Shard(np.eye(3), np.array([0, 1, 1]), units=np.array([0, 0, 1])).unit_count
+        2
     """
 
-    features: NDArray[Any]
-    targets: NDArray[Any]
-    units: NDArray[np.integer[Any]] | None = None
+    features: NDArray[np.number]
+    targets: NDArray[np.number]
+    units: NDArray[np.integer] | None = None
 
     def __post_init__(self) -> None:
         for name in ("features", "targets"):
@@ -40,6 +50,7 @@ class Shard:
 
     @property
     def unit_count(self) -> int:
+        """How many records or persons there are."""
         return len(self.features) if self.units is None else len(self.unit_starts) - 1
 
     @cached_property
@@ -64,18 +75,31 @@ def _numbers(values: Any, name: str) -> NDArray[Any]:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The steps of `plan` on `shard`, with samples and noise drawn from `stream` alone.
+    """One party's work for a `Trainer`.
 
-    `learning_rate` is one number, or one for each step. `offset` is added to every gradient after
-    clipping and noise, so it must not depend on private data except through earlier releases.
-    `public_size` stands for the number of units where that is not public.
+    Args:
+        shard: The rows.
+        plan: The steps to take on them.
+        stream: The only source of the job's samples and noise.
+        learning_rate: One number, or one for each step.
+        offset: Added to every gradient after clipping and noise, so it must not depend on private
+            data except through earlier releases.
+        public_size: Stands for the number of units, where that is not public.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim import dp
+        >>> from fedsim.dp import sgd
+        >>> shard, plan = sgd.Shard(np.eye(8), np.zeros(8)), sgd.StepPlan(0.25, steps=10)
+        >>> sgd.Job(shard, plan, dp.SecretStream(), learning_rate=0.1).expected_batch
+        2.0
     """
 
     shard: Shard
     plan: StepPlan
     stream: SecretStream
-    learning_rate: float | NDArray[np.floating[Any]] = 1.0
-    offset: NDArray[np.floating[Any]] | None = None
+    learning_rate: float | NDArray[np.floating] = 1.0
+    offset: NDArray[np.floating] | None = None
     public_size: int | None = None
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """Per-example losses. Any function from outputs and targets to one loss a row will serve."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fedsim.errors import InputError
@@ -75,6 +75,8 @@ def _class_table(
 
 @dataclass(frozen=True)
 class _SquaredError:
+    """The loss for regression: each row's squared error, summed over its outputs."""
+
     scale: float = 1.0
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -85,8 +87,21 @@ class _SquaredError:
         return (outputs - targets.view(outputs.shape)).mul_(2 * self.scale * shares.unsqueeze(2))
 
 
-def cross_entropy(class_weights: Sequence[float] | NDArray[Any] | None = None) -> Loss:
-    """For one output a class. The class weights must be public, or released privately."""
+def cross_entropy(class_weights: ArrayLike | None = None) -> Loss:
+    """The loss for a classifier with one output a class. An unknown label counts as zero.
+
+    Args:
+        class_weights: A weight for each class. They must be public, or released privately.
+
+    Returns:
+        A function from outputs and labels to one loss a row.
+
+    Example:
+        >>> from fedsim.dp import sgd
+        >>> import torch
+        >>> sgd.cross_entropy([1, 2])(torch.zeros(2, 2), torch.tensor([0, 1]))
+        tensor([0.6931, 1.3863])
+    """
     if class_weights is None:
         return _CrossEntropy(None)
     weights = np.asarray(class_weights, float)

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
 from fedsim.dp.events import Event, Gaussian, PureDP, checked_number
@@ -31,9 +31,13 @@ _LEAST_NORM = 1e-12  # the trainer's norms are upper bounds, so that of a zero g
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class NormProfile(Price):
-    """A proposed clip norm, and a histogram of the norms, whose noisy counts may be negative.
+    """What `profile_gradient_norms` gives. It also has `epsilon`, `events` and `guarantee`.
 
-    `norms` holds the exact norms of public data, and is otherwise None.
+    Attributes:
+        clip_norm: The proposed clip norm.
+        edges: The bins of a histogram of the norms.
+        counts: The units in each bin. Noised counts may be negative.
+        norms: The exact norms of public data, and otherwise None.
     """
 
     clip_norm: float
@@ -51,23 +55,49 @@ class NormProfile(Price):
 def profile_gradient_norms(
     *,
     model: nn.Module,
-    features: Any,
-    targets: Any,
+    features: ArrayLike,
+    targets: ArrayLike,
     epsilon: float | None = None,
     public: bool = False,
     quantile: float = 0.5,
     loss: Loss | None = None,
-    persons: Any = None,
+    persons: ArrayLike | None = None,
     budget: "Spendable | None" = None,
     device: str = "cpu",
     stream: SecretStream | None = None,
 ) -> NormProfile:
-    """Proposes the `quantile` of the gradient norms at the model's present weights.
+    """Proposes a clip norm: a quantile of the gradient norms at the model's present weights.
 
-    It is epsilon-DP for adding or removing a record or person, if the weights are public or were
-    themselves released privately. Half of epsilon goes to the histogram, and half to choosing the
-    quantile's bin by the exponential mechanism, which wants about 50 / epsilon units or more.
-    With `public=True`, the figures are exact and nothing is charged. Zero gradients are left out.
+    It is epsilon-DP for adding or removing a record or person. Zero gradients are left out.
+
+    Args:
+        model: Its weights must be public, or have been released privately.
+        features: The rows, as an array, a tensor or a numeric table.
+        targets: One for each row: whole numbers for classes, or floats.
+        epsilon: Half goes to the histogram, and half to choosing the quantile's bin by the
+            exponential mechanism, which wants about 50 / epsilon units or more.
+        public: In place of `epsilon`, gives exact figures and charges nothing.
+        quantile: The share of the units that the clip norm should leave unclipped.
+        loss: A function from outputs and targets to one loss a row. By default cross-entropy for
+            whole-number targets, and else squared error.
+        persons: A name for each row, to protect all of a person's rows together. Rows with no name
+            are left out.
+        budget: Charged before any private value is read. With None, nothing is charged.
+        device: "cpu", "cuda" or "cuda:N".
+        stream: The secret randomness. By default a fresh stream; a seeded one is not private.
+
+    Returns:
+        The clip norm and a histogram, with their cost.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import sgd
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> sgd.set_weights(model, np.zeros(1))
+        >>> rows = {"features": np.ones((3, 1)), "targets": np.array([1.0, 2.0, 3.0])}
+        >>> print(sgd.profile_gradient_norms(model=model, **rows, public=True))
+        clip norm 4; exact, for public data
     """
     if public == (epsilon is not None):
         raise InputError("Give an epsilon, or public=True for data that needs no protection.")
@@ -89,8 +119,8 @@ def profile_gradient_norms(
     else:
         scores = _rank_scores(counts, quantile)
         chosen = exponential(scores, sensitivity=1, epsilon=total / 2, stream=stream).value
-        clip_norm = float(_MIDDLES[chosen])
-        counts = geometric(counts, epsilon=total / 2, stream=stream).value
+        clip_norm = float(_MIDDLES[cast(int, chosen)])
+        counts = np.asarray(geometric(counts, epsilon=total / 2, stream=stream).value)
     return NormProfile(
         **vars(cost),
         clip_norm=clip_norm,

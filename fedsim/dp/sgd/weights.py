@@ -1,7 +1,5 @@
 """A module's trainable parameters as one flat vector. Buffers are never part of it."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -16,11 +14,40 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def get_weights(module: nn.Module) -> NDArray[np.float32]:
+    """Copies a model's trainable parameters, and no frozen one or buffer.
+
+    Args:
+        module: The model.
+
+    Returns:
+        One flat vector, in which tied parameters appear once.
+
+    Example:
+        >>> from torch import nn
+        >>> from fedsim.dp import sgd
+        >>> sgd.get_weights(nn.Linear(3, 2)).shape
+        (8,)
+    """
     parts = [each.detach().reshape(-1).float().cpu() for each in trainable(module).values()]
     return torch.cat([torch.empty(0), *parts]).numpy()
 
 
-def set_weights(module: nn.Module, flat: NDArray[np.floating[Any]]) -> None:
+def set_weights(module: nn.Module, flat: NDArray[np.floating]) -> None:
+    """Overwrites a model's trainable parameters.
+
+    Args:
+        module: The model.
+        flat: A vector in the order of `get_weights`.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from fedsim.dp import sgd
+        >>> model = nn.Linear(1, 1)
+        >>> sgd.set_weights(model, np.array([2.0, 0.5]))
+        >>> model.bias.item()
+        0.5
+    """
     layout = WeightLayout(module)
     if flat.shape != (layout.size,):
         raise InputError(f"The model has {layout.size} trainable weights, not {flat.size}.")

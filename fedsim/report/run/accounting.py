@@ -134,7 +134,7 @@ def _chain(result: Result) -> list[Block]:
 def _described(event: Event) -> list[object]:
     stored = event.to_dict()
     stored.pop("neighbours", None)  # the page states them once, in words
-    name = stored.pop("mechanism").replace("_dp", " DP").replace("zcdp", "zCDP")
+    name = str(stored.pop("mechanism")).replace("_dp", " DP").replace("zcdp", "zCDP")
     count, rate = stored.pop("count"), stored.pop("sampling_rate", 1.0)
     noise = ", ".join(f"{key.removeprefix('noise_')} {value:.5g}" for key, value in stored.items())
     return [name if name == "zCDP" else name[0].upper() + name[1:], noise, f"{rate:.5g}", count]
