@@ -127,6 +127,24 @@ def test_a_query_survives_json(query):
     assert type(query).model_validate_json(query.model_dump_json()) == query
 
 
+@pytest.mark.parametrize(
+    "words", ["yes no unknown", "m f x", "a b c d e f", "0 1 2 3 4 5", "low medium high"]
+)
+def test_the_usual_short_vocabularies_share_no_fold(words):
+    from fedsim.data.encoding.fitting import FOLDS
+
+    axis = Hashed(column="x", buckets=1024, hash="polynomial")
+    cells = axis.codes(pd.DataFrame({"x": [*words.split(), None]}))
+    assert len(set(cells % FOLDS)) == len(cells)
+
+
+@pytest.mark.parametrize("form", ["{}", "{:06}", "branch {}", "филиал {} ltd"])
+def test_the_polynomial_hash_spreads_codes_out(form):
+    axis = Hashed(column="x", buckets=1024, hash="polynomial")
+    counts = np.bincount([axis.bucket(form.format(n)) for n in range(20_480)], minlength=1024)
+    assert counts.var() < 1.3 * 20  # a random function gives 20
+
+
 def test_impossible_queries_are_refused():
     with pytest.raises(ValidationError, match="low < high"):
         ClippedSum(column="x", bounds=(1, 1))

@@ -64,7 +64,8 @@ def find_categories(
             names[axis.column] = sorted(commonest_spellings(list(frequent))[:most])
         share *= 1 - NAMING_SHARE
     axes = [
-        Hashed(column=name, values=tuple(names.get(name, ())), buckets=BUCKETS) for name in columns
+        Hashed(column=name, values=tuple(names.get(name, ())), buckets=BUCKETS, hash="polynomial")
+        for name in columns
     ]
     answers = counts([((axis,), share) for axis in axes])
     return {each.column: CategoryCounts(each, a) for each, a in zip(axes, answers, strict=True)}

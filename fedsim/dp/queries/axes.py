@@ -25,6 +25,8 @@ Codes = NDArray[np.int64]
 
 MOST_DECIMALS = 9
 FINGERPRINT_BITS = 13
+# Of the polynomial hash. With this multiplier, the usual short vocabularies share no fold.
+HASH_PRIME, HASH_MULTIPLIER = 1_000_000_007, 618_034_094
 
 
 def numbers_of(column: "pd.Series[Any]") -> NDArray[np.float64]:
@@ -135,19 +137,27 @@ class Categories(Settings):
 
 
 class Hashed(Settings):
-    """A cell for each listed value, then buckets by the hash of any other, then one for missing."""
+    """A cell for each listed value, then buckets by the hash of any other, then one for missing.
+
+    The hash hides nothing, and only spreads values out. The polynomial one is plain arithmetic on
+    code points, which an exported model can repeat. Stored models that name none have BLAKE2b.
+    """
 
     kind: Literal["hashed"] = "hashed"
     column: str
     values: tuple[str, ...] = ()
     buckets: int = Field(ge=1)
     salt: int = Field(default=0, ge=0, lt=2**64)
+    hash: Literal["blake2b", "polynomial"] = "blake2b"
 
     @property
     def size(self) -> int:
         return len(self.values) + self.buckets + 1
 
     def bucket(self, spelling: str) -> int:
+        if self.hash == "polynomial":
+            number = int.from_bytes(spelling.encode("utf-32-be", errors="replace")) + self.salt
+            return number % HASH_PRIME * HASH_MULTIPLIER % HASH_PRIME % self.buckets
         text = spelling.encode(errors="replace")
         digest = hashlib.blake2b(text, digest_size=8, salt=self.salt.to_bytes(8)).digest()
         return int.from_bytes(digest) % self.buckets
