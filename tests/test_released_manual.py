@@ -1,5 +1,6 @@
 """A program that follows the released manual keeps working. The pages come from git."""
 
+import pkgutil
 import re
 import shlex
 import subprocess
@@ -97,7 +98,8 @@ def write_the_readers_files(cli):
         ("cards", "b", "cost"),
         ("savings", "c", "ward"),
     ):
-        files[held] = files[new] = keyed[["id", column]]
+        files[held] = keyed[["id", column]]
+        files[new] = files[held].assign(id=keyed.id + rows)  # other people, who have spent nothing
     files["lender"] = keyed[["id", "age", "default"]]
     for stem, each in files.items():
         each.to_csv(f"{stem}.csv", index=False)
@@ -129,6 +131,12 @@ def test_its_commands_and_their_options_exist(page):
                 assert any(word in each.opts + each.secondary_opts for each in command.params), (
                     words
                 )
+
+
+@each_page
+def test_the_modules_and_functions_that_it_names_exist(page):
+    for name in re.findall(r"`(fedsim(?:\.\w+)+)", page):
+        assert pkgutil.resolve_name(name)
 
 
 @each_page
