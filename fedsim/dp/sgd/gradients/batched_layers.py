@@ -49,11 +49,15 @@ class _Weighted(BatchedLayer):
 
 
 class Dense(_Weighted):
+    def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
+        super().bind(layout, weights, sums)
+        self._transposed = self._weights.mT  # in a small step, views cost as much as arithmetic
+
     def forward(self, inputs: Tensor) -> Tensor:
         self._inputs = inputs
         if self._biases is None:
-            return torch.bmm(inputs, self._weights.mT)
-        return torch.baddbmm(self._biases, inputs, self._weights.mT)
+            return torch.bmm(inputs, self._transposed)
+        return torch.baddbmm(self._biases, inputs, self._transposed)
 
     def backward(self, backprops: Tensor) -> Tensor:
         return torch.bmm(backprops, self._weights)
@@ -187,6 +191,7 @@ class Convolution(Dense):
     def forward(self, inputs: Tensor) -> Tensor:
         jobs, rows = inputs.shape[:2]
         self._weights = self._kernels.flatten(2)
+        self._transposed = self._weights.mT
         patches = self._patches(inputs.flatten(0, 1).permute(0, 2, 3, 1))
         outputs = super().forward(patches.view(jobs, -1, self._weights.shape[2]))
         return outputs.view(jobs, rows, *self._places, -1).permute(0, 1, 4, 2, 3)

@@ -37,7 +37,7 @@ class Term(Protocol):
         """[jobs, units]"""
 
     def add(self, scales: Tensor | None) -> None:
-        """Adds the units' gradients, each times its scale, to the sums."""
+        """Adds the units' gradients, each times its scale [jobs, units, 1], to the sums."""
 
 
 @dataclass(slots=True)
@@ -54,13 +54,14 @@ class PerExampleGradients:
         """[jobs, units], never below the true ones by more than rounding."""
         total = self.terms[0].squared_norms()
         for term in self.terms[1:]:
-            total += term.squared_norms()
+            total.add_(term.squared_norms())
         return total if self.inflation is None else total.mul_(self.inflation)
 
     def add_weighted(self, factors: Tensor | None) -> None:
         """Adds each unit's gradient, times its factor or whole, to its job's sum."""
+        scales = None if factors is None else factors.unsqueeze(2)
         for term in self.terms:
-            term.add(factors)
+            term.add(scales)
 
     def are_finite(self) -> bool:
         return math.isfinite(sum(each.sum().item() for term in self.terms for each in term.tensors))
@@ -99,7 +100,7 @@ class Explicit:
 
     def add(self, scales: Tensor | None) -> None:
         each = self.gradients
-        total = each.sum(1) if scales is None else torch.bmm(scales.unsqueeze(1), each)
+        total = each.sum(1) if scales is None else torch.bmm(scales.mT, each)
         self.sums.add_(total.view(self.sums.shape))
 
 
@@ -239,4 +240,4 @@ def _scaled(backprops: Tensor, scales: Tensor | None) -> Tensor:
         return backprops
     if scales.shape[1] != backprops.shape[1]:
         scales = scales.repeat_interleave(backprops.shape[1] // scales.shape[1], dim=1)
-    return backprops * scales.unsqueeze(2)
+    return backprops * scales
