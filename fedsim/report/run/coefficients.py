@@ -27,7 +27,7 @@ _CAUTION = (
     "and a short training all bias them, so they have no intervals: read them for direction and "
     "rough size."
 )
-# The sums below are for an optimiser that makes the best use of its noisy gradients. Clipping and
+# The sums below are for an optimizer that makes the best use of its noisy gradients. Clipping and
 # a last iterate do worse: this is the factor that columns with no signal show.
 _INEFFICIENCY = 1.5
 _NORMAL = NormalDist()

@@ -2,7 +2,7 @@
 
 Each canary's gradient lies along one weight of its own and far exceeds the clip norm, which is the
 worst case that the accountant prices. A canary that is out is a null row, so counts stay public.
-The optimiser and strategy only process what is already private, and are replaced by plain SGD so
+The optimizer and strategy only process what is already private, and are replaced by plain SGD so
 that each round's noised sum can be read from the change in the model.
 """
 

@@ -419,6 +419,16 @@ def test_a_row_whose_gradient_is_not_finite_counts_as_zero(name, clip):
     assert_close(with_it, without)
 
 
+def test_dropout_does_not_keep_a_transformers_dense_layers_from_book_keeping():
+    module, shape, _ = text(
+        lambda m, x: m.head(m.block(m.words(x)).mean(1)),
+        block=nn.TransformerEncoderLayer(8, 2, 8, dropout=0.5, batch_first=True),
+    )
+    trainer, shard = Trainer(module, cross_entropy()), make_shard(1, shape, tokens=True)
+    assert np.linalg.norm(whole_sums(trainer, module, [shard], 1e-3)) == pytest.approx(1e-3, 1e-3)
+    assert set(trainer._backend(shard, clipped=True).unhooked) == UNHOOKED["attention"]
+
+
 def test_a_broken_row_costs_a_person_only_that_row():
     module, shard = nn.Linear(4, 3), make_shard(3, (4,), units=np.zeros(3, int))
     expected = unit_gradients(module, cross_entropy(), make_shard(3, (4,)))[1:].sum(0) / 3
