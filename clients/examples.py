@@ -59,7 +59,7 @@ class Examples:
         classes = len(encoder.layout.classes)
         self._features = encoder.features(rows.features)
         self._targets = np.array(encoder.targets(rows.targets))
-        if plan.method and not classes:
+        if plan.method and plan.method.amount:
             self._targets[:] = encoder.target.apply(rows.targets, limit=FARTHEST_TARGET)
         self._shards = {}
         for poison in plan.scenario.faults.poison:

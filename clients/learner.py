@@ -12,7 +12,7 @@ from fedsim.clients import messages as wire
 from fedsim.clients.examples import Examples, span_of
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import field_of
-from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.scorecard import scorecard_for
 from fedsim.clients.training import LocalTraining
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
@@ -22,7 +22,14 @@ from fedsim.dp.sgd import Shard, get_weights, set_weights
 from fedsim.errors import ProtocolError
 from fedsim.models import outputs_of
 from fedsim.plan.learner import module_of
-from fedsim.plan.model_queries import BASIS, WEIGHTS, CalibrationSum, ModelQuery
+from fedsim.plan.model_queries import (
+    BASELINE,
+    BASIS,
+    WEIGHTS,
+    CalibrationSum,
+    HeldOutScore,
+    ModelQuery,
+)
 from fedsim.plan.plan import Plan
 
 _VALUES_A_BLOCK = 1 << 20
@@ -58,6 +65,7 @@ class Learner:
         self._receive_encoder(message)
         if isinstance(query, CalibrationSum):
             return self._calibration_sums(query, public, streams)
+        assert isinstance(query, HeldOutScore)
         return self._scores(query, public, list(streams))
 
     def _use(self, encoder: Encoder) -> None:
@@ -80,9 +88,15 @@ class Learner:
         set_weights(module, weights.astype(np.float32))
         return module
 
-    def _scores(self, query: ModelQuery, public: Arrays, sites: list[int]) -> NDArray[np.int64]:
-        plan, encoder, scorecard = self._plan, self._encoder, Scorecard.of(self._plan)
-        if query.size != scorecard.size:
+    def _scores(self, query: HeldOutScore, public: Arrays, sites: list[int]) -> NDArray[np.int64]:
+        plan, encoder = self._plan, self._encoder
+        if encoder.baseline:
+            try:
+                encoder = encoder.with_baseline(encoder.baseline.with_fitted(public[BASELINE]))
+            except (KeyError, ValueError):
+                raise ProtocolError("The request's baseline does not fit the model.") from None
+        scorecard = scorecard_for(encoder, bins=query.bins, threshold=query.threshold)
+        if query.cells != scorecard.size:
             raise ProtocolError("The request's score is not the plan's.")
         rows = self._test.of_sites(sites)
         if plan.scenario.privacy.unit == "person" and rows.persons is not None:
@@ -90,15 +104,20 @@ class Learner:
                 np.diff(rows.persons, prepend=-1) != 0
             )
             rows = rows.take(np.flatnonzero(starts))  # a person's first row stands for them all
-        outputs = outputs_of(
-            self._module(public),
-            encoder.features(rows.features),
-            classes=len(encoder.layout.classes),
-            apart=plan.scenario.model.factory is not None,
-        )
-        predictions = encoder.predictions(outputs) if encoder.layout.classes else outputs[:, 0]
-        targets, spans = encoder.targets(rows.targets), (span_of(rows, site) for site in sites)
-        return np.stack([scorecard.steps(predictions[span], targets[span]) for span in spans])
+        outputs = self._outputs(self._module(public), encoder.features(rows.features))
+        predictions, parts = encoder.predictions(outputs), np.zeros(len(rows), np.int64)
+        if query.groups:
+            parts = rows.group_numbers(encoder.layout, query.group_column, query.groups)
+        totals = np.zeros((len(sites), *query.shape), np.int64)
+        for total, span in zip(totals, (span_of(rows, site) for site in sites), strict=True):
+            for part in np.unique(parts[span][parts[span] >= 0]).tolist():
+                own = parts[span] == part
+                total[part] = scorecard.steps(predictions[span][own], rows.targets[span][own])
+        return totals.reshape(len(sites), -1)
+
+    def _outputs(self, module: nn.Module, features: NDArray[np.number]) -> NDArray[np.float32]:
+        classes, apart = self._encoder.layout.classes, self._plan.scenario.model.factory is not None
+        return outputs_of(module, features, classes=len(classes), apart=apart)
 
     def _calibration_sums(
         self, asked: CalibrationSum, public: Arrays, streams: Mapping[int, SecretStream]
@@ -122,6 +141,8 @@ class Learner:
         for total, (site, stream) in zip(totals, streams.items(), strict=True):
             shard = self._examples.shard(site)
             sizes = np.diff(shard.unit_starts)
+            if self._plan.mode.protects_sites and len(sizes):
+                sizes = sizes.sum(keepdims=True)
             shares, rows = np.repeat(1 / sizes, sizes), np.arange(len(shard.features))
             if query.sampling_rate < 1:  # only to save time: it is booked as if it had every row
                 rows = rows[stream.derive("sample").uniform(len(rows)) < query.sampling_rate]
@@ -142,5 +163,5 @@ class Learner:
         targets = labels == np.arange(classes)[:, None] if classes else labels
         scores = np.zeros(targets.shape[::-1], "f", order="F")
         if module is not None:
-            scores = outputs_of(module, features, classes=classes)
+            scores = self._outputs(module, features)
         return Seen(np.asarray(features), targets.T.astype(float), np.asfortranarray(scores, float))

@@ -2,112 +2,231 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.data.encoding import Encoder
+from fedsim.data.encoding.baseline import INTERVALS
+from fedsim.data.follow_up import expected_and_seen
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.plan.plan import Plan
 
-# A regression's targets and errors are capped at this many of the encoder's deviations.
+# A regression's targets and errors are capped at this many of the encoder's deviations, and a
+# survival model's follow-up at this cumulative hazard.
 CAP = 3.0
 # A regression's count of rows needs little of each row's length, being far above the other sums.
 _COUNT = 0.25
 _LENGTH = math.sqrt(3 + _COUNT**2)
-_Z = NormalDist().inv_cdf(0.975)
+# Of each row's length: what its cells get, and what its prediction less its outcome does.
+CELL, _GAP = 0.9, 0.435
+_NORMAL = NormalDist()
+_LEAST_BINS_FOR_A_SLOPE = 4
 
-Floats = NDArray[np.float64]
+Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Scorecard:
-    """Each row adds a vector of length at most 1.
+    """Each row adds a vector of length at most 1: some cells, and its prediction's signed error.
 
-    With two classes it counts in one of `bins` bins of predicted probability for its class; with
-    more, as right or wrong. For regression it adds its squared error, target and squared target,
-    and counts itself. Scores are read from the noised sum alone, never from an exact count.
+    Scores are read from the noised sum alone, never from an exact count. `scorecard_for` gives the
+    kind that suits a task. With more than two classes, a row counts as wrong or right.
     """
 
-    classes: int
+    encoder: Encoder
     bins: int
+    threshold: float = 0.5
 
-    @classmethod
-    def of(cls, plan: Plan) -> "Scorecard":
-        sites = [site for site in plan.sites if site.held_out_rows]
-        noise = max((site.costs.score.noise_multiplier for site in sites), default=0.0)
-        noise *= plan.exposure.sensitivity * plan.aggregation.noise_factor(max(2, len(sites)))
-        rows = sum(site.held_out_rows for site in sites)
-        # More bins rank better, but each adds noise of its own.
-        pairs = math.sqrt(rows / noise) / 2 if noise else math.inf
-        return cls(len(plan.census.layout.classes), 2 * int(min(32, max(1, pairs))))
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the cells."""
+        return (2,)
 
     @property
     def size(self) -> int:
         """The length of the sum."""
-        return {0: 4, 2: 2 * self.bins}.get(self.classes, 2)
+        return math.prod(self.shape) + 1
 
-    @property
-    def edges(self) -> Floats:
-        """From 0 to 1, through one half, and closer near the ends, where rare outcomes lie."""
-        edges: Floats = np.sin(np.linspace(0, np.pi / 2, self.bins + 1)) ** 2
-        return edges.round(12)
-
-    def steps(self, predictions: NDArray[Any], targets: NDArray[Any]) -> NDArray[np.int64]:
-        """One site's exact sum. A regression's values are in the encoder's deviations."""
-        predictions = np.nan_to_num(predictions)
-        if not self.classes:
-            errors, values = (
-                each.clip(-CAP, CAP) / CAP for each in (predictions - targets, targets)
-            )
-            terms = np.stack([errors**2, values, values**2, np.full(len(values), _COUNT)]) / _LENGTH
-            totals: NDArray[np.int64] = (terms * STEPS_PER_UNIT).astype(np.int64).sum(axis=1)
-            return totals
-        if self.classes > 2:
-            cells = predictions.argmax(axis=1) == targets
+    def steps(self, predictions: Array, targets: Array) -> NDArray[np.int64]:
+        """The exact sum of these rows, from `Encoder.predictions` and the rows' own targets."""
+        with np.errstate(all="ignore"):  # a warning would tell of a private value
+            cells, gaps = self._terms(np.nan_to_num(predictions), targets)
+            gaps = np.nan_to_num(gaps).clip(-1, 1) * _GAP
+        if cells.ndim == 1:
+            sums = np.bincount(cells, minlength=self.size - 1) * int(CELL * STEPS_PER_UNIT)
         else:
-            cells = targets * self.bins + np.searchsorted(self.edges[1:-1], predictions[:, 1])
-        return np.bincount(cells, minlength=self.size) * STEPS_PER_UNIT
+            sums = (cells * CELL * STEPS_PER_UNIT).astype(np.int64).sum(axis=1)
+        return np.append(sums, (gaps * STEPS_PER_UNIT).astype(np.int64).sum())
 
-    def metrics(self, total: Floats, *, target_deviation: float) -> dict[str, float]:
-        """The scores that this noised sum defines."""
-        found = self._unclipped(total, target_deviation)
-        limits = {"r2": (-math.inf, 1.0), "rmse": (0.0, math.inf)}
-        return {
-            name: float(np.clip(score, *limits.get(name, (0.0, 1.0))))
-            for name, score in found.items()
-        }
+    def counts(self, total: Floats) -> Floats:
+        """The cells of a noised sum, in rows."""
+        return total[:-1].reshape(self.shape) / CELL
 
-    def margins(
-        self, total: Floats, *, deviation: float, target_deviation: float
-    ) -> dict[str, float]:
+    def rows(self, total: Floats) -> float:
+        return float(self.counts(total).sum())
+
+    def metrics(self, total: Floats, *, deviation: float = 0.0) -> dict[str, float]:
+        """The scores that this sum defines, given the `deviation` of its noise."""
+        found = self._unclipped(total, total, deviation)
+        return {name: float(np.clip(score, *self._limits(name))) for name, score in found.items()}
+
+    def margins(self, total: Floats, *, deviation: float) -> dict[str, float]:
         """95% half-widths from the noise alone, by drawing it again around the noised sums."""
         redrawn = total + deviation * np.random.default_rng(0).standard_normal((200, total.size))
-        draws = [self._unclipped(each, target_deviation) for each in redrawn]
-        names = {name for draw in draws for name in draw}
+        draws = [self._unclipped(each, total, deviation) for each in redrawn]
         return {
-            name: _Z * float(np.std([draw[name] for draw in draws if name in draw]))
-            for name in sorted(names)
+            name: _NORMAL.inv_cdf(0.975) * float(np.std([d[name] for d in draws if name in d]))
+            for name in sorted({name for draw in draws for name in draw})
         }
 
-    def _unclipped(self, total: Floats, target_deviation: float) -> dict[str, float]:
+    def _unclipped(self, total: Floats, first: Floats, deviation: float) -> dict[str, float]:
         """Clipping a score to its range would hide how far the noise moves it."""
-        rows = total.sum() if self.classes else total[-1] / _COUNT
-        if rows <= 0:
+        if (rows := self.rows(total)) <= 0:
             return {}
-        if not self.classes:
-            error, mean, square = total[:-1] / rows
-            variance = square - mean**2
-            explained = {"r2": 1 - error / variance} if variance > 0 else {}
-            root = math.copysign(math.sqrt(abs(error)), error)
-            return {"rmse": root * CAP * target_deviation, **explained}
-        if self.classes > 2:
-            return {"accuracy": total[1] / rows}
-        negatives, positives = total.reshape(2, self.bins)
-        right = negatives[: self.bins // 2].sum() + positives[self.bins // 2 :].sum()
-        scores = {"accuracy": right / rows, "mean_observed": positives.sum() / rows}
+        return self._scores(self.counts(total) / rows, total[-1] / _GAP / rows)
+
+    def _limits(self, name: str) -> tuple[float, float]:
+        return (-math.inf, math.inf) if name in ("calibration_slope", "calibration_gap") else (0, 1)
+
+    def _terms(self, predictions: Array, targets: Array) -> tuple[Array, Array]:
+        """Each row's cell, or a column of values for it; and its error, from -1 to 1."""
+        right = predictions.argmax(axis=1) == targets
+        return right.astype(np.int64), predictions.max(axis=1) - right
+
+    def _scores(self, shares: Floats, gap: float) -> dict[str, float]:
+        return {"accuracy": shares[1], "calibration_gap": gap}
+
+
+class BinaryScorecard(Scorecard):
+    """A row counts in a bin of predicted probability, for its class."""
+
+    @cached_property
+    def edges(self) -> Floats:
+        """From 0 to 1, through one half and the threshold, and closer near the ends."""
+        edges = np.sin(np.linspace(0, np.pi / 2, self.bins + 1)) ** 2
+        return np.union1d(edges.round(12), [self.threshold])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 2, len(self.edges) - 1
+
+    def _terms(self, predictions: Array, targets: Array) -> tuple[Array, Array]:
+        bins = np.searchsorted(self.edges[1:-1], predictions[:, 1])
+        return targets * self.shape[1] + bins, predictions[:, 1] - targets
+
+    def _scores(self, shares: Floats, gap: float) -> dict[str, float]:
+        (negatives, positives), lows = shares, self.edges[:-1]
+        scores = {
+            "accuracy": negatives[lows < 0.5].sum() + positives[lows >= 0.5].sum(),
+            **_means(positives.sum(), gap),
+        }
+        for name, own in (("sensitivity", positives), ("false_positive_rate", negatives)):
+            if own.sum() > 0:
+                scores[name] = own[lows >= self.threshold].sum() / own.sum()
         if min(negatives.sum(), positives.sum()) > 0:
             pairs = positives @ (negatives.cumsum() - negatives / 2)
             scores["auc"] = pairs / negatives.sum() / positives.sum()
         return scores
+
+    def _unclipped(self, total: Floats, first: Floats, deviation: float) -> dict[str, float]:
+        """Adds the logistic slope over the bins that the `first` sum shows to hold rows."""
+        scores = super()._unclipped(total, first, deviation)
+        held = self.counts(first).sum(axis=0) > 5 * deviation
+        if not scores or held.sum() < _LEAST_BINS_FOR_A_SLOPE:
+            return scores
+        middles, counts = (self.edges[:-1] + self.edges[1:])[held] / 2, self.counts(total)[:, held]
+        design = np.stack([np.ones(len(middles)), np.log(middles / (1 - middles))])
+        line, rows = np.array([0.0, 1.0]), counts.sum(axis=0).clip(1e-9)
+        for _ in range(8):
+            fitted = 1 / (1 + np.exp(-(line @ design).clip(-20, 20)))
+            hessian = (design * rows * fitted * (1 - fitted)) @ design.T + 1e-6 * np.eye(2)
+            step = np.linalg.solve(hessian, design @ (counts[1] - rows * fitted))
+            line += step / max(1, np.abs(step).max())
+        return scores | {"calibration_slope": line[1]}
+
+
+class AmountScorecard(Scorecard):
+    """A row adds its squared error, target and squared target, and counts itself."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (4,)
+
+    def rows(self, total: Floats) -> float:
+        return float(self.counts(total)[-1] * _LENGTH / _COUNT)
+
+    def _limits(self, name: str) -> tuple[float, float]:
+        return {"r2": (-math.inf, 1), "rmse": (0, math.inf)}.get(name, (-math.inf, math.inf))
+
+    def _terms(self, predictions: Array, targets: Array) -> tuple[Array, Array]:
+        scale, targets = self.encoder.target, self.encoder.targets(targets).astype(np.float64)
+        errors = (predictions - scale.centre) / scale.deviation - targets
+        errors, values = (np.nan_to_num(each).clip(-CAP, CAP) / CAP for each in (errors, targets))
+        terms = np.stack([errors**2, values, values**2, np.full(len(values), _COUNT)])
+        return terms / _LENGTH, errors
+
+    def _scores(self, shares: Floats, gap: float) -> dict[str, float]:
+        (error, mean, square), scale = shares[:-1] * _LENGTH, self.encoder.target
+        variance, unit = square - mean**2, CAP * scale.deviation
+        return {
+            "rmse": math.copysign(math.sqrt(abs(error)), error) * unit,
+            **({"r2": 1 - error / variance} if variance > 0 else {}),
+            **_means(scale.centre + mean * unit, gap * unit),
+        }
+
+
+class SurvivalScorecard(Scorecard):
+    """A row counts in a band of predicted risk, by the interval in which its follow-up ended.
+
+    The last axis has the events in each interval, those censored in each, and those who outlast the
+    horizon. The C-index compares rows in different intervals, and takes a band's risks as tied.
+    """
+
+    @cached_property
+    def times(self) -> Floats:
+        """Where the intervals end."""
+        assert self.encoder.baseline is not None
+        count = max(each for each in (2, 3, 4, 6, 12) if each <= max(2, self.bins // 2))
+        return self.encoder.baseline.knots[INTERVALS // count - 1 :: INTERVALS // count]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.times) + 2, 2 * len(self.times) + 1
+
+    def _limits(self, name: str) -> tuple[float, float]:
+        return (0, math.inf) if name == "mean_predicted" else super()._limits(name)
+
+    def _terms(self, predictions: Array, targets: Array) -> tuple[Array, Array]:
+        baseline, (bands, ends) = self.encoder.baseline, self.shape
+        assert baseline is not None
+        cuts = np.array([_NORMAL.inv_cdf(each / bands) for each in range(1, bands)])
+        risks = np.log(predictions[:, 1, -1] / sum(baseline.hazards)) / baseline.spread
+        expected, seen = expected_and_seen(predictions, targets)
+        interval = self.times.searchsorted(np.abs(targets))
+        cells = cuts.searchsorted(risks) * ends + interval + len(self.times) * (seen == 0)
+        return cells, (np.minimum(expected, CAP) - seen * (expected < CAP)) / CAP
+
+    def _scores(self, shares: Floats, gap: float) -> dict[str, float]:
+        events, censored = np.split(shares[:, :-1], 2, axis=1)
+        later = shares.sum(axis=1, keepdims=True) - (events + censored).cumsum(axis=1)
+        # About half of those censored in an interval outlast one of its events. Two events in one
+        # interval are left out, as their order is unknown.
+        later += censored / 2
+        scores = _means(events.sum(), CAP * gap)
+        if (compared := events.sum(axis=0) @ later.sum(axis=0)) > 0:
+            scores["c_index"] = (events * (later.cumsum(axis=0) - later / 2)).sum() / compared
+        return scores
+
+
+def scorecard_for(encoder: Encoder, *, bins: int, threshold: float = 0.5) -> Scorecard:
+    """The scorecard for the encoder's task. More `bins` rank better, but each adds noise."""
+    kinds = {0: SurvivalScorecard if encoder.baseline else AmountScorecard, 2: BinaryScorecard}
+    return kinds.get(len(encoder.layout.classes), Scorecard)(encoder, bins, threshold)
+
+
+def _means(observed: float, gap: float) -> dict[str, float]:
+    return {"mean_predicted": observed + gap, "mean_observed": observed, "calibration_gap": gap}

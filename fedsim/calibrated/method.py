@@ -17,6 +17,8 @@ CLASS_RATE, AMOUNT_RATE, PLAIN_CLASS_RATE = 3.0, 0.5, 2.0
 LINEAR_DRIFT, NETWORK_DRIFT = 1.7, 0.16
 # A network's clip norm, its steady rate, and that rate with no clipping.
 CLASS_NETWORK, AMOUNT_NETWORK = (1.0, 2.0, 0.3), (6.0, 0.2, 0.025)
+# Survival's loss has one output, and its curves are fitted afterwards, so it bears hard clipping.
+SURVIVAL_CLIP, SURVIVAL_RATE, SURVIVAL_DRIFT = 0.45, 5.0, 1.7
 UNWHITENED_VARIANCE = 3.0  # a guess at the largest, over all directions
 
 
@@ -37,6 +39,7 @@ class Method:
     noise: float
     network: bool
     amount: bool
+    survival: bool = False  # whose own sums take the place of the target's and the last step's
     declared_bounds: bool  # of the target
     rounds: int
     momentum_gain: float
@@ -48,6 +51,8 @@ class Method:
 
     @property
     def target_shares(self) -> tuple[float, ...]:
+        if self.survival:
+            return ()
         return DECLARED_TARGET_SHARES if self.declared_bounds else TARGET_SHARES
 
     @property
@@ -68,7 +73,7 @@ class Method:
         return (
             *self.target_shares,
             *self.whitening_shares,
-            *(LAST_STEP_SHARES if self.noise else ()),
+            *(LAST_STEP_SHARES if self.noise and not self.survival else ()),
         )
 
     @property
@@ -91,6 +96,11 @@ class Method:
             if not self.noise:
                 return Step(1.0, unclipped)
             distance = NETWORK_DRIFT / (clip * noise + 1 / self.rows)
+        elif self.survival:
+            if not self.noise:
+                return Step(1.0, 1 / top)
+            clip, steady = math.sqrt(square) * SURVIVAL_CLIP, SURVIVAL_RATE / top
+            distance = 1 / (clip * noise * square**0.75 / SURVIVAL_DRIFT + square / self.rows / 2)
         elif not self.noise:
             return Step(1.0, (AMOUNT_RATE if self.amount else PLAIN_CLASS_RATE) / top)
         else:

@@ -159,6 +159,25 @@ def _errors(rows: Seen, public: Arrays) -> Sequence[Floats]:
     return [rows.targets - _predictions(public["level"] + public["slope"] * rows.scores)]
 
 
+def _phases(rows: Seen, public: Arrays) -> Sequence[Floats]:
+    centre, frequency = public["outputs"]
+    angles = frequency * (rows.scores - centre)
+    return [np.hstack([np.cos(angles), np.sin(angles)]), np.ones_like(angles)]
+
+
+def _residuals(rows: Seen, public: Arrays) -> Sequence[Floats]:
+    """Events less those expected. A target gives the time as the `trained` baseline's hazard."""
+    centre, deviation, spread, middle, cap = public["outputs"]
+    # A search of unsorted values can depend on the row before.
+    trained, fitted = (np.sort(np.nan_to_num([0, *public[name]])) for name in ("trained", "fitted"))
+    standard, reached = (rows.scores - centre) / deviation, np.abs(rows.targets)
+    own = np.minimum(np.interp(reached, trained, fitted), fitted) * np.exp(spread * standard)
+    is_in = trained[1:-1].searchsorted(reached) == np.arange(len(trained) - 1)
+    residuals = (is_in & (rows.targets > 0) & (own[:, -1:] < cap)) - np.diff(np.minimum(own, cap))
+    along = residuals.sum(axis=1, keepdims=True) * (standard - middle).clip(-1, 1)
+    return [residuals @ public["matrix"], along]
+
+
 FUNCTIONS: dict[str, Callable[[Seen, Arrays], Sequence[Floats]]] = {
     "classes": _classes,
     "location": _location,
@@ -167,4 +186,6 @@ FUNCTIONS: dict[str, Callable[[Seen, Arrays], Sequence[Floats]]] = {
     "scores": _scores,
     "slope": _slope,
     "errors": _errors,
+    "phases": _phases,
+    "residuals": _residuals,
 }

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.data.follow_up import signed
 from fedsim.data.pool import Pool, declared_layout
 from fedsim.data.population import ArrayForm
 from fedsim.data.settings import DataSettings
@@ -18,9 +19,11 @@ BRIGHTEST = 255.0
 
 def array_pool(pairs: Mapping[str, tuple[Any, Any]], data: DataSettings) -> Pool:
     """One pool from each site's (features, targets)."""
-    for key in ("site_column", "person_column", "group_column", "features", "ignore"):
+    for key in ("site_column", "person_column", "group_column", "features", "ignore", "test_after"):
         if getattr(data, key):
             raise InputError(f"data.{key} names columns, which arrays lack. Pass a DataFrame.")
+    if data.task == "survival":
+        pairs = {name: (pair[0], _follow_up(name, pair[1])) for name, pair in pairs.items()}
     parts = {name: _checked(name, *pair) for name, pair in pairs.items()}
     forms = {name: _form_of(features) for name, (features, _) in parts.items()}
     first, form = next(iter(forms.items()))
@@ -38,7 +41,7 @@ def array_pool(pairs: Mapping[str, tuple[Any, Any]], data: DataSettings) -> Pool
     layout = declared_layout(data, target=name, array=form, declared=data.columns)
     sites = np.repeat(np.arange(len(parts)), [len(labels) for _, labels in parts.values()])
     pool = Pool(features, labels, layout, data, tuple(parts), sites)
-    if data.task == "regression":
+    if data.task in ("regression", "survival"):
         if labels.dtype.kind not in "biuf":
             raise InputError(f'The target {name!r} is text, so data.task cannot be "regression".')
         return replace(pool, targets=labels.astype(np.float64))
@@ -51,6 +54,18 @@ def array_pool(pairs: Mapping[str, tuple[Any, Any]], data: DataSettings) -> Pool
 
     raw = RawTable.of(pd.DataFrame({name: labels}))
     return replace(pool, targets=raw, may_be_indices=labels.dtype.kind in "iu")
+
+
+def _follow_up(name: str, targets: Any) -> NDArray[np.float64]:
+    pairs = np.asarray(targets)
+    if pairs.shape[1:] == (2,) and pairs.dtype.kind in "iuf":
+        found = signed(*pairs.T)
+        if np.isfinite(found).all():
+            return found
+    raise InputError(
+        f"{name}: survival targets need the shape [rows, 2]: a time of 0 or more, and then 1 for "
+        "an event or 0 for censoring."
+    )
 
 
 def _form_of(features: NDArray[Any]) -> ArrayForm:

@@ -1,4 +1,8 @@
-"""Which site holds each row of a pool, and which rows are held out. No value decides either."""
+"""Which site holds each row of a pool, and which rows are held out.
+
+No value decides either, but for a split by date. There every row has a place in both parts, and is
+a blank in the one that its own date keeps it from, so the parts' sizes tell nothing of the dates.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.discovery import exact_layout
+from fedsim.data.follow_up import unsigned
 from fedsim.data.partitions import bands_of, deal
 from fedsim.data.pool import Pool, has_target
 from fedsim.data.population import Indices, Layout, Population, Rows
@@ -54,8 +59,8 @@ class Dealing:
                 "other labels, list them in data.classes."
             )
 
-        def typed(rows: Rows) -> Rows:
-            rows = rows.take(np.flatnonzero(filled[rows.targets]))
+        def typed(rows: Rows, belongs: Mask) -> Rows:
+            rows = rows.take(np.flatnonzero((filled & belongs)[rows.targets]))
             taken = Rows(features, targets, np.zeros(len(targets), np.int64)).take(rows.targets)
             return replace(rows, features=taken.features, targets=taken.targets)
 
@@ -68,7 +73,10 @@ class Dealing:
                 'data.classes, or for a count or amount set data.task = "regression".'
             )
         if blanks := int((~filled).sum()) - unlisted:
-            notes.append(f"{blanks:,} rows have no {name!r}. They are counted, and add nothing.")
+            lacking = (
+                f"{name!r} of 0 or more, or no {layout.event!r}" if layout.event else repr(name)
+            )
+            notes.append(f"{blanks:,} rows have no {lacking}. They are counted, and add nothing.")
         if unlisted or OTHER in layout.classes:
             fate = f"{unlisted:,} rows add nothing" if unlisted else f"Some rows are in {OTHER!r}"
             notes.append(
@@ -80,13 +88,37 @@ class Dealing:
             notes.append(
                 f"{unasked:,} sites only test the model, as all their persons are held out."
             )
-        train, test = typed(self.train), typed(self.test)
+        train, test = typed(self.train, pool.may_train), typed(self.test, self._may_test(notes))
         return Population(self.site_names, train, test, layout, test_sites, tuple(notes))
+
+    def _may_test(self, notes: list[str]) -> Mask:
+        """The rows that no split by date keeps from being held out. It adds to the `notes`."""
+        pool, train = self.pool, self.train
+        if pool.later is None or (split := pool.data.test_after) is None:
+            return np.ones(len(pool), bool)
+        allowed: Mask = ~np.isin(np.arange(len(pool)), train.targets)  # at sites that only test
+        if undated := int((np.isnan(pool.later) & ~allowed).sum()):
+            notes.append(
+                f"{undated:,} rows have no {split.column!r} that can be read, so they are neither "
+                "trained on nor held out."
+            )
+        allowed |= pool.later == 1
+        if pool.persons is not None:  # or they would pay for both training and the score
+            seen = np.isin(pool.persons, pool.persons[train.targets][pool.may_train[train.targets]])
+            if returning := int((allowed & seen).sum()):
+                notes.append(
+                    f"{returning:,} later rows add nothing, since the model trains on earlier rows "
+                    "of the same person."
+                )
+            allowed &= ~seen
+        return allowed
 
     @property
     def everyone(self) -> Rows:
         """Both parts as one, in the same form and order."""
         train, test, persons = self.train, self.test, None
+        if self.pool.later is not None:
+            return test
         places, sites = np.append(train.targets, test.targets), np.append(train.sites, test.sites)
         if train.persons is not None and test.persons is not None:
             persons = np.append(train.persons, test.persons)
@@ -138,7 +170,26 @@ def split_pool(pool: Pool, shuffle: Shuffle) -> Dealing:
         )
     order = np.lexsort((pool.sites,) if persons is None else (persons, pool.sites))
     rows = Rows(np.empty((len(pool), 0)), np.arange(len(pool)), pool.sites, persons, pool.groups)
-    return Dealing(pool, rows.take(order[~held[order]]), rows.take(order[held[order]]), shuffle)
+    tested = order[held[order]] if pool.later is None else order
+    return Dealing(pool, rows.take(order[~held[order]]), rows.take(tested), shuffle)
+
+
+def check_training(dealing: Dealing) -> None:
+    """Stops a simulation that has nothing to learn or to score. A site cannot judge that alone."""
+    pool, trained = dealing.pool, dealing.train.targets
+    trained, layout = trained[pool.may_train[trained]], pool.layout
+    if pool.later is not None and not (len(trained) and (pool.later == 1).any()):
+        raise InputError(
+            f"data.test_after: {'no' if len(trained) else 'every'} row that could be used has "
+            f"{layout.test_after}. Choose a value that has rows on both sides."
+        )
+    if layout.event:
+        times, events = unsigned(pool.targets_by(layout)[trained])
+        if not events[np.isfinite(times)].any():
+            raise InputError(
+                f"No training row has a time and an event in {layout.event!r}. Check "
+                "data.positive, which lists the values that mean one."
+            )
 
 
 def site_index(name: str, names: Sequence[str], *, key: str) -> int:
@@ -157,6 +208,8 @@ def _exact_targets(pool: Pool) -> NDArray[Any]:
 
 def _held_out(pool: Pool, sites: Indices, shuffle: Shuffle) -> Mask:
     fraction = pool.data.test_fraction
+    if pool.later is not None:
+        return np.zeros(len(sites), bool)
     if pool.test_rows is not None:
         return np.arange(len(sites)) >= len(sites) - pool.test_rows
     if pool.persons is not None:

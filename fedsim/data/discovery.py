@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +36,7 @@ def find_layout(
 ) -> Layout:
     """Finds the task and classes, and then the kinds, as far as they are in doubt.
 
-    A row with no target adds nothing, just as a blank would.
+    A row with no target adds nothing, just as a blank would. Nor does one that its date holds out.
     """
     layout, data = pool.layout, pool.data
     everyone = units(np.ones(len(pool), bool))
@@ -47,7 +48,7 @@ def find_layout(
             layout.target,
             privacy_filter,
             stream,
-            counted=units(_is_filled(pool.targets, layout.target)),
+            counted=units(_is_filled(pool.targets, layout.target) & pool.may_train),
             rows=len(everyone),
             most_share=0.9 if is_all else CLASSES_SHARE,
             classify=data.task is not None or data.positive is not None,
@@ -63,7 +64,7 @@ def find_layout(
             list(layout.columns),
             privacy_filter,
             stream,
-            counted=units(has_target(pool.targets_by(layout))),
+            counted=units(has_target(pool.targets_by(layout)) & pool.may_train),
             rows=len(everyone),
             most_share=KINDS_SHARE * privacy_filter.left,
         )
@@ -87,7 +88,7 @@ def layout_of_sample(pool: Pool) -> Layout:
 
     People point at real rows too, and what a sample shows is public and costs nothing.
     """
-    layout = exact_layout(pool)
+    layout = exact_layout(replace(pool, later=None))
     if "classes" in pool.doubts:
         _check_classes(pool, layout)
     if len(pool) > MADE_UP and "kinds" in pool.doubts:

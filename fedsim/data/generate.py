@@ -8,7 +8,8 @@ import psutil
 from numpy.typing import NDArray
 
 from fedsim.data.dealing import partition_pool, site_index
-from fedsim.data.pool import Pool
+from fedsim.data.follow_up import signed
+from fedsim.data.pool import Pool, declared_layout
 from fedsim.data.population import ArrayForm, Indices, Layout
 from fedsim.data.settings import DataSettings, GenerateSettings, PartitionSettings
 from fedsim.data.shuffling import Shuffle
@@ -22,12 +23,13 @@ DEFAULT_ROWS = 10_000
 TARGET = "y"
 TARGET_BOUNDS = (-3.0, 3.0)
 BENT_DIRECTIONS = 4
+HORIZON, WEIBULL_SHAPE, EVENT_RATE = 1.0, 1.5, 0.3
 
 
 def generate_pool(data: DataSettings, partition: PartitionSettings, *, seed: int) -> Pool:
     settings = data.generate
     assert settings is not None
-    for key in ("site_column", "features", "ignore"):
+    for key in ("site_column", "features", "ignore", "test_after"):
         if getattr(data, key):
             raise InputError(f"data.{key} is for tables, and does not apply to data.generate.")
     layout = _layout(data, settings)
@@ -90,6 +92,10 @@ def _check_memory(rows: int, features: int, outputs: int) -> None:
 def _layout(data: DataSettings, settings: GenerateSettings) -> Layout:
     regression = data.task == "regression"
     target = data.target or TARGET
+    if data.task == "survival":
+        timed = data.model_copy(update={"horizon": data.horizon or HORIZON})
+        form = ArrayForm(shape=(settings.features,))
+        return declared_layout(timed, target=target, array=form, declared=data.columns)
     return Layout(
         array=ArrayForm(shape=(settings.features,)),
         target=target,
@@ -121,7 +127,14 @@ def _label(
         scores[different] = np.cos(turn) * scores[different] + np.sin(turn) * unrelated
     signal = settings.signal
     targets: NDArray[Any]
-    if layout.task == "regression":
+    if layout.task == "survival":
+        # Proportional hazards, with follow-up that ends at random within 1.25 horizons.
+        hazards = np.exp((1 if signal is None else signal) * scores[:, 0].astype(np.float64))
+        times = (rng.exponential(size=len(scores)) / hazards) ** (1 / WEIBULL_SHAPE)
+        ends = rng.uniform(0, 1.25 * HORIZON, len(scores))
+        times /= np.quantile(times / ends, settings.positive_rate or EVENT_RATE)
+        targets = signed(np.minimum(times, ends), times <= ends)
+    elif layout.task == "regression":
         targets = scores[:, 0].astype(np.float64)
         if signal is not None:
             targets = (signal * targets + rng.standard_normal(len(targets))) / np.hypot(signal, 1)

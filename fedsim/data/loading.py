@@ -132,6 +132,11 @@ def _is_table(value: object) -> bool:
 
 
 def _with_target(name: str, table: Any, targets: Any, *, target: str) -> Any:
+    if len(getattr(targets, "shape", ())) > 1 and targets.shape[1] > 1:
+        raise InputError(
+            f"{name} has several targets a row. For survival, pass one table, and name its columns "
+            "in data.target and data.event."
+        )
     if len(targets) != len(table):
         raise InputError(f"{name} has {len(table):,} rows but {len(targets):,} targets.")
     return table.assign(**{target: getattr(targets, "array", targets)})

@@ -29,7 +29,8 @@ class Pool:
 
     `layout` has what is declared, and stand-ins for the rest: numbers, and two classes. Features
     and targets that are no RawTable have been read by it already. `may_be_indices` is for a target
-    of an integer type, which is how PyTorch's users number many classes.
+    of an integer type, which is how PyTorch's users number many classes. With a split by date,
+    `later` is 1 for the rows to hold out, 0 for the earlier ones, and NaN for those with no date.
     """
 
     features: "RawTable | Features"
@@ -41,6 +42,7 @@ class Pool:
     persons: Keys | None = None
     groups: NDArray[np.str_] | None = None
     test_rows: int | None = None
+    later: NDArray[np.float64] | None = None
     may_be_indices: bool = False
     notes: tuple[str, ...] = ()
 
@@ -52,11 +54,16 @@ class Pool:
         return None if hasattr(self.features, "shape") else self.features
 
     @property
+    def may_train(self) -> NDArray[np.bool_]:
+        """The rows that no split by date keeps from training."""
+        return np.ones(len(self), bool) if self.later is None else self.later == 0
+
+    @property
     def doubts(self) -> tuple[Doubt, ...]:
         """What only the rows can tell of the layout."""
         raw, data, layout = self.raw_features, self.data, self.layout
         kinds = raw is not None and not all(map(raw.declared_kind, layout.columns))
-        known = data.task == "regression" or declared_classes(data, layout.target)
+        known = data.task in ("regression", "survival") or declared_classes(data, layout.target)
         doubts: dict[Doubt, bool] = {
             "kinds": kinds,
             "classes": not (known or isinstance(self.targets, np.ndarray)),
@@ -83,9 +90,18 @@ def declared_layout(data: DataSettings, *, target: str, **facts: Any) -> Layout:
     """The layout of a `Pool`. `facts` are its other fields."""
     if data.task == "regression":
         return Layout(target=target, task="regression", **facts)
+    if data.task == "survival":
+        event, horizon = data.event or "event", horizon_of(data, target)
+        return Layout(target=target, task="survival", event=event, horizon=horizon, **facts)
     listed = declared_classes(data, target)
     classes = arranged(listed, data, target) if listed else ("0", "1")
     return Layout(target=target, task="classification", classes=classes, **facts)
+
+
+def horizon_of(data: DataSettings, target: str) -> float | None:
+    """Survival's horizon, if it is declared."""
+    bounds = data.columns[target].bounds if target in data.columns else None
+    return data.horizon or (bounds[1] if bounds and bounds[1] > 0 else None)
 
 
 def has_target(targets: NDArray[Any]) -> NDArray[np.bool_]:

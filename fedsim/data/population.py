@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.settings import Task
+from fedsim.data.follow_up import unsigned
+from fedsim.data.settings import DateSplit, Task
+from fedsim.dp.discovery.labels import label_key
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column, Kind, Schema
 from fedsim.settings import Settings
@@ -37,6 +39,9 @@ class Layout(Settings):
     target: str
     task: Task
     classes: tuple[str, ...] = ()  # the positive one last
+    event: str = ""  # for survival, whose target is a time
+    horizon: float | None = None
+    test_after: DateSplit | None = None
     declared: dict[str, Column] = {}  # noqa: RUF012
     # As in [data], for reading further files.
     names: tuple[str, ...] | None = None
@@ -63,6 +68,7 @@ class Layout(Settings):
     def table_columns(self) -> dict[str, Kind]:
         """The kind of each column that queries can read, with any target last."""
         kinds = {name: self.columns.get(name, "number") for name in self.feature_columns}
+        kinds |= {self.event: "number"} if self.event else {}
         return kinds | ({self.target: "text" if self.classes else "number"} if self.target else {})
 
     def table_declarations(self, *, kinds: bool = False) -> dict[str, Column]:
@@ -93,8 +99,8 @@ class Layout(Settings):
 class Rows:
     """Rows of many sites in one table, ordered by site and then by person.
 
-    `targets` are class indices or values, `persons` are numbered over the whole population, and
-    `groups` are names.
+    `targets` are class indices, values or `follow_up`'s signed times. `persons` are numbered over
+    the whole population, and `groups` are names.
     """
 
     features: Features
@@ -149,6 +155,17 @@ class Rows:
         order = np.argsort(stream.words(len(self))) if stream else np.arange(len(self))
         return np.sort(order[np.unique(owners[order], return_index=True)[1]])
 
+    def group_numbers(self, layout: Layout, column: str, names: Sequence[str]) -> Indices:
+        """Each row's place among the `names`, or -1, by that feature or else by its `groups`."""
+        import pandas as pd
+
+        labels = self.frame[column] if column in layout.columns else self.groups
+        if labels is None:
+            return np.full(len(self), -1)
+        places = {label_key(name): place for place, name in enumerate(names)}
+        codes, distinct = pd.Series(labels).factorize()
+        return np.array([*(places.get(label_key(each), -1) for each in distinct), -1]).take(codes)
+
     def table(self, layout: Layout) -> "pd.DataFrame":
         """The table that queries run on: the feature columns, and the target by its name."""
         import pandas as pd
@@ -161,6 +178,10 @@ class Rows:
             table = pd.DataFrame(index=range(len(self)))
         if not layout.target:
             return table
+        if layout.event:
+            times, events = unsigned(self.targets)
+            ended = {layout.event: np.where(np.isnan(times), np.nan, events), layout.target: times}
+            return pd.concat([table, pd.DataFrame(ended)], axis=1)
         target = pd.Series(self.targets, name=layout.target)
         if layout.classes:
             classes = pd.Categorical.from_codes(self.targets.clip(-1), pd.Index(layout.classes))

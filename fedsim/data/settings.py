@@ -1,19 +1,23 @@
 """The [data] and [partition] sections of a scenario."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date, datetime
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedsim.data.options import ReadingOptions
 from fedsim.dp.schema import Column, Value
 from fedsim.settings import Settings
 
-Task = Literal["classification", "regression"]
+Task = Literal["classification", "regression", "survival"]
 
 DEFAULT_SITES = 5
 MAX_SITES = 1_000_000
 MAX_CLASSES = 1000
+MAX_GROUPS = 200
 
 
 class GenerateSettings(Settings):
@@ -31,9 +35,7 @@ class GenerateSettings(Settings):
         description="Rows over all sites. By default the sum of partition.sizes, or 10,000.",
     )
     features: int = Field(default=20, ge=1, le=100_000, description="Columns, named x1, x2, ...")
-    classes: int = Field(
-        default=2, ge=2, le=MAX_CLASSES, description='Unused when data.task is "regression".'
-    )
+    classes: int = Field(default=2, ge=2, le=MAX_CLASSES, description="Only for classification.")
     test_rows: int | None = Field(
         default=None,
         ge=0,
@@ -52,7 +54,10 @@ class GenerateSettings(Settings):
         default=0, ge=0, le=1, description="The share of the teacher that no linear model learns."
     )
     positive_rate: float | None = Field(
-        default=None, gt=0, lt=1, description="The share of rows in the last class."
+        default=None,
+        gt=0,
+        lt=1,
+        description="The share of rows in the last class, or with the event.",
     )
     shift: float = Field(
         default=0, ge=0, le=100, description="The deviation of each feature's mean between sites."
@@ -77,6 +82,31 @@ class GenerateSettings(Settings):
     )
 
 
+class DateSplit(Settings):
+    """Holds out the rows that come later than a date."""
+
+    column: str = Field(description="The column of dates, or of numbers such as years.")
+    value: str | float = Field(
+        description="The last date, time or number that is trained on. A date covers its whole day."
+    )
+
+    @field_validator("value", mode="before")
+    @classmethod
+    def _as_text(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("give a date or a number, not true or false.")
+        if not isinstance(value, str | date):
+            return value
+        for kind in (date, datetime):
+            with suppress(ValueError):
+                return kind.fromisoformat(str(value)).isoformat()
+        raise ValueError(f"write a date as 2024-01-31, or give a number, not {value!r}.")
+
+    def __str__(self) -> str:
+        value = self.value if isinstance(self.value, str) else f"{self.value:.15g}"
+        return f"{self.column} after {value}"
+
+
 class DataSettings(ReadingOptions):
     """Where the rows come from, and what is publicly known about them.
 
@@ -97,6 +127,18 @@ class DataSettings(ReadingOptions):
         default=None,
         description="By default text, or at most 20 whole numbers, is classification.",
     )
+    event: str | None = Field(
+        default=None,
+        description="For survival, whose target is a time: the column that is 1 if the event "
+        "happened then, and 0 if the row was censored.",
+    )
+    horizon: float | None = Field(
+        default=None,
+        gt=1e-9,
+        lt=1e18,
+        description="For survival: the longest time to predict for. By default the target's upper "
+        "bound, or else found under noise.",
+    )
     classes: tuple[Value, ...] | None = Field(
         default=None,
         min_length=2,
@@ -104,7 +146,9 @@ class DataSettings(ReadingOptions):
         description="The target's classes, with the positive one last. By default, those found.",
     )
     positive: Value | tuple[Value, ...] | None = Field(
-        default=None, description="The class or classes that count as positive, against the rest."
+        default=None,
+        description="The class or classes that count as positive, against the rest. For survival, "
+        "the values of `event` that mean it happened.",
     )
     features: tuple[str, ...] | None = Field(
         default=None, min_length=1, description="The columns to learn from. By default all."
@@ -127,6 +171,16 @@ class DataSettings(ReadingOptions):
     test_sites: tuple[str, ...] = Field(
         default=(), description="Sites held out whole, to test transfer."
     )
+    test_after: DateSplit | None = Field(
+        default=None, description="Hold out the later rows, in place of `test_fraction`."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_event_means_survival(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("event") and not values.get("task"):
+            return {**values, "task": "survival"}
+        return values
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -135,7 +189,11 @@ class DataSettings(ReadingOptions):
             raise ValueError(f"give one source of rows, not {' and '.join(sources)}.")
         if self.task == "regression" and (self.classes or self.positive is not None):
             raise ValueError("a regression target has no classes and no positive class.")
-        for key in ("site_column", "person_column"):
+        if self.task == "survival" and self.classes:
+            raise ValueError("a survival target has no classes. Name the event in positive.")
+        if self.task != "survival" and (self.event or (self.horizon and not self.dataset)):
+            raise ValueError('event and horizon are for task = "survival".')
+        for key in ("site_column", "person_column", "event"):
             if self.target is not None and getattr(self, key) == self.target:
                 raise ValueError(f"{self.target!r} cannot be both the target and the {key}.")
         return self

@@ -1,7 +1,8 @@
-"""Holding rows out for scoring, without reading their values."""
+"""Holding rows out for scoring: without reading their values, or by each one's own date."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from fedsim.data.partitions import places_within
 from fedsim.data.population import Indices
 from fedsim.data.shuffling import Shuffle
+from fedsim.dp.floats import Floats
 
 Keys = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -41,6 +43,15 @@ def hold_out_persons(persons: Keys, *, fraction: float, shuffle: Shuffle) -> Mas
     if lots is None:
         lots = _with_seed(distinct, shuffle.seed)
     return lots[person_of_row] / 2.0**64 < fraction
+
+
+def is_later(values: Floats, last: str | float) -> Mask:
+    """For numbers, or for days since 1970 against a date or time in ISO form."""
+    if not isinstance(last, str):
+        return values > last
+    moment = datetime.fromisoformat(last)
+    days = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
+    return values > days + 1e-10 if "T" in last else values >= days + 1
 
 
 def _with_seed(keys: Keys, seed: int) -> Keys:

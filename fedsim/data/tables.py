@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 from fedsim.data.pool import Pool, declared_layout
 from fedsim.data.population import Indices, Layout
 from fedsim.data.reading import Hints, find_column, read_raw
-from fedsim.data.settings import MAX_SITES, DataSettings
-from fedsim.data.splits import Keys, keys_of
+from fedsim.data.settings import MAX_GROUPS, MAX_SITES, DataSettings, DateSplit
+from fedsim.data.splits import Keys, is_later, keys_of
 from fedsim.data.targets import check_labels, merge_labels
 from fedsim.dp.cells import DATE, MISSING, NUMBER, TEXT, RawTable
-from fedsim.dp.queries.axes import spelling_of
-from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, renamed
+from fedsim.dp.queries.axes import numbers_of, spelling_of
+from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, Kind, renamed
 from fedsim.errors import InputError
 
 BLANK = "(blank)"
-MAX_GROUPS = 200
 MOST_LABELS_COMPARED = 5000
 
 
@@ -35,8 +34,8 @@ def hints_for(data: DataSettings) -> Hints:
     columns = data.columns
     if data.person_column is not None:
         columns = with_keys_as_text(columns, data.person_column)
-    roles = (data.target, data.site_column, data.person_column, data.group_column)
-    used = {name for name in roles if name}
+    roles = (data.target, data.event, data.site_column, data.person_column, data.group_column)
+    used = {name for name in (*roles, data.test_after and data.test_after.column) if name}
     return Hints.of(
         data,
         columns=columns,
@@ -64,18 +63,29 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
             f"The columns are: {', '.join(read.header[:50])}."
         )
     target_name = data.target and column(data.target, "target")
-    site, person, group = (
+    if data.task == "survival" and not data.event:
+        raise InputError(
+            "Survival needs data.event: the column that is 1 where the event happened, and 0 where "
+            f"the row was censored. The columns are: {', '.join(read.header[:50])}."
+        )
+    event, site, person, group = (
         column(name, key) if (name := getattr(data, key)) is not None else None
-        for key in ("site_column", "person_column", "group_column")
+        for key in ("event", "site_column", "person_column", "group_column")
     )
-    left_out = {target_name, site, person, *(column(name, "ignore") for name in data.ignore)}
+    left_out = {target_name, event, site, person, *(column(name, "ignore") for name in data.ignore)}
+    later = None
+    if data.test_after:
+        dated = column(data.test_after.column, "test_after")
+        later = _later_rows(raw, dated, data.test_after)
+        if not data.features:  # every held-out date lies beyond those that were trained on
+            left_out.add(dated)
     chosen = [column(name, "features") for name in data.features or read.header]
     chosen = [name for name in dict.fromkeys(chosen) if name not in left_out]
     if not chosen:
         raise InputError(f"{read.label} has no column left to learn {target_name!r} from.")
     declared = renamed(data.columns, lambda name: column(name, "columns"))
 
-    data = data.model_copy(update={"columns": declared})
+    data = data.model_copy(update={"columns": declared, "event": event})
     site_names, sites = tuple(sources), np.repeat(np.arange(len(sources)), read.lengths)
     targets: RawTable | NDArray[Any] = raw
     if target_name:
@@ -88,12 +98,13 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
     if group is not None:
         names, codes = name_codes(raw.column(group, "text"), most=MAX_GROUPS, key="group_column")
         groups = np.array(names)[codes]
-    kept = {*chosen, target_name, EVERY_OTHER_NUMBER}
+    kept = {*chosen, target_name, event, EVERY_OTHER_NUMBER}
     layout = declared_layout(
         data,
         target=target_name,
         columns={name: raw.declared_kind(name) or "number" for name in chosen},
         declared={name: declaration for name, declaration in declared.items() if name in kept},
+        test_after=data.test_after,
         names=data.names,
         decimal=data.decimal,
         day_first=data.day_first,
@@ -102,13 +113,31 @@ def table_pool(sources: Mapping[str, Path | pd.DataFrame], data: DataSettings) -
     if person is not None:
         counted = raw.cell_kinds(target_name) != MISSING if target_name else np.ones(len(raw), bool)
         persons = _person_keys(raw.column(person, "text"), counted)
-    return Pool(raw, targets, layout, data, site_names, sites, persons, groups, notes=notes)
+    facts = (site_names, sites, persons, groups)
+    return Pool(raw, targets, layout, data, *facts, later=later, notes=notes)
+
+
+def _later_rows(raw: RawTable, name: str, split: DateSplit) -> NDArray[np.float64]:
+    """By each row's own cell. Where most cells are of another kind, the reading stops."""
+    kind: Kind = "date" if isinstance(split.value, str) else "number"
+    values = numbers_of(raw.column(name, kind))
+    if 2 * np.isfinite(values).sum() < (raw.cell_kinds(name) != MISSING).sum():
+        raise InputError(
+            f"data.test_after: its value is a {kind}, but most cells of {name!r} are not. Give a "
+            "date, such as 2024-01-31, for a column of dates, and a number for one of numbers."
+        )
+    return np.where(np.isfinite(values), is_later(values, split.value), np.nan)
 
 
 def check_target(raw: RawTable, name: str, data: DataSettings, lengths: Mapping[str, int]) -> None:
     """Stops at a target that is plainly not what was meant. Nothing here shapes the run."""
     kinds = raw.cell_kinds(name)
     counts = np.bincount(kinds, minlength=4)
+    if data.event and counts[DATE] + counts[TEXT] > counts[NUMBER]:
+        raise InputError(
+            f"The target {name!r} must be a number: the time from each row's start to its event or "
+            "censoring, such as days. From dates, work that out first."
+        )
     if counts[DATE] > counts[NUMBER] + counts[TEXT]:
         raise InputError(f"The target {name!r} holds dates. Choose numbers or classes.")
     if data.task == "regression" and counts[TEXT] > counts[NUMBER]:
@@ -123,7 +152,8 @@ def check_target(raw: RawTable, name: str, data: DataSettings, lengths: Mapping[
         labels[file] = labels[file] or {
             *raw.column(name, "text").iloc[start - rows : start].dropna()
         }
-    check_labels(labels, data, name)
+    if not data.event:
+        check_labels(labels, data, name)
 
 
 def site_pool(path: Path, data: DataSettings, *, name: str, layout: Layout) -> Pool:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.data.follow_up import signed
 from fedsim.data.population import Indices, Layout
 from fedsim.data.settings import MAX_CLASSES, DataSettings
 from fedsim.dp.discovery.labels import OTHER, is_mark, is_pair, label_key
+from fedsim.dp.floats import Floats
 from fedsim.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 NEGATIVE = re.compile(r"(no|not|non|none|neg|negative|normal|healthy|false|control|nein)\b|-$")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+EVENT = re.compile(r"1|true|t|yes|y|ja|oui|s[ií]m?|event|(1:)?(dead|died|death|deceased)")
+CENSORED = re.compile(r"0|false|f|no|n|nein|nee|non|não|censored|(0:)?(alive|living|survived)")
 BLANK, UNLISTED = -1, -2  # in place of a class: no label, and one that is not among the classes
 
 
@@ -39,7 +43,7 @@ def declared_classes(data: DataSettings, name: str) -> tuple[str, ...]:
     """The classes that the scenario lists for the target `name`, if any."""
     declared = data.columns.get(name)
     listed = data.classes or (declared.categories if declared else None) or ()
-    return () if data.task == "regression" else tuple(map(_display, listed))
+    return () if data.task in ("regression", "survival") else tuple(map(_display, listed))
 
 
 def arranged(labels: Sequence[str], data: DataSettings, name: str) -> tuple[str, ...]:
@@ -70,6 +74,9 @@ def arranged(labels: Sequence[str], data: DataSettings, name: str) -> tuple[str,
 def read_targets(raw: "RawTable", layout: Layout, data: DataSettings) -> NDArray[Any]:
     """Each row's value, NaN if it has none; or its class, `BLANK` or `UNLISTED`."""
     name = layout.target
+    if layout.event:
+        times = raw.column(name, "number").to_numpy(np.float64)
+        return signed(times, _read_events(raw, layout.event, data))
     labels = (*declared_classes(data, name), *map(_display, _positives(data)))
     if data.positive is None:
         labels = layout.classes
@@ -84,6 +91,36 @@ def read_targets(raw: "RawTable", layout: Layout, data: DataSettings) -> NDArray
         return column.to_numpy(np.float64)
     codes, distinct = column.factorize()
     return np.append(classes_of(distinct.tolist(), layout, data), BLANK).take(codes)
+
+
+def _read_events(raw: "RawTable", name: str, data: DataSettings) -> Floats:
+    """1, 0 or NaN. A label that could mean either stops the reading.
+
+    Of two declared categories the second is the event, unless their words say which is.
+    """
+    noted, positive = len(raw.notes), {*map(label_key, _positives(data))}
+    if not positive and len(pair := raw.declaration(name).categories or ()) == 2:
+        keys = [*map(label_key, pair)]
+        positive = set() if any(map(EVENT.fullmatch, keys)) and keys != ["1", "2"] else {keys[1]}
+    numbers = raw.column(name, "number")
+    del raw.notes[noted:]  # words are read too
+    words = raw.column(name, "text").astype(object)
+    codes, distinct = words.where(numbers.isna(), numbers).factorize()
+
+    def meaning(label: object) -> float:
+        key = label_key(label)
+        if key in positive or (not positive and EVENT.fullmatch(key)):
+            return 1
+        if is_mark(key):
+            return np.nan
+        if positive or CENSORED.fullmatch(key):
+            return 0
+        raise InputError(
+            f"The event column {name!r} has the value {_display(label)!r}, which is neither 1 nor "
+            "0. List the values that mean an event in data.positive: the others are then censored."
+        )
+
+    return np.array([*map(meaning, distinct.tolist()), np.nan]).take(codes)
 
 
 def classes_of(labels: Sequence[object], layout: Layout, data: DataSettings) -> Indices:

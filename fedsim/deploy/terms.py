@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fedsim.data.discovery import layout_of_sample
 from fedsim.data.loading import deal_rows
-from fedsim.data.pool import Doubt
+from fedsim.data.pool import Doubt, horizon_of
 from fedsim.data.population import Layout
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
@@ -19,11 +19,12 @@ from fedsim.errors import InputError
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
 
-# Where a simulation finds its rows, and what it alone reports. A site has its own table instead.
-_SIMULATED = {"files", "dataset", "generate", "site_column", "group_column"}
-# A run may use fewer columns, and declare other bounds and categories.
-_OPEN = {"features", "ignore", "columns"}
-_OF_THE_TARGET = ("target", "task", "classes", "positive", "test_fraction", "test_sites")
+# Where a simulation finds its rows. A site has its own table instead.
+_SIMULATED = {"files", "dataset", "generate", "site_column"}
+# A run may use fewer columns, and declare other bounds, categories and horizons.
+_OPEN = {"features", "ignore", "columns", "horizon"}
+_OF_THE_TARGET = ("target", "task", "event", "classes", "positive")
+_OF_THE_SPLIT = ("test_fraction", "test_sites", "test_after")
 
 
 class DataTerms(Settings):
@@ -46,8 +47,12 @@ class DataTerms(Settings):
         """The layout of a run of this scenario. Raises InputError if it breaks the terms."""
         data = _reading(scenario)
         if not scenario.trains and not data.target:  # the target is then one more column
-            agreed = {key: getattr(self.data, key) for key in _OF_THE_TARGET}
+            agreed = {key: getattr(self.data, key) for key in (*_OF_THE_TARGET, *_OF_THE_SPLIT)}
             data = data.model_copy(update=agreed)
+        # Sites can also score the groups of any feature, and a run need not score any.
+        unjoined = not (data.group_column and self.data.group_column)
+        if unjoined or data.group_column in self.layout.columns:
+            data = data.model_copy(update={"group_column": self.data.group_column})
         for key in sorted(DataSettings.model_fields.keys() - _OPEN):
             if getattr(data, key) != getattr(self.data, key):
                 raise InputError(
@@ -61,7 +66,8 @@ class DataTerms(Settings):
     def check(self, layout: Layout) -> None:
         """Raises InputError unless rows read under the terms fit this layout just as they are."""
         agreed = self.layout
-        fixed = layout.model_copy(update={"columns": agreed.columns, "declared": agreed.declared})
+        free = ("columns", "declared", "horizon")
+        fixed = layout.model_copy(update={key: getattr(agreed, key) for key in free})
         known = layout.columns.items() <= agreed.columns.items()
         if fixed != agreed or not known or not layout.feature_count:
             raise InputError("The columns or classes are not those that the sites joined with.")
@@ -78,22 +84,32 @@ class DataTerms(Settings):
 
         agreed = self.layout
         header = (*agreed.feature_columns, agreed.target)
-        left_out = (*self.data.ignore, *filter(None, [data.person_column]))
+        left_out = (*self.data.ignore, *filter(None, [data.person_column, agreed.event]))
+        if data.test_after and data.test_after.column not in header:
+            left_out += (data.test_after.column,)
+        if data.group_column and data.group_column not in header:
+            left_out += (data.group_column,)
 
         def column(name: str) -> str:
             return find_column(name, (*header, *left_out), context="The federation")
 
         used = set(map(column, data.features or (*header, *self.data.ignore)))
-        used -= {*map(column, data.ignore), agreed.target, data.person_column}
+        used -= {*map(column, data.ignore), agreed.target, agreed.event, data.person_column}
         if unread := used - set(header):
             raise InputError(f"The sites joined without {min(unread)!r}, so no run can use it.")
         columns = {name: kind for name, kind in agreed.columns.items() if name in used}
         if agreed.array and len(used) < len(agreed.feature_columns):
             raise InputError("The sites hold arrays, so a run cannot leave columns out.")
         declared = renamed(data.columns, column)
-        kept = (*used, agreed.target, EVERY_OTHER_NUMBER)
+        kept = (*used, agreed.target, agreed.event, EVERY_OTHER_NUMBER)
         declared = {name: each for name, each in declared.items() if name in kept}
-        return agreed.model_copy(update={"columns": columns, "declared": declared})
+        changes = {"columns": columns, "declared": declared}
+        if agreed.event:
+            timed = data.model_copy(update={"columns": declared})
+            return agreed.model_copy(
+                update={**changes, "horizon": horizon_of(timed, agreed.target)}
+            )
+        return agreed.model_copy(update=changes)
 
 
 def _reading(scenario: Scenario) -> DataSettings:
@@ -102,7 +118,8 @@ def _reading(scenario: Scenario) -> DataSettings:
         from fedsim.data.named import data_set
 
         data = data_set(data.dataset).with_defaults(data, partitioned=True)
-    return DataSettings.model_validate(data.model_dump(exclude=_SIMULATED))
+    made_up = {"group_column"} if data.generate else set()
+    return DataSettings.model_validate(data.model_dump(exclude=_SIMULATED | made_up))
 
 
 def _declared_layout(data: DataSettings) -> Layout:
@@ -112,7 +129,7 @@ def _declared_layout(data: DataSettings) -> Layout:
     from fedsim.data.tables import table_pool
 
     target = data.columns.get(data.target or "")
-    needs_no_classes = data.task == "regression" or data.target == ""
+    needs_no_classes = data.task in ("regression", "survival") or data.target == ""
     classes = data.classes or (target.categories if target else None)
     features = {name: data.columns.get(name, Column()) for name in data.features or data.columns}
     features.pop(EVERY_OTHER_NUMBER, None)
@@ -127,6 +144,9 @@ def _declared_layout(data: DataSettings) -> Layout:
     row: dict[str, object] = {name: "" for name in (*data.ignore, data.person_column) if name}
     for name, column in features.items():
         row[name] = examples[column.kind or ("text" if column.is_text else "number")]
+    row |= {data.event: 1} if data.event else {}
+    if split := data.test_after:
+        row[split.column] = examples["date" if isinstance(split.value, str) else "number"]
     labelled = [row | {data.target: value} for value in classes or (0.5, 1.5)]
     table = pd.DataFrame(labelled if data.target else [row, row])
     plain = data.model_copy(update={"site_column": None, "group_column": None, "names": None})

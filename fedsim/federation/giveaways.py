@@ -1,10 +1,12 @@
 """Finds feature columns that copy the target or give it away. It reads rows exactly."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.data.follow_up import unsigned
 from fedsim.data.population import Indices, Layout, Rows
 
 _MOST_ROWS = 2000
@@ -21,6 +23,11 @@ def giveaway_notes(rows: Rows, layout: Layout) -> tuple[str, ...]:
     """A note for the analyst that names each column which alone all but fixes the target."""
     if not layout.feature_columns:
         return ()
+    if layout.event:  # what gives survival away is what tells whether the event happened
+        rows = replace(rows, targets=unsigned(rows.targets)[1].astype(np.int64))
+        layout = layout.model_copy(
+            update={"target": layout.event, "event": "", "classes": ("0", "1")}
+        )
     sample = rows.take(_sample(rows, classified=bool(layout.classes)))
     test, table = _NeighbourTest(sample.targets, bool(layout.classes)), sample.table(layout)
     found = []

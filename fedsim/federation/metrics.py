@@ -1,7 +1,7 @@
 """Exact scores of held-out predictions. They are for the analyst: no guarantee covers them.
 
-`predictions` are probabilities, [rows, classes] with the positive class last, or values, [rows].
-`targets` are class indices or values.
+`predictions` are probabilities, [rows, classes] with the positive class last; values, [rows]; or
+survival curves, [rows, 2, knots]. `targets` are class indices, values or signed times.
 """
 
 import math
@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fedsim.data.follow_up import expected_and_seen
+from fedsim.federation import survival_metrics
 
 Array = NDArray[Any]
 Floats = NDArray[np.float64]
@@ -28,7 +31,7 @@ def is_rare(found: Mapping[str, float]) -> bool:
 
 
 def scores(predictions: Array, targets: Array) -> dict[str, float]:
-    """Accuracy, AUC and log loss; or R², RMSE and squared loss. An undefined score is left out.
+    """Accuracy and AUC, R² and RMSE, or the C-index; and the loss. An undefined score is left out.
 
     With many classes, AUC is the mean over the classes present of each against the rest.
     """
@@ -39,6 +42,9 @@ def scores(predictions: Array, targets: Array) -> dict[str, float]:
         if predictions.ndim == 1:
             spread = np.var(targets, dtype=np.float64) if np.ptp(targets) else np.nan
             found = {"r2": float(1 - loss / spread), "rmse": math.sqrt(loss)}
+        elif predictions.ndim == 3:
+            pairs = survival_metrics.pairs(survival_metrics.log_risks(predictions), targets)
+            found = {"c_index": float(pairs.right.sum() / pairs.compared.sum())}
         else:
             areas = [_area(*pair) for pair in one_against_rest(predictions, targets)]
             found = {
@@ -58,27 +64,46 @@ def final_scores(predictions: Array, targets: Array) -> dict[str, float]:
     if "loss" not in found:
         return found
     with np.errstate(all="ignore"):
-        if predictions.ndim == 1:
-            claimed, happened = predictions, targets
-        else:
-            claimed, happened = forecasts(predictions, targets)
+        claimed, happened = forecasts(predictions, targets)
+        if predictions.ndim == 2:
             precisions = [
                 precisions_at(probabilities, positive)[0].mean()
                 for probabilities, positive in one_against_rest(predictions, targets)
             ]
             found["average_precision"] = sum(precisions) / len(precisions) if precisions else np.nan
             found["brier"] = squared_errors(predictions, targets).mean()
-        if predictions.ndim == 1 or predictions.shape[1] == 2:
+        if has_one_mean(predictions):
             found |= {"mean_predicted": claimed.mean(), "mean_observed": happened.mean()}
         if fitted := calibration_slope(predictions, targets):
             found["calibration_slope"] = fitted[0]
     return {name: float(score) for name, score in found.items() if math.isfinite(score)}
 
 
-def scores_by(predictions: Array, targets: Array, parts: Array, *, count: int) -> dict[str, Floats]:
-    """`scores`, `rows` and a classifier's `calibration_error` within each site or group.
+def has_one_mean(predictions: Array) -> bool:
+    """Whether there is one mean to predict, which many classes lack."""
+    return predictions.ndim != 2 or predictions.shape[1] == 2
 
-    `parts` numbers each row's part from 0 to `count` - 1. An undefined score is NaN.
+
+def group_scores(
+    predictions: Array, targets: Array, groups: Array, *, threshold: float
+) -> dict[str, dict[str, float]]:
+    """Each group's `rows`, its `final_scores`, and how a classifier errs on it."""
+    found = {}
+    for name in np.unique(groups).tolist():
+        own = predictions[groups == name], targets[groups == name]
+        table = scores_by(*own, np.zeros(len(own[1])), count=1, threshold=threshold)
+        defined = {score: float(each[0]) for score, each in table.items() if np.isfinite(each[0])}
+        found[name] = defined | final_scores(*own)
+    return found
+
+
+def scores_by(
+    predictions: Array, targets: Array, parts: Array, *, count: int, threshold: float = 0.5
+) -> dict[str, Floats]:
+    """`scores`, `rows` and calibration within each site or group. An undefined score is NaN.
+
+    `parts` numbers each row's part from 0 to `count` - 1. Two classes also have their sensitivity
+    and false-positive rate at the `threshold`.
     """
     parts = parts.astype(np.int64)
     rows = np.bincount(parts, minlength=count).astype(np.float64)
@@ -87,7 +112,15 @@ def scores_by(predictions: Array, targets: Array, parts: Array, *, count: int) -
         return np.bincount(parts, weights=values, minlength=count) / rows
 
     with np.errstate(all="ignore"):
-        loss = mean(losses(predictions, targets))
+        loss, (claimed, happened) = (
+            mean(losses(predictions, targets)),
+            forecasts(predictions, targets),
+        )
+        means = {"mean_predicted": mean(claimed), "mean_observed": mean(happened)}
+        if predictions.ndim == 3:
+            pairs = survival_metrics.pairs(survival_metrics.log_risks(predictions), targets, parts)
+            c_index = mean(pairs.right) / mean(pairs.compared)
+            return {"rows": rows, "c_index": c_index, "loss": loss, **means}
         if predictions.ndim == 1:
             # Shifting by one of a part's own targets makes a constant part's spread exactly zero.
             anchors = np.zeros(count)
@@ -95,13 +128,17 @@ def scores_by(predictions: Array, targets: Array, parts: Array, *, count: int) -
             shifted = targets - anchors[parts]
             spread = mean((shifted - mean(shifted)[parts]) ** 2)
             r2 = np.where(spread > 0, 1 - loss / spread, np.nan)
-            return {"rows": rows, "r2": r2, "rmse": np.sqrt(loss), "loss": loss}
+            return {"rows": rows, "r2": r2, "rmse": np.sqrt(loss), "loss": loss, **means}
         total, defined = np.zeros(count), np.zeros(count)
         for pair in one_against_rest(predictions, targets):
             areas = _areas_by(*pair, parts, rows)
             total += np.nan_to_num(areas)
             defined += ~np.isnan(areas)
-        claimed, happened = forecasts(predictions, targets)
+        flagged = claimed >= threshold
+        rates = {
+            "sensitivity": mean(flagged * happened) / mean(happened),
+            "false_positive_rate": mean(flagged * (1 - happened)) / mean(1 - happened),
+        }
         cells = parts * CALIBRATION_BINS + calibration_bin(claimed)
         gaps = np.bincount(cells, weights=happened - claimed, minlength=count * CALIBRATION_BINS)
         return {
@@ -110,11 +147,14 @@ def scores_by(predictions: Array, targets: Array, parts: Array, *, count: int) -
             "auc": total / defined,
             "loss": loss,
             "calibration_error": np.abs(gaps).reshape(count, CALIBRATION_BINS).sum(axis=1) / rows,
+            **(rates | means if has_one_mean(predictions) else {}),
         }
 
 
 def losses(predictions: Array, targets: Array) -> Floats:
     """Each row's squared error, or log loss."""
+    if predictions.ndim == 3:
+        return survival_metrics.losses(predictions, targets)
     if predictions.ndim == 1:
         return np.square(predictions.astype(np.float64) - targets)
     given = predictions[np.arange(len(targets)), targets.astype(np.intp)].astype(np.float64)
@@ -133,10 +173,17 @@ def one_against_rest(predictions: Array, targets: Array) -> list[tuple[Array, Ar
 
 
 def forecasts(predictions: Array, targets: Array) -> tuple[Floats, Floats]:
-    """What calibration judges: a claimed probability for each row, and whether it came true.
+    """What calibration judges: a claim for each row, and what came true.
 
-    The claim is of the positive class, or with many classes of the likeliest (Guo et al. 2017).
+    It is a value; the events expected while the row was followed (Crowson et al. 2016); or the
+    probability of the positive class, or with many classes of the likeliest (Guo et al. 2017).
     """
+    if predictions.ndim != 2:
+        return (
+            (predictions, targets)
+            if predictions.ndim == 1
+            else expected_and_seen(predictions, targets)
+        )
     binary = predictions.shape[1] == 2
     claimed = predictions[:, 1] if binary else predictions.max(axis=1)
     happened = targets == (1 if binary else predictions.argmax(axis=1))
@@ -160,16 +207,21 @@ def precisions_at(probabilities: Array, positive: Array) -> tuple[Floats, Array,
 def calibration_slope(predictions: Array, targets: Array) -> tuple[float, Floats] | None:
     """The slope of the outcome on the prediction (Cox 1958), and each row's influence on it.
 
-    It is logistic, on the predicted log odds, or linear for a regression. A constant has none, nor
-    do probabilities that separate the outcomes.
+    It is logistic, on the predicted log odds; linear for a regression; or for survival Poisson, on
+    the log hazard ratio. A constant has none, nor do predictions that separate the outcomes.
     """
     from scipy.special import expit, logit  # slow to import
 
-    linear = predictions.ndim == 1
-    claimed, happened = (predictions, targets) if linear else forecasts(predictions, targets)
-    if not linear:
+    (claimed, happened), kind = forecasts(predictions, targets), predictions.ndim
+    if kind == 3:
+        expected, claimed = claimed, survival_metrics.log_risks(predictions)
+        exposure = expected / np.exp(claimed)
+        exposure *= happened.sum() / max(exposure.sum(), 1e-300)
+    if kind == 2:
         claimed = logit(claimed.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+    if kind > 1:
         hits, misses = claimed[happened == 1], claimed[happened == 0]
+        misses = claimed if kind == 3 else misses  # an event's row was at risk until then
         if not (
             hits.size and misses.size and hits.min() < misses.max() > misses.min() < hits.max()
         ):
@@ -180,13 +232,17 @@ def calibration_slope(predictions: Array, targets: Array) -> tuple[float, Floats
     design = np.stack([np.ones(len(claimed)), (claimed - claimed.mean()) / spread])
     line = np.zeros(2)
     for _ in range(50):  # Newton's method; its last Hessian gives the influences
-        fitted = line @ design if linear else expit(line @ design)
-        hessian = (design if linear else design * fitted * (1 - fitted)) @ design.T / len(claimed)
+        fitted, weights = line @ design, np.ones(1)
+        if kind == 2:
+            weights = (fitted := expit(fitted)) * (1 - fitted)
+        elif kind == 3:
+            weights = fitted = exposure * np.exp(fitted.clip(-50, 50))
+        hessian = (design * weights) @ design.T / len(claimed)
         influences = np.linalg.pinv(hessian) @ (design * (happened - fitted))
         step = influences.mean(axis=1)
         if np.abs(step).max() <= 1e-9 * max(1.0, *np.abs(line)):
             return float(line[1]) / spread, influences[1] / spread
-        line += step
+        line += step / (max(1, np.abs(step).max()) if kind == 3 else 1)
     return None
 
 

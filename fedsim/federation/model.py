@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
@@ -15,9 +15,12 @@ from pydantic import ValidationError
 from torch import nn
 
 from fedsim.data.encoding import Encoder
+from fedsim.data.encoding.baseline import INTERVALS
+from fedsim.data.follow_up import risks_of, survival_at
 from fedsim.data.options import ReadingOptions
 from fedsim.data.population import Features
 from fedsim.dp.discovery import OTHER
+from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.result import Epsilon, Record, RunPrivacy
@@ -53,27 +56,52 @@ class ModelCard(Record):
 
 @dataclass(frozen=True)
 class Model:
-    """Rows may be a DataFrame or a table's path, with columns in any order; or an array."""
+    """A trained network and its encoder. `fedsim.load_model` and `Result.model` give one.
+
+    Args:
+        module: The network, which takes encoded rows.
+        encoder: Turns rows into the network's inputs, and its outputs into predictions.
+        card: How the network is built, and its guarantee in brief.
+
+    Example:
+        >>> import fedsim
+        >>> made_up = {"data": {"generate": {"rows": 2000, "features": 3}, "task": "survival"}}
+        >>> model = fedsim.run(made_up, engine="local").model
+        >>> model.predict_survival(np.zeros((2, 3)), times=[0.25, 0.5, 1]).shape
+        (2, 3)
+    """
 
     module: nn.Module
     encoder: Encoder
     card: ModelCard
 
     @property
-    def classes(self) -> tuple[Any, ...]:
+    def classes(self) -> tuple[Value, ...]:
         """As `predict` gives them, in the order of `predict_proba`'s columns; or none."""
         return tuple(_typed(self.encoder.layout.classes).tolist())
+
+    @property
+    def horizon(self) -> float | None:
+        """The longest time that a survival model predicts for. Any other model has none."""
+        return self.encoder.baseline.horizon if self.encoder.baseline else None
 
     def predict(
         self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
     ) -> NDArray[Any]:
-        """Each row's value, or its likeliest class: an integer, float, boolean or text.
+        """Predicts the target of new rows.
 
-        `reading` says what a file of `rows` leaves open, such as its decimal mark.
-        Raises InputError if a column of `rows` plainly does not fit the model, such as one in
-        other units. `allow_drift` goes on regardless.
+        Args:
+            rows: A DataFrame or a table's path, with columns in any order; or an array.
+            reading: What a file of `rows` leaves open, such as its decimal mark.
+            allow_drift: Go on even if a column plainly does not fit, such as one in other units.
+
+        Returns:
+            Each row's value; its likeliest class, as an integer, float, boolean or text; or for
+            survival its chance of the event by the `horizon`.
         """
         batches = self.batches(rows, reading=reading, allow_drift=allow_drift)
+        if self.horizon:
+            return np.concatenate([risks_of(batch) for batch in batches])
         if not (names := self.encoder.layout.classes):
             return np.concatenate([*batches])
         return _typed(names).take(np.concatenate([batch.argmax(axis=1) for batch in batches]))
@@ -81,15 +109,62 @@ class Model:
     def predict_proba(
         self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
     ) -> NDArray[np.float64]:
-        """Each row's probability of each of `classes`. The arguments are those of `predict`."""
+        """Predicts a classifier's probabilities.
+
+        Args:
+            rows: A DataFrame or a table's path, with columns in any order; or an array.
+            reading: What a file of `rows` leaves open, such as its decimal mark.
+            allow_drift: Go on even if a column plainly does not fit, such as one in other units.
+
+        Returns:
+            [rows, classes], with a column for each of `classes`.
+        """
+        if self.horizon:
+            raise InputError("A survival model has no classes. Use predict or predict_survival.")
         if not self.classes:
             raise InputError("A regression has no probabilities. Use predict.")
         return np.concatenate([*self.batches(rows, reading=reading, allow_drift=allow_drift)])
 
+    def predict_survival(
+        self,
+        rows: NewRows,
+        times: Sequence[float] | None = None,
+        *,
+        reading: ReadingOptions | None = None,
+        allow_drift: bool = False,
+    ) -> "pd.DataFrame":
+        """Predicts a survival model's curves.
+
+        Args:
+            rows: A DataFrame or a table's path, with columns in any order; or an array.
+            times: From 0 to the `horizon`, in the target's units. By default each tenth of it.
+            reading: What a file of `rows` leaves open, such as its decimal mark.
+            allow_drift: Go on even if a column plainly does not fit, such as one in other units.
+
+        Returns:
+            Each row's chance of being without the event, in a column for each time.
+        """
+        import pandas as pd
+
+        asked = survival_times(self.horizon, times)
+        batches = self.batches(rows, reading=reading, allow_drift=allow_drift)
+        curves = np.concatenate([survival_at(batch, asked) for batch in batches])
+        index = rows.index if isinstance(rows, pd.DataFrame) else None
+        return pd.DataFrame(curves, index, pd.Index(asked, name=self.encoder.layout.target))
+
     def batches(
         self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
     ) -> Iterator[NDArray[np.float64]]:
-        """Probabilities or values, a few million at a time. It takes what `predict` takes."""
+        """Predicts for many rows in bounded memory.
+
+        Args:
+            rows: A DataFrame or a table's path, with columns in any order; or an array.
+            reading: What a file of `rows` leaves open, such as its decimal mark.
+            allow_drift: Go on even if a column plainly does not fit, such as one in other units.
+
+        Yields:
+            Probabilities, values, or for survival [rows, 2, 12] times and cumulative hazards.
+        """
         encoder, classes = self.encoder, len(self.encoder.layout.classes)
         if encoder.array:
             ready: Features = encoder.features(encoder.read(rows, reading) if reading else rows)
@@ -100,17 +175,41 @@ class Model:
             ready.attrs[PREPARED] = True
             if not allow_drift:
                 check_drift(encoder, ready)
-        step = max(1000, _VALUES_A_BATCH // max(encoder.outputs, math.prod(encoder.input_shape)))
+        width = 2 * INTERVALS if self.horizon else encoder.outputs
+        step = max(1000, _VALUES_A_BATCH // max(width, math.prod(encoder.input_shape)))
         for start in range(0, max(1, len(ready)), step):
             part = ready[start : start + step]
             features = part if isinstance(part, np.ndarray) else encoder.features(part)
             yield encoder.predictions(outputs_of(self.module, features, classes=classes))
 
     def save(self, folder: Path) -> None:
+        """Writes the files that `load_model` opens.
+
+        Args:
+            folder: Where they go. It is made if it is missing.
+        """
         folder.mkdir(exist_ok=True)
         save_weights(self.module, folder / "weights.safetensors")
         (folder / "encoder.json").write_text(self.encoder.model_dump_json(), encoding="utf-8")
         (folder / "model.json").write_text(self.card.model_dump_json(indent=2), encoding="utf-8")
+
+
+def survival_times(horizon: float | None, times: Sequence[float] | None) -> list[float]:
+    """The `times`, or else each tenth of the horizon. Raises InputError for any beyond it."""
+    if horizon is None:
+        raise InputError('Only a survival model has curves. Train one with data.task = "survival".')
+    if times is None:
+        return [min(horizon, float(f"{horizon * tenth / 10:.12g}")) for tenth in range(1, 11)]
+    try:
+        asked = np.array(times, np.float64, ndmin=1)
+    except (TypeError, ValueError):
+        asked = np.zeros(0)
+    if asked.ndim != 1 or not asked.size or not ((asked >= 0) & (asked <= horizon)).all():
+        raise InputError(
+            f"The times must be numbers from 0 to the model's horizon, {horizon:.12g}, not "
+            f"{times!r:.80}. For later ones, train with a longer data.horizon."
+        )
+    return list(dict.fromkeys(asked.tolist()))
 
 
 def _typed(names: tuple[str, ...]) -> NDArray[Any]:
@@ -127,10 +226,25 @@ def _typed(names: tuple[str, ...]) -> NDArray[Any]:
     return np.array([values.get(name, name) for name in names], object if OTHER in names else None)
 
 
-def load_model(folder: str | PathLike[str], *, factory: Any = None) -> Model:
-    """Opens a run's folder, or its `model/`.
+def load_model(
+    folder: str | PathLike[str], *, factory: str | Callable[..., nn.Module] | None = None
+) -> Model:
+    """Opens a trained model.
 
-    A model of your own design needs its `factory` again, since a file never chooses code to run.
+    Args:
+        folder: A run's folder, or its `model/`.
+        factory: For a model of your own design, the function that built it, or its name as
+            `package.module:function`. A file never chooses code to run.
+
+    Returns:
+        The model, ready to predict.
+
+    Example:
+        >>> import fedsim
+        >>> made_up = {"data": {"generate": {"rows": 500, "features": 3}}}
+        >>> result = fedsim.run(made_up, engine="local")
+        >>> fedsim.load_model(result.folder).classes
+        (0, 1)
     """
     path = Path(folder) / "model" if (Path(folder) / "model").is_dir() else Path(folder)
     _refuse_untrained(path.parent if path.name == "model" else path)

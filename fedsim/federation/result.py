@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr
+from pydantic import (
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from fedsim.dp.events import Event, event_from_dict
 from fedsim.federation.metrics import is_rare
@@ -27,7 +34,8 @@ if TYPE_CHECKING:
     from fedsim.federation.model import Model
 
 # Past a quarter of the way from chance to perfect, a margin leaves nothing to learn from a score.
-_WIDEST_MARGINS = {"auc": 0.125, "accuracy": 0.125, "r2": 0.25}
+_WIDEST_MARGINS = {"auc": 0.125, "accuracy": 0.125, "r2": 0.25, "c_index": 0.125}
+_MEANS = ("mean_predicted", "mean_observed", "calibration_gap")
 
 StoredEvent = Annotated[
     Event,
@@ -108,17 +116,55 @@ class RunPrivacy(Terms):
         return StatedGuarantee(**self.model_dump(include=set(Terms.model_fields)), epsilon=epsilon)
 
 
-class NoisedScore(Record):
+class NoisedMetrics(Record):
+    """Scores from one noised sum. `calibration_gap` is the mean predicted less that observed."""
+
+    metrics: dict[str, float]
+    margins: dict[str, float]  # 95% half-widths from the noise alone
+    noised_rows: int | None = None  # that were no blanks
+
+    def clear(self) -> dict[str, float]:
+        """Every score whose margin leaves something to learn from it."""
+        widest = {**_WIDEST_MARGINS, "calibration_slope": 0.5}
+        widest |= dict.fromkeys(("sensitivity", "false_positive_rate"), 0.25)
+        if "rmse" in self.metrics:  # the means are then in the target's units
+            spread = self.metrics["rmse"]
+            widest |= dict.fromkeys(("rmse", *_MEANS), spread / 2)
+        return {
+            name: value
+            for name, value in self.metrics.items()
+            if self.margins.get(name, 0.0) <= widest.get(name, 0.125)
+        }
+
+
+class NoisedScore(NoisedMetrics):
     """Scores from noised sums over held-out rows, with the public counts that they rest on."""
 
-    metrics: dict[str, float]  # accuracy, and for two classes auc and mean_observed; or rmse, r2
-    margins: dict[str, float]  # 95% half-widths from the noise alone
     rows: int
     epsilon: Epsilon
     deviation: float  # of the noise on each count
     # For two classes: noised rows by class (negative first) and bin of predicted probability.
     edges: tuple[float, ...] = ()  # from 0 to 1
     counts: tuple[tuple[float, ...], ...] = ()
+    threshold: float = 0.5  # of the sensitivity and the false-positive rate
+    # For survival, by band of rising risk: the events in the intervals that end at these times, the
+    # rows censored in each, and those that outlast them.
+    times: tuple[float, ...] = ()
+    life_table: tuple[tuple[float, ...], ...] = ()
+    groups: dict[str, NoisedMetrics] = Field(default={})
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """Leaves out what its task, or the release that made it, does not have."""
+        kept = {*self.model_fields_set, "edges", "counts"}
+        return {name: value for name, value in dump(self).items() if name in kept}
+
+    def group_metrics(self) -> dict[str, dict[str, float]]:
+        """Each group's scores, with its noised count as `rows`."""
+        return {
+            name: {"rows": group.noised_rows or 0, **group.metrics}
+            for name, group in self.groups.items()
+        }
 
     def informative(self) -> dict[str, float]:
         """The scores that stand out of the noise, less accuracy where the outcome is rare."""
@@ -143,6 +189,7 @@ class Result(Description):
     noised_score: NoisedScore | None
     format: Literal[1] = 1
     metrics: dict[str, float]
+    groups: dict[str, dict[str, float]] = Field(default={})  # by `data.group_column`
     metrics_are_exact: bool = True  # False in a deployment, where they are `noised_score`'s
     rounds: tuple[RoundRecord, ...]
     test_sites: tuple[str, ...] = ()  # held out whole
@@ -194,8 +241,9 @@ class Result(Description):
 class HeldOut:
     """The final model's predictions on the held-out rows. They are never stored."""
 
-    predictions: NDArray[np.floating]  # [rows, classes] probabilities, or [rows] values
-    targets: NDArray[Any]
+    # [rows, classes] probabilities, [rows] values, or [rows, 2, 12] times and cumulative hazards
+    predictions: NDArray[np.floating]
+    targets: NDArray[Any]  # for survival, times that are negative where the row was censored
     sites: NDArray[np.integer]  # positions in `Privacy.sites`
     groups: NDArray[Any] | None
     persons: NDArray[np.integer] | None = None

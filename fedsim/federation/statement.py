@@ -53,9 +53,12 @@ class Description(Record):
 
     name: str
     status: Literal["completed", "diverged", "failed"]  # failed: every round aborted
-    task: Literal["classification", "regression"]
+    task: Literal["classification", "regression", "survival"]
     target: str
     classes: tuple[str, ...]
+    event: str = ""  # for survival, with the longest time that the model predicts for
+    horizon: float | None = None
+    test_after: str = ""  # in words, if the later rows were held out
     columns: dict[str, str]  # kind by name
     declared_columns: tuple[str, ...]
     architecture: str  # in words

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from fedsim.calibrated import survival
 from fedsim.calibrated.method import Method
 from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
 from fedsim.errors import InputError
@@ -86,6 +87,8 @@ def schedule(scenario: Scenario, facts: StudyFacts) -> tuple[int, dict[str, obje
     steps = facts.local_steps or steps
     rate = facts.sampling_rate or defaults.sampling_rate(replace(facts, outputs=2), rounds * steps)
     momentum, average = defaults.SERVER_MOMENTUM, 0.5 if network else 0.75
+    if facts.survival and not network:  # events are few, so every round's gradient must count alike
+        momentum, average = 0.6, 0.2
     if not (private or network):
         if facts.outputs > 2:
             rounds = facts.rounds or defaults.affordable_rounds(facts, PLAIN_MULTICLASS_ROUNDS)
@@ -108,6 +111,11 @@ def summed_sites(scenario: Scenario, census: Census) -> tuple[int, ...]:
     return survey(census.trainers, seed=scenario.seed)
 
 
+def sum_shares(census: Census, method: Method | None) -> tuple[float, ...]:
+    """Of the sums beside training, in order. Survival has its own, however it is trained."""
+    return (*(method.shares if method else ()), *(survival.SHARES if census.layout.event else ()))
+
+
 def method_of(scenario: Scenario, census: Census, aggregation: Aggregation) -> Method:
     """For a scenario whose schedule and guarantee are filled in."""
     privacy, sites, noise = scenario.privacy, summed_sites(scenario, census), 0.0
@@ -123,7 +131,8 @@ def method_of(scenario: Scenario, census: Census, aggregation: Aggregation) -> M
         columns=census.layout.feature_count,
         noise=noise,
         network=scenario.model.kind == "mlp",
-        amount=not census.layout.classes,
+        amount=census.layout.task == "regression",
+        survival=census.layout.task == "survival",
         declared_bounds=census.layout.declaration(census.layout.target).bounds is not None,
         rounds=scenario.rounds,
         momentum_gain=own_gain / (1 - (scenario.training.momentum or 0.0)),

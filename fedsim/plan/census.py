@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import add
 from typing import Self
 
 from fedsim.data.dealing import Dealing
@@ -19,7 +20,8 @@ class Census(Settings):
     Args:
         names: The sites' names. A site's number is its place here.
         rows: Each site's count, less what it holds out.
-        held_out_rows: Each site's count held out, which only training has.
+        held_out_rows: Each site's count held out, which only training has. Under a split by
+            date, both are its whole count.
         layout: The columns' kinds, and what is declared of them.
         discovered: What a simulation finds of the layout under noise. No cost may depend on it.
 
@@ -50,11 +52,17 @@ class Census(Settings):
             raise InputError(
                 'privacy.unit = "person" needs data.person_column, to tell whose row is whose.'
             )
+        layout = rows.layout if isinstance(rows, Population) else rows.pool.layout
+        if layout.test_after and privacy.unit == "record" and rows.train.persons is not None:
+            raise InputError(
+                "With data.test_after and a person column, one row's date moves the person's other "
+                'rows, so privacy.unit cannot be "record". Remove it or data.person_column.'
+            )
         return cls(
             names=rows.site_names,
             rows=tuple(rows.train.counts(sites, persons=by_person).tolist()),
             held_out_rows=tuple(rows.test.counts(sites, persons=by_person).tolist()),
-            layout=rows.layout if isinstance(rows, Population) else rows.pool.layout,
+            layout=layout,
             discovered=() if isinstance(rows, Population) else rows.pool.doubts,
         )
 
@@ -71,7 +79,8 @@ class Census(Settings):
 
     def unsplit(self) -> Self:
         """As a computation that holds nothing out has it."""
-        rows = tuple(map(sum, zip(self.rows, self.held_out_rows, strict=True)))
+        whole = max if self.layout.test_after else add  # a split by date counts each row in both
+        rows = tuple(map(whole, self.rows, self.held_out_rows))
         return self.model_copy(update={"rows": rows, "held_out_rows": (0,) * len(rows)})
 
     @property

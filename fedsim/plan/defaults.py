@@ -54,6 +54,7 @@ class StudyFacts:
     local_epochs: float | None = None
     sampling_rate: float | None = None  # for a site of the mean size, if given as a batch size
     clip_norm: float | None = None
+    survival: bool = False
     fixed_noise: bool = False  # the scenario gives a noise multiplier, and epsilon follows
 
     @property
@@ -126,7 +127,8 @@ def _noise(facts: StudyFacts) -> float:
 
 def _preprocessing_share(facts: StudyFacts, noise: float) -> float:
     """Of epsilon. Gaussian costs add in squares, so a quarter adds only 4% to training's noise."""
-    return rounded(min(0.35, max(0.15, 3.5 * (noise * math.sqrt(max(facts.undeclared, 2))) ** 0.5)))
+    most = 0.28 if facts.survival and not facts.undeclared else 0.35  # for little but a life table
+    return rounded(min(most, max(0.15, 3.5 * (noise * math.sqrt(max(facts.undeclared, 2))) ** 0.5)))
 
 
 def _clarity(facts: StudyFacts, noise: float) -> float:

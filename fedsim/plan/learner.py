@@ -6,6 +6,7 @@ from torch import nn
 from fedsim.data.encoding import Encoder
 from fedsim.dp.sgd import Loss, cross_entropy, squared_error
 from fedsim.dp.sgd.losses import rescaled
+from fedsim.dp.sgd.survival_loss import SurvivalLoss
 from fedsim.models import build_model
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
@@ -33,7 +34,7 @@ def loss_of(plan: Plan) -> Loss:
         loss: Loss = load_object(training.loss)
         return loss
     if not classes:
-        return squared_error
+        return SurvivalLoss() if plan.census.layout.event else squared_error
     if not training.class_weights:
         return cross_entropy()
     weights = np.array([training.class_weights.get(name, 1.0) for name in classes])

@@ -5,10 +5,12 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from fedsim.calibrated.row_sums import FUNCTIONS, Block, RowSum
+from fedsim.data.settings import MAX_GROUPS
 from fedsim.dp.queries import Arrays, Query
 
-WEIGHTS, BASIS = "model.weights", "model.basis."  # among the public arrays
-MOST_SUM_VALUES = 1 << 20
+# Among the public arrays.
+WEIGHTS, BASIS, BASELINE = "model.weights", "model.basis.", "model.baseline"
+MOST_SUM_VALUES, MOST_BINS = 1 << 20, 64
 
 Positive = Annotated[float, Field(gt=0)]
 
@@ -18,13 +20,17 @@ class ModelQuery(Query):
 
 
 class HeldOutScore(ModelQuery):
-    """The cells of the plan's scorecard."""
+    """A scorecard of all rows, or one for each of the `groups`, and a row is in at most one."""
 
     cells: int
+    bins: int = Field(ge=2, le=MOST_BINS)
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    group_column: str = ""
+    groups: tuple[str, ...] = Field(default=(), max_length=MAX_GROUPS)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.cells,)
+        return (len(self.groups) or 1, self.cells)
 
 
 class CalibrationSum(ModelQuery):

@@ -8,7 +8,7 @@ from fedsim.calibrated.method import Method
 from fedsim.dp.queries import Counts
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
-from fedsim.plan.calibrated import method_of, summed_sites
+from fedsim.plan.calibrated import method_of, sum_shares, summed_sites
 from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts, survey
 from fedsim.plan.costs import (
@@ -51,6 +51,11 @@ def make_plan(
     aggregation = aggregation_of(scenario, census, deployed=deployed)
     scenario = resolve(scenario, census, aggregation)
     assert scenario.rounds is not None and scenario.privacy.delta is not None
+    if deployed and census.layout.test_after and scenario.privacy.max_sites_per_person > 1:
+        raise InputError(
+            "With data.test_after, one deployed site could train on a person whom another holds "
+            "out, and they would pay for both. Use data.test_fraction, or one site a person."
+        )
     cohorts = Cohorts(
         candidates=census.trainers,
         size=cohort_size_of(scenario, census),
@@ -63,13 +68,14 @@ def make_plan(
     if surveyed and deployed:
         aggregation.check(len(surveyed))
     method = method_of(scenario, census, aggregation) if scenario.training.calibrated else None
-    summed = summed_sites(scenario, census) if method else ()
+    shares = sum_shares(census, method)
+    summed = summed_sites(scenario, census) if method or shares else ()
     if summed:
         aggregation.check(len(summed))
 
     rounds = cohorts.rounds_by_site(scenario.rounds)
     batching = _batching(scenario, census)
-    costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery, method)
+    costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery, shares)
     plain, share = mode_of(scenario).protects_sites, aggregation.site_share(cohorts.size)
 
     @cache
@@ -109,7 +115,9 @@ def make_plan(
         reproducible=reproducible,
         method=method,
         summed=frozenset(summed),
-        stages=_stages(scenario, set(costs), discovers=deployed and bool(surveyed), method=method),
+        stages=_stages(
+            scenario, set(costs), discovers=deployed and bool(surveyed), sums=len(shares)
+        ),
     )
 
 
@@ -125,17 +133,15 @@ def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str
 
 
 def _stages(
-    scenario: Scenario, costs: Collection[Costs], *, discovers: bool, method: Method | None
+    scenario: Scenario, costs: Collection[Costs], *, discovers: bool, sums: int
 ) -> tuple[Stage, ...]:
     """Each has the cost of the strictest site, by which the coordinator paces itself."""
     strictest = max(costs, key=lambda each: each.score.noise_multiplier).of_stage
     stages = []
     if discovers:
         stages += [Stage(DISCOVERY, (Counts,), strictest(DISCOVERY), MOST_DISCOVERY_SUMS)]
-    if method and method.shares:
-        stages += [
-            Stage(CALIBRATION, (CalibrationSum,), strictest(CALIBRATION), len(method.shares))
-        ]
+    if sums:
+        stages += [Stage(CALIBRATION, (CalibrationSum,), strictest(CALIBRATION), sums)]
     if not mode_of(scenario).protects_sites:  # or held-out rows would be part of that same unit
         stages += [Stage(SCORE, (HeldOutScore,), strictest(SCORE), split="held_out")]
     return tuple(stages)
@@ -195,7 +201,7 @@ def _costs(
     census: Census,
     workloads: list[Workload],
     discovery: Discovery,
-    method: Method | None,
+    shares: tuple[float, ...],
 ) -> list[Costs]:
     privacy = scenario.privacy
     own_targets = privacy.site_epsilon if privacy.clip_norm else {}  # none when DP is off
@@ -209,7 +215,7 @@ def _costs(
             privacy=privacy,
             target=target,
             discovery=discovery,
-            sum_shares=method.shares if method else (),
+            sum_shares=shares,
         )
         for target, group in by_target.items()
     }

@@ -112,7 +112,7 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Stud
         undeclared=0
         if EVERY_OTHER_NUMBER in census.layout.declared
         else len(census.layout.columns.keys() - _described(census.layout)),
-        outputs=census.layout.outputs,
+        outputs=2 if census.layout.event else census.layout.outputs,  # its gradients are bounded
         model="factory" if scenario.model.factory else str(scenario.model.kind),
         epsilon=privacy.epsilon or DEFAULT_EPSILON,
         unit=privacy.unit,
@@ -125,6 +125,7 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Stud
         local_epochs=training.local_epochs,
         sampling_rate=rate,
         clip_norm=privacy.clip_norm,
+        survival=bool(census.layout.event),
         fixed_noise=privacy.noise_multiplier is not None,
     )
 

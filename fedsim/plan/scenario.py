@@ -243,9 +243,9 @@ class Report(Settings):
 
 
 class Range(Settings):
-    """What `fedsim check` expects of accuracy, auc, average_precision, loss, r2, rmse, brier,
-    calibration_slope, mean_predicted, mean_observed, epsilon, completed_rounds, aborted_rounds or
-    dropouts."""
+    """What `fedsim check` expects of accuracy, auc, average_precision, c_index, loss, r2, rmse,
+    brier, calibration_slope, mean_predicted, mean_observed, epsilon, completed_rounds,
+    aborted_rounds or dropouts."""
 
     min: float | None = Field(default=None, description="The least value that passes.")
     max: float | None = Field(default=None, description="The greatest value that passes.")

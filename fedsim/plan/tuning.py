@@ -37,7 +37,9 @@ class Tuning:
         """Asks for the sums that come before the first round."""
         method, scenario, classes = plan.method, plan.scenario, encoder.layout.classes
         assert method is not None
-        if classes:
+        if encoder.baseline:
+            target = Target(encoder.baseline.filled, np.ones(1))
+        elif classes:
             target = measure_classes(ask, method, classes=len(classes))
         else:
             target = measure_amount(ask, method, encoder)
@@ -50,7 +52,9 @@ class Tuning:
             found, imbalance = whiten(ask, method, encoder), 1.0
         else:
             # scikit-learn's penalty at C = 1, for this loss and one output a class.
-            ridge = 0.0 if method.network else (1 if len(classes) > 2 else 2) / rows
+            ridge = (
+                0.0 if method.network else (1 if len(classes) > 2 or method.survival else 2) / rows
+            )
             # A rare feature must not be stretched so far that one sampled row upsets a step.
             sampled = plan.sites[plan.census.trainers[0]].steps.sampling_rate
             floor = 2 * ridge if sampled == 1 else 20 / (sampled * rows)

@@ -20,9 +20,10 @@ def not_private_because(plan: Plan) -> str:
 
 
 def neighbours(plan: Plan) -> str:
+    fixed = "site" if plan.census.layout.test_after else "site and split"
     return (
         f"Neighbouring data sets differ in {_UNITS[plan.scenario.privacy.unit]}, swapped for a "
-        "blank that contributes nothing, with all counts and site and split assignments fixed. "
+        f"blank that contributes nothing, with all counts and {fixed} assignments fixed. "
         "This is accounted as adding or removing."
     )
 
@@ -74,4 +75,6 @@ def architecture(plan: Plan) -> str:
         return f"a neural network with hidden layers of {', '.join(map(str, model.hidden))} units"
     if model.kind == "cnn":
         return "a small convolutional network"
+    if plan.census.layout.event:
+        return "proportional-hazards regression"
     return "logistic regression" if plan.census.layout.classes else "linear regression"

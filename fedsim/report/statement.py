@@ -102,6 +102,14 @@ def _public(statement: Statement) -> Facts:
             f"That includes the range or categories of {_listed(statement.declared_columns)}."
         )
     counts = "people" if statement.privacy.unit == "person" else "rows"
+    chosen = (
+        "Where rows were dealt to sites or held out for scoring, a secret permutation chose them."
+    )
+    if statement.test_after:
+        chosen = (
+            f"Rows with {statement.test_after} were held out for scoring. Which those are, and how "
+            "many, is protected too."
+        )
     return Facts(
         {
             "The scenario": "Whatever it declares, which must not have been read off the private "
@@ -110,8 +118,7 @@ def _public(statement: Statement) -> Facts:
             "The sites": f"Which site holds a record, and each site's count of {counts}. They are "
             "not protected, though this folder does not show them.",
             "Nothing else": "Any kind of column, range, category, task or class that was not "
-            "declared was found under noise, and is paid for within epsilon. Where rows were dealt "
-            "to sites or held out for scoring, a secret permutation chose them.",
+            f"declared was found under noise, and is paid for within epsilon. {chosen}",
         }
     )
 
@@ -135,6 +142,8 @@ def _limits(statement: Statement) -> Facts:
 
 def _model(statement: Statement) -> Facts:
     outcome = f"one of {_listed(statement.classes)}" if statement.classes else "a number"
+    if statement.horizon:
+        outcome = f"the time until {statement.event}, as a curve up to {statement.horizon:,.6g}"
     facts = {
         "Predicts": f"{statement.target}: {outcome}",
         "From": _listed(list(statement.columns)),

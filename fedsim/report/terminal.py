@@ -19,6 +19,7 @@ from fedsim.report.wording import headline_scores
 MOST_SITES_SHOWN = 50
 MOST_CLASSES_SHOWN = 12
 LINES_WHEN_LOGGED = 10
+_LEADING = ("auc", "accuracy", "c_index", "r2", "rmse")
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -39,9 +40,12 @@ def headline(plan: Plan) -> str:
         else f"epsilon {privacy.epsilon:g}"
     )
     guarantee = f"{target}, delta {plan.delta:.3g} a {privacy.unit}, {privacy.noise} noise"
+    size = f"training {units}"
+    if split := plan.census.layout.test_after:
+        size = f"{units} less those with {printable(str(split))}"
     return (
         f"{printable(scenario.name)}: {len(plan.census.trainers):,} sites, "
-        f"{sum(plan.census.rows):,} training {units}, {plan.rounds} rounds; "
+        f"{sum(plan.census.rows):,} {size}, {plan.rounds} rounds; "
         f"{guarantee if plan.noised else 'NOT PRIVATE'}; "
         f"masking {'on' if plan.aggregation.masked else 'off'}"
     )
@@ -108,7 +112,7 @@ def live_progress(plan: Plan) -> Iterator[Callable[[RoundRecord], None]]:
         nonlocal dropouts, aborted, score
         dropouts += record.dropped or 0
         aborted += record.status == "aborted"
-        leading = [name for name in ("auc", "accuracy", "r2", "rmse") if name in record.metrics]
+        leading = [name for name in _LEADING if name in record.metrics]
         score = _scores(record.metrics, leading[:1]) or score
         parts = [
             score,
@@ -139,6 +143,9 @@ def show_result(result: Result) -> None:
         )
     if result.classes:
         console.print(_classes(result))
+    if result.horizon:
+        horizon = f"{result.target} = {show(result.horizon)}"
+        console.print(printable(f"Survival until {result.event}, predicted up to {horizon}"))
     for line in (*_held_out_scores(result), no_better_than_a_constant(result, result.held_out)):
         if line:
             console.print(line)
@@ -172,24 +179,29 @@ def _held_out_scores(result: Result) -> list[str]:
     if not result.metrics_are_exact and result.noised_score:
         shown = result.noised_score.informative()
         scores = _scores(shown, list(shown)) or "the rows were too few to score through the noise"
-        return [f"Held-out scores (noised): {scores}"]
+        return [f"Held-out scores (noised): {scores}", _calibration(result.noised_score.clear())]
     if not found:
         return []
     scores = _scores(found, headline_scores(found, len(result.classes)))
+    exact = scores and f"Held-out scores (exact, for the analyst only): {scores}"
+    return [exact, _calibration(found)]
+
+
+def _calibration(found: dict[str, float]) -> str:
     calibration = []
-    if "mean_predicted" in found:
+    if "mean_predicted" in found and "mean_observed" in found:
         means = show(found["mean_predicted"]), show(found["mean_observed"])
         calibration.append("mean predicted {} against {} observed".format(*means))
     if "calibration_slope" in found:
         calibration.append(f"slope {found['calibration_slope']:.2f}")
-    return [
-        scores and f"Held-out scores (exact, for the analyst only): {scores}",
-        f"Calibration: {', '.join(calibration)}" if calibration else "",
-    ]
+    return f"Calibration: {', '.join(calibration)}" if calibration else ""
 
 
 def _scores(metrics: dict[str, float], names: Sequence[str]) -> str:
-    parts = [f"{name.replace('_', ' ')} {metrics[name]:.3f}" for name in names]
+    parts = [
+        f"{name.replace('c_index', 'C-index').replace('_', ' ')} {metrics[name]:.3f}"
+        for name in names
+    ]
     if names and names[0] == "average_precision":
         parts[0] += f" (base rate {show(metrics['mean_observed'])})"
     return "  ".join(parts)

@@ -10,6 +10,7 @@ from fedsim.report.markup import MISSING, scientific, show
 SCORE_NAMES = {
     "auc": "AUC",
     "accuracy": "Accuracy",
+    "c_index": "C-index",
     "r2": "R²",
     "rmse": "RMSE",
     "loss": "Loss",
@@ -19,11 +20,16 @@ SCORE_NAMES = {
     "calibration_slope": "Calibration slope",
     "mean_predicted": "Mean predicted",
     "mean_observed": "Mean observed",
+    "calibration_gap": "Predicted less observed",
+    "sensitivity": "Sensitivity",
+    "false_positive_rate": "False-positive rate",
 }
 
 
 def main_score(available: Container[str], classes: int) -> str:
-    """The score to lead with: AUC for two classes, accuracy for more, and R² for none."""
+    """The score to lead with: AUC for two classes, accuracy for more, or C-index or R²."""
+    if "c_index" in available:
+        return "c_index"
     preferred = ["auc", "accuracy"] if classes == 2 else ["accuracy"] if classes else ["r2", "rmse"]
     return next((name for name in preferred if name in available), preferred[-1])
 
@@ -36,12 +42,12 @@ def headline_scores(found: Mapping[str, float], classes: int) -> list[str]:
     if classes == 2 and is_rare(found):
         # Average precision is of the positive class, so says little when the other is the rare one.
         names = ["average_precision", "auc"] if found["mean_observed"] < 0.5 else ["auc"]
-    return [name for name in names if name in found]
+    return [name for name in ("c_index", *names) if name in found]
 
 
 def in_a_sentence(score: str) -> str:
     name = SCORE_NAMES[score]
-    return name if name.isupper() else name.lower()
+    return name if name.isupper() or score == "c_index" else name.lower()
 
 
 def bound(value: float) -> str:

@@ -14,7 +14,7 @@ from fedsim.plan.files import ScenarioSource, load_scenario
 from fedsim.plan.scenario import Range, Scenario
 
 SCORES = (
-    *("accuracy", "auc", "average_precision", "loss", "r2", "rmse"),
+    *("accuracy", "auc", "average_precision", "c_index", "loss", "r2", "rmse"),
     *("brier", "calibration_slope", "mean_predicted", "mean_observed"),
 )
 MEASURES = (*SCORES, "epsilon", "completed_rounds", "aborted_rounds", "dropouts")

@@ -13,9 +13,10 @@ import numpy as np
 from fedsim.computations.planning import plan_for
 from fedsim.core.planning import layout_cost
 from fedsim.data.dealing import Dealing
+from fedsim.data.follow_up import unsigned
 from fedsim.data.loading import by_site_name, deal_rows
 from fedsim.data.population import Population
-from fedsim.data.settings import DataSettings
+from fedsim.data.settings import DataSettings, DateSplit
 from fedsim.data.shuffling import Shuffle
 from fedsim.deploy.address import LOOPBACK, free_port
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
@@ -26,6 +27,7 @@ from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.terms import DataTerms
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 from fedsim.plan.census import Census
 from fedsim.plan.costs import LAYOUT_SHARE
@@ -39,7 +41,7 @@ from fedsim.workflows.preflight import preflight
 from fedsim.workflows.preparation import allowance_of, before_discovery, discover_layout
 
 MOST_SITES = 32  # each takes half a gigabyte
-PERSON = "person number"
+PERSON, GROUP, LATER = "person number", "group to score", "held out by date"
 SLACK = 1.25  # in a budget, since a site's own split can differ a little from the simulation's
 
 
@@ -80,7 +82,7 @@ def cast(
         tables = list(by_site_name(data.files).values())
     else:
         layout = layout.model_copy(update={"names": None})
-        data = _data_for_copies(data, population, _held_out_share(data, dealing))
+        data = _data_for_copies(data, population, dealing)
         scenario = scenario.model_copy(update={"data": data, "partition": None})
         tables = _copies(dealing, population, folder)
     terms = DataTerms.of(scenario, layout).model_copy(update={"discovered": census.discovered})
@@ -182,17 +184,30 @@ def _policy_for(plan: StagedPlan, data: DataSettings) -> dict[str, Any]:
     }
 
 
-def _data_for_copies(data: DataSettings, population: Population, held_out: float) -> DataSettings:
+def _data_for_copies(data: DataSettings, population: Population, dealing: Dealing) -> DataSettings:
     layout = population.layout
     if layout.array and population.train.persons is not None and not layout.feature_columns:
         raise InputError("A site's arrays cannot say whose row is whose. Use a table.")
+    group, columns = data.group_column, dict(layout.declared)
+    if (
+        group not in layout.columns
+        and population.test.groups is not None
+        and layout.feature_columns
+    ):
+        declared = data.columns.get(group or "", Column())
+        made_up = data.generate and tuple(data.generate.groups or ())
+        group, columns[GROUP] = GROUP, Column(categories=made_up or declared.categories)
     return DataSettings(
         target=layout.target,
+        event=layout.event or None,
+        horizon=layout.horizon,
+        group_column=group,
+        test_after=layout.test_after and DateSplit(column=LATER, value=0),
         task=layout.task,
         classes=layout.classes or None,
-        columns=layout.declared,
+        columns=columns,
         person_column=None if population.train.persons is None else PERSON,
-        test_fraction=held_out,
+        test_fraction=_held_out_share(data, dealing),
         test_sites=data.test_sites,
     )
 
@@ -211,6 +226,8 @@ def _copies(dealing: Dealing, population: Population, folder: Path) -> list[Path
         if everything is None:
             parts = [rows.of_sites([site]) for rows in (population.train, population.test)]
             targets = np.concatenate([rows.targets for rows in parts])
+            if layout.event:
+                targets = np.column_stack(unsigned(targets))
             paths.append(folder / f"site{site}.npz")
             np.savez(
                 paths[-1],
@@ -219,7 +236,10 @@ def _copies(dealing: Dealing, population: Population, folder: Path) -> list[Path
             )
         else:
             rows = everything.of_sites([site])
-            persons = {} if rows.persons is None else {PERSON: rows.persons}
+            pool, places = dealing.pool, dealing.everyone.of_sites([site]).targets
+            by_place = {GROUP: pool.groups, LATER: pool.later}
+            roles = {name: each[places] for name, each in by_place.items() if each is not None}
+            roles |= {} if rows.persons is None else {PERSON: rows.persons}
             paths.append(folder / f"site{site}.parquet")
-            rows.frame.assign(**persons).to_parquet(paths[-1], index=False)
+            rows.frame.assign(**roles).to_parquet(paths[-1], index=False)
     return paths

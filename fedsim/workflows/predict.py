@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsim.data.follow_up import risks_of, survival_at
 from fedsim.data.options import ReadingOptions
 from fedsim.data.reading import find_column, read_table
 from fedsim.data.writing import write_table
 from fedsim.errors import InputError
-from fedsim.federation.model import Model
+from fedsim.federation.model import Model, survival_times
 
 
 def write_predictions(
@@ -21,11 +22,13 @@ def write_predictions(
     out: Path,
     *,
     keep: Sequence[str] = (),
+    times: Sequence[float] | None = None,
     reading: ReadingOptions | None = None,
     allow_drift: bool = False,
 ) -> tuple[int, Sequence[str]]:
     """Writes a row for each of the table's: the columns to `keep`, a prediction and probabilities.
 
+    A survival model has its chance of no event at each of the `times` in their place.
     Returns the count of rows, and the reader's notes.
     """
     layout = model.encoder.layout
@@ -33,6 +36,7 @@ def write_predictions(
         raise InputError(
             "This model takes images or tokens: pass arrays to fedsim.load_model(...)."
         )
+    asked = survival_times(model.horizon, times) if model.horizon or times else []
     rows = model.encoder.read(path, reading)
     kept = pd.DataFrame(index=range(len(rows)))
     if keep:
@@ -56,6 +60,9 @@ def write_predictions(
             ]
             if layout.classes:
                 parts.append(pd.DataFrame(batch, columns=layout.classes).add_prefix("probability_"))
+            if asked:
+                names = [f"survival_{each:.12g}" for each in asked]
+                parts.append(pd.DataFrame(survival_at(batch, asked), columns=names))
             yield pd.concat(parts, axis=1)
             start += len(batch)
 
@@ -65,5 +72,7 @@ def write_predictions(
 
 def _spelt(model: Model, batch: NDArray[np.float64]) -> NDArray[Any]:
     """Classes as the probabilities' columns spell them."""
+    if model.horizon:
+        return risks_of(batch)
     names = model.encoder.layout.classes
     return np.array(names)[batch.argmax(axis=1)] if names else batch

@@ -37,7 +37,8 @@ def preflight(plan: Plan) -> None:
     }.items():
         if plugin is not None and not callable(load_object(plugin)):
             raise InputError(f"{key} must name a function, not {plugin!r}.")
-    if model.weights and undeclared_columns(plan.census.layout):
+    layout = plan.census.layout
+    if model.weights and {*undeclared_columns(layout)} - {layout.event and layout.target}:
         raise InputError(
             "model.weights fit one encoding of the columns, but undeclared columns are encoded "
             "anew in each run. Declare bounds or categories for all in [data.columns]."

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from fedsim.data.dealing import Dealing
+from fedsim.data.dealing import Dealing, check_training
 from fedsim.data.discovery import find_layout
 from fedsim.data.encoding import Encoder, find_encoder, undeclared_columns, unmeasured_encoder
 from fedsim.data.format_1 import as_in_format_1
@@ -117,6 +117,8 @@ def prepare(
     rows = data
     if not isinstance(data, Population | Dealing):
         rows = deal(scenario, data, kept, reproducible=reproducible)
+    if isinstance(rows, Dealing):
+        check_training(rows)
     thresholds = _may_threshold(scenario) and not (kept and kept.format == 1)
     plan_for = partial(make_plan, reproducible=reproducible, thresholds=thresholds)
     census = Census.of(rows, scenario.privacy)

@@ -28,9 +28,13 @@ from fedsim.plan.model_queries import BASIS, CalibrationSum
 from fedsim.plan.units import planned_epsilon
 
 OPEN = {"rounds": None, "training": {}, "privacy__clip_norm": None}
-WIDTHS = {"classes": [1], "moments": [3], "errors": [1]}  # the others have two blocks of one
+WIDTHS = {"classes": [1], "moments": [3], "errors": [1], "phases": [2, 1], "residuals": [2, 1]}
 PUBLIC = {name: np.ones(1) for name in ("shift", "constant", "spread", "level", "slope")}
 PUBLIC |= {"chosen": np.arange(2), "centre": np.zeros(2), "matrix": np.eye(2)}
+OWN = {
+    "phases": {"outputs": np.array([0, 1.0])},
+    "residuals": {"outputs": np.array([0, 1, 1, 0, 9.0]), "trained": [5, 0.5], "fitted": [3, 1]},
+}
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
@@ -42,7 +46,8 @@ PUBLIC |= {"chosen": np.arange(2), "centre": np.zeros(2), "matrix": np.eye(2)}
 )
 def test_a_unit_moves_a_sum_by_at_most_one(function, cells, bound, share, own):
     blocks = tuple(Block(width, bound, share) for width in WIDTHS.get(function, [1, 1]))
-    query, shares = RowSum(function, blocks, PUBLIC), np.r_[np.full(own, 1 / own), np.ones(5 - own)]
+    query = RowSum(function, blocks, PUBLIC | OWN.get(function, {}))
+    shares = np.r_[np.full(own, 1 / own), np.ones(5 - own)]
 
     def total(rows):
         seen = Seen(cells[rows, :2].astype("f"), cells[rows, 2:3], cells[rows, 3:])

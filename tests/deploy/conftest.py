@@ -8,7 +8,7 @@ from flwr.app import Message, RecordDict
 from fedsim.clients import messages as wire
 from fedsim.clients import requests
 from fedsim.clients.journal import Journal
-from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.scorecard import scorecard_for
 from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.sites import RemoteSites
@@ -128,7 +128,7 @@ class Coordinator:
         content[wire.ARRAYS] = wire.pack({wire.VALUES: get_weights(module_of(self.plan, encoder))})
         if purpose == wire.SCORE:
             public = {WEIGHTS: wire.unpack(content[wire.ARRAYS][wire.VALUES])}
-            score = HeldOutScore(cells=Scorecard.of(self.plan).size)
+            score = HeldOutScore(cells=scorecard_for(encoder, bins=2).size, bins=2)
             content = requests.Request([score], [1.0], public).content()
         self.encoder, everyone = encoder, range(len(self.plan.sites))
         return [Message(content, s, purpose, group_id=str(number)) for s in cohort or everyone]

@@ -90,10 +90,13 @@ def test_scores_by_part_equal_each_part_scored_alone(seed, classes, rows):
     parts = np.random.default_rng(seed).integers(0, 7, rows)
     table = scores_by(predictions, targets, parts, count=8)
     assert table.pop("rows").tolist() == np.bincount(parts, minlength=8).tolist()
-    table.pop("calibration_error", None)
+    for name in ("calibration_error", "sensitivity", "false_positive_rate"):
+        table.pop(name, None)
     for part in range(8):
         found = {name: column[part] for name, column in table.items() if not np.isnan(column[part])}
-        assert found == pytest.approx(scores(predictions[parts == part], targets[parts == part]))
+        own = predictions[parts == part], targets[parts == part]
+        means = {name: each for name, each in final_scores(*own).items() if "mean_" in name}
+        assert found == pytest.approx(scores(*own) | means)
 
 
 def test_calibration_error_weighs_each_bin_by_its_rows():

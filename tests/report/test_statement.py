@@ -3,9 +3,6 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.clients.scorecard import Scorecard
-from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.federation.result import NoisedScore
 from fedsim.federation.statement import RoundedScore
 from fedsim.report.statement import write_statement
 
@@ -55,39 +52,3 @@ def test_an_epsilon_with_no_target_or_above_it_is_rounded_up_to_two_figures(simu
 def test_a_shared_score_is_rounded_and_its_margin_covers_that():
     assert RoundedScore.of(0.8149, 0.0071) == RoundedScore(value=0.81, margin=0.02)
     assert RoundedScore.of(1234.5, 88.0) == RoundedScore(value=1200, margin=200)
-
-
-@pytest.mark.parametrize("classes", [0, 2, 3])
-def test_scores_come_from_the_sum_alone_and_one_row_adds_at_most_one(classes):
-    rng, scorecard = np.random.default_rng(0), Scorecard(classes, bins=8)
-    if classes:
-        predictions, targets = rng.dirichlet([1] * classes, 500), rng.integers(classes, size=500)
-        expected = {"accuracy": np.mean(predictions.argmax(axis=1) == targets)}
-    else:
-        targets = rng.uniform(-1, 2, 500)
-        predictions = targets + rng.uniform(-0.5, 0.5, 500)
-        error = np.mean((predictions - targets) ** 2)
-        expected = {"rmse": error**0.5, "r2": 1 - error / targets.var()}
-        extreme = scorecard.steps(np.array([-9.0]), np.array([9.0])) / STEPS_PER_UNIT
-        assert 0.99 < np.linalg.norm(extreme) <= 1
-    total = scorecard.steps(predictions, targets) / STEPS_PER_UNIT
-    found = scorecard.metrics(total, target_deviation=1.0)
-    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=0.01)
-    assert scorecard.metrics(-total, target_deviation=1.0) == {}
-
-
-@pytest.mark.parametrize(
-    ("positives", "shown"),
-    [([100, 700], {"auc", "accuracy"}), ([30, 170], {"auc"}), ([9, 4], set()), ([-9, 14], set())],
-)
-def test_only_scores_that_say_something_are_shown(positives, shown):
-    scorecard, total = Scorecard(2, bins=2), np.array([900.0, 100.0, *positives])
-    score = NoisedScore(
-        metrics=scorecard.metrics(total, target_deviation=1.0),
-        margins=scorecard.margins(total, deviation=5.0, target_deviation=1.0),
-        rows=1000,
-        epsilon=1.0,
-        deviation=5.0,
-        counts=total.reshape(2, 2).tolist(),
-    )
-    assert set(score.informative()) == shown

@@ -16,6 +16,13 @@ if TYPE_CHECKING:
     "--out", required=True, type=click.Path(path_type=Path), help="A CSV or Parquet file."
 )
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy this column, such as an ID.")
+@click.option(
+    "--time",
+    "times",
+    multiple=True,
+    type=float,
+    help="A time to give survival at; repeat it for more.  [default: each tenth of the horizon]",
+)
 @click.option("--factory", metavar="MODULE:NAME", help="What built the model, if it is your own.")
 @click.option("--allow-drift", is_flag=True, help="Go on if a column does not fit the model.")
 @reading_options
@@ -24,6 +31,7 @@ def command(
     table: Path,
     out: Path,
     keep: tuple[str, ...],
+    times: tuple[float, ...],
     factory: str | None,
     allow_drift: bool,
     reading: "ReadingOptions",
@@ -40,7 +48,7 @@ def command(
     check_destinations([out], [table])
     model = load_model(run, factory=factory)
     count, notes = write_predictions(
-        model, table, out, keep=keep, reading=reading, allow_drift=allow_drift
+        model, table, out, keep=keep, times=times or None, reading=reading, allow_drift=allow_drift
     )
     for note in notes:
         click.echo(f"Note: {printable(note)}", err=True)

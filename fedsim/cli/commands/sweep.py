@@ -16,7 +16,14 @@ from fedsim.cli.options import engine_option, set_option, table_options
     metavar="KEY=A,B,C",
     help="A scenario key, or train_fraction, and its values. Several make a grid.",
 )
-@click.option("--seeds", type=click.IntRange(min=1), default=3, show_default=True, help="How many.")
+@click.option(
+    "--seeds",
+    type=click.IntRange(min=1),
+    help="How many.  [default: 3, or 1 with --leave-sites-out]",
+)
+@click.option(
+    "--leave-sites-out", is_flag=True, help="Score each site in turn by a model of the other sites."
+)
 @click.option(
     "--baselines",
     is_flag=False,
@@ -41,7 +48,8 @@ from fedsim.cli.options import engine_option, set_option, table_options
 def command(
     sources: tuple[str, ...],
     vary: tuple[str, ...],
-    seeds: int,
+    seeds: int | None,
+    leave_sites_out: bool,
     baselines: str | None,
     assignments: tuple[str, ...],
     engine: Literal["ray", "local"] | None,
@@ -54,14 +62,17 @@ def command(
 
     \b
     fedsim sweep hospitals --vary privacy.epsilon=0.5,1,3,inf --baselines
+    fedsim sweep heart --leave-sites-out
     """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     from fedsim.plan.files import parse_overrides
+    from fedsim.report.terminal import printable
     from fedsim.workflows.run import assemble
     from fedsim.workflows.sweep import sweep
     from fedsim.workflows.sweep.grid import parse_vary
+    from fedsim.workflows.sweep.report.left_out import site_table
     from fedsim.workflows.sweep.report.page import cost_in_words
     from fedsim.workflows.sweep.report.sections import summary_table
     from fedsim.workflows.sweep.tables import federated
@@ -79,6 +90,7 @@ def command(
             scenario,
             vary=parse_vary(vary),
             seeds=seeds,
+            leave_sites_out=leave_sites_out,
             baselines=baselines == "all" or named,
             engine=engine,
             out=out,
@@ -86,15 +98,17 @@ def command(
             resume=resume,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
-    table = summary_table(found)
-    lines = [[str(cell) for cell in row] for row in (table.columns, *table.rows)]
+    by_site = not found.by_left_out_site().empty
+    table = (site_table if by_site else summary_table)(found)
+    lines = [[printable(str(cell)) for cell in row] for row in (table.columns, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
     click.echo(f"\n{cost_in_words(found)}")
     if found.reused:
         click.echo(f"Runs kept from before: {found.reused:,}. Use --restart to run them again.")
-    click.echo(f"Report: {found.report}\nTable:  {found.folder / 'runs.csv'}")
+    listed = found.folder / ("left_out.csv" if by_site else "runs.csv")
+    click.echo(f"Report: {found.report}\nTable:  {listed}")
     if len(errors := found.runs["error"][found.runs["status"] == "failed"]):
         message = f"{len(errors):,} of {len(found.runs):,} runs failed. The first: {errors.iloc[0]}"
         # A rate that diverges is one of a sweep's findings, unless no setting trained.

@@ -1,4 +1,4 @@
-"""A calibrated run's sums."""
+"""A calibrated run's sums, and those that fit a survival model's curves."""
 
 from dataclasses import dataclass, replace
 from itertools import count
@@ -8,10 +8,12 @@ import numpy as np
 from fedsim.calibrated.basis import Weights
 from fedsim.calibrated.last_step import last_step
 from fedsim.calibrated.row_sums import Ask, Mean, RowSum
+from fedsim.calibrated.survival import refit_baseline
 from fedsim.computations.training.progress import Progress
 from fedsim.core.aggregator import Aggregator
 from fedsim.dp.queries import Arrays
 from fedsim.errors import ProtocolError
+from fedsim.plan.calibrated import sum_shares
 from fedsim.plan.costs import CALIBRATION
 from fedsim.plan.model_queries import BASIS, WEIGHTS, CalibrationSum
 from fedsim.plan.plan import Plan
@@ -38,13 +40,26 @@ class Calibration:
     @property
     def has_ended_training(self) -> bool:
         """Whether the last step has begun, after which the weights must stay as they are."""
-        method = self.plan.method
-        return method is not None and self.aggregator.has_answer(CALIBRATION, method.sums_before)
+        return bool(self.plan.summed) and self.aggregator.has_answer(CALIBRATION, self._before)
+
+    @property
+    def _before(self) -> int:
+        return self.plan.method.sums_before if self.plan.method else 0
 
     def finish(self) -> bool:
         """Takes the last step, and says whether one was due."""
         method, progress, tuning = self.plan.method, self.progress, self.progress.tuning
         trained = any(record.status == "completed" for record in progress.rounds)
+        if (first := progress.encoder.baseline) and trained and not self._finished:
+            census, unit = self.plan.census, self.plan.scenario.privacy.unit
+            progress.baseline = refit_baseline(
+                self._asker(self._before, {WEIGHTS: progress.released_weights}),
+                first,
+                units=census.units(sorted(self.plan.summed), unit=unit),
+                columns=census.layout.feature_count,
+            )
+            self._finished = True
+            return True
         if self._finished or not (method and tuning and self.plan.noised and trained):
             return False
         model = {
@@ -58,8 +73,8 @@ class Calibration:
 
     def _asker(self, first: int, model: Arrays) -> Ask:
         plan, numbers = self.plan, count(first)
-        assert plan.method is not None
-        shares = np.divide(plan.method.shares, sum(plan.method.shares) or 1).tolist()
+        planned = sum_shares(plan.census, plan.method)
+        shares = np.divide(planned, sum(planned) or 1).tolist()
         self.aggregator.skip(CALIBRATION, first)
 
         def ask(query: RowSum) -> list[Mean] | None:
@@ -72,7 +87,7 @@ class Calibration:
             except ProtocolError:
                 self.lost += 1
                 return None
-            rows = sum(plan.sites[site].rows for site in total.sites)
+            rows = plan.census.units(total.sites, unit=plan.scenario.privacy.unit)
             return query.means(Mean(total.values / rows, total.deviation / rows))
 
         return ask

@@ -15,7 +15,7 @@ from fedsim.core.aggregator import Aggregator
 from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.modules.preparation import layer_changes
 from fedsim.errors import InputError, StopTraining
-from fedsim.federation.metrics import final_scores
+from fedsim.federation.metrics import final_scores, group_scores
 from fedsim.federation.model import Model, ModelCard
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.federation.watched_grid import DivergedError
@@ -129,12 +129,20 @@ def _result(
             f"The predictions are far worse than a constant. If the values of {layout.target!r} "
             "lie close together, declare narrow bounds for it in [data.columns]."
         )
+    groups = progress.noised_score.group_metrics() if progress.noised_score else {}
+    if held_out and held_out.groups is not None:
+        scored = (held_out.predictions, held_out.targets, held_out.groups)
+        groups = group_scores(*scored, threshold=scenario.report.threshold) if metrics else {}
+    baseline = progress.encoder.baseline
     result = Result(
         name=scenario.name,
         status="diverged" if divergence else "completed" if completed else "failed",
         task=layout.task,
         target=layout.target,
         classes=layout.classes,
+        event=layout.event,
+        horizon=baseline.horizon if baseline else None,
+        test_after=str(layout.test_after or ""),
         columns=dict(layout.columns),
         declared_columns=tuple(
             name
@@ -151,10 +159,13 @@ def _result(
         privacy=privacy,
         noised_score=progress.noised_score,
         metrics=metrics,
+        groups=groups,
         metrics_are_exact=held_out is not None,
         rounds=tuple(progress.rounds),
         test_sites=tuple(site.name for site in plan.sites if not site.rows),
         notes=(*notes, *layer_changes(module)),
     )
-    result.attach(Model(module, progress.encoder, ModelCard.of(scenario.model, privacy)), held_out)
+    result.attach(
+        Model(module, progress.released_encoder, ModelCard.of(scenario.model, privacy)), held_out
+    )
     return result

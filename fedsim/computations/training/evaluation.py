@@ -22,7 +22,7 @@ ROWS_A_ROUND = 5000
 class Evaluator:
     def __init__(self, rows: Rows, encoder: Encoder, module: nn.Module) -> None:
         # A copy, since a layer could keep something of the rows that it sees in its buffers.
-        self._rows, self._encoder, self._module = rows, encoder, copy_module(module)
+        self._rows, self.encoder, self._module = rows, encoder, copy_module(module)
         sample = rows
         if len(rows) > ROWS_A_ROUND:
             picked = np.random.default_rng(0).choice(len(rows), ROWS_A_ROUND, replace=False)
@@ -34,7 +34,7 @@ class Evaluator:
 
     def held_out(self, weights: NDArray[np.float32]) -> HeldOut:
         rows = self._rows
-        predictions = self._predict(weights, self._encoder.features(rows.features))
+        predictions = self._predict(weights, self.encoder.features(rows.features))
         return HeldOut(predictions, rows.targets, rows.sites, rows.groups, rows.persons)
 
     def of_units(
@@ -43,14 +43,14 @@ class Evaluator:
         """The prediction and target of one row for each unit. See `outputs_of` for `apart`."""
         rows = self._rows.take(self._rows.one_a_unit(unit))
         return self._predict(
-            weights, self._encoder.features(rows.features), apart=apart
+            weights, self.encoder.features(rows.features), apart=apart
         ), rows.targets
 
     def _predict(
         self, weights: NDArray[np.float32], features: NDArray[np.float32], *, apart: bool = False
     ) -> NDArray[np.float64]:
         set_weights(self._module, weights)
-        classes = len(self._encoder.layout.classes)
-        return self._encoder.predictions(
+        classes = len(self.encoder.layout.classes)
+        return self.encoder.predictions(
             outputs_of(self._module, features, classes=classes, apart=apart)
         )

@@ -1,14 +1,12 @@
 """The scores that a user's callback sees. It can steer the run, so they are noised and charged."""
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Booking, Entries
 from fedsim.clients.messages import MONITOR
-from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.scorecard import scorecard_for
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.surveys import server_stream
 from fedsim.data.encoding import Encoder
@@ -16,6 +14,7 @@ from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.dp.queries.noisy_sum import add_noise
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
+from fedsim.federation.metrics import losses as row_losses
 from fedsim.federation.result import RoundRecord
 from fedsim.plan.costs import SCORE_SHARE
 from fedsim.plan.plan import Plan
@@ -49,16 +48,13 @@ class Monitor:
             self._journal.append(Entries([Booking(EVERY_SITE, MONITOR, 0, (self._event,))]))
         unit, apart = plan.scenario.privacy.unit, plan.scenario.model.factory is not None
         predictions, targets = self._evaluator.of_units(weights, unit, apart=apart)
-        targets, scale = encoder.targets(targets), encoder.target.deviation
-        if encoder.layout.classes:
-            losses = -np.log(predictions[np.arange(len(targets)), targets].clip(1e-9))
-        else:
-            predictions = (predictions - encoder.target.centre) / scale
-            losses = (predictions - targets) ** 2
+        scale = encoder.target.deviation
+        with np.errstate(all="ignore"):
+            losses = row_losses(predictions, targets) / scale**2
         # Each unit splits its one count between the loss and the rest, which also counts the units.
         parts = np.rint(np.nan_to_num(losses / MOST_LOSS, nan=1).clip(0, 1) * STEPS_PER_UNIT)
         lost = int(parts.astype(np.int64).sum())
-        scorecard = replace(Scorecard.of(plan), bins=8)
+        scorecard = scorecard_for(encoder, bins=8)
         exact = [lost, len(parts) * STEPS_PER_UNIT - lost, *scorecard.steps(predictions, targets)]
         noised = add_noise(
             np.array(exact),
@@ -66,5 +62,5 @@ class Monitor:
             stream=server_stream(plan, MONITOR, record.round),
         )
         loss = MOST_LOSS * float(np.clip(noised[0] / max(noised[:2].sum(), 1), 0, 1)) * scale**2
-        metrics = scorecard.metrics(noised[2:], target_deviation=scale)
+        metrics = scorecard.metrics(noised[2:], deviation=self._event.noise_multiplier)
         return record.model_copy(update={"loss": loss, "metrics": metrics})

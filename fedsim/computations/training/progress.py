@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.encoding import Encoder
+from fedsim.data.encoding.baseline import Baseline
 from fedsim.federation.result import NoisedScore, RoundRecord
 from fedsim.plan.tuning import Tuning
 
@@ -21,6 +22,11 @@ class Progress:
     # Calibrated training: what follows from its sums, and the server's momentum.
     tuning: Tuning | None = None
     velocity: NDArray[np.float32] | None = None
+    baseline: Baseline | None = None  # survival's, once it is fitted to the trained model
+
+    @property
+    def released_encoder(self) -> Encoder:
+        return self.encoder.with_baseline(self.baseline)
 
     @property
     def trained_weights(self) -> NDArray[np.float32]:

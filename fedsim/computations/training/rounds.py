@@ -88,7 +88,10 @@ class RoundLoop:
         """Takes calibrated training's last step if it is still due, as part of the last round."""
         if not self._calibration.finish():
             return
-        metrics = self._evaluator.round_scores(progress.released_weights) if self._evaluator else {}
+        metrics = {}
+        if self._evaluator:
+            self._evaluator.encoder = progress.released_encoder
+            metrics = self._evaluator.round_scores(progress.released_weights)
         epsilon = self._spending.so_far(self._plan.census.trainers)
         changes = {"epsilon": epsilon, "loss": metrics.pop("loss", None), "metrics": metrics}
         progress.rounds[-1] = progress.rounds[-1].model_copy(update=changes)

@@ -95,10 +95,7 @@ class Spending:
             method=guarantee.method,
             events=worst.events if plan.noised else (),
             stages=self._stages(worst) if plan.noised else (),
-            epsilon_replacement=max(
-                accounting.epsilon(unit.events, delta=plan.delta, neighbours="replace")
-                for unit in units
-            ),
+            epsilon_replacement=self._if_replaced(units),
             epsilon_if_masking_fails=self._if_unmasked(units)
             if settings.noise == "shared"
             else None,
@@ -113,6 +110,14 @@ class Spending:
             masking=self._masking(),
             sites=tuple(self._site(site, each, whole_weight) for site, each in enumerate(spent)),
         )
+
+    def _if_replaced(self, units: Sequence[Spent]) -> float:
+        """Under a split by date, a new date also takes a unit from training to the score."""
+        delta, dated = self._plan.delta, self._plan.census.layout.test_after
+        stayed = [accounting.epsilon(u.events, delta=delta, neighbours="replace") for u in units]
+        scores = {unit.score for unit in units if unit.score and dated}
+        moved = [u._replace(score=score) for u in units if not u.score for score in scores]
+        return max(*stayed, *map(self._epsilon, moved), 0.0)
 
     def _booked(self, site: int) -> Spent:
         booked = (

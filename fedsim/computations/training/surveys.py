@@ -1,19 +1,33 @@
 """A run's sums beside training: column discovery before it, and a held-out score after it."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.scorecard import (
+    CELL,
+    BinaryScorecard,
+    Scorecard,
+    SurvivalScorecard,
+    scorecard_for,
+)
 from fedsim.computations.training.progress import Progress
 from fedsim.core.aggregator import Aggregator
 from fedsim.data.encoding import Encoder, find_encoder, unmeasured_encoder
+from fedsim.data.encoding.columns import CategoryEncoding
+from fedsim.data.settings import MAX_GROUPS
 from fedsim.dp import accounting
 from fedsim.dp.discovery import NoisyCounts
+from fedsim.dp.floats import Floats
+from fedsim.dp.queries import Arrays
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError, ProtocolError, TrainingError
-from fedsim.federation.result import NoisedScore
+from fedsim.federation.result import NoisedMetrics, NoisedScore
 from fedsim.plan.costs import DISCOVERY, LAYOUT_SHARE, SCORE
-from fedsim.plan.model_queries import WEIGHTS, HeldOutScore
+from fedsim.plan.model_queries import BASELINE, MOST_BINS, WEIGHTS, HeldOutScore
 from fedsim.plan.plan import Plan
+
+USUAL_LATER_SHARE = 0.25
 
 
 def server_stream(plan: Plan, *labels: str | int) -> SecretStream:
@@ -45,25 +59,80 @@ def noised_score(
     plan: Plan, aggregator: Aggregator, progress: Progress, sites: Sequence[int]
 ) -> NoisedScore | None:
     """The final model's score on these sites' held-out rows, or None if they cannot give one."""
-    scorecard, public = Scorecard.of(plan), {WEIGHTS: progress.released_weights}
+    encoder, public = progress.released_encoder, {WEIGHTS: progress.released_weights}
+    arrays: Arrays = public | ({BASELINE: encoder.baseline.fitted()} if encoder.baseline else {})
+    (column, names), threshold = _groups(plan, encoder), plan.scenario.report.threshold
+    cards, queries = [], []
+    for groups in [(), names] if names else [()]:
+        bins = _bins(plan, parts=(len(groups) or 1) * (math.sqrt(2) if names else 1))
+        cards.append(card := scorecard_for(encoder, bins=bins, threshold=threshold))
+        queries.append(
+            HeldOutScore(
+                cells=card.size, bins=bins, threshold=threshold, group_column=column, groups=groups
+            )
+        )
     try:
         plan.aggregation.check(len(sites))
-        (answer,) = aggregator.sum(
-            SCORE, [HeldOutScore(cells=scorecard.size)], public=public, sites=sites, optional=True
+        shares = [1 / len(queries)] * len(queries)
+        whole, *by_group = aggregator.sum(
+            SCORE, queries, public=arrays, shares=shares, sites=sites, optional=True
         )
     except (InputError, ProtocolError):
         return None
-    total, deviation, counted = answer.values, answer.deviation, answer.sites
-    rows = sum(plan.sites[site].held_out_rows for site in counted)
-    scale = progress.encoder.target.deviation
+    scorecard, total, counted = cards[0], whole.values.ravel(), whole.sites
     costliest = min((plan.sites[s].costs.score for s in counted), key=lambda e: e.noise_multiplier)
-    binary = scorecard.classes == 2
+    drawn: dict[str, Any] = {}
+    if isinstance(scorecard, BinaryScorecard):
+        drawn = {"edges": scorecard.edges.tolist(), "counts": scorecard.counts(total).tolist()}
+    elif isinstance(scorecard, SurvivalScorecard):
+        drawn = {"times": scorecard.times.tolist(), "life_table": scorecard.counts(total).tolist()}
     return NoisedScore(
-        metrics=scorecard.metrics(total, target_deviation=scale),
-        margins=scorecard.margins(total, deviation=deviation, target_deviation=scale),
-        rows=rows,
+        **_read(scorecard, total, whole.deviation),
+        rows=sum(plan.sites[site].held_out_rows for site in counted),
         epsilon=accounting.epsilon(plan.exposure.of_person([costliest]), delta=plan.delta),
-        deviation=deviation,
-        edges=tuple(scorecard.edges) if binary else (),
-        counts=tuple(map(tuple, total.reshape(2, -1))) if binary else (),
+        deviation=whole.deviation / CELL,
+        threshold=threshold,
+        groups={
+            name: NoisedMetrics(**_read(cards[1], own, answer.deviation))
+            for answer in by_group
+            for name, own in zip(names, answer.values.reshape(len(names), -1), strict=True)
+        },
+        **drawn,
     )
+
+
+def _read(scorecard: Scorecard, total: Floats, deviation: float) -> dict[str, Any]:
+    return {
+        "metrics": scorecard.metrics(total, deviation=deviation),
+        "margins": scorecard.margins(total, deviation=deviation),
+        "noised_rows": max(0, round(scorecard.rows(total))),
+    }
+
+
+def _bins(plan: Plan, *, parts: float) -> int:
+    """For a scorecard of one in so many `parts` of the held-out rows."""
+    sites = [site for site in plan.sites if site.held_out_rows]
+    noise = max((site.costs.score.noise_multiplier for site in sites), default=0.0)
+    noise *= plan.exposure.sensitivity * plan.aggregation.noise_factor(max(2, len(sites)))
+    rows = sum(site.held_out_rows for site in sites) / parts
+    if plan.census.layout.test_after:  # how many of them are later is not public
+        rows *= USUAL_LATER_SHARE
+    pairs = math.sqrt(rows / noise) / 2 if noise else math.inf
+    return 2 * int(min(MOST_BINS // 2, max(1, pairs)))
+
+
+def _groups(plan: Plan, encoder: Encoder) -> tuple[str, tuple[str, ...]]:
+    """The group column, and its values that are public: declared, or found by discovery."""
+    data = plan.scenario.data
+    if data.generate and data.generate.groups:
+        return "", tuple(data.generate.groups)[:MAX_GROUPS]
+    if data.group_column is None:
+        return "", ()
+    from fedsim.data.reading.names import name_key  # pandas is slow to import
+
+    known = [(e.column, e.axis.values) for e in encoder.columns if isinstance(e, CategoryEncoding)]
+    known += [(name, each.categories or ()) for name, each in data.columns.items()]
+    for column, values in known:
+        if values and name_key(column) == name_key(data.group_column):
+            return column, tuple(map(str, values[:MAX_GROUPS]))
+    return "", ()

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedsim.data.encoding.baseline import Baseline
 from fedsim.data.encoding.binned import BinnedEncoding
 from fedsim.data.encoding.columns import (
     CategoryEncoding,
@@ -41,6 +42,7 @@ class Encoder(Settings):
         ...,
     ] = ()
     target: Scale = Scale()
+    baseline: Baseline | None = None  # for survival
 
     @property
     def array(self) -> ArrayForm | None:
@@ -73,6 +75,9 @@ class Encoder(Settings):
         if self.array:
             return self.layout.feature_columns
         return tuple(name for column in self.columns for name in column.names)
+
+    def with_baseline(self, baseline: Baseline | None) -> "Encoder":
+        return self.model_copy(update={"baseline": baseline}) if baseline else self
 
     def features(self, rows: "Features | str | PathLike[str]") -> NDArray[Any]:
         """The model's inputs: float32, or int64 for tokens.
@@ -114,14 +119,18 @@ class Encoder(Settings):
         return without_marks(table, self.layout) if self.format == 1 else table
 
     def targets(self, targets: NDArray[Any]) -> NDArray[Any]:
-        """Class indices, or float32 values in deviations from the centre."""
+        """Class indices, float32 deviations from the centre, or `Baseline.targets`."""
+        if self.baseline:
+            return self.baseline.targets(targets)
         if self.layout.classes:
             return np.asarray(targets, np.int64)
         return self.target.apply(targets, limit=MOST_TARGET_DEVIATIONS).astype(np.float32)
 
     def predictions(self, outputs: NDArray[Any]) -> NDArray[np.float64]:
-        """Each class's probability, or values in the target's units."""
+        """Each class's probability, values in the target's units, or `Baseline.curves`."""
         scores = np.asarray(outputs, np.float64)
+        if self.baseline:
+            return self.baseline.curves(scores)
         if not self.layout.classes:
             return scores.reshape(len(scores)) * self.target.deviation + self.target.centre
         odds: NDArray[np.float64] = np.exp(scores - scores.max(axis=1, keepdims=True))
@@ -132,10 +141,12 @@ class Encoder(Settings):
         """A linear model's weights by name and unit, the strongest first.
 
         For log odds ratios pass the positive class's weights less the other's. For regression the
-        changes are in the target's units. With `rows`, hashed categories are named from them: the
-        result is then for whoever holds those rows, and outside the privacy guarantee.
+        changes are in the target's units, and for survival log hazard ratios. With `rows`, hashed
+        categories are named from them: the result is then for whoever holds those rows, and outside
+        the privacy guarantee.
         """
-        weights = np.asarray(weights, np.float64).ravel() * self.target.deviation
+        unit = self.baseline.slope if self.baseline else self.target.deviation
+        weights = np.asarray(weights, np.float64).ravel() * unit
         if self.layout.array:
             pairs = zip(self.feature_names, weights.tolist(), strict=False)
             effects = [Effect(name, name, "per unit", weight, weight) for name, weight in pairs]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fedsim.data.encoding.baseline import Baseline, find_baseline
 from fedsim.data.encoding.columns import (
     CategoryEncoding,
     ColumnEncoding,
@@ -26,6 +27,7 @@ from fedsim.dp.discovery import (
 from fedsim.dp.discovery.ranges import sharpen
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Categories, Hashed
+from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 
@@ -47,13 +49,16 @@ REACH = 4.0  # deviations, within which nearly all rows must lie
 
 
 def undeclared_columns(layout: Layout) -> list[str]:
-    """The features, and a regression's target, that have neither bounds nor categories."""
+    """The features, and a regression's target, that have neither bounds nor categories.
+
+    A survival target is always among them, since its life table cannot be declared.
+    """
     names = []
     for name in _in_order(layout):
         declared = layout.declaration(name)
         if not (declared.categories or (declared.bounds and layout.columns[name] != "text")):
             names.append(name)
-    if not layout.classes and not layout.declaration(layout.target).bounds:
+    if layout.event or not (layout.classes or layout.declaration(layout.target).bounds):
         names.append(layout.target)
     return names
 
@@ -70,6 +75,44 @@ def find_encoder(layout: Layout, counts: NoisyCounts, *, rows: int) -> Encoder:
     (counted,) = counts([((), share)])
     filled = float(counted.values)
     filled = rows if filled > rows - 3 * counted.deviation else max(filled, counted.deviation, 1)
+    if layout.event:
+        return _survival_encoder(layout, counts, names[:-1], rows=rows, filled=filled)
+    return _measured_encoder(layout, counts, names, rows=rows, filled=filled)
+
+
+def _survival_encoder(
+    layout: Layout, counts: NoisyCounts, names: list[str], *, rows: int, filled: float
+) -> Encoder:
+    """Few rows have the event, so declared categories are centred too, to shorten gradients."""
+    listed = [name for name in layout.columns if layout.declaration(name).categories]
+    parts = {"life": 3 if layout.horizon else 6, "listed": len(listed) / 8, "rest": len(names)}
+    unit = counts.filter.left / sum(parts.values())
+    baseline = find_baseline(layout, counts, rows=rows, filled=filled, share=unit * parts["life"])
+    axes = [_declared_categories(n, layout.declaration(n).categories or ()) for n in listed]
+    answers = counts([((each.axis,), unit / 8) for each in axes])
+    centred = {
+        each.column: _centred(each, found, filled)
+        for each, found in zip(axes, answers, strict=True)
+    }
+    encoder = _measured_encoder(layout, counts, names, rows=rows, filled=filled)
+    columns = tuple(centred.get(each.column, each) for each in encoder.columns)
+    return encoder.model_copy(update={"columns": columns, "baseline": baseline})
+
+
+def _centred(declared: CategoryEncoding, found: Answer, rows: float) -> CategoryEncoding:
+    """Moves the listed values' equal shares towards the counts, as far as the noise allows."""
+    listed = len(declared.cells) - 2
+    gaps = found.values[:listed] / rows
+    trust = 1 / (1 + (listed * found.deviation / rows) ** 2 / 2)
+    shares = (1 / listed + trust * (gaps - gaps.mean())).clip(0.1 / listed)
+    return declared.model_copy(update={"shares": (*map(_rounded, shares / shares.sum()), 0.0, 0.0)})
+
+
+def _measured_encoder(
+    layout: Layout, counts: NoisyCounts, names: list[str], *, rows: int, filled: float
+) -> Encoder:
+    if not names:
+        return _encoder(layout, {})
     texts = [name for name in names if layout.columns.get(name) == "text"]
     numbers = [name for name in names if layout.columns.get(name) != "text"]
     spare = SPARE_FOR_TARGET * counts.filter.left if layout.target in names else 0.0
@@ -167,6 +210,9 @@ def _encoder(layout: Layout, found: Mapping[str, ColumnEncoding]) -> Encoder:
             columns.append(NumberEncoding(kind=kind, column=name, scale=scale, missing_share=0))
         else:
             columns.append(found[name])
+    if layout.event:
+        first = Baseline(horizon=layout.horizon or 1.0)
+        return Encoder(layout=layout, columns=tuple(columns), baseline=first)
     bounds = None if layout.classes else layout.declaration(layout.target).bounds
     if bounds and not LEAST_TARGET_RANGE < bounds[1] - bounds[0] < MOST_TARGET_RANGE:
         raise InputError(

@@ -9,6 +9,10 @@ from fedsim.errors import InputError, suggest
 
 UCI = "https://archive.ics.uci.edu/static/public"
 ZALANDO = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
+FLAMBY = (
+    "https://raw.githubusercontent.com/owkin/FLamby/edacf54d5211520583b0133d55ac39b6fda8324b"
+    "/flamby/datasets/fed_tcga_brca"
+)
 
 ADULT_COLUMNS = (
     "age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation",
@@ -133,6 +137,33 @@ _SETS = (
         folder="stroke-trial",
         files=(File("IST.csv"),),
         by_hand="Save the table from https://datashare.ed.ac.uk/handle/10283/124 as IST.csv.",
+    ),
+    DataSet(
+        name="tcga-brca",
+        summary="1,088 breast cancer patients of six regions, and their survival",
+        credit="The Cancer Genome Atlas, under the GDC's open-access terms, as prepared by FLamby: "
+        "Ogier du Terrail et al. (2022)",
+        read=readers.tcga_brca,
+        defaults={
+            "target": "T",
+            "event": "E",
+            "horizon": 3650,  # ten years, in days
+            "site_column": "region",
+            "columns": {"age_at_index": {"bounds": (25, 90)}},
+        },
+        folder="tcga-brca",
+        files=(
+            File(
+                "brca.csv",
+                f"{FLAMBY}/brca.csv",
+                "sha256:07cb53423f7d579d33cfdbf2cba57b2aee75318b85866c68ce39a75b1f1ba020",
+            ),
+            File(
+                "train_test_split.csv",
+                f"{FLAMBY}/dataset_creation_scripts/train_test_split.csv",
+                "sha256:1249c6543a4060ff0fdaf8510fc37017755836db6c9fc5e6af96057c36510990",
+            ),
+        ),
     ),
     DataSet(
         name="fashion-mnist",

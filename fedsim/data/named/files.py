@@ -68,6 +68,8 @@ class DataSet:
         own = data.model_dump(exclude_defaults=True)
         columns = self.defaults.get("columns", {}) | own.get("columns", {})
         merged = self.defaults | own | {"columns": columns}
+        if data.task in ("classification", "regression"):
+            merged |= {"event": None, "horizon": None}
         if partitioned:
             merged["site_column"] = None
         merged["ignore"] = (

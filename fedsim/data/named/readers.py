@@ -14,7 +14,7 @@ from fedsim.data.arrays import array_pool
 from fedsim.data.pool import Pool
 from fedsim.data.population import ArrayForm
 from fedsim.data.settings import DataSettings
-from fedsim.dp.schema import Value
+from fedsim.dp.schema import Column, Value
 from fedsim.errors import InputError
 
 TUMOUR_MEASURES = (
@@ -34,6 +34,7 @@ GARMENTS = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag",
     "Ankle boot",
 )  # fmt: skip
+TCGA_REGIONS = ("Northeast", "South", "West", "Midwest", "Europe", "Canada")
 
 
 def tables(paths: Sequence[Path], data: DataSettings) -> Pool:
@@ -63,6 +64,22 @@ def heart(paths: Sequence[Path], data: DataSettings) -> Pool:
         table["disease"] = np.where(table.pop("num") > 0, "present", "absent")
         hospitals[path.name.split(".")[1]] = table
     return _table_pool(hospitals, _knowing(data, "disease", ("absent", "present")))
+
+
+def tcga_brca(paths: Sequence[Path], data: DataSettings) -> Pool:
+    """FLamby's patients, regions and split. Every feature but age is 0 or 1."""
+    from fedsim.data.reading import read_table
+
+    patients, folds = (read_table(path) for path in paths)
+    table = folds.merge(patients, on="pid").sort_values(
+        "fold", key=lambda fold: fold == "test", kind="stable"
+    )
+    flags = {name: Column(categories=(0, 1)) for name in patients.columns[2:-2]}
+    table["region"] = [TCGA_REGIONS[int(fold[-1])] for fold in table.pop("fold2")]
+    held_out = int((table.pop("fold") == "test").sum())
+    table = table.drop(columns=["pid"] if data.site_column == "region" else ["pid", "region"])
+    declared = data.model_copy(update={"columns": flags | data.columns})
+    return replace(_table_pool({"tcga-brca": table}, declared), test_rows=held_out)
 
 
 def digits(paths: Sequence[Path], data: DataSettings) -> Pool:

@@ -48,7 +48,7 @@ class Holdings:
         terms, name = federation.terms, federation.names[site]
         policy.check_terms(terms.data)
         only_tests = name in terms.data.test_sites
-        whole = {"test_fraction": 0.0} if only_tests else {}
+        whole = {"test_fraction": 0.0, "test_after": None} if only_tests else {}
         data = terms.data.model_copy(update={"test_sites": (), **whole})
         if path.suffix == ".npz":
             pool = _read_arrays(path, terms.model_copy(update={"data": data}), name)

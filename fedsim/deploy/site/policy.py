@@ -91,6 +91,10 @@ class Policy(Settings):
                     f"The federation reads tables with {key} = {agreed!r:.300}, but the site's "
                     f"policy has {own!r}. Set it in site.toml only if it is true of the table."
                 )
+        if self.unit == "record" and data.test_after and data.person_column:
+            raise InputError(
+                'With data.test_after, a policy with a person_column needs unit = "person".'
+            )
         if self.unit == "person" and self.person_column is None:
             raise InputError('A policy with unit = "person" needs a person_column.')
 

@@ -18,12 +18,17 @@ def review(folder: SiteFolder, federation: Federation) -> str:
         "SuperLink": federation.address,
         "Sites": ", ".join(federation.names),
         "Target": layout.target and f"{layout.target} ({', '.join(layout.classes) or 'a number'})",
+        "Event": layout.event,
         "Adds nothing if the target is": layout.target
         and ", ".join(["missing", *map(str, layout.declaration(layout.target).missing)]),
         "Columns": ", ".join(layout.columns) or str(layout.array),
         "Sheet": terms.data.sheet,
         "Persons by": terms.data.person_column,
-        "Public counts": "{:,} to train on and {:,} held out".format(*holdings.counts),
+        "Scores groups by": terms.data.group_column,
+        "Holds out": layout.test_after,
+        "Public counts": f"{max(holdings.counts):,} in all"
+        if layout.test_after
+        else "{:,} to train on and {:,} held out".format(*holdings.counts),
         "Fingerprint": federation.fingerprint,
     }
     lines = [f"{label}: {value}" for label, value in facts.items() if value]

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fedsim.dp.sgd.survival_loss import SurvivalLoss
 from fedsim.errors import InputError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -123,7 +124,7 @@ def rescaled(loss: Loss, *, scale: float, label_free_norm: float | None) -> Loss
     """
     if isinstance(loss, _CrossEntropy):
         return replace(loss, scale=scale, label_free_norm=label_free_norm)
-    assert isinstance(loss, _SquaredError)
+    assert isinstance(loss, _SquaredError | SurvivalLoss)
     return replace(loss, scale=scale)
 
 
@@ -132,7 +133,7 @@ def if_label_free(loss: Loss) -> _CrossEntropy | None:
 
 
 def is_built_in(loss: Loss) -> bool:
-    return isinstance(loss, _CrossEntropy | _SquaredError)
+    return isinstance(loss, _CrossEntropy | _SquaredError | SurvivalLoss)
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ def fitted(loss: Loss, outputs: Any, targets: Tensor) -> Loss:
 
 def output_gradient(loss: Loss, outputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
     """The gradient of the losses, weighted by `shares`, at outputs [jobs, rows, ...]."""
-    if outputs.ndim == 3 and isinstance(loss, _CrossEntropy | _SquaredError):
+    if outputs.ndim == 3 and isinstance(loss, _CrossEntropy | _SquaredError | SurvivalLoss):
         return loss.gradient(outputs, targets, shares)
     with torch.enable_grad():
         leaf = outputs.detach().requires_grad_()

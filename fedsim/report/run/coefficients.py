@@ -92,7 +92,7 @@ def linear_weights(result: Result) -> Array | None:
     from fedsim.dp.sgd import get_weights
 
     # Asked first, since a stored model of the user's own design does not load without its code.
-    linear = result.architecture in ("logistic regression", "linear regression")
+    linear = result.architecture.endswith(" regression")
     if not linear or not result.completed_rounds or result.model.card.model.get("frozen"):
         return None
     return get_weights(result.model.module)
@@ -112,13 +112,17 @@ def coefficients(
         return [heading, *_by_class(encoder, matrix, biases, rows, noise)]
     found = encoder.effects(matrix[1] - matrix[0] if classes else matrix[0], rows)
     log_odds = float(biases[1] - biases[0]) if classes else None
-    clear = noise.stands_out(found, log_odds=log_odds, unit=encoder.target.deviation)
+    unit, ratio = encoder.target.deviation, "Odds ratio" * bool(classes)
+    if baseline := encoder.baseline:  # a hazard's curvature is the share of rows with the event
+        events = min(baseline.event_share, 0.5)
+        log_odds, ratio = math.log(events / (1 - events)), "Hazard ratio"
+    clear = noise.stands_out(found, log_odds=log_odds, unit=unit)
     effects = list(compress(found, clear))
     if not effects:
         return [heading, Text(_NOTHING)]
-    label = "Odds ratio" if classes else f"Change in {encoder.layout.target}"
-    values = _odds_ratios(effects) if classes else [effect.change for effect in effects]
-    meaning = ""
+    label = ratio or f"Change in {encoder.layout.target}"
+    values = _odds_ratios(effects) if ratio else [effect.change for effect in effects]
+    meaning = "A hazard ratio above 1 brings the event sooner. " if baseline else ""
     if classes:
         target, positive = shorten(encoder.layout.target, 60), shorten(classes[1], 60)
         meaning = f"An odds ratio above 1 makes it likelier that {target} is “{positive}”. "
@@ -130,8 +134,8 @@ def coefficients(
         ],
         {label: values[:_MOST_CHARTED]},
         label,
-        baseline=1 if classes else 0,
-        log=bool(classes),
+        baseline=1 if ratio else 0,
+        log=bool(ratio),
         note="In order of how much each moves a typical prediction. The table says what each "
         "category is set against.",
     )

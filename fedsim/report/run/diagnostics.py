@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsim.data.follow_up import unsigned
 from fedsim.dp.intervals import Interval
-from fedsim.federation import metrics
+from fedsim.federation import metrics, survival_metrics
 from fedsim.federation.metrics import Array, Floats
 from fedsim.federation.result import HeldOut, NoisedScore, Result
 from fedsim.report.markup import MISSING, show
@@ -78,8 +79,12 @@ def estimates(
     if "loss" not in found:
         return {}
     losses, loss = metrics.losses(predictions, targets), found["loss"]
-    stretch = _stretch(losses / loss - 1, persons) if loss else 1.0
-    result = {"loss": Interval(loss, loss / stretch, loss * stretch)}
+    result = {"loss": _mean(losses, persons)}
+    if predictions.ndim < 3:  # where no loss is negative
+        stretch = _stretch(losses / loss - 1, persons) if loss else 1.0
+        result["loss"] = Interval(loss, loss / stretch, loss * stretch)
+    if "c_index" in found:
+        result["c_index"] = _c_index_estimate(found["c_index"], predictions, targets, persons)
     if "rmse" in found:
         result["rmse"] = Interval(*np.sqrt([loss, loss / stretch, loss * stretch]).tolist())
     if "r2" in found:
@@ -105,6 +110,9 @@ def gain_over_constant(
         return None
     if predictions.ndim == 1:
         constant = np.square(targets - targets.mean())
+    elif predictions.ndim == 3:
+        flat = survival_metrics.constant_curves(predictions[0, 0], targets, rows=len(targets))
+        constant = metrics.losses(flat, targets)
     else:
         labels = targets.astype(np.intp)
         constant = -np.log(np.bincount(labels)[labels] / len(labels))
@@ -119,13 +127,14 @@ def _calibration_estimates(
         errors, brier = metrics.squared_errors(predictions, targets), found["brier"]
         stretch = _stretch(errors / brier - 1, persons) if brier else 1.0
         result["brier"] = Interval(brier, brier / stretch, brier * stretch)
+    claimed, happened = metrics.forecasts(predictions, targets)
     if predictions.ndim == 1:
         result["mean_predicted"] = _mean(predictions, persons)
         result["mean_observed"] = _mean(targets, persons)
-    elif predictions.shape[1] == 2 and (observed := share(targets == 1, persons)):
-        mean = _mean(predictions[:, 1], persons)
+    elif metrics.has_one_mean(predictions) and (observed := share(happened == 1, persons)):
+        mean, most = _mean(claimed, persons), 1.0 if predictions.ndim == 2 else math.inf
         result["mean_predicted"] = Interval(
-            mean.estimate, max(0.0, mean.lower), min(1.0, mean.upper)
+            mean.estimate, max(0.0, mean.lower), min(most, mean.upper)
         )
         result["mean_observed"] = observed
     if "calibration_slope" in found and (fit := metrics.calibration_slope(predictions, targets)):
@@ -151,7 +160,7 @@ def _precision_estimate(
         hit, miss = (np.append(0, np.cumsum((y - precisions) / flagged)) for y in (1, 0))
         own = precisions[reached - 1] - precisions.mean()
         influence += np.where(positive, own + hit[reached], miss[reached]) / positive.mean()
-    return _on_log_odds(average, _standard_error(influence / len(pairs), persons), pairs)
+    return _on_log_odds(average, _standard_error(influence / len(pairs), persons), _fewest(pairs))
 
 
 def _auc_estimate(
@@ -164,12 +173,25 @@ def _auc_estimate(
         wins, defeats = metrics.share_below(inside, outside), metrics.share_below(outside, inside)
         influence[positive] += (wins - wins.mean()) / positive.mean()
         influence[~positive] -= (defeats - defeats.mean()) / (1 - positive.mean())
-    return _on_log_odds(auc, _standard_error(influence / len(pairs), persons), pairs)
+    return _on_log_odds(auc, _standard_error(influence / len(pairs), persons), _fewest(pairs))
 
 
-def _on_log_odds(value: float, error: float, pairs: list[tuple[Array, Array]]) -> Interval:
-    """The interval of a score between 0 and 1, for these classes against the rest."""
-    fewest = min(min(int(positive.sum()), int((~positive).sum())) for _, positive in pairs)
+def _c_index_estimate(
+    value: float, predictions: Array, targets: Array, persons: Array | None
+) -> Interval:
+    risks = survival_metrics.log_risks(predictions)
+    sides = [survival_metrics.pairs(risks, targets, later=later) for later in (False, True)]
+    influence = np.sum([each.right - value * each.compared for each in sides], axis=0)
+    error = _standard_error(influence / sides[0].compared.mean(), persons)
+    return _on_log_odds(value, error, int(unsigned(targets)[1].sum()))
+
+
+def _fewest(pairs: list[tuple[Array, Array]]) -> int:
+    return min(min(int(positive.sum()), int((~positive).sum())) for _, positive in pairs)
+
+
+def _on_log_odds(value: float, error: float, fewest: int) -> Interval:
+    """The interval of a score between 0 and 1, whose rarest kind of row has the `fewest`."""
     if error < 1e-12 or fewest < 5:
         # So few rows cannot show their own variance, which is at most that of `fewest` coins.
         return Interval(value, *wilson(value, fewest))
@@ -208,6 +230,7 @@ def reliability(claimed: Floats, happened: Floats) -> list[tuple[float, Interval
 def no_better_than_a_constant(result: Result, held_out: HeldOut | None) -> str:
     """Empty if the held-out rows show the model to be better, or cannot be scored at all."""
     constant = "the same probabilities" if result.classes else "the mean"
+    constant = "the same curve" if result.event else constant
     useless = (
         "The model is no better than a constant: held-out rows cannot tell it from giving every "
         f"row {constant}."
@@ -218,7 +241,7 @@ def no_better_than_a_constant(result: Result, held_out: HeldOut | None) -> str:
     gain = gain_over_constant(*scored)
     if gain is None or gain.lower > 0:
         return ""
-    auc = estimates(*scored).get("auc")
+    auc = estimates(*scored).get("c_index" if result.event else "auc")
     if auc is None or auc.lower <= 0.5:
         return useless
     if gain.estimate > 0:
@@ -233,5 +256,5 @@ def _at_chance(score: NoisedScore) -> bool:
     found = score.informative()
     return any(
         name in found and found[name] - score.margins.get(name, 0.0) <= chance
-        for name, chance in (("auc", 0.5), ("r2", 0.0))
+        for name, chance in (("auc", 0.5), ("c_index", 0.5), ("r2", 0.0))
     )

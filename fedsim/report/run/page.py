@@ -1,5 +1,6 @@
 """The run report's sections in order, as a page or as figures."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from fedsim.report.run.coefficients import WeightNoise, coefficients, linear_wei
 from fedsim.report.run.diagnostics import no_better_than_a_constant, span
 from fedsim.report.run.noised import noised_figures, noised_quality
 from fedsim.report.run.quality import calibration, compare, quality
+from fedsim.report.run.survival import survival_quality
 from fedsim.report.statement import describe
 from fedsim.report.wording import SCORE_NAMES, counted, headline_scores
 
@@ -70,10 +72,19 @@ def _blocks(
         blocks += [Notice("No gain shown.", verdict, "warning")]
     blocks += [_headline(result, found), *_audience(result)]
     blocks += [Heading("How good the model is")]
+    if result.test_after:
+        later = f"{counted(len(held_out.targets), 'row')}" if held_out else "rows"
+        text = (
+            f"It was scored on the {later} with {result.test_after}, and trained on earlier ones."
+        )
+        blocks += [Text(text)]
     if held_out:
-        blocks += quality(held_out, result.classes, threshold=threshold)
-        blocks += [calibration(found, classes=len(result.classes))]
-        blocks += _comparisons(result, held_out)
+        if result.event:
+            blocks += survival_quality(result, held_out)
+        else:
+            blocks += quality(held_out, result.classes, threshold=threshold)
+        blocks += [calibration(found, classes=len(result.classes), survival=bool(result.event))]
+        blocks += _comparisons(result, held_out, threshold)
     elif not _is_deployed(result):
         blocks += [Text("There are no held-out predictions to score.")]
     else:
@@ -95,11 +106,15 @@ def _headline(result: Result, found: dict[str, Interval]) -> Figures:
             scores["Base rate"] = (values["mean_observed"], "what chance would score")
     trained, tested = sum(site.rows for site in sites), sum(site.held_out_rows for site in sites)
     unit = "People in training" if result.privacy.unit == "person" else "Training rows"
+    sizes = {unit: (trained, f"{tested:,} more held out")}
+    if result.test_after:
+        whole = sum(max(site.rows, site.held_out_rows) for site in sites)
+        sizes = {"People" if result.privacy.unit == "person" else "Rows": (whole, "split by date")}
     return Figures(
         {
             **(scores or noised_figures(result.noised_score)),
             "Epsilon": guarantee.budget_figure(result.privacy),
-            unit: (trained, f"{tested:,} more held out"),
+            **sizes,
             "Sites": (len(sites), counted(len(result.rounds), "round")),
         }
     )
@@ -120,17 +135,17 @@ def _audience(result: Result) -> list[Block]:
     return [Notice("For the analyst only.", text)]
 
 
-def _comparisons(result: Result, held_out: HeldOut) -> list[Block]:
+def _comparisons(result: Result, held_out: HeldOut, threshold: float) -> list[Block]:
     blocks: list[Block] = []
-    classes = len(result.classes)
+    compared = partial(compare, held_out, classes=len(result.classes), threshold=threshold)
     if result.test_sites:
         whole = set(result.test_sites)
         unseen = np.array([site.name in whole for site in result.privacy.sites])[held_out.sites]
         names = ["Sites that trained", "Sites held out whole"]
         blocks += [Heading("Transfer to new sites")]
-        blocks += compare(held_out, unseen.astype(int), names, noun="Rows from", classes=classes)
+        blocks += compared(unseen.astype(int), names, noun="Origin")
     if held_out.groups is not None:
         groups, parts = np.unique(held_out.groups.astype(str), return_inverse=True)
         blocks += [Heading("Groups")]
-        blocks += compare(held_out, parts, groups.tolist(), noun="Group", classes=classes)
+        blocks += compared(parts, groups.tolist(), noun="Group")
     return blocks

@@ -14,7 +14,6 @@ from fedsim.report.run.quality import (
     MOST_WITH_INTERVALS,
     estimates_by,
     has_rare_class,
-    means_by,
     score_chart,
 )
 from fedsim.report.wording import SCORE_NAMES, bound, counted, main_score, sentence
@@ -29,7 +28,7 @@ def training(result: Result) -> list[Block]:
     if scored := [record for record in rounds if record.metrics]:
         at = [record.round for record in scored]
         rare = len(result.classes) == 2 and metrics.is_rare(result.metrics)
-        names = ("auc",) if rare else ("auc", "accuracy") if result.classes else ("r2",)
+        names = ("auc",) if rare else ("auc", "accuracy") if result.classes else ("r2", "c_index")
         series = [
             Series(SCORE_NAMES[name], at, [record.metrics.get(name, np.nan) for record in scored])
             for name in names
@@ -91,10 +90,10 @@ def sites(result: Result, held_out: HeldOut | None) -> list[Block]:
         scores = metrics.scores_by(
             held_out.predictions, held_out.targets, held_out.sites, count=len(records)
         )
-        scores |= means_by(held_out, held_out.sites, len(records))
         if has_rare_class(held_out):
             del scores["accuracy"]
-    unit = "People" if result.privacy.unit == "person" else "Training rows"
+    unit = "Rows" if result.test_after else "Training rows"
+    unit = "People" if result.privacy.unit == "person" else unit
     charts: list[Block] = []
     if 1 < len(records) <= MOST_WITH_INTERVALS:
         names = [site.name for site in records]
@@ -131,7 +130,12 @@ def _site_table(result: Result, scores: dict[str, Floats], unit: str) -> Table:
         "Held out": [site.held_out_rows for site in shown],
         "Weight": [f"{show(100 * site.weight)}%" for site in shown],
     }
-    for name in ("auc", "accuracy", "r2", "rmse", "mean_predicted", "mean_observed"):
+    if result.test_after:  # the public counts are then of all rows
+        columns[unit] = [max(site.rows, site.held_out_rows) for site in shown]
+        del columns["Held out"]
+        if scores:
+            columns["Later rows"] = scores["rows"][order].astype(int).tolist()
+    for name in ("auc", "accuracy", "c_index", "r2", "rmse", "mean_predicted", "mean_observed"):
         if name in scores:
             columns[SCORE_NAMES[name]] = scores[name][order].tolist()
     if dropouts:

@@ -12,10 +12,13 @@ from fedsim.report.markup import shorten
 from fedsim.report.page import BarChart, Block, Heatmap, LineChart, Mark, Series, Table, Text, show
 from fedsim.report.run import diagnostics
 from fedsim.report.run.diagnostics import share, span, with_interval
-from fedsim.report.run.noised import CHANCE
 from fedsim.report.wording import SCORE_NAMES, main_score, percent
 
 MOST_WITH_INTERVALS = 24
+RATES = ("sensitivity", "false_positive_rate")
+RANKING = ("accuracy", "auc", "c_index", "r2", "rmse", *RATES)
+CALIBRATION = ("mean_predicted", "mean_observed", "calibration_slope", "calibration_error")
+CHANCE = Series("Chance", [0, 1], [0, 1], style="reference")
 _MOST_CONFUSED_CLASSES = 20
 
 
@@ -25,7 +28,7 @@ def quality(held_out: HeldOut, classes: Sequence[str], *, threshold: float) -> l
     return _binary(held_out, classes, threshold) if len(classes) == 2 else _many(held_out, classes)
 
 
-def calibration(found: Mapping[str, Interval], *, classes: int) -> Table:
+def calibration(found: Mapping[str, Interval], *, classes: int, survival: bool = False) -> Table:
     """Whether the predictions can be taken at their word: in the large, in slope and overall."""
     meanings = {
         "mean_predicted": "Should match the mean observed: calibration in the large.",
@@ -34,6 +37,9 @@ def calibration(found: Mapping[str, Interval], *, classes: int) -> Table:
         + " It judges the likeliest class." * (classes > 2),
         "brier": "The mean squared error of the probabilities. Lower is better.",
     }
+    if survival:
+        meanings["mean_predicted"] = "The events expected of a row while it was followed."
+        meanings["mean_observed"] = "The share that had the event by the horizon. It should match."
     if classes == 2:
         rate = found["mean_observed"].estimate
         meanings["brier"] += f" A constant scores {show(rate * (1 - rate))}."
@@ -201,40 +207,57 @@ def _regression(held_out: HeldOut) -> list[Block]:
 
 
 def compare(
-    held_out: HeldOut, parts: Array, names: Sequence[str], *, noun: str, classes: int
+    held_out: HeldOut,
+    parts: Array,
+    names: Sequence[str],
+    *,
+    noun: str,
+    classes: int,
+    threshold: float,
 ) -> list[Block]:
-    """Scores side by side for parts of the held-out rows, which `parts` numbers."""
-    table = metrics.scores_by(held_out.predictions, held_out.targets, parts, count=len(names))
-    rows = table.pop("rows").astype(int)
-    del table["loss"]
+    """Scores and calibration side by side for parts of the held-out rows, which `parts` numbers."""
+    scored, count = (held_out.predictions, held_out.targets), len(names)
+    table = metrics.scores_by(*scored, parts, count=count, threshold=threshold)
     if has_rare_class(held_out):
         del table["accuracy"]
-    table |= means_by(held_out, parts, len(names))
-    found = estimates_by(held_out, parts, len(names))
-    cells = [
-        [
-            names[part],
-            rows[part],
-            *(
-                with_interval(found[part][score])
-                if found and score in found[part] and score != "mean_predicted"
-                else column[part]
-                for score, column in table.items()
-            ),
+    found, order = (
+        estimates_by(held_out, parts, count, threshold),
+        np.argsort(-table["rows"], kind="stable"),
+    )
+    if found and (slopes := [each.get("calibration_slope") for each in found]).count(None) < count:
+        table["calibration_slope"] = np.array(spread(slopes)[0])
+
+    def listed(scores: Sequence[str], caption: str, note: str) -> Table:
+        scores = [score for score in scores if score in table]
+        cells = [
+            [
+                names[part],
+                int(table["rows"][part]),
+                *(
+                    with_interval(found[part][score])
+                    if found and score in found[part] and score != "mean_predicted"
+                    else table[score][part]
+                    for score in scores
+                ),
+            ]
+            for part in order
         ]
-        for part in np.argsort(-rows, kind="stable")
-    ]
-    note = "With 95% intervals. " if found else ""
-    if classes:
-        note += (
-            "Calibration error is the mean gap between predicted and observed, over ten bins of "
-            "probability; chance alone makes it larger on few rows."
-        )
+        columns = [noun, "Rows", *map(SCORE_NAMES.__getitem__, scores)]
+        return Table(columns, cells, caption, note="With 95% intervals. " * bool(found) + note)
+
+    at = f"A row is called positive from a probability of {threshold:g} (report.threshold)."
+    binned = (
+        "Calibration error is the mean gap between predicted and observed, over ten bins of "
+        "probability; chance alone makes it larger on few rows."
+    )
     blocks: list[Block] = [
-        Table([noun, "Rows", *map(SCORE_NAMES.__getitem__, table)], cells, note=note)
+        listed(RANKING, "Scores", at * (classes == 2)),
+        listed(CALIBRATION, "Calibration", binned * bool(classes)),
     ]
     if len(found) > 2:
         blocks.append(score_chart(names, found, noun=noun.lower(), classes=classes))
+    if classes == 2 and len(found) > 1:
+        blocks.append(estimates_chart(f"Errors by {noun.lower()}", names, found, RATES, "Share"))
     return blocks
 
 
@@ -243,52 +266,45 @@ def has_rare_class(held_out: HeldOut) -> bool:
     return binary and metrics.is_rare({"mean_observed": float(held_out.targets.mean())})
 
 
-def means_by(held_out: HeldOut, parts: Array, count: int) -> dict[str, metrics.Floats]:
-    """Calibration in the large within each part. Many classes have no one mean."""
-    predicted = held_out.predictions
-    if predicted.ndim == 2:
-        if predicted.shape[1] > 2:
-            return {}
-        predicted = predicted[:, 1]
-    with np.errstate(invalid="ignore"):
-        return {
-            name: np.bincount(parts, values, count) / np.bincount(parts, minlength=count)
-            for name, values in (("mean_predicted", predicted), ("mean_observed", held_out.targets))
-        }
-
-
-def estimates_by(held_out: HeldOut, parts: Array, count: int) -> list[dict[str, Interval]]:
+def estimates_by(
+    held_out: HeldOut, parts: Array, count: int, threshold: float = 0.5
+) -> list[dict[str, Interval]]:
     """Each part's scores with intervals, or nothing when there are too many parts to show."""
-    if count > MOST_WITH_INTERVALS:
-        return []
-    persons = held_out.persons
-    return [
-        diagnostics.estimates(
-            held_out.predictions[rows],
-            held_out.targets[rows],
-            None if persons is None else persons[rows],
-        )
-        for rows in (parts == part for part in range(count))
-    ]
+    found = []
+    for part in range(count if count <= MOST_WITH_INTERVALS else 0):
+        rows = parts == part
+        predictions, targets = held_out.predictions[rows], held_out.targets[rows]
+        persons = None if held_out.persons is None else held_out.persons[rows]
+        found.append(diagnostics.estimates(predictions, targets, persons))
+        for label, name in zip((1, 0), RATES, strict=True):
+            if predictions.shape[1:] == (2,) and (own := targets == label).any():
+                flagged = predictions[own, 1] >= threshold
+                rate = share(flagged, None if persons is None else persons[own])
+                found[-1] |= {name: rate} if rate else {}
+    return found
 
 
 def score_chart(
     names: Sequence[str], found: Sequence[Mapping[str, Interval]], *, noun: str, classes: int
 ) -> BarChart:
     everywhere = set.intersection(*[set(scores) for scores in found if scores] or [set()])
-    score = main_score(everywhere, classes)
-    values, lows, highs = spread([scores.get(score) for scores in found])
+    score = main_score(everywhere | ({"c_index"} & set().union(*found)), classes)
     label = SCORE_NAMES[score]
-    return BarChart(
-        f"{label} by {noun}",
-        names,
-        {label: values},
-        label,
-        low={label: lows},
-        high={label: highs},
-        style="dots",
-        note="With 95% intervals.",
-    )
+    return estimates_chart(f"{label} by {noun}", names, found, [score], label)
+
+
+def estimates_chart(
+    title: str,
+    names: Sequence[str],
+    found: Sequence[Mapping[str, Interval]],
+    scores: Sequence[str],
+    label: str,
+    note: str = "With 95% intervals.",
+) -> BarChart:
+    """Each part's `scores` as dots."""
+    columns = {SCORE_NAMES[name]: spread([each.get(name) for each in found]) for name in scores}
+    values, low, high = ({name: each[at] for name, each in columns.items()} for at in range(3))
+    return BarChart(title, names, values, label, low=low, high=high, style="dots", note=note)
 
 
 def spread(estimates: Sequence[Interval | None]) -> list[list[float]]:

@@ -13,7 +13,7 @@ from fedsim.engines.ray_runtime import ray_session, worker_count
 from fedsim.errors import InputError
 from fedsim.federation.folder import RUNS, write_atomically
 from fedsim.plan.files import ScenarioSource, load_scenario
-from fedsim.plan.scenario import Engine
+from fedsim.plan.scenario import Engine, Scenario
 from fedsim.report.page import figures_of
 from fedsim.report.wording import counted
 from fedsim.workflows.baselines import baseline_scenario, chosen
@@ -23,14 +23,14 @@ from fedsim.workflows.run import Data, assemble
 from fedsim.workflows.sweep.grid import Setting, Vary, settings_of
 from fedsim.workflows.sweep.journal import SweepJournal, TrialOutcome, compose
 from fedsim.workflows.sweep.report.page import usual_findings, write_sweep_page
-from fedsim.workflows.sweep.tables import FEDERATED, SweepTables, tidy
+from fedsim.workflows.sweep.tables import FEDERATED, LEFT_OUT, SweepTables, tidy
 from fedsim.workflows.sweep.trials import Bench, Trial, digest_inputs, study_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _JOURNAL, _SECRET = "journal.jsonl", "split.secret"
-_TABLES = ("runs", "rounds", "sites", "groups", "joining")
+_TABLES = ("runs", "rounds", "sites", "groups", "joining", LEFT_OUT)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def sweep(
     scenario: "ScenarioSource | Data | None" = None,
     *,
     vary: Vary | None = None,
-    seeds: int = 3,
+    seeds: int | None = None,
+    leave_sites_out: bool = False,
     baselines: bool | Iterable[str] = False,
     data: "Data | None" = None,
     target: str | None = None,
@@ -76,7 +77,10 @@ def sweep(
         scenario: A TOML file, a bundled name or a mapping of settings. Or else the rows.
         vary: Values for each dotted key, or for `train_fraction`. A name of your own varies
             several keys together, as `{label: overrides}`.
-        seeds: How many seeds to run, counted from the scenario's.
+        seeds: How many seeds to run, counted from the scenario's. By default three, or one with
+            `leave_sites_out`.
+        leave_sites_out: Whether to score each site in turn by a model of the other sites' rows.
+            `by_left_out_site()` then has the scores.
         baselines: True for all, or some of "pooled", "pooled_dp", "federated_no_dp" and "alone".
         data: The rows, as `fedsim.run` takes them.
         target: The column to predict.
@@ -100,10 +104,20 @@ def sweep(
     """
     overrides = {**(overrides or {}), **({"engine.name": engine} if engine else {})}
     base, supplied = assemble(scenario, data=data, target=target, overrides=overrides)
-    settings = settings_of(base, vary or {}, seeds=seeds)
     folder = RUNS / f"{Path(base.name).name[:80]}-sweep" if out is None else Path(out)
     bench = Bench(supplied, None if reproducible else _secret_of(folder))
-    design, classes = _design(settings, seeds, chosen(baselines), bench, reproducible)
+    vary, names = dict(vary or {}), chosen(baselines)
+    if LEFT_OUT in vary:
+        raise InputError(f"Cannot vary {LEFT_OUT!r}. Choose another name, or leave_sites_out.")
+    if leave_sites_out:
+        vary[LEFT_OUT] = _each_site_out(base, bench)
+        if "alone" in names and baselines is not True:
+            raise InputError("A site that is left out trains no model alone. Name other baselines.")
+        names = tuple(name for name in names if name != "alone")
+    if seeds is None:
+        seeds = 1 if leave_sites_out else 3
+    settings = settings_of(base, vary, seeds=seeds)
+    design, classes = _design(settings, seeds, names, bench, reproducible)
 
     journal = _open_journal(folder)
     if bench.secret:
@@ -126,14 +140,15 @@ def sweep(
 
     tables = tidy([(labels, outcomes[trial.key]) for labels, trial in design])
     found = Sweep(
-        tuple(vary or ()),
+        tuple(vary),
         classes,
         composed=compose(journal.spent),
         folder=folder,
         reused=reused,
         **tables,
     )
-    for name, table in (tables | {"joining": found.joining()}).items():
+    tables |= {"joining": found.joining(), LEFT_OUT: found.by_left_out_site()}
+    for name, table in tables.items():
         if table.empty:  # an earlier sweep's file would pass for this one's
             (folder / f"{name}.csv").unlink(missing_ok=True)
         else:
@@ -141,6 +156,16 @@ def sweep(
     lead = base.description or f"A sweep of {counted(len(trials), 'run')}."
     write_sweep_page(found.report, found, title=base.name, lead=lead)
     return found
+
+
+def _each_site_out(base: Scenario, bench: Bench) -> dict[str, dict[str, object]]:
+    """For each site that trains, the settings under which all the others' rows do."""
+    never = base.data.test_sites
+    dealt = bench.dealing(Trial(base, "federated", 1.0, False, "", ""))
+    names = [name for name in dealt.site_names if name not in never]
+    if len(names) < 2:
+        raise InputError("Leaving each site out takes at least two sites that train.")
+    return {name: {"data.test_sites": [*never, name], "data.test_fraction": 0.0} for name in names}
 
 
 def _design(
@@ -160,7 +185,15 @@ def _design(
         scenario = setting.scenario
         weights = (Path(scenario.model.weights),) if scenario.model.weights else ()
         inputs = digest((*scenario.data.files, *weights))
-        first = Trial(scenario, "federated", setting.train_fraction, reproducible, inputs, call)
+        first = Trial(
+            scenario,
+            "federated",
+            setting.train_fraction,
+            reproducible,
+            inputs,
+            call,
+            setting.labels.get(LEFT_OUT),
+        )
         plan = prepare(scenario, bench.dealing(first), reproducible=reproducible).plan
         if not any(plan.census.held_out_rows):
             raise InputError("A sweep compares held-out scores. Set data.test_fraction above 0.")

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.calibrated.survival import exact_baseline
+from fedsim.data.follow_up import unsigned
 from fedsim.data.population import Indices
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import TrainingError
 from fedsim.federation.metrics import Array, scores
+from fedsim.federation.survival_metrics import constant_curves
 from fedsim.report.wording import main_score
 from fedsim.workflows.preparation import Study
 
@@ -19,6 +22,7 @@ from fedsim.workflows.preparation import Study
 Learner = Callable[[Indices, Array], Array]
 
 _LEAST_ROWS_TO_BOOST = 60  # below this, a fold cannot fill two of scikit-learn's leaves
+_LEAST_EXPOSURE = 1e-4  # an event at time zero has none
 _FOLDS, _ENOUGH_TO_VALIDATE = 3, 2000
 _ADAM_RATES, _BATCH, _PATIENCE, _MOST_STRETCHES = (3e-3, 1e-3, 3e-4), 128, 3, 200
 
@@ -41,6 +45,14 @@ class Learners:
     def _classes(self) -> int:
         return len(self.study.population.layout.classes)
 
+    @property
+    def _is_survival(self) -> bool:
+        return self.study.encoder.baseline is not None
+
+    def _varies(self, targets: Array) -> bool:
+        """Whether there is anything to learn."""
+        return bool(np.ptp(targets) and (not self._is_survival or unsigned(targets)[1].sum() > 1))
+
     def predictions(self, learner: Learner) -> Array:
         """For the held-out rows, after learning from every training row."""
         held_out = self.study.encoder.features(self.study.population.test.features)
@@ -49,7 +61,7 @@ class Learners:
     def best(self) -> tuple[str, Learner]:
         """The scenario's model, unless boosting beats it in cross-validation on a table."""
         model = self.study.plan.scenario.model
-        if not np.ptp(self._targets):
+        if not self._varies(self._targets):
             return "constant", self._constant
         is_table = self.study.population.layout.feature_columns
         if is_table and len(self._targets) >= _LEAST_ROWS_TO_BOOST and self._boosting_gain() > 0:
@@ -58,7 +70,7 @@ class Learners:
 
     def own_model(self, rows: Indices, features: Array) -> Array:
         """The scenario's model. A linear one has scikit-learn's default penalty."""
-        from sklearn.linear_model import LogisticRegression, Ridge
+        from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
         scenario = self.study.plan.scenario
         model = scenario.model
@@ -67,6 +79,9 @@ class Learners:
         ):
             return self._network(rows, features)
         linear = LogisticRegression(tol=1e-6, max_iter=10_000) if self._classes else Ridge()
+        if self._is_survival:  # its penalty is on a mean, weighted by the hazards
+            exposure = np.abs(self.study.encoder.targets(self._targets[rows])).sum()
+            linear = PoissonRegressor(alpha=1 / exposure, solver="newton-cholesky")
         return self._estimate(linear, rows, features)
 
     def boosting(self, rows: Indices, features: Array) -> Array:
@@ -83,6 +98,8 @@ class Learners:
             l2_regularization=1.0,  # or a leaf of a rare class takes a huge step
             random_state=self.study.plan.scenario.seed % 2**32,
         )
+        if self._is_survival:  # its own validation would be at the mercy of a few early events
+            trees.set_params(loss="poisson", max_iter=100, early_stopping=False, max_depth=3)
         return self._estimate(trees, rows, features)
 
     def _boosting_gain(self) -> float:
@@ -95,7 +112,8 @@ class Learners:
                 features, targets = self._features[held], self._targets[held]
                 rivals = (self.boosting, self.own_model)
                 found.append([scores(each(everyone[~held], features), targets) for each in rivals])
-        for name, sign in ((main_score(("auc", "r2"), self._classes), 1), ("loss", -1)):
+        leading = main_score(("c_index",) if self._is_survival else ("auc", "r2"), self._classes)
+        for name, sign in ((leading, 1), ("loss", -1)):
             gains = [new[name] - old[name] for new, old in found if name in new and name in old]
             if gains:
                 return sign * sum(gains) / len(gains)
@@ -113,6 +131,8 @@ class Learners:
     def _constant(self, rows: Indices, features: Array) -> Array:
         """The mean, or the classes' shares by Laplace's rule."""
         targets = self._targets[rows]
+        if baseline := self.study.encoder.baseline:
+            return constant_curves(baseline.knots, targets, rows=len(features))
         if not self._classes:
             return np.full(len(features), targets.mean())
         counts = np.bincount(targets, minlength=self._classes) + 1
@@ -120,18 +140,30 @@ class Learners:
 
     def _estimate(self, estimator: Any, rows: Indices, features: Array) -> Array:
         targets, found = self._targets[rows], self._constant(rows, features)
-        if not (np.ptp(targets) and features.size):
+        if not (self._varies(targets) and features.size):
             return found
         known, asked = (
             each.reshape(len(each), -1).astype(np.float64)
             for each in (self._features[rows], features)
         )
+        if self._is_survival:  # the likelihood is Poisson's, given the baseline's hazards
+            encoded = self.study.encoder.targets(targets).astype(np.float64)
+            exposures = np.abs(encoded).clip(_LEAST_EXPOSURE)
+            estimator.fit(known, (encoded > 0) / exposures, sample_weight=exposures)
+            return self._curves(rows, *(np.log(estimator.predict(x)) for x in (known, asked)))
         estimator.fit(known, targets)
         if not self._classes:
             return np.asarray(estimator.predict(asked))
         seen = estimator.classes_  # the others keep the constant's small share
         found[:, seen] = found[0, seen].sum() * estimator.predict_proba(asked)
         return found
+
+    def _curves(self, rows: Indices, fitted: Array, outputs: Array) -> Array:
+        """For a model's `outputs`, by the baseline that suits those which it `fitted`."""
+        first, columns = self.study.encoder.baseline, self.study.population.layout.feature_count
+        assert first is not None
+        own = fitted.astype(np.float64), self._targets[rows]
+        return exact_baseline(first, *own, columns=columns).curves(outputs.astype(np.float64))
 
     def _network(self, rows: Indices, features: Array) -> Array:
         """Adam, slower each time that it stalls on a fifth of the rows; then that again on all."""
@@ -140,7 +172,7 @@ class Learners:
         from fedsim.plan.learner import loss_of, module_of
 
         plan, encoder = self.study.plan, self.study.encoder
-        if not np.ptp(self._targets[rows]):
+        if not self._varies(self._targets[rows]):
             return self._constant(rows, features)
         module, adam = module_of(plan, encoder), sgd.OptimizerSettings("adam")
         device, stream = plan.scenario.engine.device, SecretStream.from_seed(plan.scenario.seed)
@@ -165,7 +197,7 @@ class Learners:
             while waited < _PATIENCE and len(schedule) < _MOST_STRETCHES:
                 weights, waited = stretch(weights, fitting, rate), waited + 1
                 found = scores(predict(weights, self._features[checking]), self._targets[checking])
-                if found.get("loss", math.inf) < 0.999 * least:
+                if found.get("loss", math.inf) < min(0.999 * least, 1.001 * least):
                     schedule += [rate] * waited
                     best, least, waited = weights, found["loss"], 0
         weights = first
@@ -174,4 +206,8 @@ class Learners:
         predictions = predict(weights, features)
         if not (schedule and np.isfinite(predictions).all()):
             raise TrainingError("The baseline diverged. Check the model and its loss.")
+        if self._is_survival:
+            return self._curves(
+                rows, *(outputs_of(module, x) for x in (self._features[rows], features))
+            )
         return predictions

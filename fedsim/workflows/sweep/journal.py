@@ -58,6 +58,8 @@ class TrialOutcome(Record):
     epsilon: Epsilon = math.inf
     spending: TrialSpending | None = None
     metrics: dict[str, float] = {}  # noqa: RUF012
+    # Where a site was left out: its rows, and the 95% limits of each of the `metrics`.
+    left_out: dict[str, Score] = {}  # noqa: RUF012
     aborted_rounds: int = 0
     rounds: tuple[dict[str, float], ...] = ()
     sites: Parts = Parts()

@@ -15,6 +15,7 @@ from fedsim.workflows.sweep.journal import Composed, Parts, TrialOutcome
 EPSILON = "privacy.epsilon"
 FEDERATED = "federated"
 ALONE_MODEL = "alone_model"
+LEFT_OUT = "left_out"
 FLAT = 0.005  # a privacy-utility curve that rises by no more than this has no knee
 TRAININGS = {
     FEDERATED: "Federated",
@@ -67,6 +68,25 @@ class SweepTables:
         numeric = [key for key in self.keys if is_number(self.runs[key])]
         return EPSILON if EPSILON in numeric else next(iter([*numeric, *self.keys]), None)
 
+    @property
+    def other_keys(self) -> list[str]:
+        """The keys, but for the site that is left out."""
+        return [key for key in self.keys if key != LEFT_OUT]
+
+    def by_left_out_site(self) -> pd.DataFrame:
+        """The scores at each site when it was left out. It is empty if the sweep left none out.
+
+        Returns:
+            A row for each site, setting and training, with its `rows`, and each score beside its
+            95% limits, such as `auc_lower` and `auc_upper`. They are means over the seeds.
+        """
+        if LEFT_OUT not in self.keys or "rows" not in self.runs:
+            return pd.DataFrame()
+        names = [f"{name}{end}" for name in SCORE_NAMES for end in ("", "_lower", "_upper")]
+        grouped = self.runs.dropna(subset="rows").groupby([*self.keys, "training"], sort=False)
+        means = grouped[["rows", *(name for name in names if name in self.runs)]].mean()
+        return means.round({"rows": 0}).astype({"rows": int}).reset_index()
+
     def summary(self, score: str | None = None) -> pd.DataFrame:
         """A score's `mean`, `deviation` and count of `seeds`, by setting and training."""
         return over_seeds(self.runs, [*self.keys, "training"], score or self.score)
@@ -108,6 +128,7 @@ def tidy(entries: Sequence[tuple[Mapping[str, Any], TrialOutcome]]) -> dict[str,
         {
             **labels,
             **outcome.metrics,
+            **outcome.left_out,
             "epsilon": math.nan if outcome.error else outcome.epsilon,
             "private": outcome.private,
             "training_rows": int(sum(outcome.sites.columns.get("training_rows", ()))),

@@ -6,8 +6,8 @@ import json
 import math
 import pickle
 import time
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +26,7 @@ from fedsim.plan.files import load_scenario, plain_values
 from fedsim.plan.modes import mode_of
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import planned_epsilon
+from fedsim.report.run.diagnostics import estimates
 from fedsim.workflows import baselines
 from fedsim.workflows.outputs import FailedRunError
 from fedsim.workflows.preparation import Study, prepare
@@ -44,6 +45,7 @@ class Trial:
     reproducible: bool
     inputs: str  # from `digest_inputs`
     call: str  # tells this call of `sweep` from every other
+    left_out: str | None = None  # the site whose rows alone are scored
 
     @cached_property
     def key(self) -> str:
@@ -52,6 +54,7 @@ class Trial:
         for name in _NO_EFFECT_ON_SCORES:
             settings.pop(name, None)
         facts = [settings, self.arrangement, self.train_fraction, self.reproducible, self.inputs]
+        facts += [] if self.left_out is None else [self.left_out]
         # Nothing says that a Python object is the one that an earlier sweep had under its name.
         objects = _object_ids(self.scenario)
         return _digest([*facts, objects, self.call if objects else ""])[:24]
@@ -172,13 +175,19 @@ def _together(trial: Trial, dealing: Dealing) -> dict[str, Any]:
     if trial.arrangement == "pooled":
         population = _seen(dealing)
         predictions = predictions[baselines.pooled(population)[1].argsort()]
-    return found | _scores(population, predictions, np.ones(len(predictions), bool))
+    return found | _scores(trial, population, predictions)
 
 
 def _each_alone(trial: Trial, dealing: Dealing) -> dict[str, Any]:
     population = _seen(dealing)
     test, layout = population.test, population.layout
     predictions = np.zeros((len(test), layout.outputs) if layout.classes else len(test))
+    if layout.event:  # every site's curves must reach as far
+        everyone = baselines.pooled(population)[0]
+        encoder = prepare(trial.scenario, everyone, reproducible=trial.reproducible).encoder
+        horizon = encoder.baseline.horizon if encoder.baseline else None
+        population = replace(population, layout=layout.model_copy(update={"horizon": horizon}))
+        predictions = encoder.predictions(predictions)
     answered = np.isin(test.sites, population.train.sites)
     models = [""] * len(population.site_names)
     for site in np.unique(test.sites[answered]).tolist():
@@ -192,15 +201,24 @@ def _each_alone(trial: Trial, dealing: Dealing) -> dict[str, Any]:
             answered[own] = False
             if not answered.any():
                 raise
-    return _scores(population, predictions, answered, tuple(models))
+    return _scores(trial, population, predictions, answered, tuple(models))
 
 
 def _scores(
-    population: Population, predictions: Array, answered: Array, alone_models: tuple[str, ...] = ()
+    trial: Trial,
+    population: Population,
+    predictions: Array,
+    answered: Array | None = None,
+    alone_models: tuple[str, ...] = (),
 ) -> dict[str, Any]:
     """A site with no model of its own leaves rows unanswered, and then the whole has no score."""
     test, count = population.test, len(population.site_names)
-    by_site: dict[str, Array] = metrics.scores_by(
+    if trial.left_out is not None:
+        own = np.flatnonzero(test.sites == population.site_names.index(trial.left_out))
+        test, predictions = test.take(own), predictions[own]
+    answered = np.ones(len(test), bool) if answered is None else answered
+    scores_by = partial(metrics.scores_by, threshold=trial.scenario.report.threshold)
+    by_site: dict[str, Array] = scores_by(
         predictions[answered], test.targets[answered], test.sites[answered], count=count
     )
     by_site |= {"rows": test.counts(count), "training_rows": population.train.counts(count)}
@@ -209,8 +227,12 @@ def _scores(
         found["metrics"] = metrics.final_scores(predictions, test.targets)
         if test.groups is not None:
             names, groups = np.unique(test.groups, return_inverse=True)
-            by_group = metrics.scores_by(predictions, test.targets, groups, count=len(names))
+            by_group = scores_by(predictions, test.targets, groups, count=len(names))
             found["groups"] = _parts(tuple(names.tolist()), by_group)
+    if trial.left_out is not None:
+        found["left_out"] = {"rows": len(test)}
+        for name, each in estimates(predictions, test.targets, test.persons).items():
+            found["left_out"] |= {f"{name}_lower": each.lower, f"{name}_upper": each.upper}
     return found
 
 

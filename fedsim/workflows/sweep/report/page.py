@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fedsim.report.page import Block, Figures, Heading, Notice, Table, write_page
 from fedsim.report.wording import SCORE_NAMES, bound, counted, in_a_sentence
-from fedsim.workflows.sweep.report import sections
-from fedsim.workflows.sweep.tables import SweepTables, federated
+from fedsim.workflows.sweep.report import left_out, sections
+from fedsim.workflows.sweep.tables import LEFT_OUT, SweepTables, federated
 
 
 def write_sweep_page(
@@ -28,6 +28,8 @@ def write_sweep_page(
 
 
 def usual_findings(tables: SweepTables) -> list[Block]:
+    if not tables.by_left_out_site().empty:
+        return [*left_out.findings(tables), *sections.baselines(tables)]
     usual = (sections.scores, sections.baselines, sections.groups, sections.joining)
     return [block for section in (*usual, sections.learning) for block in section(tables)]
 
@@ -35,7 +37,8 @@ def usual_findings(tables: SweepTables) -> list[Block]:
 def _headline(tables: SweepTables) -> Figures:
     means, seeds = federated(tables.summary())["mean"], tables.runs["seed"].nunique()
     name = in_a_sentence(tables.score)
-    figures: dict[str, object] = {"Settings": (len(means), f"over {counted(seeds, 'seed')}")}
+    noun = "Sites left out" if tables.keys == (LEFT_OUT,) else "Settings"
+    figures: dict[str, object] = {noun: (len(means), f"over {counted(seeds, 'seed')}")}
     if len(means) > 1:
         figures[f"Highest {name}"] = means.max(), "mean over the seeds"
         figures[f"Lowest {name}"] = means.min(), "mean over the seeds"
@@ -56,6 +59,8 @@ def cost_in_words(tables: SweepTables) -> str:
         + ("." if composed.private else ", had their noise not come from the seed.")
         for composed in tables.composed
     ]
+    if sentences and LEFT_OUT in tables.keys:
+        sentences.append("A site's rows train every model but the one that leaves it out.")
     if not tables.runs["private"][tables.runs["status"] == "completed"].all():
         sentences.append("Runs that are not private have no guarantee at all.")
     return " ".join([*sentences, "Choosing a winner by these exact scores is not covered."])

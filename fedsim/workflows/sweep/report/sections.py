@@ -27,7 +27,7 @@ BANDS = "Each point is a mean over the seeds; bands and bars reach one standard 
 _MOST_PANELS = 6
 _MOST_ACROSS = 6
 _NEAR = 0.01
-_RANKING = ("average_precision", "auc", "accuracy", "r2", "rmse", "loss")
+_RANKING = ("average_precision", "auc", "accuracy", "c_index", "r2", "rmse", "loss")
 _CALIBRATION = ("mean_predicted", "mean_observed", "calibration_slope", "brier")
 
 
