@@ -46,7 +46,7 @@ class LocalTraining:
         self._trainer = Trainer(
             self._module,
             calibrated_loss(plan, scale) if plan.method else loss_of(plan),
-            optimiser=plan.strategy_optimiser,
+            optimizer=plan.strategy_optimizer,
             device=plan.scenario.engine.device,
             gradients=plan.scenario.training.gradients or "fastest",
             batch_invariant=plan.reproducible,

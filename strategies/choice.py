@@ -163,8 +163,8 @@ def _check(strategy: Strategy, plan: Plan) -> None:
                 f"{name} would wait for ever: its {key} is {getattr(strategy, key)}, but a round "
                 f"has {plan.cohorts.size} sites."
             )
-    optimiser = plan.strategy_optimiser
-    if isinstance(strategy, Scaffold) and (optimiser.momentum or optimiser.kind != "sgd"):
+    optimizer = plan.strategy_optimizer
+    if isinstance(strategy, Scaffold) and (optimizer.momentum or optimizer.kind != "sgd"):
         raise InputError(
             "SCAFFOLD's control variates assume plain SGD. Remove training.momentum and "
             "training.optimizer."

@@ -1,4 +1,4 @@
-"""DP-SGD over all sites' rows at once, one step a round, with the optimiser on the server."""
+"""DP-SGD over all sites' rows at once, one step a round, with the optimizer on the server."""
 
 from collections.abc import Iterable
 
@@ -36,4 +36,4 @@ class PooledSgd(NoisedSumStrategy):
         plan = self.plan
         cohort = [plan.sites[site] for site in plan.cohorts.eligible(server_round)]
         expected_batch = sum(site.rows * site.steps.sampling_rate for site in cohort)
-        self.descend(total * (self._unit / expected_batch), plan.strategy_optimiser, self._rate)
+        self.descend(total * (self._unit / expected_batch), plan.strategy_optimizer, self._rate)

@@ -22,7 +22,7 @@ LOCAL_STEPS = 5  # for a strategy that is about local steps
 MOST_COLUMNS = 1000
 
 _TAKES_LOCAL_STEPS = ("fedprox", "scaffold")
-# By how much the strategies that have a server optimiser of their own lengthen a step.
+# By how much the strategies that have a server optimizer of their own lengthen a step.
 _OWN_MOMENTUM_GAIN = {"fedavgm": 10.0, "fedadam": 5.0, "fedyogi": 5.0}
 
 

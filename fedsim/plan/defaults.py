@@ -46,7 +46,7 @@ class StudyFacts:
     unit: Literal["record", "person", "site"]
     noise: Literal["local", "shared", "central"]
     noise_factor: float  # the noise in a sum over the cohort, over that of one trusted party
-    one_step_a_round: bool  # the optimiser runs on the server, so rounds are steps
+    one_step_a_round: bool  # the optimizer runs on the server, so rounds are steps
     masked: bool
     # What the scenario fixes itself. The rest is chosen to suit.
     rounds: int | None = None

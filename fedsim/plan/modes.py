@@ -34,7 +34,7 @@ class Mode:
 
     # Whether a strategy gets each site's model. If not, it gets one unweighted, noised sum.
     sends_models: ClassVar[bool] = False
-    # Whether the whole cohort takes each step together, with the optimiser on the server.
+    # Whether the whole cohort takes each step together, with the optimizer on the server.
     pools_batches: ClassVar[bool] = False
     # Whether the unit is the site: its steps are plain, and no row of it is apart from training.
     protects_sites: ClassVar[bool] = False

@@ -51,7 +51,7 @@ class Plan(StagedPlan):
         return mode_of(self.scenario)
 
     @cached_property
-    def optimiser(self) -> OptimizerSettings:
+    def optimizer(self) -> OptimizerSettings:
         training = self.scenario.training
         return OptimizerSettings(
             kind=training.optimizer or "sgd",
@@ -60,9 +60,9 @@ class Plan(StagedPlan):
         )
 
     @property
-    def strategy_optimiser(self) -> OptimizerSettings:
+    def strategy_optimizer(self) -> OptimizerSettings:
         """What sites and strategies step by. Calibrated training adds its momentum afterwards."""
-        return OptimizerSettings() if self.method else self.optimiser
+        return OptimizerSettings() if self.method else self.optimizer
 
     @cached_property
     def largest_weight(self) -> float:

@@ -153,7 +153,7 @@ def _training(scenario: Scenario, recipe: Recommendation) -> Settings:
         )
         if scenario.strategy.name != "scaffold":
             training = _fill(training, optimizer=recipe.optimizer, momentum=recipe.momentum)
-    # The recipe's rate suits its own optimiser; this is about as large a step for another.
+    # The recipe's rate suits its own optimizer; this is about as large a step for another.
     plain_rate = recipe.learning_rate / (1 - recipe.momentum) * (1 - (training.momentum or 0))
     return _fill(
         training,

@@ -107,7 +107,7 @@ def _with_batch_norm(seed: int, train: Digits, epochs: int) -> nn.Module:
         SecretStream.from_seed(seed),
         recipe.learning_rate,
     )
-    start, trainer = get_weights(model), Trainer(model, cross_entropy(), optimiser=recipe.optimizer)
+    start, trainer = get_weights(model), Trainer(model, cross_entropy(), optimizer=recipe.optimizer)
     set_weights(model, start + trainer.train(start, [job])[0])
     model(torch.from_numpy(train.features))  # the trainer returns no statistics, so gather them
     return model

@@ -37,7 +37,7 @@ class Stateful(FedAvg):
         self.python, self.numpy, self.best = random.Random(0), np.random.default_rng(0), Best()
         self.lock, self.folder, self.me = threading.Lock(), Path("logs"), self
         self.shift = torch.nn.Parameter(torch.zeros(()))
-        self.optimiser = torch.optim.Adam([self.shift], lr=0.1)
+        self.optimizer = torch.optim.Adam([self.shift], lr=0.1)
 
     def next_model(self, server_round, mean, total):
         self.recent.append(mean[VALUES].numpy())
@@ -45,7 +45,7 @@ class Stateful(FedAvg):
         self.votes[server_round % 2] *= 1.5
         self.best.value += self.python.random() + self.numpy.random()
         self.shift.grad = torch.tensor(float(server_round))
-        self.optimiser.step()
+        self.optimizer.step()
         scale = len(self.seen) + sum(self.votes.values()) + self.best.value + self.shift.item()
         return pack({VALUES: np.mean(self.recent, axis=0) * np.float32(scale / 10)})
 

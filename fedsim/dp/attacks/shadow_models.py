@@ -153,7 +153,7 @@ def train_shadows(
     trainer = Trainer(
         model,
         loss or default_loss(rows),
-        optimiser=recipe.optimizer,
+        optimizer=recipe.optimizer,
         device=device,
         gradients=recipe.gradients,
     )

@@ -122,7 +122,7 @@ def train_private(
     trainer = Trainer(
         model,
         loss or default_loss(shard),
-        optimiser=recipe.optimizer,
+        optimizer=recipe.optimizer,
         device=device,
         gradients=recipe.gradients,
     )

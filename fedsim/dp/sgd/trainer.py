@@ -160,7 +160,7 @@ class Trainer:
     Args:
         module: The model, which is not modified.
         loss: A function from outputs and targets to one loss a row.
-        optimiser: The update rule. Its state lasts for one job.
+        optimizer: The update rule. Its state lasts for one job.
         device: "cpu", "cuda" or "cuda:N".
         batch_invariant: Makes a job's result independent, to the bit, of which jobs share the
             call. Jobs then run one by one, but for small perceptrons, which stay stacked in double
@@ -183,7 +183,7 @@ class Trainer:
         module: nn.Module,
         loss: Loss,
         *,
-        optimiser: OptimizerSettings = OptimizerSettings(),  # noqa: B008 (frozen)
+        optimizer: OptimizerSettings = OptimizerSettings(),  # noqa: B008 (frozen)
         device: str = "cpu",
         batch_invariant: bool = False,
         gradients: GradientMode = "fastest",
@@ -193,7 +193,7 @@ class Trainer:
         self._size = WeightLayout(self._module).size
         if not self._size:
             raise InputError("The model has no trainable weights. Leave some layer unfrozen.")
-        self._loss, self._optimizer, self._batch_invariant = loss, optimiser, batch_invariant
+        self._loss, self._optimizer, self._batch_invariant = loss, optimizer, batch_invariant
         self._mode = gradients
         self._backends: dict[tuple[object, ...], Backend] = {}
 

@@ -65,7 +65,7 @@ class Suspects:
             count=shadows,
             recipe=Recipe(
                 learning_rate=training.learning_rate,
-                optimizer=plan.optimiser,
+                optimizer=plan.optimizer,
                 warmup=training.warmup,
                 decay=training.decay,
             ),

@@ -176,7 +176,7 @@ class Learners:
             return self._constant(rows, features)
         module, adam = module_of(plan, encoder), sgd.OptimizerSettings("adam")
         device, stream = plan.scenario.engine.device, SecretStream.from_seed(plan.scenario.seed)
-        trainer = sgd.Trainer(module, loss_of(plan), optimiser=adam, device=device)
+        trainer = sgd.Trainer(module, loss_of(plan), optimizer=adam, device=device)
         held = self._folds(rows, 5) == 0
         fitting, checking = rows if held.all() else rows[~held], rows[held][:20_000]
         steps = min(500, max(20, len(fitting) // _BATCH))

@@ -113,7 +113,7 @@ def test_whole_batches_follow_torchs_own_optimizers(settings, reference, clip, d
     module, shard = make_mlp(), make_shard(20)
     rates = learning_rates(peak=0.1, steps=6, warmup=0.34, decay="cosine")
     start, job = get_weights(module), Job(shard, StepPlan(1.0, 6, 0.0, clip), stream(0), rates)
-    (update,) = Trainer(module, cross_entropy(), optimiser=settings, device=device).train(
+    (update,) = Trainer(module, cross_entropy(), optimizer=settings, device=device).train(
         start, [job]
     )
     optimizer = reference(module.parameters())
@@ -147,9 +147,9 @@ def test_stacking_changes_a_jobs_update_by_no_more_than_rounding(monkeypatch, se
     monkeypatch.setattr(stacks, "_ROWS_A_DRAW", 64)
     module = make_mlp()
     starts = get_weights(module) + np.linspace(0, 0.1, 9)[:, None]
-    trainer = Trainer(module, cross_entropy(), optimiser=settings, device=device)
+    trainer = Trainer(module, cross_entropy(), optimizer=settings, device=device)
     together = trainer.train(starts, unlike_jobs(), proximal_mu=0.1)
-    alone = Trainer(module, cross_entropy(), optimiser=settings)
+    alone = Trainer(module, cross_entropy(), optimizer=settings)
     for start, job, update in zip(starts, unlike_jobs(), together, strict=True):
         (expected,) = alone.train(start, [job], proximal_mu=0.1)
         np.testing.assert_allclose(update, expected, atol=2e-3 * np.abs(expected).max())
@@ -176,7 +176,7 @@ def test_reproducible_stacks_of_many_sites_agree_to_the_bit_with_any_split():
         return [Job(shard, plans[k % 2], stream(k), 0.3) for k, shard in enumerate(shards)]
 
     trainer = Trainer(
-        module, cross_entropy([1, 2]), optimiser=OptimizerSettings("adam"), batch_invariant=True
+        module, cross_entropy([1, 2]), optimizer=OptimizerSettings("adam"), batch_invariant=True
     )
     together = trainer.train(get_weights(module), jobs())
     for part in (slice(0, 1), slice(0, 40, 3), slice(1, 40, 3), slice(7, 8)):
