@@ -83,7 +83,13 @@ class GenerateSettings(Settings):
 
 
 class DateSplit(Settings):
-    """Holds out the rows that come later than a date."""
+    """Holds out the rows that come later than a date.
+
+    Example:
+        >>> from fedsim.data.settings import DateSplit
+        >>> print(DateSplit(column="seen", value="2024-01-01"))
+        seen after 2024-01-01
+    """
 
     column: str = Field(description="The column of dates, or of numbers such as years.")
     value: str | float = Field(
