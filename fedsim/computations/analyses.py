@@ -3,30 +3,31 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import pandas as pd
 from pydantic import ConfigDict, Field, model_validator
 
 from fedsim.computations.questions import STATISTICS, Question
-from fedsim.computations.regressions import REGRESSIONS, ask_regression, columns_in
+from fedsim.computations.result import AnalysisRecord, budget_shares
 from fedsim.core import Aggregator, Computation, PrivacyTarget, PublicMetadata, Stage
+from fedsim.data.reading import find_column
 from fedsim.dp import accounting
-from fedsim.dp.mechanisms.release import Release
+from fedsim.dp.mechanisms.release import NOISE_ONLY, Release
 from fedsim.dp.queries import Answer, Measurement
-from fedsim.dp.queries.sums import TABLE_QUERIES
 from fedsim.dp.schema import Schema
-from fedsim.dp.statistics.regression import REGRESSION_QUERIES
+from fedsim.dp.statistics.queries import STATISTIC_QUERIES
 from fedsim.errors import InputError, suggest
+from fedsim.plan.stages import StagedPlan
 from fedsim.settings import Settings
 
 MOST_ANALYSES = 500
 _MOST_SUMS = 1000  # of one statistic
 _KINDS = {function.__name__: name for name, function in STATISTICS.items()}
-_QUERIES = (*TABLE_QUERIES, *REGRESSION_QUERIES)
 _SET_BY_THE_RUN = ("epsilon", "delta", "budget", "neighbours", "stream")
 
 Answers = dict[str, Release[Any]]
@@ -47,12 +48,16 @@ class Analysis(Settings):
     def question(self) -> Question:
         arguments = dict(self.model_extra or {})
         if (statistic := _KINDS.get(self.kind.replace("-", "_"))) is None:
-            kinds = [*_KINDS, *REGRESSIONS]
-            hint = suggest(self.kind, kinds) or f" There are: {', '.join(kinds)}."
+            hint = suggest(self.kind, _KINDS) or f" There are: {', '.join(_KINDS)}."
             raise InputError(f"There is no kind {self.kind!r}.{hint}")
+        for key in arguments.keys() & set(_SET_BY_THE_RUN):
+            raise InputError(f"{key} is the whole run's, in [privacy]. Give each a share instead.")
+        if statistic in ("median", "quantiles"):
+            arguments.setdefault("method", "brackets")  # which alone gives limits
+        columns = arguments.pop("columns", ()) if statistic == "describe" else ()
         return Question(
             statistic=statistic,
-            columns=_listed(self.column),
+            columns=[*_listed(self.column), *map(str, _listed(columns))],
             by=self.by if isinstance(self.by, dict) else dict.fromkeys(_listed(self.by)),
             where={name: _listed(values) for name, values in self.where.items()},
             arguments=arguments,
@@ -61,14 +66,39 @@ class Analysis(Settings):
     def ask(
         self, sites: Any, metadata: PublicMetadata, *, epsilon: float, delta: float
     ) -> Release[Any]:
-        given = self.model_dump(exclude={"name", "kind", "share"}, exclude_defaults=True)
-        for key in given.keys() & set(_SET_BY_THE_RUN):
-            raise InputError(f"{key} is the whole run's, in [privacy]. Give each a share instead.")
-        terms, header = {"epsilon": epsilon, "delta": delta}, list(metadata.layout.table_columns)
-        schema = Schema(columns=metadata.layout.table_declarations())
-        if (kind := self.kind.replace("-", "_")) in REGRESSIONS:
-            return ask_regression(kind, sites, header, {**given, **terms, "schema": schema})
-        return self.question().with_terms(**terms).ask(sites, header, schema, None)
+        question = self.question().with_terms(epsilon=epsilon, delta=delta)
+        return question.ask(sites, list(metadata.layout.table_columns), _schema(metadata), None)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, TypeError) as error:
+            problem = re.sub(r"needs (a )?--", "needs the key ", str(error))
+            problem = re.sub(r"--(?=[a-z])", "", problem)  # a key here, not an option
+            raise InputError(f"Analysis {self.name!r}: {problem}") from None
+
+    def record(self, release: Release[Any], plan: StagedPlan, share: float) -> AnalysisRecord:
+        question, schema = self.question(), _schema(plan.census)
+        arguments = self.model_dump(exclude={"name", "kind", "share"}, exclude_defaults=True)
+        find = partial(find_column, header=list(plan.census.layout.table_columns), context="")
+        if question.by:
+            keys = {name: schema.column(find(name), numeric=False) for name in question.by}
+            arguments["by"] = {n: question.by[n] or each.categories for n, each in keys.items()}
+        clamped = [find(name) for name in question.measured if name != arguments.get("time")]
+        bounds = {name: schema.column(name, numeric=True).bounds for name in clamped}
+        return AnalysisRecord(
+            name=self.name,
+            kind=self.kind.replace("-", "_"),
+            arguments=arguments,
+            share=share,
+            epsilon=release.epsilon,
+            bounds={n: each for n, each in bounds.items() if each and "bounds" not in arguments},
+            measures=tuple(release.value.index) if self.kind == "compare" else (),
+            covers_sampling=question.covers_sampling,
+            lacks_sites=len(release.sites) < len(plan.census.names),
+            notes=release.notes,
+        )
 
 
 class Analyses(Computation[Answers]):
@@ -84,9 +114,11 @@ class Analyses(Computation[Answers]):
         return self
 
     def columns(self) -> Sequence[str]:
-        named = ((*_listed(each.column), *_listed(each.by), *each.where) for each in self.analysis)
-        modelled = (columns_in(each.model_extra or {}) for each in self.analysis)
-        return [name for names in (*named, *modelled) for name in names]
+        names: list[str] = []
+        for each in self.analysis:
+            with each.named_in_errors():
+                names += [*each.question().measured, *_listed(each.by), *each.where]
+        return names
 
     def plan(self, metadata: PublicMetadata, privacy: PrivacyTarget) -> tuple[Stage, ...]:
         if privacy.epsilon == math.inf:
@@ -94,14 +126,10 @@ class Analyses(Computation[Answers]):
         whole, stages = math.fsum(each.share for each in self.analysis), []
         for number, each in enumerate(self.analysis):
             cost = privacy.cost(each.share / whole)
-            stages.append(Stage(f"analysis{number}", _QUERIES, cost, _MOST_SUMS))
-            try:
-                with suppress(_AskedError):
-                    epsilon = _epsilon_of(stages[-1], privacy.delta)
-                    each.ask(_NoSites(metadata), metadata, epsilon=epsilon, delta=privacy.delta)
-            except (InputError, TypeError) as error:
-                problem = re.sub(r"--(?=[a-z])", "", str(error))  # a key here, not an option
-                raise InputError(f"Analysis {each.name!r}: {problem}") from None
+            stages.append(Stage(f"analysis{number}", STATISTIC_QUERIES, cost, _MOST_SUMS))
+            with each.named_in_errors(), suppress(_AskedError):
+                epsilon = _epsilon_of(stages[-1], privacy.delta)
+                each.ask(_NoSites(metadata), metadata, epsilon=epsilon, delta=privacy.delta)
         return tuple(stages)
 
     def run(self, aggregator: Aggregator) -> Answers:
@@ -120,13 +148,18 @@ class Analyses(Computation[Answers]):
         return {name: _table(release) for name, release in value.items()}
 
     def notes(self, value: Answers) -> Sequence[str]:
+        plain = [name for name, each in value.items() if not isinstance(each.value, pd.DataFrame)]
         units = {name: each.error_unit for name, each in value.items() if each.error_unit}
         return [
-            "Each lower and upper is a 95% bound on the noise alone, and not on sampling error, "
-            "unless its table has a standard_error, which covers both.",
+            *[f"{', '.join(plain):.300}: each lower and upper is a {NOISE_ONLY}."] * bool(plain),
             *(f"{name}: its error is in {unit}." for name, unit in units.items()),
             *(f"{name}: {note}" for name, each in value.items() for note in each.notes),
         ]
+
+    def records(self, value: Answers, plan: StagedPlan) -> list[AnalysisRecord]:
+        """What a report needs beside the tables."""
+        pairs = zip(self.analysis, budget_shares(plan)[1:], strict=True)
+        return [each.record(value[each.name], plan, share) for each, share in pairs]
 
 
 class _AskedError(Exception):
@@ -160,14 +193,18 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | dict) else [value]
 
 
+def _schema(metadata: PublicMetadata) -> Schema:
+    return Schema(columns=metadata.layout.table_declarations())
+
+
 def _table(release: Release[Any]) -> pd.DataFrame:
-    """An error that is not in the value's units, such as a quantile's, gives no interval."""
-    value, error = release.value, release.error
+    """An error that is not in the value's units, such as a tree quantile's, gives no interval."""
+    value = release.value
     if isinstance(value, pd.DataFrame):
-        return value.reset_index()
+        return value.reset_index(drop=value.index.name is None)
     table = pd.DataFrame({"estimate": value if isinstance(value, pd.Series) else [value]})
     if release.error_unit:
-        table = table.assign(lower=math.nan, upper=math.nan, error=error)
+        table = table.assign(lower=math.nan, upper=math.nan, error=release.error)
     else:
-        table = table.assign(lower=table["estimate"] - error, upper=table["estimate"] + error)
+        table["lower"], table["upper"] = release.interval()
     return table.reset_index(drop=not isinstance(value, pd.Series), allow_duplicates=True)

@@ -11,6 +11,7 @@ from fedsim.dp.budget import Spendable
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.schema import Schema
 from fedsim.dp.statistics.counts import USUAL_BINS
+from fedsim.dp.statistics.source import listed
 from fedsim.errors import InputError, suggest
 
 STATISTICS: Mapping[str, Callable[..., Release[Any]]] = {
@@ -25,8 +26,15 @@ STATISTICS: Mapping[str, Callable[..., Release[Any]]] = {
     "median": statistics.median,
     "quantiles": statistics.quantiles,
     "bounds": statistics.find_bounds,
+    "describe": statistics.describe,
+    "compare": statistics.compare,
+    "kaplan-meier": statistics.kaplan_meier,
+    "glm": statistics.glm,
+    "proportional-hazards": statistics.proportional_hazards,
 }
 OF_ONE_COLUMN = ("histogram", "proportions")
+_NAMING_COLUMNS = ("outcome", "time", "event", "features")
+_DECLARING = ("bounds", "categories")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +52,39 @@ class Question:
         if name not in STATISTICS:
             hint = suggest(name, STATISTICS) or f" There are: {', '.join(STATISTICS)}."
             raise InputError(f"There is no statistic {name!r}.{hint}")
-        given = {*self.arguments, *["column"] * bool(self.columns), *["by"] * bool(self.by)}
-        for argument in sorted(given - {*self._takes, "delta", "neighbours"}):
+        given = {*self.arguments, *[self._subject] * bool(self.columns), *["by"] * bool(self.by)}
+        allowed = {
+            *self._takes,
+            "delta",
+            "neighbours",
+            *_DECLARING * (name in ("describe", "compare")),
+        }
+        for argument in sorted(given - (allowed - {"data", "schema", "options"})):
             raise InputError(f"{name} takes no --{argument}.")
-        if "column" in self._takes and not self.columns:
+        if self._subject in self._takes and self._subject not in given and name != "glm":
             raise InputError(f"{name} needs a --column.")
-        if name in OF_ONE_COLUMN and len(self.columns) > 1:
+        if name in (*OF_ONE_COLUMN, "compare") and len(self.columns) > 1:
             raise InputError(f"{name} takes one --column. Give the others as --by.")
         if name == "fraction" and "rows" not in self.arguments:
             raise InputError("fraction needs --rows, the public number of rows to divide by.")
+        for key, each in self._takes.items():
+            if each.default is each.empty and key not in {*given, "data", "epsilon", "options"}:
+                raise InputError(f"{name} needs --{key}.")
+
+    @property
+    def covers_sampling(self) -> bool:
+        """Whether its value is a table whose intervals cover sampling error too."""
+        return "schema" in self._takes
+
+    @property
+    def measured(self) -> list[str]:
+        """The columns that it reads, other than to group and filter rows."""
+        named = (listed(self.arguments.get(key, ())) for key in _NAMING_COLUMNS)
+        return [*self.columns, *(str(name) for names in named for name in names)]
+
+    @property
+    def _subject(self) -> str:
+        return "columns" if "columns" in self._takes else "column"
 
     @property
     def _takes(self) -> Mapping[str, inspect.Parameter]:
@@ -74,7 +106,9 @@ class Question:
         arguments = dict(self.arguments)
         declared = {name: schema.column(name, numeric=True) for name in columns}
         if columns:
-            arguments["column"] = columns if len(columns) > 1 else columns[0]
+            arguments[self._subject] = columns if len(columns) > 1 else columns[0]
+        if self.covers_sampling:
+            arguments = _with_schema(arguments, columns, schema, find)
         if self.statistic in OF_ONE_COLUMN:
             own = schema.column(columns[0], numeric=False).categories
             if own and not arguments.keys() & {"categories", "bins", "bounds"}:
@@ -89,10 +123,36 @@ class Question:
             arguments["where"] = {find(name): values for name, values in self.where.items()}
         if self.by:
             keys = {
-                find(name): listed or schema.column(find(name), numeric=False).categories
-                for name, listed in self.by.items()
+                find(name): values or schema.column(find(name), numeric=False).categories
+                for name, values in self.by.items()
             }
             if any(keys.values()) and not all(keys.values()):
                 raise InputError("List the keys of every --by column, or of none.")
             arguments["by"] = keys if all(keys.values()) else list(keys)
         return STATISTICS[self.statistic](data, budget=budget, **arguments)
+
+
+def _with_schema(
+    given: Mapping[str, Any], columns: Sequence[str], schema: Schema, find: Callable[[str], str]
+) -> dict[str, Any]:
+    """Arguments with the table's own spellings. Any bounds or categories declare the `columns`."""
+
+    def all_of(names: object) -> list[str]:
+        return [find(str(name)) for name in listed(names)]
+
+    found = {key: each for key, each in given.items() if key not in _DECLARING}
+    for key, each in found.items():
+        if key == "features" or (key == "quartiles" and not isinstance(each, bool)):
+            found[key] = all_of(each)
+        elif key in _NAMING_COLUMNS:
+            found[key] = find(str(each))
+        elif key == "reference" and isinstance(each, Mapping):
+            found[key] = {find(name): value for name, value in each.items()}
+        elif key == "interactions":
+            found[key] = [all_of(p.split(":") if isinstance(p, str) else p) for p in listed(each)]
+    declared: dict[str, Any] = dict(schema.columns)
+    if own := {key: given[key] for key in _DECLARING if key in given}:
+        declared |= {
+            c: {**own, "missing": schema.column(c, numeric=False).missing} for c in columns
+        }
+    return {**found, "schema": Schema.of(declared)}

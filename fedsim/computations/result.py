@@ -14,12 +14,47 @@ from fedsim.plan.units import RUN_NEIGHBOURS
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
-RELEASE, PRIVACY = "release", "privacy.json"
+RELEASE, PRIVACY, METHODS = "release", "privacy.json", "methods.txt"
+ANALYSTS_OWN = {"site_names", "sites"}
+
+
+def budget_shares(plan: StagedPlan) -> list[float]:
+    """The parts of the budget, in zCDP terms: first for undeclared kinds, then for each stage."""
+    costs = [accounting.zcdp_cost(cost) for cost in (plan.central, *(s.cost for s in plan.stages))]
+    return [cost / sum(costs) for cost in costs]
+
+
+class AnalysisRecord(Record):
+    """One [[analysis]] as it was run. It is safe to publish.
+
+    `share` is its part of the budget, and `epsilon` what that would be on its own. `bounds` are
+    those declared for its columns, and `measures` the rows of a comparison.
+    """
+
+    name: str
+    kind: str
+    arguments: dict[str, Any]
+    share: float
+    epsilon: float
+    bounds: dict[str, tuple[float, float]]
+    measures: tuple[str, ...]
+    covers_sampling: bool
+    lacks_sites: bool
+    notes: tuple[str, ...]
+
+    @property
+    def family(self) -> str:
+        return str(self.arguments.get("family", "hazards"))
 
 
 class ComputationResult(Record):
-    """Every field is safe to publish, unless `reproducible` is set or epsilon is infinite.
+    """A run's tables, and the guarantee that covers them.
+
+    Every field but `site_names` and `sites` is safe to publish, unless `reproducible` is set or
+    epsilon is infinite. `sites` has the names of those that each analysis covers, and `methods` a
+    paragraph on the analyses for a paper.
 
     The guarantee holds for one `unit` at any site against a blank, and the sites' sizes are
     public. `epsilon_replacement` is the figure against any other unit in its place.
@@ -40,6 +75,11 @@ class ComputationResult(Record):
     events: Events
     table_names: tuple[str, ...]
     notes: tuple[str, ...]
+    description: str = ""
+    analyses: tuple[AnalysisRecord, ...] = ()
+    methods: str = ""
+    site_names: tuple[str, ...] = ()
+    sites: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     folder: Path = Field(default=Path(), exclude=True)
     _value: Any = PrivateAttr(default=None)
     _tables: Mapping[str, "pd.DataFrame"] | None = PrivateAttr(default=None)
@@ -51,6 +91,8 @@ class ComputationResult(Record):
         scenario, events = plan.scenario, plan.planned_events(0)
         result = cls(
             name=scenario.name,
+            description=scenario.description,
+            site_names=plan.census.names,
             computation=scenario.kind,
             epsilon=accounting.epsilon(events, delta=plan.delta),
             epsilon_replacement=accounting.epsilon(events, delta=plan.delta, neighbours="replace"),
@@ -81,3 +123,13 @@ class ComputationResult(Record):
             paths = {name: self.folder / RELEASE / f"{name}.csv" for name in self.table_names}
             self._tables = {name: read_table(path) for name, path in paths.items()}
         return self._tables
+
+    def figures(self) -> dict[str, "Figure"]:
+        """The report's forest plots and survival curves, which may be shared as its tables may.
+
+        Returns:
+            New matplotlib Figures, by the name of their analysis.
+        """
+        from fedsim.report.analyses import analysis_figures
+
+        return analysis_figures(self)

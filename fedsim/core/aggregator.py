@@ -194,6 +194,7 @@ class StageSum:
     aggregator: Aggregator
     stage: Stage
     neighbours = "blank"
+    names_are_public = False  # they may have been read from the rows, and a run shares its notes
 
     @property
     def unit(self) -> str:
@@ -209,11 +210,7 @@ class StageSum:
 
     @property
     def site_names(self) -> Sequence[str]:
-        """As a release may give them: names that were read from the rows give way to numbers."""
-        names = self.aggregator.metadata.names
-        if self.aggregator.plan.scenario.data.site_column is None:
-            return names
-        return [f"site {number}" for number in range(1, len(names) + 1)]
+        return self.aggregator.metadata.names
 
     @property
     def rows_per_unit(self) -> int:

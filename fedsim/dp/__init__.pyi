@@ -8,7 +8,6 @@ from .accounting import Guarantee as Guarantee
 from .accounting import amplify as amplify
 from .accounting import attack_risk as attack_risk
 from .accounting import calibrate as calibrate
-from .accounting import compare as compare
 from .accounting import epsilon as epsilon
 from .accounting import gaussian_noise_for as gaussian_noise_for
 from .accounting import guarantee as guarantee
@@ -48,12 +47,15 @@ from .sgd import train_private as train_private
 from .statistics import Line as Line
 from .statistics import People as People
 from .statistics import bernoulli_mean as bernoulli_mean
+from .statistics import compare as compare
 from .statistics import count as count
+from .statistics import describe as describe
 from .statistics import find_bounds as find_bounds
 from .statistics import fraction as fraction
 from .statistics import glm as glm
 from .statistics import histogram as histogram
 from .statistics import interval_mean as interval_mean
+from .statistics import kaplan_meier as kaplan_meier
 from .statistics import linear_regression as linear_regression
 from .statistics import mean as mean
 from .statistics import median as median

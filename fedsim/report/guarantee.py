@@ -8,19 +8,19 @@ from fedsim.federation.statement import StatedGuarantee, Statement
 from fedsim.report.page import Block, Notice, Table, Text
 from fedsim.report.wording import bound, counted, sentence
 
-_UNITS = {
+UNITS = {
     "record": "One row of the data. A person with several rows is protected less: their "
     "epsilon grows with their count of rows.",
     "person": "One person: all of their rows together.",
     "site": "One whole site: all of its rows together.",
 }
-_NOISE = {
+NOISE = {
     "local": "Each site adds all of its own noise before anything leaves it.",
     "shared": "Each site adds a share of the noise, and only the masked sum carries all of it.",
     "central": "A trusted server adds the noise, to sums that it sees without any.",
 }
 # Past this, epsilon and delta alone let an attacker be right almost every time.
-_WEAK_EPSILON = 10.0
+WEAK_EPSILON = 10.0
 DIVERGED = Notice(
     "Training diverged.",
     "The run stopped early and kept its last good model. Try a lower learning rate.",
@@ -40,7 +40,7 @@ def warnings(statement: Statement) -> list[Block]:
         if is_noised(privacy):
             text += " The epsilon shown is what the same run would have with secret noise."
         found.append(Notice("Not private.", text.strip(), "warning"))
-    elif privacy.epsilon > _WEAK_EPSILON:
+    elif privacy.epsilon > WEAK_EPSILON:
         text = f"At epsilon {bound(privacy.epsilon)} the bound barely limits an attacker."
         found.append(Notice("A weak guarantee.", text, "warning"))
     if statement.status == "diverged":
@@ -58,7 +58,7 @@ def budget_figure(privacy: StatedGuarantee | RunPrivacy) -> tuple[str, str]:
 
 def terms(privacy: StatedGuarantee, *, if_replaced: str) -> dict[str, object]:
     """Who is protected, and from whom. `if_replaced` is the guarantee under replacement."""
-    unit = _UNITS[privacy.unit]
+    unit = UNITS[privacy.unit]
     if privacy.unit == "person":
         most = counted(privacy.max_sites_per_person, "site")
         unit += f" A person is taken to be at no more than {most}."
@@ -69,7 +69,7 @@ def terms(privacy: StatedGuarantee, *, if_replaced: str) -> dict[str, object]:
         "Holds against" if privacy.private else "Would hold against": sentence(
             privacy.holds_against
         ),
-        "Noise": _NOISE[privacy.noise],
+        "Noise": NOISE[privacy.noise],
     }
 
 

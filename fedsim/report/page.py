@@ -143,6 +143,7 @@ class Table:
         rows: A cell for each column, in each row. The first 1,000 rows are shown.
         caption: A line above the table.
         note: A line below it.
+        journal: Whether to rule it as a journal does, and never to scroll it.
     """
 
     columns: Sequence[str]
@@ -150,6 +151,7 @@ class Table:
     caption: str = ""
     _: KW_ONLY
     note: str = ""
+    journal: bool = False
 
     def html(self) -> Markup:
         """The block as markup."""
@@ -169,6 +171,7 @@ class Table:
         body = [line.format(*[shorten(show(cell), _LONGEST_CELL) for cell in row]) for row in rows]
         table = tag("table", tag("thead", tag("tr", *head)), tag("tbody", *body))
         frame = "table long" if len(rows) > _ROWS_WITHOUT_SCROLLING else "table"
+        frame = "table journal" if self.journal else frame
         note = f"{self.note} {left_out(len(self.rows), len(rows), 'rows')}".strip()
         return tag(
             "figure",

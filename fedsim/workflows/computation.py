@@ -1,7 +1,7 @@
 """Runs a scenario's analyses, synthesis or own computation, and writes its release."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from fedsim.computations.planning import computation_of, plan_for
-from fedsim.computations.result import PRIVACY, RELEASE, ComputationResult
+from fedsim.computations.result import ANALYSTS_OWN, METHODS, PRIVACY, RELEASE, ComputationResult
 from fedsim.computations.rows import rows_of
 from fedsim.core.answer_log import forget_secret
 from fedsim.core.execution import Transport, execute
 from fedsim.core.planning import layout_cost
 from fedsim.data.dealing import Dealing
+from fedsim.data.named import data_set
 from fedsim.data.pool import Pool
 from fedsim.data.population import Population
 from fedsim.data.reading.names import name_key
@@ -65,6 +66,7 @@ def prepare_job(
 ) -> PreparedComputation:
     """Reads the rows and makes the plan, as `prepare` does for training."""
     kept = Preparation.kept_in(earlier) if earlier else None
+    scenario = reading_its_columns(scenario)
     narrow = partial(narrowed, columns=computation_of(scenario).columns())
     dealing = unsplit(deal(scenario, data, kept, reproducible=reproducible, narrow=narrow))
     census, privacy = Census.of(dealing, scenario.privacy), scenario.privacy
@@ -99,8 +101,16 @@ def release(transport: Transport, folder: Path | None) -> ComputationResult:
             "--resume."
         ) from None
     tables = computation.tables(value)
-    notes = [*computation.notes(value), *([_DROPOUTS] if absent else [])]
-    result = ComputationResult.of(plan, value, tables, folder=folder or Path(), notes=notes)
+    facts: dict[str, Any] = {"folder": folder or Path(), "notes": [*computation.notes(value)]}
+    if plan.scenario.analysis:
+        facts |= _of_analyses(computation, value, plan)
+    elif absent:
+        facts["notes"].append(_DROPOUTS)
+    result = ComputationResult.of(plan, value, tables, **facts)
+    if result.analyses:
+        from fedsim.computations.methods import methods_of
+
+        result = result.model_copy(update={"methods": methods_of(result)})
     if folder:
         (folder / RELEASE).mkdir(exist_ok=True)
         for name, table in tables.items():
@@ -108,11 +118,32 @@ def release(transport: Transport, folder: Path | None) -> ComputationResult:
                 raise InputError(f"The table {name!r} needs a name that a file can have.")
             write_table(table, folder / RELEASE / f"{name}.csv")
         computation.save(value, folder / RELEASE)
-        text = result.model_dump_json(indent=1).encode()
-        write_atomically(folder / RELEASE / PRIVACY, text)
-        write_atomically(folder / RESULT, text)
+        if result.analyses:
+            write_atomically(folder / RELEASE / METHODS, f"{result.methods}\n".encode())
+        if result.analyses and plan.scenario.report.pages:
+            from fedsim.report.analyses import write_reports
+
+            write_reports(result)
+        shared = result.model_dump_json(indent=1, exclude=ANALYSTS_OWN)
+        write_atomically(folder / RELEASE / PRIVACY, shared.encode())
+        write_atomically(folder / RESULT, result.model_dump_json(indent=1).encode())
         forget_secret(folder)
     return result
+
+
+def _of_analyses(analyses: Any, answers: Mapping[str, Any], plan: StagedPlan) -> dict[str, Any]:
+    sites = {name: release.sites for name, release in answers.items()}
+    return {"analyses": analyses.records(answers, plan), "sites": sites}
+
+
+def reading_its_columns(scenario: Scenario) -> Scenario:
+    """A named set keeps from a model the columns that give its target away. Analyses need them."""
+    data = scenario.data
+    usual = data.dataset and not data.features and data_set(data.dataset).defaults.get("features")
+    if not usual:
+        return scenario
+    features = tuple(dict.fromkeys([*usual, *(computation_of(scenario).columns() or ())]))
+    return scenario.model_copy(update={"data": data.model_copy(update={"features": features})})
 
 
 def narrowed(pool: Pool, *, columns: Sequence[str] | None) -> Pool:

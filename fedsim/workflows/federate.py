@@ -22,9 +22,8 @@ from fedsim.dp.queries import Measurement
 from fedsim.dp.queries.axes import persons_of
 from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.queries.rows import within_site_cap
-from fedsim.dp.queries.sums import TABLE_QUERIES
+from fedsim.dp.statistics.queries import STATISTIC_QUERIES
 from fedsim.dp.statistics.reading import WORD, is_mostly
-from fedsim.dp.statistics.regression import REGRESSION_QUERIES
 from fedsim.plan.aggregation import Aggregation, NoiseMode
 from fedsim.plan.census import Census
 from fedsim.plan.scenario import Privacy, Scenario
@@ -32,7 +31,7 @@ from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.settings import Settings, parse
 from fedsim.workflows.simulation import Simulation
 
-_STAGE = Stage("measure", (*TABLE_QUERIES, *REGRESSION_QUERIES), cost=(), max_calls=10**9)
+_STAGE = Stage("measure", STATISTIC_QUERIES, cost=(), max_calls=10**9)
 
 
 class SiteTerms(Settings):

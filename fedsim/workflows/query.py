@@ -18,7 +18,7 @@ from fedsim.data.site_tables import Tables, read_site_tables
 from fedsim.dp import statistics
 from fedsim.dp.budget import Spendable
 from fedsim.dp.cells import TEXT, RawTable
-from fedsim.dp.mechanisms.release import NOISE_ONLY, Release
+from fedsim.dp.mechanisms.release import NOISE_ONLY, WITH_SAMPLING, Release
 from fedsim.dp.schema import Column, Schema, renamed
 from fedsim.dp.statistics.reading import WORD, is_mostly, plain_cells, quantities
 from fedsim.errors import InputError
@@ -142,7 +142,7 @@ def query(
         )
     division = {key: federation.pop(key, None) for key in ("sites", "site_column")}
     keys = [*question.by, *question.where, *filter(None, [person_column])]
-    needed = [*question.columns, *keys, *filter(None, [division["site_column"]])]
+    needed = [*question.measured, *keys, *filter(None, [division["site_column"]])]
     hints = Hints.of(reading, columns=_without_bounds(schema.columns), only=needed or None)
     read, assigned = read_site_tables(tables, hints, person_column=person_column, **division)
     raw = read.raw
@@ -152,8 +152,8 @@ def query(
             raise InputError(f"{found!r} names the sites, so it cannot be part of the question.")
         return found
 
-    measured, keys = [*map(find, question.columns)], [*map(find, keys)]
-    if "categories" in question.arguments:
+    measured, keys = [*map(find, question.measured)], [*map(find, keys)]
+    if "categories" in question.arguments or question.covers_sampling:
         measured, keys = [], keys + measured
     elif question.statistic in OF_ONE_COLUMN:
         keys += measured
@@ -196,9 +196,16 @@ def _check_quantities(raw: RawTable, name: str) -> None:
 
 
 def summary_of(release: Release[Any]) -> dict[str, Any]:
-    """The release as JSON: a result for each group, column or bin, with its 95% error bound."""
+    """The release as JSON: a result for each group, column or bin, with its 95% error bound.
+
+    A table's results are its rows.
+    """
     values, errors = release.value, release.error
-    if not isinstance(values, pd.Series):
+    is_table = isinstance(values, pd.DataFrame)
+    if is_table:
+        rows = values.reset_index(drop=values.index.name is None).to_dict("records")
+        results = [{name: _plain(cell) for name, cell in row.items()} for row in rows]
+    elif not isinstance(values, pd.Series):
         results = [{"key": {}, "value": _plain(values), "error": _plain(errors)}]
     else:
         names = values.index.names
@@ -215,7 +222,7 @@ def summary_of(release: Release[Any]) -> dict[str, Any]:
         "format": 1,
         "results": results,
         "error_unit": release.error_unit or None,
-        "error_covers": NOISE_ONLY,
+        "error_covers": WITH_SAMPLING if is_table else NOISE_ONLY,
         "mechanism": release.mechanism,
         "epsilon": release.epsilon,
         "delta": release.delta,
@@ -232,4 +239,4 @@ def _plain(value: Any) -> Any:
         return [_plain(float(value.left)), _plain(float(value.right))]
     if isinstance(value, float):
         return None if not math.isfinite(value) else int(value) if value.is_integer() else value
-    return value if isinstance(value, int | str) else str(value)
+    return value if isinstance(value, int | str | None) else str(value)

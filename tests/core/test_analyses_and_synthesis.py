@@ -61,7 +61,11 @@ def test_every_kind_gives_a_table_near_the_truth(scenario, patients):
 
 def test_the_intervals_hold_the_truth_as_often_as_they_say(scenario):
     counts = [{"name": f"n{number}", "kind": "count"} for number in range(300)]
-    table = pd.concat(fedsim.run(scenario(analysis=counts), reproducible=True).tables.values())
+    table = pd.concat(
+        fedsim.run(
+            scenario(analysis=counts, report={"pages": False}), reproducible=True
+        ).tables.values()
+    )
     assert 0.9 < ((table["lower"] <= 6000) & (table["upper"] >= 6000)).mean() < 0.99
 
 

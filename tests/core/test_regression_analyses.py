@@ -66,7 +66,7 @@ def test_each_writes_its_table_for_the_runs_epsilon(scenario):
         ({"family": "logit"}, "family is logistic, linear or poisson"),
         ({"features": ["agee"]}, "Did you mean 'age'"),
         ({"family": None}, "needs the key family"),
-        ({"by": "arm"}, "takes no 'by'"),
+        ({"by": "arm"}, "takes no by"),
         ({"epsilon": 1}, "the whole run's"),
     ],
 )
@@ -77,11 +77,12 @@ def test_a_mistake_stops_the_run_before_anything_is_spent(change, message, scena
     assert not (tmp_path / "run" / "release").exists()
 
 
-def test_after_dropouts_the_release_numbers_its_sites_and_names_no_town(scenario):
+def test_after_dropouts_the_release_names_no_town_and_the_result_names_those_it_covers(scenario):
     result = fedsim.run(scenario(LOGISTIC, faults={"dropout": 0.3}), reproducible=True)
     check("odds", result.tables["odds"], widest=0.3)
     notes = (result.folder / "release" / "privacy.json").read_text()
-    assert "This fit covers only site " in notes
+    assert "This covers only the others" in notes
+    assert set() < set(result.sites["odds"]) < set(TOWNS)
     assert not any(town in notes for town in TOWNS)
 
 

@@ -115,6 +115,28 @@ def test_each_statistic_over_a_connection_is_priced_by_the_sites(federate):
         assert mine.spent.epsilon == 0
 
 
+def test_a_connection_gives_a_studys_tables_and_names_the_sites_that_they_cover(federate):
+    local = federate(policy=ANY, rows=3000, runs=3)
+    rows, terms = (
+        everyone(local),
+        {"epsilon": 1, "delta": 1e-7, "schema": {"age": {"bounds": (20, 90)}}},
+    )
+    arms = {"ill": sorted(rows["ill"].unique())}
+    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+        table = fedsim.dp.describe(sites, ["age"], by=arms, **terms).value
+        curves = fedsim.dp.kaplan_meier(sites, time="age", event="ill", horizon=60, **terms).value
+        before = local.spent(3)
+        local.after = lambda site, reply: None if site == 3 and local.spent(3) > before else reply
+        difference = fedsim.dp.compare(sites, "age", by=arms, **terms)
+    means = rows.groupby("ill")["age"].mean().to_numpy()
+    assert (abs(table.estimate - means) < 2 * (table.upper - table.lower)).all()
+    assert curves.at_risk[0] == pytest.approx(len(rows), abs=200)
+    row = difference.value.iloc[0]
+    assert abs(row.estimate - (means[1] - means[0])) < 5 * row.standard_error
+    assert len(difference.sites) == 3 and "west" not in difference.sites
+    assert f"This covers only {', '.join(difference.sites)}." in str(difference)
+
+
 def test_three_sites_can_share_the_noise_over_a_connection(federate):
     local = federate(sites=3, policy=ANY | {"noise": ["shared"]})
     terms = {"noise": "shared", "threshold": 3, "courier": local, "patience": 0}

@@ -17,6 +17,7 @@ from fedsim.errors import BudgetExceededError, InputError
 SENSITIVE = {"sensitivity": 1}
 BOUNDED = {"bounds": (0, 10)}
 LABELS = np.arange(41) % 2
+HALVES = {"label": [0, 1]}
 MODELLED = {"features": ["x"], "delta": 1e-6}
 
 
@@ -57,6 +58,12 @@ CALLS = {
     dp.proportional_hazards: (
         lambda v: (table_of(v),),
         MODELLED | {"time": "y", "event": "label", "horizon": 5},
+    ),
+    dp.describe: (lambda v: (table_of(v),), {"schema": {"y": BOUNDED}, "by": HALVES}),
+    dp.compare: (lambda v: (table_of(v), "y"), {"by": HALVES}),
+    dp.kaplan_meier: (
+        lambda v: (table_of(v),),
+        {"time": "y", "event": "label", "horizon": 5, "by": {"x": [0, 1]}},
     ),
     dp.select_features: (lambda v: (v, LABELS), BOUNDED | {"k": 1}),
     dp.top_down: (lambda v: (dict(enumerate(v)),), {"regions": [0, 1, 2]}),
@@ -126,6 +133,8 @@ def test_bad_arguments_raise_before_anything_is_charged(function):
         "delta": [math.nan, math.inf, -1, 1],
         "q": [(), math.nan, -0.1, 1.1, "half"],
         "method": ["best"],
+        "by": [{"label": []}, {"label": [1, 1]}, "nothing"],
+        "schema": [{"y": {"bounds": (1, 0)}}],
         "family": ["probit", None],
         "horizon": numbers,
         "features": [(), ["z"], ["y"], ["x", "x"]],

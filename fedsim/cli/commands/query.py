@@ -36,6 +36,13 @@ _FOR_SITES = (
 @click.option("--bins", metavar="N|EDGES", help="A number of equal bins, or edges such as 0,18,65.")
 @click.option("--q", metavar="Q,Q", help="Which quantiles.  [default: 0.25,0.5,0.75]")
 @click.option("--rows", type=int, help="The number of rows, if public: for mean and fraction.")
+@click.option("--time", help="The column of times to the event, or to censoring.")
+@click.option("--event", help="The column that says whether the event happened.")
+@click.option("--horizon", type=float, help="The end of follow-up, in the time's units.")
+@click.option("--times", metavar="N|TIMES", help="A curve's steps, or its times.  [default: 20]")
+@click.option("--outcome", help="What a glm explains.")
+@click.option("--features", metavar="A,B,C", help="The columns that a regression explains it by.")
+@click.option("--family", type=click.Choice(["logistic", "linear", "poisson"]), help="For glm.")
 @click.option(
     "--by",
     multiple=True,
@@ -71,12 +78,14 @@ def command(**given: Any) -> None:
     """Release one private statistic of a table, or of several sites' tables.
 
     STATISTIC is count, fraction, histogram, proportions, sum, mean, variance, standard-deviation,
-    median, quantiles or bounds.
+    median, quantiles or bounds; or, with confidence intervals, describe, compare, kaplan-meier, glm
+    or proportional-hazards.
 
     \b
     fedsim query count adult.csv --where education=Bachelors --epsilon 0.1 --budget study.db
     fedsim query mean adult.csv --column age --bounds 17 90 --by sex=Female,Male --epsilon 0.5
     fedsim query median north.csv south.csv east.csv --column age --noise shared --epsilon 1
+    fedsim query compare trial.csv --column died --categories 0,1 --by arm=placebo,drug --epsilon 1
     """
     from fedsim.dp.budget.budget import open_spendable
     from fedsim.dp.schema import read_schema
@@ -106,8 +115,11 @@ def command(**given: Any) -> None:
     if given["as_json"]:
         click.echo(json.dumps(summary, indent=2))
         return
-    lines = [*_table(given["statistic"], summary), f"± is a {summary['error_covers']}."]
-    lines += [*release.notes, f"Privacy: {release.guarantee}"]
+    if question.covers_sampling:
+        lines = [each if each.isprintable() else ascii(each) for each in str(release).splitlines()]
+    else:
+        lines = [*_table(given["statistic"], summary), f"± is a {summary['error_covers']}."]
+        lines += [*release.notes, f"Privacy: {release.guarantee}"]
     lines.append("Not charged to any budget." if budget is None else f"Left: {budget.remaining}")
     click.echo("\n".join(lines))
 
@@ -115,19 +127,32 @@ def command(**given: Any) -> None:
 def _question(given: dict[str, Any]) -> "Question":
     from fedsim.computations.questions import Question
 
-    plain = ("epsilon", "delta", "bounds", "rows", "neighbours")
+    plain = (
+        "epsilon",
+        "delta",
+        "bounds",
+        "rows",
+        "neighbours",
+        "time",
+        "event",
+        "horizon",
+        "outcome",
+        "family",
+    )
     arguments = {key: given[key] for key in plain if given[key] is not None}
-    if given["categories"] is not None:
-        arguments["categories"] = _values(given["categories"])
+    for key in ("categories", "features"):
+        if given[key] is not None:
+            arguments[key] = _values(given[key])
     if given["q"] is not None:
         arguments["q"] = _numbers("q", given["q"])
-    if (bins := given["bins"]) is not None:
-        arguments["bins"] = int(bins) if bins.isdecimal() else _numbers("bins", bins)
+    for key in ("bins", "times"):
+        if (steps := given[key]) is not None:
+            arguments[key] = int(steps) if steps.isdecimal() else _numbers(key, steps)
     where = _listings("where", given["where"])
     if not all(where.values()):
         raise InputError("Write --where as COLUMN=VALUE, or COLUMN=A,B for either.")
     return Question(
-        statistic=given["statistic"],
+        statistic=given["statistic"].replace("_", "-"),
         columns=given["columns"],
         by={column: keys or None for column, keys in _listings("by", given["by"]).items()},
         where=where,

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from fedsim.data.named import readers
+from fedsim.data.named import readers, trial
 from fedsim.data.named.files import DataSet, File
 from fedsim.errors import InputError, suggest
 
@@ -68,6 +68,15 @@ _SETS = (
         defaults={"target": "digit"},
         files=(File("digits.csv.gz"),),
         installed=_scikit_learn_folder,
+    ),
+    DataSet(
+        name="trial",
+        summary="12,000 made-up patients of a drug trial, in eight hospitals",
+        credit="Made up by fedsim",
+        read=trial.trial,
+        defaults={"target": "died", "site_column": "hospital"},
+        files=(File("trial.py"),),
+        installed=lambda: Path(trial.__file__).parent,
     ),
     DataSet(
         name="heart",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from fedsim.dp.events import (
     ApproximateDP,
@@ -29,6 +29,7 @@ Value = TypeVar("Value")
 ROUND_UP = 1 + 2**-46
 WIDEST_EPSILON = 1e9
 NOISE_ONLY = "95% bound on the noise alone, not on sampling error"
+WITH_SAMPLING = "95% intervals, which cover sampling and noise together"
 
 
 def checked_epsilon(epsilon: object) -> float:
@@ -173,6 +174,7 @@ class Release(Price, Generic[Value]):
             are None for a value that is not a sum plus noise.
         error_unit: What the error is measured in, if not the value's units.
         notes: What a reader of the value should know.
+        sites: The names of the sites whose rows are in it, if it is of several.
 
     Example:
         >>> from fedsim import dp
@@ -188,11 +190,15 @@ class Release(Price, Generic[Value]):
     error_unit: str
     notes: tuple[str, ...]
     _bound: Callable[[float], Any] = field(repr=False)
+    sites: tuple[str, ...] = ()
+    _limits: Callable[[float], Any] | None = field(default=None, repr=False)
+    _layout: Callable[[Any], str] = field(default=str, repr=False)
 
     def error_bound(self, confidence: float = 0.95) -> Any:
         """How far the noise may have moved each entry from the exact answer.
 
-        The exact answer is that of the clamped and capped data.
+        The exact answer is that of the clamped and capped data. For a table with `lower` and
+        `upper`, it is the population's, and the bound covers sampling too.
 
         Args:
             confidence: The least probability with which each entry is within its bound.
@@ -203,6 +209,25 @@ class Release(Price, Generic[Value]):
         if checked_number("confidence", confidence, at_most=1, positive=True) == 1:
             raise InputError("confidence must be below 1, such as 0.95.")
         return self._bound(1 - confidence)
+
+    def interval(self, confidence: float = 0.95) -> Any:
+        """Limits that cover what `error_bound` does, and need not be even about the value.
+
+        Args:
+            confidence: The chance that an entry's limits hold its true value.
+
+        Returns:
+            The lower limits and the upper limits. A table's are those of its estimates.
+        """
+        error, value = self.error_bound(confidence), cast(Any, self.value)
+        if self._limits is not None:
+            return self._limits(1 - confidence)
+        if self.error_unit:
+            raise InputError(
+                f"This release's error is in {self.error_unit}, which gives no limits."
+            )
+        value = value["estimate"] if hasattr(value, "columns") else value
+        return value - error, value + error
 
     @property
     def error(self) -> Any:
@@ -216,7 +241,7 @@ class Release(Price, Generic[Value]):
         value: Any = self.value
         error = self.error
         if hasattr(value, "columns"):
-            head = f"{value}\n95% intervals, which cover sampling and noise together"
+            head = f"{self._layout(value)}\n{WITH_SAMPLING}"
         elif hasattr(value, "to_frame"):
             table = value.to_frame("value").assign(**{f"± {self.error_unit}".strip(): error})
             head = f"{table}\n{NOISE_ONLY}"

@@ -18,3 +18,6 @@ from .regression import glm as glm
 from .regression import linear_regression as linear_regression
 from .regression import proportional_hazards as proportional_hazards
 from .source import People as People
+from .summaries.comparison import compare as compare
+from .summaries.curves import kaplan_meier as kaplan_meier
+from .summaries.description import describe as describe

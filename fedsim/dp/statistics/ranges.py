@@ -12,10 +12,12 @@ from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds
 from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.privacy_filter import Noisy
+from fedsim.dp.queries.axes import Spiked
 from fedsim.dp.statistics.source import Columns, Data, Source
 from fedsim.dp.statistics.survey import Options, Survey
 
 Declared = Bounds | Mapping[str, Bounds] | None
+Codes = Mapping[str, tuple[float, ...]]
 
 BOUNDS_SHARE = 0.3
 # One empty cell that passed would make the noise billions of times wider, so this is strict.
@@ -42,6 +44,12 @@ class ColumnBounds:
     def centre(self) -> float:
         return (self.low + self.high) / 2
 
+    def padded(self) -> "ColumnBounds":
+        """Wider by half at each end, but not across zero."""
+        low, high = self.low - self.width / 2, self.high + self.width / 2
+        low, high = max(low, 0) if self.low >= 0 else low, min(high, 0) if self.high <= 0 else high
+        return ColumnBounds(low, high, self.known)
+
     def vouch(self, results: Floats) -> Floats:
         return results if self.known else np.full_like(results, np.nan)
 
@@ -61,18 +69,26 @@ def declared_ranges(
 
 def complete_ranges(survey: Survey, declared: Sequence[ColumnBounds | None]) -> list[ColumnBounds]:
     """Finds the bounds that were not declared, for a share of what the survey has left."""
-    known = dict(zip(survey.columns, declared, strict=True))
-    found: dict[str, ColumnBounds] = {}
-    if wanted := [column for column, each in known.items() if each is None]:
-        answers = _magnitudes(survey, wanted, survey.filter.left * BOUNDS_SHARE)
-        for column, noisy in zip(wanted, answers, strict=True):
-            each = found[column] = _range_of(survey, column, noisy)
-            if each.known:
-                survey.notes.append(
-                    f"{column!r} was clamped to ({each.low:g}, {each.high:g}), found privately. "
-                    "Declared bounds give less noise."
-                )
-    return [each or found[column] for column, each in known.items()]
+    pairs = zip(survey.columns, declared, strict=True)
+    found = iter(found_ranges(survey, {column: () for column, each in pairs if each is None}))
+    return [each or next(found) for each in declared]
+
+
+def found_ranges(survey: Survey, columns: Codes, *, padded: bool = False) -> list[ColumnBounds]:
+    """The bounds of these columns, each of which is given with its codes for missing.
+
+    `padded` ones are twice as wide, so that tails too thin to be seen do not bias a mean.
+    """
+    answers = _magnitudes(survey, columns, survey.filter.left * BOUNDS_SHARE) if columns else []
+    found = [_range_of(survey, *pair) for pair in zip(columns, answers, strict=True)]
+    found = [each.padded() if padded else each for each in found]
+    survey.notes += [
+        f"{column!r} was clamped to ({each.low:g}, {each.high:g}), found privately. "
+        "Declared bounds give less noise."
+        for column, each in zip(columns, found, strict=True)
+        if each.known
+    ]
+    return found
 
 
 def find_bounds(
@@ -87,7 +103,7 @@ def find_bounds(
     survey = Survey(Source(data), epsilon=epsilon, options=options)
     survey.choose(column)
     survey.begin("bounds")
-    answers = _magnitudes(survey, survey.columns, 1.0)
+    answers = _magnitudes(survey, dict.fromkeys(survey.columns, ()), 1.0)
     ranges = [_range_of(survey, *pair) for pair in zip(survey.columns, answers, strict=True)]
     return survey.release(
         [each.vouch(np.array([each.bounds])) for each in ranges],
@@ -99,8 +115,12 @@ def find_bounds(
     )
 
 
-def _magnitudes(survey: Survey, columns: Sequence[str], share: float) -> list[Noisy]:
-    queries = [survey.cells(discovery.octaves(name), grouped=False) for name in columns]
+def _magnitudes(survey: Survey, columns: Codes, share: float) -> list[Noisy]:
+    axes = [
+        Spiked(bins=discovery.octaves(name), spikes=tuple(sorted({*codes})))
+        for name, codes in columns.items()
+    ]
+    queries = [survey.cells(axis if axis.spikes else axis.bins, grouped=False) for axis in axes]
     return survey.measure(queries, share=share, grouped=False)
 
 

@@ -1,6 +1,5 @@
 """Quantiles, by the exponential mechanism or by a noisy tree. Errors are in rows of rank."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack
 
@@ -16,13 +15,15 @@ from fedsim.dp.mechanisms.tails import Noise
 from fedsim.dp.noise import Integers, uniform_integers
 from fedsim.dp.queries import Bins
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.statistics import brackets
 from fedsim.dp.statistics.groups import By
 from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
+from fedsim.dp.statistics.regression.design import Number
 from fedsim.dp.statistics.source import Columns, Data, Source, listed
 from fedsim.dp.statistics.survey import Options, Survey
 from fedsim.errors import InputError
 
-Method = Literal["exponential", "tree"]
+Method = Literal["exponential", "tree", "brackets"]
 
 POINTS = 2**24
 # With q a multiple of this, a score is an exact float for up to 2^32 rows.
@@ -59,10 +60,16 @@ def quantiles(
     pure = survey.filter.kind == "laplace"
     if method is None:
         method = "exponential" if pure and len(targets) <= MOST_BY_EXPONENTIAL else "tree"
-    if method != "tree" and (method != "exponential" or not pure):
-        raise InputError(f"method must be 'tree', or 'exponential' with no delta, not {method!r}.")
+    if method not in ("tree", "brackets") and (method != "exponential" or not pure):
+        raise InputError(
+            f"method must be 'tree', 'brackets', or 'exponential' with no delta, not {method!r}."
+        )
     declared = declared_ranges(survey.source, survey.columns, bounds)
     name = "median" if targets.tolist() == [0.5] else "quantiles"
+    inner = None if np.isscalar(q) else pd.Index(targets, name="q")
+    if method == "brackets":
+        survey.begin(name, cells=32 + 4 * len(targets), least_share=min(brackets.SHARES))
+        return _by_brackets(survey, complete_ranges(survey, declared), targets, inner)
     if method == "tree":
         intervals = len(targets) * (len(survey.groups) if not survey.finds_keys else LEAVES)
         cells = min(intervals * (BRANCHES + 1), LEAVES) + 2
@@ -85,7 +92,7 @@ def quantiles(
     return survey.release(
         [span.vouch(np.sort(each)[:, places]) for span, each in zip(ranges, values, strict=True)],
         lambda miss: [error(miss / len(targets))] * columns,
-        inner=None if np.isscalar(q) else pd.Index(targets, name="q"),
+        inner=inner,
         mechanism=method,
         error_unit="rows of rank",
     )
@@ -105,6 +112,32 @@ def median(
     return quantiles(
         data, column, q=0.5, epsilon=epsilon, bounds=bounds, method=method, by=by, **options
     )
+
+
+def _by_brackets(
+    survey: Survey, ranges: list[ColumnBounds], targets: Floats, inner: "pd.Index[float] | None"
+) -> Release[Any]:
+    numbers = [
+        Number(column=c, bounds=r.bounds) for c, r in zip(survey.columns, ranges, strict=True)
+    ]
+    share = survey.filter.left / len(numbers)
+    searches = brackets.close_in(survey, numbers, targets, share=share, sampling=0)
+    answers = survey.ask([(each.query(survey), share * brackets.SHARES[-1]) for each in searches])
+    parts, places = (
+        list(zip(ranges, searches, answers, strict=True)),
+        np.argsort(np.argsort(targets)),
+    )
+    values = [span.vouch(np.sort(each.estimates(noisy))[:, places]) for span, each, noisy in parts]
+
+    def limits(miss: float) -> list[Floats]:
+        return [span.vouch(np.array(each.interval(noisy, miss))) for span, each, noisy in parts]
+
+    def errors(miss: float) -> list[Floats]:
+        return [
+            np.abs(ends - each).max(axis=0) for ends, each in zip(limits(miss), values, strict=True)
+        ]
+
+    return survey.release(values, errors, inner=inner, mechanism="brackets", limits=limits)
 
 
 def _by_exponential(
@@ -194,12 +227,5 @@ def _by_tree(
 
 
 def _simplest(span: ColumnBounds, starts: Floats, length: float) -> Floats:
-    """The shortest decimal in each piece of the range, so that a median age of 37 reads 37."""
-    half = length * span.width / 2
-    middles = span.low + starts * span.width + half
-    finest = math.ceil(-math.log10(2 * half))
-    simplest: Floats = middles
-    for places in (finest - coarser for coarser in range(20)):
-        rounded = middles.round(places)
-        simplest = np.where(np.abs(rounded - middles) <= half * (1 + 1e-6), rounded, simplest)
-    return np.asarray(simplest.clip(*span.bounds) + 0.0)  # adding zero turns -0.0 into 0.0
+    lower = span.low + starts * span.width
+    return brackets.simplest(lower, lower + length * span.width).clip(*span.bounds)

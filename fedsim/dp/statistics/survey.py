@@ -6,7 +6,8 @@ written on it runs both ways.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,8 @@ from fedsim.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from fedsim.dp.budget import Spendable
+
+Value = TypeVar("Value")
 
 KEYS_SHARE = 0.5
 # The samplers reach 2^28 units. This leaves room for replacement and for finding keys and bounds.
@@ -72,7 +75,7 @@ class Survey:
             raise InputError(f"This statistic takes no {name!r}.{suggest(name, {*known} - {name})}")
         self.source = source
         self._budget = options.get("budget")
-        self._where = axes_of(source, "where", options.get("where"))
+        self.where = axes_of(source, "where", options.get("where"))
         declared = by is None or isinstance(by, Mapping)
         self._unknown_keys = [] if declared else source.columns(listed(by), numeric=False)
         self.groups = Groups(axes_of(source, "by", by) if isinstance(by, Mapping) else ())
@@ -98,6 +101,7 @@ class Survey:
         self.many = False
         self.key_counts: Noisy | None = None
         self.notes: list[str] = []
+        self.covered: tuple[int, ...] = ()  # the sites in the last sum
 
     @property
     def finds_keys(self) -> bool:
@@ -112,7 +116,7 @@ class Survey:
         besides: Sequence[str] = (),
     ) -> None:
         """Fixes the columns that the statistic is of."""
-        axes = self._where + self.groups.axes
+        axes = self.where + self.groups.axes
         taken = [*besides, *self._unknown_keys, *(axis.column for axis in axes)]
         self.columns = self.source.columns(column, numeric=numeric, besides=taken)
         if one and len(self.columns) > 1:
@@ -148,7 +152,7 @@ class Survey:
         """Groups the rows by the keys that many hold in these columns, and gives their counts."""
         most = max(MAX_CELLS // cells - 2, 0)
         self.groups, self.key_counts, note = find_groups(
-            self, columns, self._where, share=share, most=most
+            self, columns, self.where, share=share, most=most
         )
         self.notes.append(note)
         self.rows = self.source.rows()
@@ -157,7 +161,7 @@ class Survey:
     def cells(self, *axes: Axis, grouped: bool = True) -> Counts:
         """The rows that count, in cells by group and then by these axes."""
         groups = self.groups.axes
-        return Counts(axes=(*groups, *axes) if grouped else axes, where=self._where + groups)
+        return Counts(axes=(*groups, *axes) if grouped else axes, where=self.where + groups)
 
     def measure(
         self, queries: Sequence[TableQuery], *, share: float | None = None, grouped: bool = True
@@ -190,9 +194,11 @@ class Survey:
             Measurement(query=query, noise_multiplier=self.filter.take(share) * size)
             for (query, share), size in zip(requests, sizes, strict=True)
         ]
+        answers = self.source.sites(asked)
+        self.covered = answers[-1].sites
         return [
             Noisy(a.values, Noise("gaussian", a.deviation, 1 / STEPS_PER_UNIT), size, a.sites)
-            for a, size in zip(self.source.sites(asked), sizes, strict=True)
+            for a, size in zip(answers, sizes, strict=True)
         ]
 
     def perturb(
@@ -223,6 +229,7 @@ class Survey:
         linear: Sequence[tuple[Noisy, float]] = (),
         mechanism: str = "",
         error_unit: str = "",
+        limits: Callable[[float], Sequence[Floats]] | None = None,
     ) -> Release[Any]:
         """Labels results, given for each column as an array by group and then by `inner`.
 
@@ -243,19 +250,34 @@ class Survey:
             pairs = zip(values, errors(miss), strict=True)
             return label([np.nan if np.isnan(value).any() else error for value, error in pairs])
 
-        return self.cost.release(
+        release = self.finish(
             label(values),
-            mechanism=mechanism or self.filter.kind,
+            mechanism=mechanism,
             bound=bound,
             sensitivity=label_briefly([noisy.sensitivity * factor for noisy, factor in linear]),
             scale=label_briefly([noisy.noise.scale * factor for noisy, factor in linear]),
             error_unit=error_unit,
-            notes=tuple(self.notes),
         )
+        if limits is None:
+            return release
+        return replace(
+            release, _limits=lambda miss: tuple(map(label, zip(*limits(miss), strict=True)))
+        )
+
+    def finish(self, value: Value, *, mechanism: str = "", **accuracy: Any) -> Release[Value]:
+        """The release of a value, with the notes so far and the sites that it covers."""
+        kind, names = mechanism or self.filter.kind, getattr(self.source.sites, "site_names", ())
+        covered, notes = tuple(names[site] for site in self.covered if names), self.notes
+        if covered and len(covered) < len(names):
+            may_name = getattr(self.source.sites, "names_are_public", True)
+            others = ", ".join(covered) if may_name else "the others"
+            notes = [*notes, f"Some sites dropped out. This covers only {others}."]
+        release = self.cost.release(value, mechanism=kind, notes=tuple(notes), **accuracy)
+        return replace(release, sites=covered)
 
     def _describe(self, name: str) -> str:
         keys = self._unknown_keys or [axis.column for axis in self.groups.axes]
-        filters = [f"{a.column} is {' or '.join(map(str, a.values))}" for a in self._where]
+        filters = [f"{a.column} is {' or '.join(map(str, a.values))}" for a in self.where]
         parts = {
             "of": ", ".join(self.columns),
             "by": ", ".join(keys),

@@ -58,23 +58,37 @@ class Drawing:
     hints: list[tuple[ArrayLike, str]] = field(default_factory=list)
 
 
+class OwnChart(Chart):
+    """A kind of chart that is defined elsewhere, and draws itself."""
+
+    def draw_on(self, drawing: Drawing, width: float) -> float:
+        """Returns the height that it needs."""
+        raise NotImplementedError
+
+    def description(self) -> str:
+        """What a screen reader says of it."""
+        raise NotImplementedError
+
+
 def draw(chart: Chart, *, width: float, titled: bool) -> Drawing:
     """A page sets the title and notes itself. A `titled` figure has them above the chart."""
     figure = ChartFigure((width / 72, 4), dpi=144, facecolor="white")
     drawing = Drawing(figure)
     match chart:
         case LineChart():
-            height = _lines(chart, drawing, width)
+            height = draw_lines(chart, drawing, width)
         case BarChart():
             height = _bars(chart, drawing, width)
         case Heatmap():
             height = _heatmap(chart, drawing, width)
         case Images():
             height = _images(chart, drawing, width)
+        case OwnChart():
+            height = chart.draw_on(drawing, width)
         case _:
             raise TypeError(f"A {type(chart).__name__} is not a kind of chart.")
     below = _legend(figure, width)
-    heading = [_fit(line, 0.8 * width) for line in (chart.title, *drawing.notes) if line and titled]
+    heading = [fit(line, 0.8 * width) for line in (chart.title, *drawing.notes) if line and titled]
     height += below + 24 * len(heading)
     if heading:
         title = "\n".join(heading)
@@ -87,21 +101,21 @@ def draw(chart: Chart, *, width: float, titled: bool) -> Drawing:
     return drawing
 
 
-def _lines(chart: LineChart, drawing: Drawing, width: float) -> float:
+def draw_lines(chart: LineChart, drawing: Drawing, width: float) -> float:
     height = 330 if width > 600 else 290
-    axes = _axes(drawing.figure, _fit(chart.x_label, width - 70), _fit(chart.y_label, height - 60))
+    axes = new_axes(drawing.figure, fit(chart.x_label, width - 70), fit(chart.y_label, height - 60))
     axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
     shown = chart.series[:_MOST_SERIES]
     placed = [_points(series, chart) for series in shown]
     every = np.hstack([np.empty((4, 0)), *placed])
     ticks = chart.x_ticks or {}
-    _scale(axes.xaxis, np.append(every[0], list(ticks)), max(4, int(width // 80)), chart.x_range)
-    _scale(axes.yaxis, every[1:], 5, chart.y_range)
+    scale_to(axes.xaxis, np.append(every[0], list(ticks)), max(4, int(width // 80)), chart.x_range)
+    scale_to(axes.yaxis, every[1:], 5, chart.y_range)
     if ticks:
         _label_x(axes, ticks, width)
     coloured = 0
     for series, points in zip(shown, placed, strict=True):
-        pen = _pen(coloured if series.colour is None else series.colour)
+        pen = pen_for(coloured if series.colour is None else series.colour)
         coloured += series.style != "reference"
         line = _series(axes, _thinned(axes, points, series.style), series.style, pen)
         if series.name and (len(shown) > 1 or series.style == "reference"):
@@ -160,11 +174,11 @@ def _series(axes: Axes, points: Floats, style: str, pen: dict[str, Any]) -> Line
     elif style != "line" or len(x) > 16:
         pen |= {"markevery": alone} if alone.any() else {"marker": "none"}
     if np.any(high != low, where=known[1:-1]):
-        _whiskers(axes, np.array([[x, low], [x, high]])[..., alone & (high != low)], pen["color"])
+        whiskers(axes, np.array([[x, low], [x, high]])[..., alone & (high != low)], pen["color"])
         if style != "points":
             step: Any = "post" if style == "steps" else None
             axes.fill_between(x, low, high, step=step, color=pen["color"], alpha=0.15, linewidth=0)
-    return _plot(axes, x, y, **pen)
+    return plot(axes, x, y, **pen)
 
 
 def _ring(axes: Axes, mark: Mark, width: float) -> None:
@@ -173,9 +187,9 @@ def _ring(axes: Axes, mark: Mark, width: float) -> None:
         return
     across, up = (axes.transScale + axes.transLimits).transform((x, y))
     leftwards = across > (0.25 if mark.falling else 0.65)
-    _plot(axes, [x], [y], marker="o", ms=14, mfc="none", mec=INK, mew=1.5, linestyle="none")
+    plot(axes, [x], [y], marker="o", ms=14, mfc="none", mec=INK, mew=1.5, linestyle="none")
     axes.annotate(
-        _fit(mark.label, 0.25 * width),
+        fit(mark.label, 0.25 * width),
         (x, y),
         (-9 if leftwards else 9, 10 if up < 0.12 else -19),
         textcoords="offset points",
@@ -201,23 +215,23 @@ def _bars(chart: BarChart, drawing: Drawing, width: float) -> float:
     ]
     if sideways:
         height = 56 + count * max(22, 8 + 10 * len(names))
-        axes = _axes(drawing.figure, _fit(chart.y_label, 0.55 * width), "", grid="x")
+        axes = new_axes(drawing.figure, fit(chart.y_label, 0.55 * width), "", grid="x")
         axes.set_ylim(count - 0.5, -0.5)
-        axes.set_yticks(range(count), [_fit(label, 0.42 * width) for label in labels])
+        axes.set_yticks(range(count), [fit(label, 0.42 * width) for label in labels])
     else:
         height = 290
-        axes = _axes(drawing.figure, _fit(chart.x_label, width - 70), _fit(chart.y_label, 230))
+        axes = new_axes(drawing.figure, fit(chart.x_label, width - 70), fit(chart.y_label, 230))
         axes.set_xlim(-0.5, max(1, count) - 0.5)
         _label_x(axes, dict(enumerate(labels)), width)
     sizes, order = (axes.xaxis, -1) if sideways else (axes.yaxis, 1)
     axes.set(**{f"{'x' if sideways else 'y'}scale": "log" if chart.log else "linear"})
     reach = np.append(values, [] if dots else chart.baseline)
-    least, most = _scale(sizes, reach, 4 if sideways and width < 600 else 5)
+    least, most = scale_to(sizes, reach, 4 if sideways and width < 600 else 5)
     base = min(max(chart.baseline, least), most)
     thickness = min(0.76 / max(1, len(names)), 0.14 * count) * (0.6 if dots and not sideways else 1)
     for index, (name, (value, low, high)) in enumerate(zip(names, values, strict=True)):
         at = np.arange(count) + (index - (len(names) - 1) / 2) * thickness
-        pen = _pen(index) | {"label": f" {name}" if len(names) > 1 else ""}
+        pen = pen_for(index) | {"label": f" {name}" if len(names) > 1 else ""}
         bars = []
         for slot in np.flatnonzero(~np.isnan(value)):
             near, far, end = at[slot] - 0.46 * thickness, at[slot] + 0.46 * thickness, value[slot]
@@ -225,12 +239,12 @@ def _bars(chart: BarChart, drawing: Drawing, width: float) -> float:
             hint = f"{shorten(labels[slot], 200)} · {shorten(name, 200)}: {show(end)}"
             drawing.hints.append((np.array([(near, least), (far, most)])[:, ::order], hint))
         if dots:
-            _plot(axes, *(at, value)[::order], linestyle="none", **pen | {"markersize": 7})
+            plot(axes, *(at, value)[::order], linestyle="none", **pen | {"markersize": 7})
         else:
             filled = PolyCollection(bars, facecolor=pen["color"], linewidth=0, label=pen["label"])
             axes.add_collection(filled, autolim=False)
         ends = np.array([[at, low], [at, high]])[:, ::order, np.abs(high - low) > 0]
-        _whiskers(axes, ends, pen["color"] if dots else INK)
+        whiskers(axes, ends, pen["color"] if dots else INK)
     drawing.notes.append(left_out(len(chart.labels), count, "labels"))
     drawing.notes.append(left_out(len(chart.series), len(names), "series"))
     return height
@@ -246,7 +260,7 @@ def _lies_sideways(labels: Sequence[str], width: float) -> bool:
 
 def _heatmap(chart: Heatmap, drawing: Drawing, width: float) -> float:
     rows, columns = (
-        [_fit(str(name), 0.3 * width) for name in names[:_MOST_CELLS_A_SIDE]]
+        [fit(str(name), 0.3 * width) for name in names[:_MOST_CELLS_A_SIDE]]
         for names in (chart.rows, chart.columns)
     )
     if not rows or not columns:
@@ -257,7 +271,7 @@ def _heatmap(chart: Heatmap, drawing: Drawing, width: float) -> float:
     across = (width - 70 - max(map(text_width, rows))) / len(columns)
     longest, size = max(map(text_width, columns)), min(FONT_SIZE, 0.9 * across)
     upright = longest + 4 > across
-    axes = _axes(drawing.figure, "", "", grid="")
+    axes = new_axes(drawing.figure, "", "", grid="")
     ramp = LinearSegmentedColormap.from_list("", _RAMP, N=48).with_extremes(bad="#e4e6e9")
     mesh = axes.pcolormesh(drawable(given), cmap=ramp, norm=norm, clip_on=False)
     axes.hlines(range(1, len(rows)), 0, len(columns), color="white", linewidth=1)
@@ -300,7 +314,7 @@ def _images(chart: Images, drawing: Drawing, width: float) -> float:
             rows, columns, place, xticks=[], yticks=[], frame_on=False
         )
         axes.imshow(shades(image, chart.limits), interpolation="nearest", origin="upper")
-        axes.set_xlabel(_fit(caption, 130), size=9, color=SOFT)
+        axes.set_xlabel(fit(caption, 130), size=9, color=SOFT)
     drawing.notes.append(left_out(len(chart.images), len(shown), "images"))
     return 10 + 125 * rows
 
@@ -319,7 +333,7 @@ def _norm(values: Floats, limits: tuple[float, float] | None) -> Normalize:
     return Normalize(low, high, clip=True)
 
 
-def _axes(figure: Figure, x_label: str, y_label: str, *, grid: str = "y") -> Axes:
+def new_axes(figure: Figure, x_label: str, y_label: str, *, grid: str = "y") -> Axes:
     axes = figure.add_subplot(facecolor="none", axisbelow=True)
     axes.spines[["left", "right", "top"]].set_visible(False)
     axes.spines["bottom"].set(color="#9aa4ae", linewidth=1)
@@ -359,7 +373,7 @@ class _Numbers(ScalarFormatter):
 _short = EngFormatter(sep="", usetex=False, useMathText=False).format_eng
 
 
-def _scale(
+def scale_to(
     axis: Axis, values: Floats, ticks: int, limits: tuple[float, float] | None = None
 ) -> tuple[float, float]:
     """Fits an axis to the values, or to `limits`, with about `ticks` ticks. Returns its ends."""
@@ -390,7 +404,7 @@ def _label_x(axes: Axes, labels: Mapping[Any, str], width: float) -> None:
     kept, taken, (low, high) = {}, -math.inf, axes.get_xlim()
     for at, label in sorted(item for item in labels.items() if low <= item[0] <= high):
         x = (width - 70) * (axes.transScale + axes.transLimits).transform((at, 1))[0]
-        reach = text_width(label := _fit(label, 150)) / 2
+        reach = text_width(label := fit(label, 150)) / 2
         if x - reach > taken:
             kept[at], taken = label, x + reach + 4
     axes.set_xticks(list(kept), list(kept.values()))
@@ -399,7 +413,7 @@ def _label_x(axes: Axes, labels: Mapping[Any, str], width: float) -> None:
 def _legend(figure: Figure, width: float) -> float:
     """Puts a legend under the chart, in as many columns as fit, and returns its height."""
     handles, labels = figure.axes[0].get_legend_handles_labels() if figure.axes else ([], [])
-    names = [_fit(label[1:], width - 50) for label in labels]
+    names = [fit(label[1:], width - 50) for label in labels]
     if not names:
         return 0
     widths = [text_width(name) + 42 for name in names]
@@ -420,21 +434,21 @@ def _legend(figure: Figure, width: float) -> float:
     return 6 + 18 * math.ceil(len(names) / columns)
 
 
-def _pen(index: int) -> dict[str, Any]:
+def pen_for(index: int) -> dict[str, Any]:
     marker = _MARKERS[index % len(_MARKERS)]
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": marker, "markersize": 6, "mew": 0}
 
 
-def _plot(axes: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
+def plot(axes: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
     # Unclipped, so that a mark on the edge is whole.
     return axes.add_line(Line2D(x, y, clip_on=False, in_layout=False, **style))
 
 
-def _whiskers(axes: Axes, ends: Floats, colour: str) -> None:
+def whiskers(axes: Axes, ends: Floats, colour: str) -> None:
     """Error bars from [end, x or y, bar], as one line with gaps, which keeps a page small."""
     if ends.size:
         x, y = np.vstack([ends, np.full_like(ends[:1], np.nan)]).transpose(1, 2, 0).reshape(2, -1)
-        _plot(axes, x, y, color=colour, linewidth=1.3, alpha=0.7, solid_capstyle="butt")
+        plot(axes, x, y, color=colour, linewidth=1.3, alpha=0.7, solid_capstyle="butt")
 
 
 def drawable(values: ArrayLike, log: bool = False) -> Floats:
@@ -455,7 +469,7 @@ def _character_width(character: str) -> float:
     return 4.2 if character in " .,:;'()-fijlrtI" else 8.4 if character.isupper() else 7.3
 
 
-def _fit(text: str, room: float) -> str:
+def fit(text: str, room: float) -> str:
     """The text on one line of at most `room` points, without its middle if need be."""
     text = shorten(text, max(3, int(room / 4)))
     text = "".join(each if each.isprintable() else " " for each in text)

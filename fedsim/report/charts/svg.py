@@ -15,7 +15,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.image import imsave
 from matplotlib.text import Text
 
-from fedsim.report.charts.drawing import FONT_SIZE, MOST_IMAGES, draw, shades, text_width
+from fedsim.report.charts.drawing import FONT_SIZE, MOST_IMAGES, OwnChart, draw, shades, text_width
 from fedsim.report.markup import join, left_out, shorten, tag
 from fedsim.report.page import BarChart, Chart, Heatmap, Images, LineChart
 
@@ -116,6 +116,8 @@ def _compact(document: str) -> Markup:
 
 def _description(chart: Chart) -> str:
     """What a screen reader says of the chart."""
+    if isinstance(chart, OwnChart):
+        return shorten(chart.description(), 400)
     if isinstance(chart, LineChart):
         names = [series.name for series in chart.series]
         kind = f"A plot of {chart.y_label or 'values'} against {chart.x_label or 'position'}"

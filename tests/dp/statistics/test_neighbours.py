@@ -14,6 +14,7 @@ from fedsim.errors import BudgetExceededError, InputError
 
 WARDS = {"ward": ["a", "b"]}
 AGES = {"bounds": (18, 90)}
+SCHEMA = {"age": AGES, "sex": {"categories": ["M", "F"]}}
 STATISTICS = {
     "count": lambda data, **k: dp.count(data, where={"ward": "a"}, **k),
     "count by": lambda data, **k: dp.count(data, by=WARDS, **k),
@@ -26,6 +27,13 @@ STATISTICS = {
     "variance": lambda data, **k: dp.variance(data, "age", by=WARDS, **AGES, **k),
     "tree": lambda data, **k: dp.quantiles(data, "age", method="tree", **AGES, **k),
     "regression": lambda data, **k: dp.linear_regression(data, "cost", features="age", **AGES, **k),
+    "brackets": lambda data, **k: dp.quantiles(data, "age", method="brackets", **AGES, **k),
+    "describe": lambda data, **k: dp.describe(data, ["age", "sex"], by=WARDS, schema=SCHEMA, **k),
+    "means compared": lambda data, **k: dp.compare(data, "age", by=WARDS, schema=SCHEMA, **k),
+    "risks compared": lambda data, **k: dp.compare(data, "sex", by=WARDS, schema=SCHEMA, **k),
+    "curves": lambda data, **k: dp.kaplan_meier(
+        data, time="cost", event="sex", horizon=2000, by=WARDS, schema=SCHEMA, **k
+    ),
     "top down": lambda data, **k: dp.top_down(
         data, levels=["ward", "sex"], regions=[("a", "F"), ("a", "M"), ("b", "F")], **k
     ),

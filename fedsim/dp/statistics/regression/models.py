@@ -89,7 +89,7 @@ def glm(
         hint = suggest(str(family), FAMILIES)
         raise InputError(f"family is logistic, linear or poisson, not {family!r}.{hint}")
     survey = Survey(Source(data), epsilon=epsilon, options=options)
-    columns = _Columns(survey.source, Schema.of(schema), reference or {})
+    columns = Declarations(survey.source, Schema.of(schema), reference or {})
     chosen: Family
     if family == "logistic":
         chosen = Logistic(outcome=columns.truths(outcome))
@@ -143,7 +143,7 @@ def proportional_hazards(
         True
     """
     survey = Survey(Source(data), epsilon=epsilon, options=options)
-    columns = _Columns(survey.source, Schema.of(schema), reference or {})
+    columns = Declarations(survey.source, Schema.of(schema), reference or {})
     family = Hazards(
         outcome=columns.truths(event),
         time=columns.number(time).model_copy(update={"bounds": None}),
@@ -155,7 +155,7 @@ def proportional_hazards(
 
 
 @dataclass(frozen=True)
-class _Columns:
+class Declarations:
     """Reads each column's part in a model from what is declared."""
 
     source: Source
@@ -202,7 +202,7 @@ class _Columns:
 
 def _model(
     survey: Survey,
-    columns: _Columns,
+    columns: Declarations,
     family: Family,
     features: str | Sequence[str],
     interactions: Interactions,
@@ -230,7 +230,7 @@ def _model(
 
 
 def _release(survey: Survey, found: Fit) -> Release[pd.DataFrame]:
-    model, sites = found.start.model, survey.source.sites
+    model = found.start.model
     index = pd.Index(model.design.names, name="term")
     estimates = pd.Series(found.coefficients, index).where(found.is_sound)
     errors = pd.Series(found.errors, index).where(found.is_sound)
@@ -243,12 +243,9 @@ def _release(survey: Survey, found: Fit) -> Release[pd.DataFrame]:
     table = pd.DataFrame({"estimate": estimates, "standard_error": errors})
     table = table.assign(lower=estimates - bound(0.05), upper=estimates + bound(0.05))
     table["p_value"] = 2 * ndtr(-np.abs(estimates / errors))
-    notes = notes_on(found, [str(name) for name in table.index[errors.isna()]])
-    if names := getattr(sites, "site_names", ()):
-        table.attrs["sites"] = covered = tuple(names[site] for site in found.sites)
-        if len(covered) < len(names):
-            notes.append(f"Some sites dropped out. This fit covers only {', '.join(covered)}.")
-    return survey.cost.release(table, mechanism=survey.filter.kind, bound=bound, notes=tuple(notes))
+    survey.notes += notes_on(found, [str(name) for name in table.index[errors.isna()]])
+    survey.covered = found.sites
+    return survey.finish(table, bound=bound)
 
 
 def notes_on(found: Fit, refused: Sequence[str]) -> list[str]:
