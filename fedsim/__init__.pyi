@@ -9,6 +9,7 @@ from .errors import StopTraining as StopTraining
 from .errors import TrainingError as TrainingError
 from .federation.model import Model as Model
 from .federation.model import load_model as load_model
+from .federation.personalised import PersonalisedModel as PersonalisedModel
 from .federation.result import Result as Result
 from .federation.result import RoundRecord as RoundRecord
 from .plan.scenario import Scenario as Scenario
@@ -16,6 +17,7 @@ from .workflows.audit import audit as audit
 from .workflows.check import check as check
 from .workflows.connection import connect as connect
 from .workflows.outputs import load_result as load_result
+from .workflows.personalising import personalise as personalise
 from .workflows.query import open_sites as open_sites
 from .workflows.run import run as run
 from .workflows.sweep import sweep as sweep

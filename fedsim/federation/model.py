@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 NewRows: TypeAlias = "pd.DataFrame | NDArray[Any] | str | PathLike[str]"
 
+SHARED_FOLDER = "shared"  # within a personalised model's
 _VALUES_A_BATCH = 8_000_000
 # Codes such as "01" and "+1" stay text, since a number would lose their spelling.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
@@ -232,7 +233,7 @@ def load_model(
     """Opens a trained model.
 
     Args:
-        folder: A run's folder, or its `model/`.
+        folder: A run's folder, its `model/`, or a personalised model's folder.
         factory: For a model of your own design, the function that built it, or its name as
             `package.module:function`. A file never chooses code to run.
 
@@ -247,6 +248,10 @@ def load_model(
         (0, 1)
     """
     path = Path(folder) / "model" if (Path(folder) / "model").is_dir() else Path(folder)
+    if (path / SHARED_FOLDER / "model.json").is_file() and not (path / "encoder.json").exists():
+        from fedsim.federation.personalised import load_personalised
+
+        return load_personalised(path, load_model(path / SHARED_FOLDER, factory=factory))
     _refuse_untrained(path.parent if path.name == "model" else path)
     try:
         card = ModelCard.model_validate_json((path / "model.json").read_bytes())

@@ -23,6 +23,7 @@ _KEPT = (
         *("sites.csv", "groups.csv", "joining.csv"),
         *("spending.jsonl", ".spending.jsonl.tally", "split.secret"),
     ),
+    ("own-encoder.json", "own-weights.safetensors", "not-private.txt"),
     ("audit.json", "audit.html"),
     ("node.key", "authority.crt", "address"),
     ("signing.key", "federation.json", "card.json", "site.toml"),

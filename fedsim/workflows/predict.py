@@ -14,6 +14,7 @@ from fedsim.data.reading import find_column, read_table
 from fedsim.data.writing import write_table
 from fedsim.errors import InputError
 from fedsim.federation.model import Model, survival_times
+from fedsim.federation.personalised import PersonalisedModel
 
 
 def write_predictions(
@@ -58,6 +59,8 @@ def write_predictions(
                 kept.iloc[start : start + len(batch)].reset_index(drop=True),
                 pd.DataFrame({"prediction": _spelt(model, batch)}),
             ]
+            if isinstance(model, PersonalisedModel):
+                parts[1]["model"] = "personalised (not private)"
             if layout.classes:
                 parts.append(pd.DataFrame(batch, columns=layout.classes).add_prefix("probability_"))
             if asked:

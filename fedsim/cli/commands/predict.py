@@ -38,7 +38,8 @@ def command(
 ) -> None:
     """Apply a trained model to new rows.
 
-    RUN is a run's folder, or its model/. The output has a row for each of TABLE's, in order.
+    RUN is a run's folder, its model/, or a personalised model's folder. The output has a row for
+    each of TABLE's, in order.
     """
     from fedsim.federation.model import load_model
     from fedsim.report.terminal import printable
@@ -52,4 +53,8 @@ def command(
     )
     for note in notes:
         click.echo(f"Note: {printable(note)}", err=True)
+    if not model.card.private:
+        click.echo(
+            f"This model is NOT PRIVATE. {printable(model.card.not_private_because)}", err=True
+        )
     click.echo(f"Wrote {count:,} predictions to {out}")

@@ -116,7 +116,7 @@ def _measured_encoder(
     texts = [name for name in names if layout.columns.get(name) == "text"]
     numbers = [name for name in names if layout.columns.get(name) != "text"]
     spare = SPARE_FOR_TARGET * counts.filter.left if layout.target in names else 0.0
-    most, share = _most_categories(layout, rows), (counts.filter.left - spare) / len(names)
+    most, share = most_categories(layout, rows), (counts.filter.left - spare) / len(names)
     distributions = find_distributions(counts, numbers, rows=filled, share=share)
     target, categories = None, {}
     if found := distributions.get(layout.target):
@@ -184,7 +184,7 @@ def _is_unresolved(found: Distribution) -> bool:
 
 def unmeasured_encoder(layout: Layout, *, rows: int = 1) -> Encoder:
     """The encoder if every column is declared, and otherwise the widest that `rows` can give."""
-    most = _most_categories(layout, rows)
+    most = most_categories(layout, rows)
 
     def widest(name: str) -> ColumnEncoding:
         kind = layout.columns[name]
@@ -223,7 +223,7 @@ def _encoder(layout: Layout, found: Mapping[str, ColumnEncoding]) -> Encoder:
     return Encoder(layout=layout, columns=tuple(columns), target=target)
 
 
-def _most_categories(layout: Layout, rows: int) -> int:
+def most_categories(layout: Layout, rows: int) -> int:
     texts = max(1, list(layout.columns.values()).count("text"))
     room = (MOST_VALUES // max(rows, 1) - len(layout.columns)) // texts
     return max(LEAST_CATEGORIES, min(MOST_CATEGORIES, room))
