@@ -16,6 +16,9 @@ from .plan.scenario import Scenario as Scenario
 from .workflows.audit import audit as audit
 from .workflows.check import check as check
 from .workflows.connection import connect as connect
+from .workflows.estimators import FederatedClassifier as FederatedClassifier
+from .workflows.estimators import FederatedRegressor as FederatedRegressor
+from .workflows.export import export as export
 from .workflows.outputs import load_result as load_result
 from .workflows.personalising import personalise as personalise
 from .workflows.query import open_sites as open_sites

@@ -25,6 +25,8 @@ from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.result import Epsilon, Record, RunPrivacy
 from fedsim.models import ModelSettings, build_model, outputs_of, save_weights
+from fedsim.models.attribution import Boosted, Dense, table_network
+from fedsim.models.fitted import FittedEstimator
 from fedsim.plan.files import plain_values
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ class ModelCard(Record):
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(FittedEstimator):
     """A trained network and its encoder. `fedsim.load_model` and `Result.model` give one.
 
     Args:
@@ -85,6 +87,11 @@ class Model:
     def horizon(self) -> float | None:
         """The longest time that a survival model predicts for. Any other model has none."""
         return self.encoder.baseline.horizon if self.encoder.baseline else None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the columns that it reads. Images and tokens have none."""
+        return self.encoder.layout.feature_columns
 
     def predict(
         self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
@@ -166,6 +173,89 @@ class Model:
         Yields:
             Probabilities, values, or for survival [rows, 2, 12] times and cumulative hazards.
         """
+        for _, _, outputs in self._steps(rows, reading, allow_drift, self._network()):
+            yield self.encoder.predictions(outputs)
+
+    def explain(
+        self,
+        rows: NewRows,
+        reasons: int = 3,
+        *,
+        reading: ReadingOptions | None = None,
+        allow_drift: bool = False,
+    ) -> "pd.DataFrame":
+        """Gives each row's main reasons, for a linear, MLP or boosted model.
+
+        Args:
+            rows: A DataFrame or a table's path, with columns in any order; or an array.
+            reasons: How many columns to name for each row, the largest effect first.
+            reading: What a file of `rows` leaves open, such as its decimal mark.
+            allow_drift: Go on even if a column plainly does not fit, such as one in other units.
+
+        Returns:
+            Each row's `score`: the log odds of the positive class, or among many of the likeliest
+            against the next; the predicted amount; or the log hazard ratio. It is the sum of a
+            typical row's `baseline`, of `reason_1_effect` and the like, and of `other_effects`.
+            `reason_1` names a column, and `reason_1_value` is the row's cell.
+        """
+        import pandas as pd
+
+        batches = self.explained_batches(rows, reasons, reading=reading, allow_drift=allow_drift)
+        table = pd.concat([each for _, each in batches], ignore_index=True)
+        return table.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else table
+
+    def explained_batches(
+        self,
+        rows: NewRows,
+        reasons: int,
+        *,
+        reading: ReadingOptions | None = None,
+        allow_drift: bool = False,
+    ) -> "Iterator[tuple[NDArray[np.float64], pd.DataFrame]]":
+        """Predicts and explains many rows in bounded memory.
+
+        Args:
+            rows, reasons, reading, allow_drift: As for `explain`.
+
+        Yields:
+            What `batches` gives, and what `explain` gives for the same rows.
+        """
+        from fedsim.federation.reasons import reasons_of
+
+        network, encoder = self.table_network("explained"), self.encoder
+        for part, features, outputs in self._steps(rows, reading, allow_drift, network):
+            found = reasons_of(network, encoder, part, features, outputs, reasons)
+            yield encoder.predictions(outputs), found
+
+    def table_network(self, purpose: str) -> Dense | Boosted:
+        """Opens up a built-in table model, and refuses any other.
+
+        Args:
+            purpose: What is to be done with it, such as "exported".
+
+        Returns:
+            Its weights, in double precision.
+        """
+        if network := self._network():
+            return network
+        raise InputError(
+            f"Only a linear, mlp or boosted model of a table can be {purpose}, and not a network "
+            "of your own or one for images. Its torch module is the model's `module`."
+        )
+
+    def _network(self) -> Dense | Boosted | None:
+        if "factory" in self.card.model or not self.columns:
+            return None
+        return table_network(self.module, [np.array(each.shares) for each in self.encoder.binned])
+
+    def _steps(
+        self,
+        rows: NewRows,
+        reading: ReadingOptions | None,
+        allow_drift: bool,
+        network: Dense | Boosted | None,
+    ) -> Iterator[tuple[Features, NDArray[Any], NDArray[Any]]]:
+        """Some rows as they were read, their features, and their outputs."""
         encoder, classes = self.encoder, len(self.encoder.layout.classes)
         if encoder.array:
             ready: Features = encoder.features(encoder.read(rows, reading) if reading else rows)
@@ -181,7 +271,10 @@ class Model:
         for start in range(0, max(1, len(ready)), step):
             part = ready[start : start + step]
             features = part if isinstance(part, np.ndarray) else encoder.features(part)
-            yield encoder.predictions(outputs_of(self.module, features, classes=classes))
+            if network:
+                yield part, features, network.outputs(features)
+            else:
+                yield part, features, outputs_of(self.module, features, classes=classes)
 
     def save(self, folder: Path) -> None:
         """Writes the files that `load_model` opens.

@@ -24,12 +24,14 @@ def write_predictions(
     *,
     keep: Sequence[str] = (),
     times: Sequence[float] | None = None,
+    explain: int | None = None,
     reading: ReadingOptions | None = None,
     allow_drift: bool = False,
 ) -> tuple[int, Sequence[str]]:
     """Writes a row for each of the table's: the columns to `keep`, a prediction and probabilities.
 
     A survival model has its chance of no event at each of the `times` in their place.
+    `explain` adds that many reasons, as `Model.explain` gives them.
     Returns the count of rows, and the reader's notes.
     """
     layout = model.encoder.layout
@@ -54,7 +56,11 @@ def write_predictions(
 
     def batches() -> Iterator[pd.DataFrame]:
         start = 0
-        for batch in model.batches(rows, allow_drift=allow_drift):
+        for batch, *reasons in (
+            zip(model.batches(rows, allow_drift=allow_drift))
+            if explain is None
+            else model.explained_batches(rows, explain, allow_drift=allow_drift)
+        ):
             parts = [
                 kept.iloc[start : start + len(batch)].reset_index(drop=True),
                 pd.DataFrame({"prediction": _spelt(model, batch)}),
@@ -66,7 +72,7 @@ def write_predictions(
             if asked:
                 names = [f"survival_{each:.12g}" for each in asked]
                 parts.append(pd.DataFrame(survival_at(batch, asked), columns=names))
-            yield pd.concat(parts, axis=1)
+            yield pd.concat([*parts, *reasons], axis=1)
             start += len(batch)
 
     write_table(batches(), out)

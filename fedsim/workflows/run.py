@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from fedsim.computations.result import ComputationResult
     from fedsim.core.computation import Computation, Value
+    from fedsim.dp.budget import Budget
     from fedsim.federation.result import Result, RoundRecord
     from fedsim.plan.weightings import SiteFacts
 
@@ -89,22 +90,18 @@ def run(
         ('completed', True)
     """
     from fedsim.federation.folder import check_folder
-    from fedsim.workflows.preparation import prepare
-    from fedsim.workflows.study import execute
 
-    is_kind = isinstance(model, str) and ":" not in model
-    shorthands = {
-        "model.kind" if is_kind else "model.factory": model,
-        "strategy.name": strategy,
-        "strategy.weighting": weighting,
-        "training.loss": loss,
-        "training.correction": correction,
-        "callback": callback,
-        "computation": computation
-        and {**computation.model_dump(mode="json"), "kind": type(computation)},
-        "engine.name": engine,
-    }
-    given = {key: value for key, value in shorthands.items() if value is not None}
+    given = part_settings(
+        model=model,
+        strategy=strategy,
+        weighting=weighting,
+        loss=loss,
+        correction=correction,
+        callback=callback,
+        engine=engine,
+    )
+    if computation:
+        given["computation"] = {**computation.model_dump(mode="json"), "kind": type(computation)}
     loaded, supplied = assemble(
         scenario,
         data=data,
@@ -118,19 +115,66 @@ def run(
     if isinstance(supplied, Population):
         raise InputError("A Population's kinds and classes were read for free. Pass its source.")
     folder = None if out is None else Path(out)
-    earlier = check_folder(folder, name=loaded.name, resume=resume)
-    if not loaded.trains:
-        from fedsim.workflows.computation import prepare_job
+    if loaded.trains:
+        return train_scenario(
+            loaded,
+            supplied,
+            out=folder,
+            reproducible=reproducible,
+            resume=resume,
+            progress=progress,
+        )
+    from fedsim.workflows.computation import prepare_job
 
-        job = prepare_job(loaded, supplied, reproducible=reproducible, earlier=earlier)
-        return job.run(out=folder, resume=resume)
-    study = prepare(loaded, supplied, reproducible=reproducible, earlier=earlier)
+    earlier = check_folder(folder, name=loaded.name, resume=resume)
+    job = prepare_job(loaded, supplied, reproducible=reproducible, earlier=earlier)
+    return job.run(out=folder, resume=resume)
+
+
+def part_settings(**parts: object) -> dict[str, object]:
+    """Those of `run`'s plug-in arguments that were given, under a scenario's keys."""
+    is_kind = isinstance(model := parts.get("model"), str) and ":" not in model
+    keys = {
+        "model": "model.kind" if is_kind else "model.factory",
+        "strategy": "strategy.name",
+        "weighting": "strategy.weighting",
+        "loss": "training.loss",
+        "correction": "training.correction",
+        "callback": "callback",
+        "engine": "engine.name",
+    }
+    return {keys[name]: part for name, part in parts.items() if part is not None}
+
+
+def train_scenario(
+    scenario: Scenario,
+    rows: object,
+    *,
+    out: Path | None,
+    reproducible: bool,
+    resume: bool,
+    progress: bool,
+    save: bool = True,
+    budget: "Budget | None" = None,
+) -> "Result":
+    """Without `save` nothing is written. `budget` is one in memory, which no scenario can name."""
+    from fedsim.core.execution import spend
+    from fedsim.federation.folder import check_folder
+    from fedsim.workflows.preparation import prepare
+    from fedsim.workflows.study import execute
+
+    earlier = check_folder(out, name=scenario.name, resume=resume) if save else None
+    study = prepare(scenario, rows, reproducible=reproducible, earlier=earlier)
+    if budget is not None:
+        if not study.plan.noised or reproducible:
+            raise InputError("A budget cannot cover a run with no noise, or a reproducible one.")
+        spend(study.plan, budget, key=None)
     if not progress:
-        return execute(study, out=folder, resume=resume)
+        return execute(study, out=out, save=save, resume=resume)
     from fedsim.report.terminal import live_progress
 
     with live_progress(study.plan) as on_round:
-        return execute(study, out=folder, resume=resume, on_round=on_round)
+        return execute(study, out=out, save=save, resume=resume, on_round=on_round)
 
 
 def assemble(

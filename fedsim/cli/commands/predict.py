@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     type=float,
     help="A time to give survival at; repeat it for more.  [default: each tenth of the horizon]",
 )
+@click.option(
+    "--explain",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Add each row's N main reasons, which with the rest add up to its score.",
+)
 @click.option("--factory", metavar="MODULE:NAME", help="What built the model, if it is your own.")
 @click.option("--allow-drift", is_flag=True, help="Go on if a column does not fit the model.")
 @reading_options
@@ -32,6 +38,7 @@ def command(
     out: Path,
     keep: tuple[str, ...],
     times: tuple[float, ...],
+    explain: int | None,
     factory: str | None,
     allow_drift: bool,
     reading: "ReadingOptions",
@@ -49,7 +56,14 @@ def command(
     check_destinations([out], [table])
     model = load_model(run, factory=factory)
     count, notes = write_predictions(
-        model, table, out, keep=keep, times=times or None, reading=reading, allow_drift=allow_drift
+        model,
+        table,
+        out,
+        keep=keep,
+        explain=explain,
+        times=times or None,
+        reading=reading,
+        allow_drift=allow_drift,
     )
     for note in notes:
         click.echo(f"Note: {printable(note)}", err=True)

@@ -166,10 +166,21 @@ class CategoryEncoding(Settings):
         folded = (f"{self.column} in fold {fold}" for fold in range(self.folds))
         return (*map(self._name, self.cells), *folded)
 
+    @property
+    def cell_places(self) -> NDArray[np.int64]:
+        """The feature of each cell of the axis, or -1."""
+        places = np.full(self.axis.size, -1)
+        if self.folds:
+            places = len(self.cells) + np.arange(self.axis.size) % self.folds
+        places[list(self.cells)] = np.arange(len(self.cells))
+        return places
+
     def write(self, table: "pd.DataFrame", block: Block) -> None:
+        self.write_places(self._places(table), block)
+
+    def write_places(self, places: NDArray[np.int64], block: Block) -> None:
         block[:] = 0
         block[: len(self.cells)] -= INDICATOR * np.array(self.shares, np.float32)[:, None]
-        places = self._places(table)
         rows = np.flatnonzero(places >= 0)
         block[places[rows], rows] += INDICATOR
 
@@ -210,11 +221,7 @@ class CategoryEncoding(Settings):
 
     def _places(self, table: "pd.DataFrame") -> NDArray[np.int64]:
         """Each row's feature, or -1."""
-        places = np.full(self.axis.size, -1)
-        if self.folds:
-            places = len(self.cells) + np.arange(self.axis.size) % self.folds
-        places[list(self.cells)] = np.arange(len(self.cells))
-        return places[self.axis.codes(table)]
+        return self.cell_places[self.axis.codes(table)]
 
     def _name(self, cell: int) -> str:
         if cell == self.axis.size - 1:

@@ -70,6 +70,13 @@ class Encoder(Settings):
         return self.layout.outputs
 
     @property
+    def score_scale(self) -> tuple[float, float]:
+        """The factor and offset that make a lone output an amount, or a log hazard ratio."""
+        if self.baseline:
+            return self.baseline.slope, -self.baseline.slope * self.baseline.centre
+        return float(self.target.deviation), float(self.target.centre)
+
+    @property
     def feature_names(self) -> tuple[str, ...]:
         """Empty for images and tokens."""
         if self.array:
@@ -145,8 +152,7 @@ class Encoder(Settings):
         categories are named from them: the result is then for whoever holds those rows, and outside
         the privacy guarantee.
         """
-        unit = self.baseline.slope if self.baseline else self.target.deviation
-        weights = np.asarray(weights, np.float64).ravel() * unit
+        weights = np.asarray(weights, np.float64).ravel() * self.score_scale[0]
         if self.layout.array:
             pairs = zip(self.feature_names, weights.tolist(), strict=False)
             effects = [Effect(name, name, "per unit", weight, weight) for name, weight in pairs]

@@ -44,6 +44,7 @@ _DATE = (
     rf"^(?:\d{{4}}[/.-]\d{{1,2}}[/.-]\d{{1,2}}|(?:[a-z]{{3,9}},? )?"
     rf"(?:{_DAY}[ -]?{_MONTH}|{_MONTH}[ -]{_DAY}),?[ -]?(?:\d{{4}}|\d\d)){_TIME}$"
 )
+ANY_DATE = f"{_DATE}|{_YEAR_LAST}"  # in lower case
 
 
 class Spellings:
@@ -121,7 +122,12 @@ def _without_oddities(strings: Strings) -> Strings:
 
 
 def among(strings: Strings, values: tuple[str, ...]) -> NDArray[np.bool_]:
-    return _mask(pc.is_in(pc.utf8_lower(strings), pa.array(values, strings.type)))
+    """`values` are casefolded, which is more than lower case: "Weiß nicht" is "weiss nicht"."""
+    folded = pc.utf8_lower(strings)
+    if not pc.all(is_ascii := pc.string_is_ascii(strings), min_count=0).as_py():
+        others = [each.casefold() for each in strings.filter(pc.invert(is_ascii)).to_pylist()]
+        folded = pc.replace_with_mask(folded, pc.invert(is_ascii), pa.array(others, strings.type))
+    return _mask(pc.is_in(folded, pa.array(values, strings.type)))
 
 
 def decimal_mark(records: Sequence[Sequence[str]], *, usual: str, presumed: bool) -> str | None:
@@ -137,7 +143,7 @@ def decimal_mark(records: Sequence[Sequence[str]], *, usual: str, presumed: bool
 
 
 def _are_dates(strings: Strings) -> NDArray[np.bool_]:
-    return matches(pc.utf8_lower(strings), f"{_DATE}|{_YEAR_LAST}")
+    return matches(pc.utf8_lower(strings), ANY_DATE)
 
 
 def mark_of_column(cells: Spellings, rows: NDArray[np.int64], usual: str | None) -> str | None:
