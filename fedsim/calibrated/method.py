@@ -18,7 +18,7 @@ LINEAR_DRIFT, NETWORK_DRIFT = 1.7, 0.16
 # A network's clip norm, its steady rate, and that rate with no clipping.
 CLASS_NETWORK, AMOUNT_NETWORK = (1.0, 2.0, 0.3), (6.0, 0.2, 0.025)
 # Survival's loss has one output, and its curves are fitted afterwards, so it bears hard clipping.
-SURVIVAL_CLIP, SURVIVAL_RATE, SURVIVAL_DRIFT = 0.45, 5.0, 1.7
+SURVIVAL_CLIP, SURVIVAL_RATE, SURVIVAL_DRIFT = 0.45, 2.5, 1.7
 UNWHITENED_VARIANCE = 3.0  # a guess at the largest, over all directions
 
 
@@ -40,6 +40,7 @@ class Method:
     network: bool
     amount: bool
     survival: bool = False  # whose own sums take the place of the target's and the last step's
+    event_share: float = 0.25  # a guess, until the life table tells it
     declared_bounds: bool  # of the target
     rounds: int
     momentum_gain: float
@@ -48,6 +49,11 @@ class Method:
     def blur(self) -> float:
         """How far noise hides the columns' covariance."""
         return self.noise * math.pow(self.columns + 1, 1.5)
+
+    @property
+    def _relaxed(self) -> float:
+        """By how much little noise lets the clip norm grow."""
+        return min(2.5, max(1.0, (0.1 / self.blur) ** 0.4))
 
     @property
     def target_shares(self) -> tuple[float, ...]:
@@ -99,13 +105,15 @@ class Method:
         elif self.survival:
             if not self.noise:
                 return Step(1.0, 1 / top)
-            clip, steady = math.sqrt(square) * SURVIVAL_CLIP, SURVIVAL_RATE / top
-            distance = 1 / (clip * noise * square**0.75 / SURVIVAL_DRIFT + square / self.rows / 2)
+            # The curvature is about the share of rows with the event.
+            clip = math.sqrt(square) * SURVIVAL_CLIP * self._relaxed
+            steady = SURVIVAL_RATE / max(self.event_share, 0.05) ** 0.5 / top
+            enough = square / self.rows / 2 + self.event_share / 30
+            distance = 1 / (clip * noise * square**0.75 / SURVIVAL_DRIFT + enough)
         elif not self.noise:
             return Step(1.0, (AMOUNT_RATE if self.amount else PLAIN_CLASS_RATE) / top)
         else:
-            relaxed = min(2.5, max(1.0, (0.1 / self.blur) ** 0.4))
-            clip = math.sqrt(square) * (AMOUNT_CLIP if self.amount else CLASS_CLIP * relaxed)
+            clip = math.sqrt(square) * (AMOUNT_CLIP if self.amount else CLASS_CLIP * self._relaxed)
             steady = (AMOUNT_RATE if self.amount else CLASS_RATE) / top
             overfitting = square / self.rows * (2 if self.amount else 1)
             distance = 1 / (clip * noise * square**0.75 / LINEAR_DRIFT + overfitting)

@@ -60,7 +60,8 @@ class Tuning:
             floor = 2 * ridge if sampled == 1 else 20 / (sampled * rows)
             found = whiten_exactly(ask, method, encoder, floor=floor)
             imbalance = _imbalance(plan) ** (1 if method.amount else 0.5) * weights.max()
-        step = replace(method, rows=max(1, round(rows))).step(
+        events = encoder.baseline.event_share if encoder.baseline else method.event_share
+        step = replace(method, rows=max(1, round(rows)), event_share=events).step(
             square=found.square, top=found.top, noise=noise
         )
         loss_scale = method.nominal.clip_norm / step.clip_norm

@@ -50,7 +50,9 @@ def survival_quality(result: Result, held_out: HeldOut) -> list[Block]:
             value, lower, upper = (float(each[at]) for each in estimate)
             shown = with_interval(Interval(value, lower, upper)) if lower < upper else show(value)
             followed = int((times[parts[label]] >= grid[at]).sum())
-            rows.append([label, grid[at], followed, predicted[at], shown])
+            rows.append(
+                [label, f"{float(f'{grid[at]:.4g}'):,.12g}", followed, predicted[at], shown]
+            )
     return [
         Text(
             f"Of {counted(len(times), 'held-out row')}, {seen:,} had the event by the horizon, "

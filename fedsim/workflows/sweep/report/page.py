@@ -23,7 +23,8 @@ def write_sweep_page(
         findings = usual_findings(tables)
     blocks = [_headline(tables), _cost(tables), *_failures(tables)]
     blocks += [*findings, Heading("Every setting"), sections.summary_table(tables)]
-    blocks += sections.calibration(tables)
+    if LEFT_OUT not in tables.keys:  # whose own table has it
+        blocks += sections.calibration(tables)
     return write_page(path, kind=kind, title=title, lead=lead, blocks=blocks)
 
 
