@@ -190,7 +190,7 @@ class SurvivalScorecard(Scorecard):
     def times(self) -> Floats:
         """Where the intervals end."""
         assert self.encoder.baseline is not None
-        count = max(each for each in (2, 3, 4, 6, 12) if each <= max(2, self.bins // 2))
+        count = max(each for each in (2, 3, 4, 6, 12) if each <= max(2, self.bins // 5))
         return self.encoder.baseline.knots[INTERVALS // count - 1 :: INTERVALS // count]
 
     @property

@@ -182,8 +182,10 @@ def _measure_outputs(ask: Ask, *, filled: float) -> tuple[float, float, float, f
             if abs(count - filled) > 2 * error:  # the life table's share was measured no better
                 filled = float(np.clip(count, max(2 * error, 1e-6), max(1, 2 * error)))
             mean, doubt = complex(*found[0].values) / filled, found[0].deviation / filled
-            centre += cmath.phase(mean) / frequency
-            variance = -2 * math.log(np.clip(abs(mean), 0.05, 1 - doubt / 2)) / frequency**2
+            trust, doubt = 1 / (1 + (doubt / 0.3) ** 4), min(doubt, 0.5)
+            length = np.clip(abs(mean), 0.05, 1 - doubt / 2)
+            centre += trust * cmath.phase(mean) / frequency
+            variance += trust * (-2 * math.log(length) / frequency**2 - variance)
             frequency = 1.3 / math.sqrt(variance + (2 * doubt + 0.01) / frequency**2)
             noise = found[0].deviation * math.sqrt(0.7 * share / RESIDUAL_SHARES[0])
     return centre, max(math.sqrt(variance), 2 * LEAST_SPREAD), filled, noise

@@ -53,7 +53,8 @@ class Census(Settings):
                 'privacy.unit = "person" needs data.person_column, to tell whose row is whose.'
             )
         layout = rows.layout if isinstance(rows, Population) else rows.pool.layout
-        if layout.test_after and privacy.unit == "record" and rows.train.persons is not None:
+        is_dated = isinstance(rows, Dealing) and layout.test_after
+        if is_dated and privacy.unit == "record" and rows.train.persons is not None:
             raise InputError(
                 "With data.test_after and a person column, one row's date moves the person's other "
                 'rows, so privacy.unit cannot be "record". Remove it or data.person_column.'

@@ -74,6 +74,12 @@ def test_groups_and_calibration_of_the_later_rows_come_from_the_one_charged_scor
     assert "Errors by group" in page and "Calibration, from noised counts" in page
 
 
+def test_groups_whose_names_are_not_public_are_not_scored(federation):
+    local = federation(patients(600), target="ill", classes=[0, 1], columns={"age": COLUMNS["age"]})
+    result = local.run()
+    assert not result.groups and "List its categories" in result.notes[0]
+
+
 def test_survival_with_a_horizon_that_the_sites_sums_find(federation):
     table = patients()
     local = federation(table, target="days", event="died", features=["age", "sex"])

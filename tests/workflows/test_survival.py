@@ -293,6 +293,16 @@ def test_a_sweep_has_every_baseline(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_audit_finds_every_sum_bounded_and_noised_as_booked(cli):
+    patients(900).assign(year=np.resize([2022, 2023, 2024], 900)).to_csv("rows.csv", index=False)
+    settings = ["data.event=died", "data.horizon=500", "data.group_column=stage", "rounds=3"]
+    settings += ["data.test_after={column='year', value=2023}", "engine.name=local"]
+    options = [word for each in settings for word in ("--set", each)]
+    audited = cli("audit", "rows.csv", "--target", "days", "--canaries", 500, *options)
+    assert audited.exit_code == 0, audited.output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("epsilon", "least"), [(1, 0.78), (3, 0.83)])
 def test_flambys_split_of_tcga_brca(real_data, epsilon, least):
     if not (real_data / "tcga-brca").is_dir():

@@ -133,6 +133,11 @@ def _result(
     if held_out and held_out.groups is not None:
         scored = (held_out.predictions, held_out.targets, held_out.groups)
         groups = group_scores(*scored, threshold=scenario.report.threshold) if metrics else {}
+    if scenario.data.group_column and noised and not (held_out or groups):
+        notes.append(
+            f"No group was scored, since no value of {scenario.data.group_column!r} is public. "
+            "List its categories in [data.columns]."
+        )
     baseline = progress.encoder.baseline
     result = Result(
         name=scenario.name,

@@ -64,7 +64,8 @@ def noised_score(
     (column, names), threshold = _groups(plan, encoder), plan.scenario.report.threshold
     cards, queries = [], []
     for groups in [(), names] if names else [()]:
-        bins = _bins(plan, parts=(len(groups) or 1) * (math.sqrt(2) if names else 1))
+        # A group's rates matter more than its ranking, and each bin adds noise to them.
+        bins = _bins(plan, parts=(4 * len(groups) or 1) * (math.sqrt(2) if names else 1))
         cards.append(card := scorecard_for(encoder, bins=bins, threshold=threshold))
         queries.append(
             HeldOutScore(

@@ -43,8 +43,8 @@ def noised_quality(result: Result, *, threshold: float | None = None) -> list[Bl
         return [Text("No score was released with this model.")]
     rows = counted(score.rows, "held-out row")
     if result.test_after and score.noised_rows is not None:
-        rows = f"about {counted(score.noised_rows, 'later row')}"
-    text = f"The model was scored on {rows} that it never saw. "
+        rows = f"about {counted(score.noised_rows, 'row')} with {result.test_after}"
+    text = f"The model was scored on {rows}, which it never saw. "
     if score.deviation:
         text += (
             f"The scores come from sums with noise of deviation {show(score.deviation)} on each "
@@ -80,7 +80,7 @@ def _binary(result: Result, score: NoisedScore, threshold: float | None) -> list
         ),
         LineChart(
             f"By threshold{source}",
-            "Probability at which a row is called positive",
+            "Threshold of probability",
             "Share",
             [Series("Sensitivity", edges, true), Series("Specificity", edges, 1 - false)],
             x_range=(0, 1),

@@ -72,12 +72,9 @@ def _blocks(
         blocks += [Notice("No gain shown.", verdict, "warning")]
     blocks += [_headline(result, found), *_audience(result)]
     blocks += [Heading("How good the model is")]
-    if result.test_after:
-        later = f"{counted(len(held_out.targets), 'row')}" if held_out else "rows"
-        text = (
-            f"It was scored on the {later} with {result.test_after}, and trained on earlier ones."
-        )
-        blocks += [Text(text)]
+    if result.test_after and held_out:
+        later = f"{counted(len(held_out.targets), 'row')} with {result.test_after}"
+        blocks += [Text(f"The model was trained on earlier rows, and scored on the {later}.")]
     if held_out:
         if result.event:
             blocks += survival_quality(result, held_out)

@@ -85,8 +85,9 @@ class Probes:
 
         def listen(messages: Sequence[Message], send: Send) -> list[Message]:
             replies = send(messages)
+            trains = messages[0].metadata.message_type == wire.TRAIN  # survival has sums too
             for reply in sorted(replies, key=lambda each: each.metadata.src_node_id):
-                if is_request(messages[0]) and not reply.has_error():
+                if trains and is_request(messages[0]) and not reply.has_error():
                     sent, masked = (
                         values_in(messages[0]).astype(np.float64),
                         MASKED in reply.content,
