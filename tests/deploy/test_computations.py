@@ -137,6 +137,30 @@ def test_a_connection_gives_a_studys_tables_and_names_the_sites_that_they_cover(
     assert f"This covers only {', '.join(difference.sites)}." in str(difference)
 
 
+@pytest.mark.slow
+def test_a_regression_resumes_mid_fit_and_runs_over_a_connection(federate):
+    local = federate(policy=ANY, rows=3000, runs=3)
+    asked = {"outcome": "pulse", "features": ["age"], "family": "linear"}
+    analysis = [{"name": "fit", "kind": "glm", **asked}]
+
+    def die(site, reply):
+        if site == 3 and sum(local.released(3).values()) == 9:
+            raise KeyboardInterrupt
+        return reply
+
+    local.after = die
+    with pytest.raises(KeyboardInterrupt):
+        deploy(local, "run", analysis=analysis)
+    spent, local.after = local.spent(0), lambda site, reply: reply
+    resumed = deploy(local, "run", analysis=analysis, resume=True).tables["fit"].set_index("term")
+    assert local.spent(0) == spent
+    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+        asked_again = fedsim.dp.glm(sites, **asked, epsilon=2, delta=1e-7).value
+    slope = everyone(local).pulse.cov(everyone(local).age) / everyone(local).age.var()
+    for table in (resumed, asked_again):
+        assert abs(table.estimate["age"] - slope) < 5 * table.standard_error["age"] < 0.5
+
+
 def test_three_sites_can_share_the_noise_over_a_connection(federate):
     local = federate(sites=3, policy=ANY | {"noise": ["shared"]})
     terms = {"noise": "shared", "threshold": 3, "courier": local, "patience": 0}

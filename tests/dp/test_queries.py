@@ -17,9 +17,11 @@ from fedsim.dp.queries import (
     Hashed,
     Measurement,
     Moments,
+    Query,
     TableNoisySum,
 )
 from fedsim.dp.queries.noisy_sum import add_noise
+from fedsim.dp.queries.query import Outer
 from fedsim.dp.queries.rows import within_cap
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 
@@ -162,3 +164,37 @@ def test_a_table_remembers_only_so_many_filters(monkeypatch):
     for value in [*range(50), 0]:
         assert len(table.selection((Categories(column="x", values=(value,)),))) == 2
     assert len(table._selections) <= 11 and len(table._codes) <= 41
+
+
+class Products(Query):
+    by_person: bool = False
+
+    @property
+    def shape(self):
+        return 2, 2
+
+    def per_row(self, rows, public):
+        vectors = np.column_stack([rows.numbers("a"), rows.numbers("b")])
+        return Outer([vectors] if self.by_person else [vectors, vectors[:, ::-1]], self.by_person)
+
+
+@given(st.floats(), st.floats())
+def test_a_rows_outer_products_are_cut_to_the_bound_whatever_they_hold(a, b):
+    steps = Products().steps(CodedTable(pd.DataFrame({"a": [a], "b": [b]})))
+    assert 0 <= steps[0, 0] + steps[0, 3] <= STEPS_PER_UNIT >= np.linalg.norm(steps)
+
+
+def test_outer_products_add_up_by_party_and_by_person():
+    table = pd.DataFrame({"a": [0.5, 0.25, 30, 0.5, 0.5], "b": [0, 0.5, 40, np.nan, 0]})
+    owners, persons = np.array([1, 1, 0, 0, 0]), np.array([7, 7, 7, 8, 9])
+    rows = CodedTable(table, owners, 2, persons=persons, rows_per_person=2)
+    by_row, by_person = (Products(by_person=each).steps(rows) / STEPS_PER_UNIT for each in (0, 1))
+    assert by_row[1] == pytest.approx([0.5625, 0.25, 0.25, 0.5625])
+    expected = np.array([[0.61, 0.48, 0.48, 0.64], [0.5625, 0.375, 0.375, 0.25]]) / 2
+    assert by_person == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_person_moves_their_summed_products_by_at_most_their_rows():
+    table = pd.DataFrame({"a": [1e9] * 50, "b": 1e9})
+    rows = CodedTable(table, persons=np.zeros(50, int), rows_per_person=3)
+    assert 2.99 < np.linalg.norm(Products(by_person=True).steps(rows)) / STEPS_PER_UNIT <= 3

@@ -162,28 +162,25 @@ def _outer_steps(
     factors = [_by_row(query, np.asarray(each, np.float64), len(rows)) for each in found.factors]
     if any(each.shape[1] ** 2 != query.size for each in factors):
         raise InputError(f"{type(query).__name__}.per_row gave rows of the wrong shape.")
-    vectors = np.hstack(factors)[counted] / math.sqrt(query.l2_bound)
+    factors = [each[counted] for each in factors]
     root = math.sqrt(STEPS_PER_UNIT)
-    room_to_round = math.sqrt(vectors.shape[1]) / 2 / root
-    vectors = cut(vectors, max(JUST_UNDER_ONE - room_to_round, 0))
-    if found.by_person and (persons := rows.persons_at_parties(counted)) is not None:
-        _, firsts, places = np.unique(persons, return_index=True, return_inverse=True)
-        sums = np.zeros((len(firsts), vectors.shape[1]))
-        np.add.at(sums, places, vectors)
-        vectors, owners = sums / math.sqrt(rows.rows_per_person), owners[firsts]
+    longest = max(root * JUST_UNDER_ONE - math.sqrt(width * len(factors)) / 2, 0)  # room to round
+    lengths = np.sqrt(sum(line * line for each in factors for line in each.T))
+    scales = np.minimum(root / math.sqrt(query.l2_bound), longest / lengths)[:, None]
+    persons = rows.persons_at_parties(counted) if found.by_person else None
     assert len(rows) * STEPS_PER_UNIT < 2**53
-    parts = _by_party(np.rint(vectors * root), owners, rows.parties)
-    stacked = (own.reshape(-1, width) for own in parts)
-    return np.array([(own.T @ own).ravel() for own in stacked], np.int64)
-
-
-def cut(vectors: NDArray[np.float64], bound: float) -> NDArray[np.float64]:
-    """Each row shortened to at most `bound`. One whose length is not finite becomes zero."""
-    with np.errstate(all="ignore"):
-        lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
-        shortened: NDArray[np.float64] = vectors * (bound / np.maximum(lengths, bound))[:, None]
-    shortened[~np.isfinite(lengths)] = 0
-    return shortened
+    totals = np.zeros((rows.parties, query.size), np.int64)
+    for factor in factors:
+        vectors, holders = factor * scales, owners
+        vectors[~np.isfinite(lengths)] = 0
+        if persons is not None:
+            _, firsts, places = np.unique(persons, return_index=True, return_inverse=True)
+            sums = np.zeros((len(firsts), width))
+            np.add.at(sums, places, vectors)
+            vectors, holders = sums / math.sqrt(rows.rows_per_person), owners[firsts]
+        parts = _by_party(np.rint(vectors, out=vectors), holders, rows.parties)
+        totals += np.array([(own.T @ own).ravel() for own in parts], np.int64)
+    return totals
 
 
 def _by_party(array: NDArray[Any], owners: NDArray[np.int64], parties: int) -> list[NDArray[Any]]:

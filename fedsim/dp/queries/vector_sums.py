@@ -7,7 +7,15 @@ from numpy.typing import NDArray
 
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries.query import JUST_UNDER_ONE, STEPS_PER_UNIT
-from fedsim.dp.queries.query import cut as cut
+
+
+def cut(vectors: Floats, bound: float) -> Floats:
+    """Each row shortened to at most `bound`. One whose length is not finite becomes zero."""
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+        shortened: Floats = vectors * (bound / np.maximum(lengths, bound))[:, None]
+    shortened[~np.isfinite(lengths)] = 0
+    return shortened
 
 
 def bounded_steps(vectors: Floats, shares: Floats, *, outer: bool) -> NDArray[np.int64]:

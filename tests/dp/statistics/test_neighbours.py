@@ -26,7 +26,9 @@ STATISTICS = {
     "mean with no bounds": lambda data, **k: dp.mean(data, ["age", "cost"], **k),
     "variance": lambda data, **k: dp.variance(data, "age", by=WARDS, **AGES, **k),
     "tree": lambda data, **k: dp.quantiles(data, "age", method="tree", **AGES, **k),
-    "regression": lambda data, **k: dp.linear_regression(data, "cost", features="age", **AGES, **k),
+    "regression": lambda data, **k: dp.linear_regression(
+        data, "age", features="cost", bounds=(0, 3000), **k
+    ),
     "brackets": lambda data, **k: dp.quantiles(data, "age", method="brackets", **AGES, **k),
     "describe": lambda data, **k: dp.describe(data, ["age", "sex"], by=WARDS, schema=SCHEMA, **k),
     "means compared": lambda data, **k: dp.compare(data, "age", by=WARDS, schema=SCHEMA, **k),

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 from scipy.linalg import block_diag
 
@@ -40,7 +41,7 @@ class Number(Settings):
 
     @property
     def jumps(self) -> Floats:
-        return np.ones(1)
+        return np.array([max(self.jump / 1.25, 1)])  # 1 for a bell curve
 
     def coded(self, rows: CodedTable) -> Floats:
         numbers = rows.numbers(self.column)
@@ -154,6 +155,11 @@ class Design(Settings):
         """How far a unit of each fitted coefficient moves the rows that bear on it."""
         parts = ([each.jumps for each in block] for block in self._blocks)
         return np.concatenate([_products(part).ravel() for part in parts])
+
+    @property
+    def are_numbers(self) -> NDArray[np.bool_]:
+        """Which terms are a numeric column as it is."""
+        return np.isin(self.names, [f.column for f in self.features if isinstance(f, Number)])
 
     def to_units(self) -> Floats:
         """The map from fitted coefficients to those of the columns as they are."""

@@ -74,6 +74,7 @@ class _Family(Settings):
     # Whether no residual can pass its spread. Otherwise their tails decide where to clip them.
     bounded: ClassVar[bool] = True
     least_clip: ClassVar[float] = 0.0
+    is_curved: ClassVar[bool] = True  # its link
 
     @property
     def extra_terms(self) -> int:
@@ -116,6 +117,7 @@ class Logistic(_Family):
 
 class Linear(_Family):
     bounded = False
+    is_curved = False
     kind: Literal["linear"] = "linear"
     outcome: Number
 
@@ -165,8 +167,8 @@ class Hazards(_Family):
     @model_validator(mode="after")
     def _check(self) -> Self:
         lines = self.times, self.cumulative
-        if len(self.times) != len(self.cumulative) or (np.diff(lines) <= 0).any():
-            raise ValueError("times and cumulative must rise together.")
+        if len(lines[0]) != len(lines[1]) or lines[1][0] or (np.diff(lines) <= 0).any():
+            raise ValueError("times and cumulative must rise together, from no hazard.")
         return self
 
     @property
@@ -181,6 +183,7 @@ class Hazards(_Family):
         (times,), (events,) = self.time.coded(rows), self.outcome.coded(rows)
         events = np.where((events == 1) & (times > self.times[-1]), 0, events)
         hazards = np.interp(times, self.times, self.cumulative)
+        hazards[times == 0] = self.cumulative[1] / 2  # a time that was rounded down
         passed = np.expm1(-hazards) / np.expm1(-self.cumulative[-1])
         return np.array([np.where(times < 0, UNREADABLE, events), passed])
 
@@ -193,8 +196,10 @@ class Hazards(_Family):
         """A row is censored once its own hazard adds up to `follow_up`, which biases nothing."""
         predictors, whitened = _projected(terms, point)
         risks, drifts = np.exp(predictors), np.array(point.whitening[-self.degree :])
-        rates = np.exp(self._polynomials(_GRID).T @ point.coefficients[-self.degree :])
-        steps = np.diff(-np.log1p(_GRID * np.expm1(-self.cumulative[-1])))
+        # The baseline must rise and be finite, or one row's search of it could sway the next's.
+        logs = np.nan_to_num(self._polynomials(_GRID).T @ point.coefficients[-self.degree :])
+        rates = np.exp(logs.clip(-50, 50))
+        steps = np.diff(-np.log1p(_GRID * np.expm1(-min(self.cumulative[-1], 20))))
         baseline = np.append(0, np.cumsum(steps * (rates[1:] + rates[:-1]) / 2))
 
         def terms_at(hazards: Floats) -> Floats:
@@ -206,14 +211,18 @@ class Hazards(_Family):
         lengths = np.sqrt((first**2 + 4 * middle**2 + last**2) / 6)
         # An event's score is longest at either end, and a survivor's when it is followed longest.
         spreads = np.max([first, last * (1 - risks * most / 2), risks * most * lengths], axis=0)
-        weights = point.weights(lengths, spreads / lengths, risks * most)
+        weights = point.weights(lengths, spreads / lengths, np.minimum(risks * most, 1))
         events, followed = outcomes[0], np.interp(outcomes[1], _GRID, baseline)
         events, followed = events * (followed <= most), np.minimum(followed, most)
-        scores, factors = terms_at(followed) * (weights * events), []
+        at_event = terms_at(followed) * np.sqrt(weights * events)
+        # At high risk the event gives the curvature: it has the hazard's mean, and is at most 1.
+        by_event = (risks * most > 1) * 1.0
+        scores, factors = at_event * np.sqrt(weights), [at_event * by_event]
         for node, share in zip(*leggauss(self.degree + 1), strict=True):
             roots = np.sqrt(weights * risks * followed * share / 2)
             factors.append(terms_at(followed * (node + 1) / 2) * roots)
             scores -= factors[-1] * roots
+            factors[-1] *= 1 - by_event
         return Scored(scores, factors, events - risks * followed, spreads)
 
     def _polynomials(self, passed: Floats) -> Floats:

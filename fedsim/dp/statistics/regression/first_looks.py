@@ -1,7 +1,6 @@
 """Up to three rounds that count the rows, find each column's scale, and make a life table.
 
-They only decide where the fit starts and how it weights the rows. An error here costs precision,
-and biases nothing.
+They decide where the fit starts, how it weights the rows, and a baseline hazard that it corrects.
 """
 
 from collections.abc import Mapping
@@ -18,14 +17,10 @@ from fedsim.dp.statistics.regression.rounds import Request, Rounds
 from fedsim.dp.statistics.regression.sums import Model, Tally
 
 TALLY_SHARE = 0.012
-LEAST_SHARE, MOST_SHARE = 0.01, 0.06  # of each look at the columns
+LEAST_SHARE, MOST_SHARE = 0.025, 0.06  # of each look at the columns
 LIFE_TABLE_SHARE = 0.02
 _CLARITY = 40  # the rows over the noise on a histogram's cell
-_DEGREE_CLARITIES = (
-    10,
-    150,
-    600,
-)  # the events over the life table's noise, for each further degree
+_DEGREE_CLARITIES = (10, 150, 600)  # the events over the life table's noise, for each more degree
 
 
 @dataclass(frozen=True)
@@ -51,9 +46,8 @@ def first_looks(model: Model, rounds: Rounds) -> Start:
     (tally,) = rounds([(Tally(model=model), TALLY_SHARE * tilts.get("count", 1))])
     noise, left_out = tally.deviation, tally.values[2:]
     rows = max(tally.values[:2].sum(), noise, 1)
-    events = float(
-        np.clip(tally.values[1], min(noise + 0.5, rows / 2), rows - min(noise + 0.5, rows / 2))
-    )
+    fewest = min(noise + 0.5, rows / 2)
+    events = float(np.clip(tally.values[1], fewest, rows - fewest))
     left_out = np.where(left_out > 3 * noise + 0.5, left_out, 0)
 
     columns = list(design.features)
@@ -82,13 +76,8 @@ def first_looks(model: Model, rounds: Rounds) -> Start:
     if isinstance(family, Hazards):
         clarity = events / rounds.deviation(LIFE_TABLE_SHARE)
         times = _times(found.pop(len(design.features)), family.times[-1], clarity)
-        last = [
-            counts(
-                LIFE_TABLE_SHARE,
-                Bins(column=family.time.column, edges=times[1:]),
-                family.outcome.axis,
-            )
-        ]
+        intervals = Bins(column=family.time.column, edges=times[1:])
+        last = [counts(LIFE_TABLE_SHARE, intervals, family.outcome.axis)]
     cuts = {
         place: each.cuts(rounds.deviation(shares[place]))
         for place, each in found.items()
@@ -148,7 +137,7 @@ def _scaled(feature: Feature, answer: Answer, found: Distribution | None) -> Fea
     if isinstance(feature, Levels):
         counts = np.maximum(answer.values[:-2], answer.deviation + 1)
         return feature.model_copy(update={"shares": tuple((counts / counts.sum()).tolist())})
-    values = _values(found) if found else np.zeros(1)
+    values = _values(found) if found and found.seen else np.zeros(1)
     scale, gaps = float(values.std()), np.abs(values - np.median(values))
     if not scale:  # nearly all are zero, and the others are likeliest to be ones
         return feature.model_copy(update={"scale": 0.1, "jump": 10.0})

@@ -116,7 +116,7 @@ def linear_regression(
         Number(column=name, bounds=pair) for name, pair in zip(survey.columns, pairs, strict=True)
     )
     design = Design(features=tuple(numbers))
-    model = Model(design=design, family=Linear(outcome=outcome), where=survey.cells().where)
+    model = Model(design=design, family=Linear(outcome=outcome), where=survey.where)
     survey.begin("linear regression", least_share=LEAST_SHARE * min(tilts.values()))
     found = fit(model, Rounds(survey, tilts))
     errors = np.where(found.is_sound, found.errors, np.inf)
@@ -125,9 +125,8 @@ def linear_regression(
         return Line(float(figures[1]) if lone else figures[1:], float(figures[0]))
 
     refused = [name for name, error in zip(design.names, errors, strict=True) if error == np.inf]
-    return survey.cost.release(
-        line(found.coefficients),
-        mechanism=survey.filter.kind,
-        bound=lambda miss: line(errors * -ndtri(miss / 2 / len(errors))),
-        notes=tuple(notes_on(found, refused)),
+    survey.notes += notes_on(found, refused)
+    survey.covered = found.sites
+    return survey.finish(
+        line(found.coefficients), bound=lambda miss: line(errors * -ndtri(miss / 2 / len(errors)))
     )

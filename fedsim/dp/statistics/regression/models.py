@@ -15,7 +15,7 @@ from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import Schema, SchemaLike, Value
 from fedsim.dp.statistics.groups import categories_of
 from fedsim.dp.statistics.regression.design import INTERCEPT, Design, Feature, Levels, Number
-from fedsim.dp.statistics.regression.engine import Fit, fit
+from fedsim.dp.statistics.regression.engine import fit
 from fedsim.dp.statistics.regression.families import (
     NO_AND_YES,
     Family,
@@ -26,6 +26,7 @@ from fedsim.dp.statistics.regression.families import (
     Truths,
 )
 from fedsim.dp.statistics.regression.rounds import LEAST_SHARE, Rounds
+from fedsim.dp.statistics.regression.sandwich import Fit
 from fedsim.dp.statistics.regression.sums import Model
 from fedsim.dp.statistics.source import Data, Source, listed
 from fedsim.dp.statistics.survey import Options, Survey
@@ -226,7 +227,7 @@ def _model(
     if len({*design.names}) < design.width:
         raise InputError("Two of the model's terms would have one name. Rename a column.")
     survey.columns = [*outcomes, *names]
-    return Model(design=design, family=family, where=survey.cells().where)
+    return Model(design=design, family=family, where=survey.where)
 
 
 def _release(survey: Survey, found: Fit) -> Release[pd.DataFrame]:
@@ -252,10 +253,17 @@ def notes_on(found: Fit, refused: Sequence[str]) -> list[str]:
     """What a reader must know of a fit, in which the `refused` terms have no interval."""
     start, family = found.start, found.start.model.family
     notes = [f"There are no intervals: {doubt}" for doubt in start.doubts]
+    if found.is_lost.any() and not notes:
+        lost = ", ".join(np.array(start.model.design.names)[found.is_lost])
+        notes.append(
+            f"There is too little information for any interval: the fit cannot tell {lost} from "
+            "the other terms. Drop a column that is constant or that others repeat, declare "
+            "closer bounds, or raise epsilon."
+        )
     if refused and not notes:
         notes.append(
             f"There is too little information for an interval on {', '.join(refused)}. Raise "
-            "epsilon, use fewer terms, merge rare categories, or drop a column that others repeat."
+            "epsilon, use fewer terms, or merge rare categories."
         )
     if start.left_out:
         notes.append(

@@ -25,7 +25,7 @@ _SHORT_BELOW = 10_000  # rows a term, over the noise that the whole charge would
 
 REACH = 0.85  # over a usual row's length
 WIDEST = 8.0  # how many times it may grow
-_NOISE_TO_WIDEN = 0.45  # as a share of the sampling error
+_NOISE_TO_WIDEN = 0.55  # as a share of the sampling error
 _CURVATURE_NOISE = 0.17  # to aim for in its spectrum, as a share of the curvature
 _SANDWICH_NOISE = 0.2  # to aim for, as a share of a variance
 _USUAL_WEIGHT = 0.8
@@ -66,16 +66,14 @@ def sizes_for(start: Start, rounds: Rounds) -> Sizes:
         share = rounds.left * shares[-1, column] / shares.sum()
         return float(rounds.deviation(share, cells=cells) / len(last) ** 0.5)
 
-    # A row's bound over a usual row's curvature: wide where that is cheap, but never far below 1.
-    room = (
-        _CURVATURE_NOISE
-        * start.rows
-        / (deviation(1, width**2) * slack * width * max(width, 6) ** 0.5)
-    )
-    shares[:, 1] *= np.clip(0.6 / room, 1, 2)
+    # A row's bound over a usual row's curvature: wide where that is cheap, and never below 1.
+    spectrum = deviation(1, width**2) * slack * width * max(width, 6) ** 0.5
+    room = _CURVATURE_NOISE * start.rows / spectrum
+    shares[:, 1] *= np.clip(0.85 / room, 1, 2)
     reach = REACH * spread * width**0.5
     noise = deviation(0, width) * reach
     sampling = information**0.5 / (1 if family.bounded else LEAST_CLIP)
+    shares[: len(pilot), 2] *= np.clip(0.5 * (sampling / noise) ** 2, 1, 5)  # to see fewer outliers
     # The noise on the sandwich grows with the bound's square, and falls slowly with epsilon.
     blur = deviation(2, width**2) * reach**2 / (sampling**2 + noise**2)
     growth = np.clip(blur / _SANDWICH_NOISE, 1, 3)
@@ -91,6 +89,6 @@ def sizes_for(start: Start, rounds: Rounds) -> Sizes:
         widening=widening,
         room=room * slack * width / start.rows,
         information=information * _USUAL_WEIGHT,
-        padding=1 / (2 * width * room),
+        padding=1 / (width * room),
         noise=noise * widening / _USUAL_WEIGHT,
     )

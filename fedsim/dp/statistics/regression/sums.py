@@ -27,9 +27,13 @@ class Model(Settings):
     def width(self) -> int:
         return self.design.width + self.family.extra_terms
 
+    @property
+    def jumps(self) -> Floats:
+        return np.pad(self.design.jumps, (0, self.family.extra_terms))
+
     def covariance(self, padding: float = 0.0) -> Floats:
         """As the design's, and then that of a baseline's Legendre polynomials."""
-        extra = 1 / (2 * np.arange(self.family.extra_terms) + 3) + 0.7 * padding * self.width
+        extra = 1 / (2 * np.arange(self.family.extra_terms) + 3) + 0.25 * padding * self.width
         return np.asarray(block_diag(self.design.covariance(padding), np.diag(extra)))
 
     def read(self, rows: CodedTable) -> tuple[Floats, Floats]:

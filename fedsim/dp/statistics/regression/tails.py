@@ -22,7 +22,8 @@ _SCALES = 2 ** np.arange(-8, 5, 1 / 8)
 _CLIPS = LEAST_CLIP * 2 ** np.arange(0, 8, 1 / 16)
 _SKEWS = (-1.3, -1, -0.75, -0.5, -0.3, -0.15, 1e-3, 0.15, 0.3, 0.5, 0.75, 1, 1.3)
 _WEIGHTS_OF_TAILS = {-1.0: 1.0, 0.0: 0.5, 0.1: 0.2, 0.25: 0.05}
-_CLEAR = 4.0  # deviations of a count
+_CLEAR = 3.7  # deviations of a count
+_FURTHEST_GUESS = 4.0  # over the furthest cell that is clear
 _OPPOSED = 0.15  # the share of clipping that may fail to cancel, in some group of rows
 
 
@@ -38,11 +39,20 @@ class Tails:
 
     @property
     def edges(self) -> tuple[float, ...]:
-        return tuple((self.scale * _EDGES).tolist())
+        return tuple((self._unit * _EDGES).tolist())
+
+    @property
+    def _furthest(self) -> float:
+        return float(np.abs(self._clear[0]).max(initial=0))
+
+    @property
+    def _unit(self) -> float:
+        """The scale, unless most residuals are alike and others lie far beyond it."""
+        return max(self.scale, self._furthest / 10)
 
     def learn(self, counts: Floats, deviation: float, *, memory: float) -> None:
         """From counts between the `edges`. What was known of the shape fades by `memory`."""
-        prior, cells, _, _ = _tables()
+        (prior, cells, _, _), unit = _tables(), self._unit
         expected = self.rows * cells
         # No real residuals have exactly one of these shapes, however small the noise.
         variances = deviation**2 + (0.05 * counts.clip(0) + 0.002 * self.rows) ** 2
@@ -50,23 +60,33 @@ class Tails:
         logs = known[:, None, None] - np.log(_SCALES) ** 2 / 2
         logs = logs - (expected * (expected - 2 * counts)) @ (0.5 / variances)
         weights = np.exp(logs - logs.max()) + 1e-30
-        ends = self.scale * np.concatenate([[-400], _EDGES, [400]])
-        clear = counts > _CLEAR * (1 + self.is_pure) * deviation + 0.5
+        ends = unit * np.concatenate([[-400], _EDGES, [400]])
+        least = _CLEAR * (1 + self.is_pure) * deviation + 0.5
+        pairs = (counts[1:] + counts[:-1] > 2**0.5 * least) & (
+            np.maximum(counts[1:], counts[:-1]) < least
+        )
+        clear = (counts > least) | np.append(pairs, False) | np.append(False, pairs)
         self._clear = ((ends[:-1] + ends[1:])[clear] / 2, counts[clear])
         self._shapes = np.log(weights.sum(axis=(1, 2))) - prior
-        self.scale *= np.exp(weights.sum(axis=(0, 1)) @ np.log(_SCALES) / weights.sum())
-        self.scale = max(self.scale, 1e-9)
+        growth = np.exp(weights.sum(axis=(0, 1)) @ np.log(_SCALES) / weights.sum())
+        self.scale = max(unit * growth, 1e-9)
 
-    def clip(self, noise: float) -> float:
-        """The least that biases little, if a clip of 1 would put this noise on their sum."""
+    def clip(self, noise: float, *, spare: float) -> float:
+        """The least that biases little, if a clip of 1 would put this noise on their sum.
+
+        A usual row is cut only at `spare` times the clip.
+        """
         prior, _, biases, deviations = _tables()
         weights = softmax(prior + self._shapes)
         middles, counts = self._clear
         beyond = counts * (np.abs(middles) / self.scale - _CLIPS[:, None]).clip(0)
         seen = np.abs(beyond @ np.sign(middles)) + _OPPOSED * beyond.sum(axis=1)
-        errors = np.hypot(deviations[:, None] * self.rows**0.5, noise * _CLIPS)
+        errors = np.hypot(deviations[:, None] * self.rows**0.5, noise * _CLIPS / spare)
         is_enough = np.maximum(self.rows * biases, seen) <= TOLERATED_BIAS * errors
-        return float(self.scale * weights @ np.where(is_enough, _CLIPS, _CLIPS[-1]).min(axis=1))
+        needed = weights @ np.where(is_enough, _CLIPS, _CLIPS[-1]).min(axis=1)
+        # A spike among the residuals suits only the wildest shapes, which then say little.
+        needed = min(needed * self.scale, _FURTHEST_GUESS * max(self._furthest, 2 * self.scale))
+        return float(max(needed / spare, LEAST_CLIP * self.scale))
 
 
 @cache
