@@ -3,9 +3,10 @@
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
     from fedsim.federation.result import RoundRecord
     from fedsim.plan.weightings import SiteFacts
+
+Found = TypeVar("Found")
 
 # Below this many rows times epsilon no label stands out of the noise, so labels go to fixed slots.
 _LEAST_TO_FIND_CLASSES, _SLOTS = 200, 10
@@ -65,7 +68,9 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         reproducible: Whether the noise follows from the seed, which makes the fit not private.
         resume: Whether to carry on the run in `out`.
         progress: Whether to show a progress bar.
-        allow_drift: Whether to predict even if a column plainly does not fit the model.
+        allow_drift: Whether to predict even if a column plainly does not fit the model. By default
+            that is an error, but in a clone only a warning, so that a fold that was paid for is
+            scored.
 
     Attributes:
         model_: The trained `Model`, which is the part to share or export.
@@ -97,7 +102,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         reproducible: bool = False,
         resume: bool = False,
         progress: bool = False,
-        allow_drift: bool = False,
+        allow_drift: bool | None = None,
     ) -> None:
         self.epsilon, self.budget, self.sites = epsilon, budget, sites
         self.site_column, self.schema, self.classes = site_column, schema, classes
@@ -156,7 +161,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         in_memory = (
             self.budget if isinstance(self.budget, Budget) and not self.budget.path else None
         )
-        is_repeat = getattr(self, "_has_spent", False)
+        is_repeat = hasattr(self, "result_") or getattr(self, "_is_clone", False)
         result = train_scenario(
             scenario,
             table,
@@ -173,7 +178,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
                 "is adding them up. Pass budget=fedsim.dp.Budget(...).",
                 stacklevel=2,
             )
-        self.result_, self._has_spent = result, True
+        self.result_ = result
         self._adopt(result.model, labels)
         return self
 
@@ -187,8 +192,20 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         Returns:
             The table that `Model.explain` gives.
         """
+        check_is_fitted(self)
+        found = self._apply(partial(self.model_.explain, reasons=reasons), X)
+        return found.set_axis(X.index) if isinstance(X, pd.DataFrame) else found
+
+    def _apply(self, method: Callable[..., Found], X: ArrayLike) -> Found:
         rows = self._table(X)
-        return self.model_.explain(rows, reasons, allow_drift=self.allow_drift)
+        try:
+            return method(rows, allow_drift=bool(self.allow_drift))
+        except InputError as error:
+            if self.allow_drift is not None or not getattr(self, "_is_clone", False):
+                raise
+            found = method(rows, allow_drift=True)  # any other mistake is raised again
+            warnings.warn(str(error).partition(" Correct the rows")[0], stacklevel=3)
+            return found
 
     def _scenario(
         self, table: pd.DataFrame, target: str, site_column: str | None, *, deals: bool
@@ -231,8 +248,6 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _table(self, X: Any, *, reset: bool = False) -> pd.DataFrame:
         """A DataFrame's columns go by name, and a matrix's by position."""
-        if not reset:
-            check_is_fitted(self)
         if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
             if reset:
                 validate_data(self, X, skip_check_array=True)
@@ -264,7 +279,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         settings = self.get_params(deep=False)
         budget = settings.pop("budget")
         twin = type(self)(budget=budget, **clone(settings, safe=False))
-        twin._has_spent = True  # clones are made to be fitted on the same rows, and many times
+        twin._is_clone = True  # made to be fitted on the same rows as many others
         return twin
 
     def __getstate__(self) -> dict[str, object]:
@@ -308,8 +323,8 @@ class FederatedClassifier(ClassifierMixin, _FederatedEstimator):  # type: ignore
         Returns:
             For each row, the probability of each of `classes_`.
         """
-        rows = self._table(X)
-        found = self.model_.predict_proba(rows, allow_drift=self.allow_drift)[:, self._places]
+        check_is_fitted(self)
+        found = self._apply(self.model_.predict_proba, X)[:, self._places]
         return found / found.sum(axis=1, keepdims=True) if self._has_slots else found
 
     def predict(self, X: ArrayLike) -> NDArray[np.generic]:
@@ -386,8 +401,8 @@ class FederatedRegressor(RegressorMixin, _FederatedEstimator):  # type: ignore[m
         Returns:
             A value for each row, in the target's units.
         """
-        rows = self._table(X)
-        return self.model_.predict(rows, allow_drift=self.allow_drift)
+        check_is_fitted(self)
+        return self._apply(self.model_.predict, X)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

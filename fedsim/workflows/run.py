@@ -168,6 +168,8 @@ def train_scenario(
     if budget is not None:
         if not study.plan.noised or reproducible:
             raise InputError("A budget cannot cover a run with no noise, or a reproducible one.")
+        if budget.rule == "zcdp":  # its plan must do without thresholds, which a file tells it
+            raise InputError("A zCDP budget covers training only as a file. Give it a path.")
         spend(study.plan, budget, key=None)
     if not progress:
         return execute(study, out=out, save=save, resume=resume)

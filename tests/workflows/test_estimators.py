@@ -98,6 +98,21 @@ def test_a_repeated_fit_with_no_budget_says_that_it_spends_again(clients, fitted
         clone(fitted).fit(*clients[:2])
 
 
+@pytest.mark.filterwarnings("ignore:Every fit")
+def test_rows_that_do_not_fit_stop_a_prediction_but_a_paid_fold_is_scored(clients, fitted):
+    X, y, _ = clients
+    in_cents = X.assign(debt=X["debt"] * 100)
+    with pytest.raises(InputError, match="'debt'"):
+        fitted.predict(in_cents)
+    fold = clone(fitted).fit(X, y)
+    with pytest.warns(UserWarning, match="'debt'"):
+        assert (fold.predict(in_cents) == "bad").all()
+    with pytest.raises(InputError, match="no column"):
+        fold.predict(X.drop(columns="debt"))
+    with pytest.raises(InputError, match="'debt'"):
+        fold.set_params(allow_drift=False).predict(in_cents)
+
+
 def test_permutation_importance_finds_the_columns_that_matter(clients, fitted):
     for estimator in (fitted, fitted.model_):
         found = permutation_importance(estimator, *clients[:2], scoring="roc_auc", n_repeats=1)
@@ -147,6 +162,7 @@ def test_a_loaded_model_is_a_fitted_estimator(clients):
     assert make_pipeline(FunctionTransformer(), model).score(X, risk) == estimator.score(X, risk)
     assert FederatedRegressor.from_model("run").score(X, risk) == estimator.score(X, risk) > 0.5
     assert (estimator.explain(X)["reason_1"] == "debt").mean() > 0.5
+    assert estimator.explain(X).index.equals(X.index)
     with pytest.raises(InputError, match="already trained"):
         model.fit(X, y)
     with pytest.raises(InputError, match="task is regression"):

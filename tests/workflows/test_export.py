@@ -363,9 +363,14 @@ def test_only_a_built_in_shared_model_is_exported(tmp_path):
     for attempt in (lambda: fedsim.export(own, tmp_path / "m.onnx"), lambda: own.explain(messy())):
         with pytest.raises(InputError, match="network of your own"):
             attempt()
-    local = type("SitesOwn", (Model,), {})(model.module, model.encoder, model.card)
-    with pytest.raises(InputError, match="Only a shared model"):
-        fedsim.export(local, tmp_path / "m.onnx")
+    rows = messy(60).assign(debt=np.arange(60.0), y=["no", "yes"] * 30)
+    local = fedsim.personalise(model, rows, allow_drift=True)
+    for name in ("m.onnx", "m.csv"):
+        with pytest.raises(InputError, match="personalised model cannot be exported"):
+            fedsim.export(local, tmp_path / name)
+    with pytest.raises(InputError, match="estimator's model_"):
+        fedsim.export(fedsim.FederatedClassifier.from_model(model), tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_export_says_when_the_model_is_not_private(tmp_path):

@@ -42,10 +42,10 @@ def export(
     check_destinations([out], [Path(schema)] if is_file else [])  # type: ignore[arg-type]
     if isinstance(model, str | PathLike):
         model = load_model(model)
-    if type(model) is not Model:
+    if not isinstance(model, Model):
         raise InputError(
-            f"Only a shared model can be exported, and not a {type(model).__name__}. Give a run's "
-            "folder, a result's model or an estimator's model_."
+            f"Cannot export a {type(model).__name__}. Give a run's folder, a result's model or an "
+            "estimator's model_."
         )
     network, card = model.table_network("exported"), model.card
     terms = terms_of(network, model.encoder, Schema.of(schema))
