@@ -12,6 +12,7 @@ from .federation.model import load_model as load_model
 from .federation.personalised import PersonalisedModel as PersonalisedModel
 from .federation.result import Result as Result
 from .federation.result import RoundRecord as RoundRecord
+from .federation.thresholds import choose_threshold as choose_threshold
 from .plan.scenario import Scenario as Scenario
 from .workflows.audit import audit as audit
 from .workflows.check import check as check

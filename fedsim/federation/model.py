@@ -24,6 +24,7 @@ from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.result import Epsilon, Record, RunPrivacy
+from fedsim.federation.thresholds import rule_of, threshold_of
 from fedsim.models import ModelSettings, build_model, outputs_of, save_weights
 from fedsim.models.attribution import Boosted, Dense, table_network
 from fedsim.models.fitted import FittedEstimator
@@ -94,12 +95,22 @@ class Model(FittedEstimator):
         return self.encoder.layout.feature_columns
 
     def predict(
-        self, rows: NewRows, *, reading: ReadingOptions | None = None, allow_drift: bool = False
+        self,
+        rows: NewRows,
+        *,
+        threshold: float | None = None,
+        miss_cost: float | None = None,
+        review_share: float | None = None,
+        reading: ReadingOptions | None = None,
+        allow_drift: bool = False,
     ) -> NDArray[Any]:
         """Predicts the target of new rows.
 
         Args:
             rows: A DataFrame or a table's path, with columns in any order; or an array.
+            threshold: With two classes, give the positive one from this probability up.
+            miss_cost: Or where that is cheaper, if a miss costs so many false alarms.
+            review_share: Or to at most this share of `rows`, the likeliest.
             reading: What a file of `rows` leaves open, such as its decimal mark.
             allow_drift: Go on even if a column plainly does not fit, such as one in other units.
 
@@ -108,6 +119,10 @@ class Model(FittedEstimator):
             survival its chance of the event by the `horizon`.
         """
         batches = self.batches(rows, reading=reading, allow_drift=allow_drift)
+        given = {"threshold": threshold, "miss_cost": miss_cost, "review_share": review_share}
+        if rule := rule_of(classes=len(self.classes), **given):
+            chances = np.concatenate([batch[:, 1] for batch in batches])
+            return _typed(self.encoder.layout.classes).take(chances >= threshold_of(rule, chances))
         if self.horizon:
             return np.concatenate([risks_of(batch) for batch in batches])
         if not (names := self.encoder.layout.classes):

@@ -1,5 +1,6 @@
 """What a run found and what it cost. `Result` is `result.json`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -16,6 +17,7 @@ from pydantic import (
 )
 
 from fedsim.dp.events import Event, event_from_dict
+from fedsim.errors import InputError
 from fedsim.federation.metrics import is_rare
 from fedsim.federation.statement import (
     Description,
@@ -27,8 +29,11 @@ from fedsim.federation.statement import (
 )
 from fedsim.federation.statement import Epsilon as Epsilon
 from fedsim.federation.statement import Record as Record
+from fedsim.federation.thresholds import SHARES, Gains, threshold_of
+from fedsim.plan.scenario import Report
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
     from fedsim.federation.model import Model
@@ -159,6 +164,10 @@ class NoisedScore(NoisedMetrics):
         kept = {*self.model_fields_set, "edges", "counts"}
         return {name: value for name, value in dump(self).items() if name in kept}
 
+    def gains(self) -> Gains | None:
+        """For two classes, if both stand out of the noise."""
+        return Gains.of_noised(self.edges, self.counts, self.deviation)
+
     def group_metrics(self) -> dict[str, dict[str, float]]:
         """Each group's scores, with its noised count as `rows`."""
         return {
@@ -180,6 +189,34 @@ class NoisedScore(NoisedMetrics):
         return {name: self.metrics[name] for name in names}
 
 
+class Decision(Record):
+    """The threshold, and what chose it. One for a share to review may be read from exact rows."""
+
+    threshold: float = 0.5
+    miss_cost: float | None = None
+    review_share: float | None = None  # None too if the held-out rows could give no threshold
+
+    @classmethod
+    def of(cls, rule: Report, held_out: "HeldOut | None", score: NoisedScore | None) -> "Decision":
+        """By the exact rows where there are any, or else by the noised counts."""
+        if not rule.review_share:
+            return cls(threshold=rule.public_threshold, miss_cost=rule.miss_cost)
+        if held_out:
+            threshold = threshold_of(rule, held_out.predictions)
+        elif score and (gains := score.gains()):
+            threshold = float(gains.thresholds(rule.review_share))
+        else:
+            return cls()
+        return cls(threshold=threshold, review_share=rule.review_share)
+
+    @property
+    def why(self) -> str:
+        """What chose the threshold, in a few words; or nothing, if it was given."""
+        if self.review_share:
+            return f"to review {100 * self.review_share:.4g}% of rows"
+        return f"a miss costs {self.miss_cost:g} false alarms" if self.miss_cost else ""
+
+
 class Result(Description):
     """A finished run, for the analyst alone. `statement()` is the part that may be shared."""
 
@@ -190,6 +227,7 @@ class Result(Description):
     format: Literal[1] = 1
     metrics: dict[str, float]
     groups: dict[str, dict[str, float]] = Field(default={})  # by `data.group_column`
+    decision: Decision = Field(default_factory=Decision)
     metrics_are_exact: bool = True  # False in a deployment, where they are `noised_score`'s
     rounds: tuple[RoundRecord, ...]
     test_sites: tuple[str, ...] = ()  # held out whole
@@ -214,17 +252,52 @@ class Result(Description):
     def attach(self, model: "Model", held_out: "HeldOut | None") -> None:
         self._model, self._held_out = model, held_out
 
-    def figures(self, *, threshold: float = 0.5) -> dict[str, "Figure"]:
+    @property
+    def threshold(self) -> float:
+        """The one that [report] gives or chooses. It is never part of the model."""
+        return self.decision.threshold
+
+    def gains(self, shares: Sequence[float] = SHARES) -> "pd.DataFrame":
+        """Says what reviewing only the likeliest rows would catch. It is not private.
+
+        A deployment, or a result loaded from disk, has it from the noised counts.
+
+        Args:
+            shares: The shares of the rows that might be reviewed.
+
+        Returns:
+            For each: the `threshold`, the share `flagged`, the share of positives `caught`, the
+            `precision` and the `lift`.
+        """
+        if not (gains := self.gains_of(self.held_out)):
+            raise InputError("Gains need two classes, each with enough held-out rows to show.")
+        return gains.table(shares)
+
+    def gains_of(self, held_out: "HeldOut | None") -> Gains | None:
+        """Finds the whole curve of gains.
+
+        Args:
+            held_out: Exact predictions, or None for the noised counts.
+
+        Returns:
+            The curve, or None without two classes that both show.
+        """
+        if held_out is None or len(self.classes) != 2:
+            return self.noised_score.gains() if self.noised_score else None
+        return Gains.of_rows(held_out.predictions[:, 1], held_out.targets == 1)
+
+    def figures(self, *, threshold: float | None = None) -> dict[str, "Figure"]:
         """The report's charts as new matplotlib Figures, by title. They are not private.
 
-        `threshold` is the probability that the curves mark. Held-out predictions are never stored,
-        so a result loaded from disk has only the curves that its noised counts give.
+        `threshold` is the probability that the curves mark, by default the run's. Held-out
+        predictions are never stored, so a result loaded from disk has only the curves that its
+        noised counts give.
 
         Example: `result.figures()["Held-out score"].savefig("score.pdf")`.
         """
         from fedsim.report.run.page import run_figures
 
-        return run_figures(self, threshold=threshold)
+        return run_figures(self, threshold=self.threshold if threshold is None else threshold)
 
     def statement(self) -> Statement:
         scores = None

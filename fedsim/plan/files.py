@@ -18,6 +18,7 @@ BUNDLED = Path(str(resources.files("fedsim.scenarios")))
 ScenarioSource = str | Path | Mapping[str, Any] | Scenario
 
 
+_THRESHOLDS = [("threshold", "miss_cost", "review_share")]
 _PLANNERS_CHOICES = {
     "training": [
         key
@@ -147,7 +148,7 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
     if value is None:
         table.pop(last, None)
         return
-    for pair in RIVALS.get(".".join(sections), ()):
+    for pair in _THRESHOLDS if sections == ["report"] else RIVALS.get(".".join(sections), ()):
         for rival in pair if last in pair else ():
             table.pop(rival, None)
     table[last] = value

@@ -197,6 +197,11 @@ def _check_names(scenario: Scenario, census: Census) -> None:
         check_known(key, sites, census.names, noun="site")
     classes = census.layout.classes
     check_known("training.class_weights", scenario.training.class_weights, classes, noun="class")
+    if len(classes) != 2 and (scenario.report.miss_cost or scenario.report.review_share):
+        raise InputError(
+            "report.miss_cost and report.review_share need a target of two classes. Leave them "
+            "out, or choose a class with data.positive."
+        )
 
 
 def _check_privacy(scenario: Scenario) -> None:

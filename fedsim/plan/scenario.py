@@ -239,7 +239,30 @@ class Report(Settings):
         lt=1,
         description="The probability at which the report calls a case positive.",
     )
+    miss_cost: float | None = Field(
+        default=None,
+        ge=1e-6,
+        le=1e6,
+        description="How many false alarms cost as much as a missed positive. Sets the threshold.",
+    )
+    review_share: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="The share of rows that can be reviewed. Sets the threshold.",
+    )
     evaluate_every: int = Field(default=1, ge=1, description="Rounds between held-out scores.")
+
+    @property
+    def public_threshold(self) -> float:
+        """The threshold as far as it needs no row, so that a release may depend on it."""
+        return 1 / (1 + self.miss_cost) if self.miss_cost else self.threshold
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.threshold != 0.5) + bool(self.miss_cost) + bool(self.review_share) > 1:
+            raise ValueError("give only one of threshold, miss_cost and review_share.")
+        return self
 
 
 class Range(Settings):

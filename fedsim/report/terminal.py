@@ -149,6 +149,12 @@ def show_result(result: Result) -> None:
     for line in (*_held_out_scores(result), no_better_than_a_constant(result, result.held_out)):
         if line:
             console.print(line)
+    if (why := result.decision.why) and (gains := result.gains_of(result.held_out)):
+        flagged, caught = map(float, gains.at(result.threshold))
+        console.print(
+            f"Threshold {result.threshold:.4g} ({why}): flags {flagged:.1%} of held-out rows and "
+            f"catches {caught:.1%} of positives ({'exact' if gains.exact else 'noised'})"
+        )
     if privacy.private:
         console.print(
             f"Private for each {privacy.unit}: {_epsilon(privacy.epsilon)}, "

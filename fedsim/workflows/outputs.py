@@ -44,7 +44,7 @@ def write_outputs(folder: Path, result: Result, plan: Plan, *, rows: Rows | None
             result.held_out if trained else None,
             encoder=model.encoder,
             weights=linear_weights(result),
-            threshold=settings.report.threshold,
+            threshold=result.threshold,
             rows=rows.features if rows else None,
         )
     indent = 1 if len(plan.sites) <= 1000 else None

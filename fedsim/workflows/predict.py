@@ -15,6 +15,8 @@ from fedsim.data.writing import write_table
 from fedsim.errors import InputError
 from fedsim.federation.model import Model, survival_times
 from fedsim.federation.personalised import PersonalisedModel
+from fedsim.federation.thresholds import threshold_of
+from fedsim.plan.scenario import Report
 
 
 def write_predictions(
@@ -25,6 +27,7 @@ def write_predictions(
     keep: Sequence[str] = (),
     times: Sequence[float] | None = None,
     explain: int | None = None,
+    rule: Report | None = None,
     reading: ReadingOptions | None = None,
     allow_drift: bool = False,
 ) -> tuple[int, Sequence[str]]:
@@ -32,6 +35,7 @@ def write_predictions(
 
     A survival model has its chance of no event at each of the `times` in their place.
     `explain` adds that many reasons, as `Model.explain` gives them.
+    With two classes, a `rule` sets the threshold, and a note says what it flagged.
     Returns the count of rows, and the reader's notes.
     """
     layout = model.encoder.layout
@@ -54,7 +58,14 @@ def write_predictions(
         )
         kept = kept[[find_column(name, list(kept.columns), context=str(path)) for name in keep]]
 
+    notes, threshold = list(rows.attrs.get("notes", ())), None
+    if rule:  # a share is of the whole table, so it takes a pass of its own
+        ranked = model.predict_proba(rows, allow_drift=allow_drift) if rule.review_share else ()
+        threshold = threshold_of(rule, ranked)
+    flagged = 0
+
     def batches() -> Iterator[pd.DataFrame]:
+        nonlocal flagged
         start = 0
         for batch, *reasons in (
             zip(model.batches(rows, allow_drift=allow_drift))
@@ -65,6 +76,9 @@ def write_predictions(
                 kept.iloc[start : start + len(batch)].reset_index(drop=True),
                 pd.DataFrame({"prediction": _spelt(model, batch)}),
             ]
+            if threshold is not None:
+                parts[1]["prediction"] = np.take(layout.classes, batch[:, 1] >= threshold)
+                flagged += int((batch[:, 1] >= threshold).sum())
             if isinstance(model, PersonalisedModel):
                 parts[1]["model"] = "personalised (not private)"
             if layout.classes:
@@ -76,7 +90,12 @@ def write_predictions(
             start += len(batch)
 
     write_table(batches(), out)
-    return len(rows), rows.attrs.get("notes", ())
+    if threshold is not None:
+        notes.append(
+            f"{flagged:,} rows ({flagged / len(rows):.1%}) are called {layout.classes[1]!r:.60}, "
+            f"at a threshold of {threshold:.6g}."
+        )
+    return len(rows), notes
 
 
 def _spelt(model: Model, batch: NDArray[np.float64]) -> NDArray[Any]:

@@ -24,6 +24,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         },
         seeds=1 if quick else 6,
         baselines=["alone"],
+        personalise=False,
         overrides={"rounds": 2} if quick else {},
         engine="local" if quick else "ray",
         out=out,

@@ -31,6 +31,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         vary={"method": METHODS},
         seeds=1 if quick else 3,
         baselines=["pooled", "pooled_dp", "alone"],
+        personalise=False,
         overrides=SMALLER if quick else {},
         engine="local" if quick else "ray",
         out=out,

@@ -21,6 +21,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
         "three-banks",
         seeds=1 if quick else 8,
         baselines=True,
+        personalise=False,
         overrides=SMALLER if quick else {},
         engine="local" if quick else "ray",
         out=out,

@@ -19,6 +19,7 @@ def swept(table, out, baselines, **overrides):
         target="y",
         seeds=1,
         baselines=baselines,
+        personalise=False,
         overrides=settings,
         engine="local",
         reproducible=True,

@@ -240,6 +240,18 @@ def test_it_is_never_put_where_it_could_be_shared(shared, kept, where, tmp_path)
             write(folder)
 
 
+def test_its_shared_part_never_passes_for_it(kept, cli, tmp_path):
+    clients(20).to_csv("t.csv", index=False)
+    for arguments in (
+        ("export", kept[0], "--out", "out.onnx"),
+        ("export", kept[0], "--out", "out.csv"),
+        ("predict", kept[0], "t.csv", "--explain", 2, "--out", "out.csv"),
+    ):
+        ran = cli(*arguments)
+        assert (ran.exit_code, "A personalised model cannot be" in ran.output) == (2, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["t.csv"]
+
+
 def test_a_personalised_model_is_not_personalised_again(kept):
     with pytest.raises(InputError, match="personalised already"):
         fedsim.personalise(kept[0], clients(50))

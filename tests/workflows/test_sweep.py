@@ -148,13 +148,17 @@ def test_changed_data_is_not_resumed(tmp_path):
     assert sweep(path, **settings).reused == 1
 
 
-def test_a_site_that_differs_is_told_not_to_join(tmp_path):
-    overrides = NO_DP | {"rounds": 2, "data.site_column": "site"}
+@pytest.mark.parametrize(
+    ("personalise", "joined", "verdict"), [(False, 0, "no"), (True, 1, "unclear")]
+)
+def test_a_site_that_differs_gains_nothing_by_joining(personalise, joined, verdict, tmp_path):
+    settings = {"overrides": NO_DP | {"rounds": 2, "data.site_column": "site"}, "engine": "local"}
     found = sweep(
-        table(), target="y", baselines=["alone"], overrides=overrides, engine="local", out=tmp_path
+        table(), target="y", baselines=["alone"], personalise=personalise, out=tmp_path, **settings
     )
     contrary = found.joining().set_index("site").loc["=cmd()"]
-    assert (contrary["alone"], contrary["joined"], contrary["verdict"]) == (1, 0, "no")
+    assert contrary[["alone", "shared", "joined", "verdict"]].tolist() == [1, 0, joined, verdict]
+    assert ("Personalised" in found.report.read_text()) == personalise
     for name in ("sites.csv", "joining.csv"):
         assert "'=cmd()" in set(pd.read_csv(tmp_path / name)["site"])
     assert "<b>" not in found.report.read_text()

@@ -69,6 +69,24 @@ def test_joining_needs_a_gain_that_is_clear_of_the_seeds_noise():
     assert table["margin"][0] == pytest.approx(4.3027 * 0.005 / 3**0.5, rel=1e-4)
 
 
+def test_joining_gets_no_credit_for_what_blending_alone_would_gain():
+    blends = {"blends": [0.8, 0.8], "plain": [0.6, 0.6], "kept from before": [0.8, np.nan]}
+    rows = [
+        {"training": training, "seed": seed, "site": site, "training_rows": 9} | scores
+        for site, values in blends.items()
+        for seed, blend in enumerate(values)
+        for training, scores in {
+            "alone": {"auc": 0.7, "alone_model": "linear"},
+            "federated": {"auc": 0.75, "own_blend_auc": blend, "personalised_auc": blend + 0.01},
+        }.items()
+    ]
+    sites = pd.DataFrame(rows)
+    table = SweepTables((), 2, sites, sites, sites, sites, ()).joining()
+    assert table["gain"].tolist() == pytest.approx([0.01, -0.09, 0.05])
+    assert table["alone_model"].tolist() == ["blend", "linear", "linear"]
+    assert table["joined_model"].tolist() == ["personalised", "personalised", "shared"]
+
+
 def test_composition_bounds_a_record_that_changes_site():
     rarely = (Gaussian(sampling_rate=0.01, noise_multiplier=0.8, count=100),)
     always = (Gaussian(noise_multiplier=2.5),)

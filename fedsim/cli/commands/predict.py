@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     metavar="N",
     help="Add each row's N main reasons, which with the rest add up to its score.",
 )
+@click.option("--threshold", type=float, help="Call a row positive from this probability up.")
+@click.option("--miss-cost", type=float, help="Or by cost: a miss equals so many false alarms.")
+@click.option("--review-share", type=float, help="Or flag this share of the rows, such as 0.05.")
 @click.option("--factory", metavar="MODULE:NAME", help="What built the model, if it is your own.")
 @click.option("--allow-drift", is_flag=True, help="Go on if a column does not fit the model.")
 @reading_options
@@ -42,6 +45,7 @@ def command(
     factory: str | None,
     allow_drift: bool,
     reading: "ReadingOptions",
+    **threshold: float | None,
 ) -> None:
     """Apply a trained model to new rows.
 
@@ -49,12 +53,14 @@ def command(
     each of TABLE's, in order.
     """
     from fedsim.federation.model import load_model
+    from fedsim.federation.thresholds import rule_of
     from fedsim.report.terminal import printable
     from fedsim.workflows.destinations import check_destinations
     from fedsim.workflows.predict import write_predictions
 
     check_destinations([out], [table])
     model = load_model(run, factory=factory)
+    rule = rule_of(classes=len(model.classes), **threshold)
     count, notes = write_predictions(
         model,
         table,
@@ -62,6 +68,7 @@ def command(
         keep=keep,
         explain=explain,
         times=times or None,
+        rule=rule,
         reading=reading,
         allow_drift=allow_drift,
     )

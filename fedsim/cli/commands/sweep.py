@@ -31,6 +31,11 @@ from fedsim.cli.options import engine_option, set_option, table_options
     metavar="[NAMES]",
     help="Also run pooled, pooled_dp, federated_no_dp and alone; or those named, with commas.",
 )
+@click.option(
+    "--personalise/--no-personalise",
+    default=True,
+    help="Whether a site that joins personalises the model, when it is set against staying alone.",
+)
 @table_options
 @set_option
 @engine_option
@@ -51,6 +56,7 @@ def command(
     seeds: int | None,
     leave_sites_out: bool,
     baselines: str | None,
+    personalise: bool,
     assignments: tuple[str, ...],
     engine: Literal["ray", "local"] | None,
     out: Path | None,
@@ -92,6 +98,7 @@ def command(
             seeds=seeds,
             leave_sites_out=leave_sites_out,
             baselines=baselines == "all" or named,
+            personalise=personalise,
             engine=engine,
             out=out,
             reproducible=reproducible,

@@ -17,7 +17,7 @@ from fedsim.dp.sgd.modules.preparation import layer_changes
 from fedsim.errors import InputError, StopTraining
 from fedsim.federation.metrics import final_scores, group_scores
 from fedsim.federation.model import Model, ModelCard
-from fedsim.federation.result import Result, RoundRecord
+from fedsim.federation.result import Decision, Result, RoundRecord
 from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan import wording
 from fedsim.plan.learner import module_of
@@ -129,10 +129,11 @@ def _result(
             f"The predictions are far worse than a constant. If the values of {layout.target!r} "
             "lie close together, declare narrow bounds for it in [data.columns]."
         )
+    decision = Decision.of(scenario.report, held_out if metrics else None, progress.noised_score)
     groups = progress.noised_score.group_metrics() if progress.noised_score else {}
     if held_out and held_out.groups is not None:
         scored = (held_out.predictions, held_out.targets, held_out.groups)
-        groups = group_scores(*scored, threshold=scenario.report.threshold) if metrics else {}
+        groups = group_scores(*scored, threshold=decision.threshold) if metrics else {}
     if scenario.data.group_column and noised and not (held_out or groups):
         notes.append(
             f"No group was scored, since no value of {scenario.data.group_column!r} is public. "
@@ -164,6 +165,7 @@ def _result(
         privacy=privacy,
         noised_score=progress.noised_score,
         metrics=metrics,
+        decision=decision,
         groups=groups,
         metrics_are_exact=held_out is not None,
         rounds=tuple(progress.rounds),

@@ -61,7 +61,7 @@ def noised_score(
     """The final model's score on these sites' held-out rows, or None if they cannot give one."""
     encoder, public = progress.released_encoder, {WEIGHTS: progress.released_weights}
     arrays: Arrays = public | ({BASELINE: encoder.baseline.fitted()} if encoder.baseline else {})
-    (column, names), threshold = _groups(plan, encoder), plan.scenario.report.threshold
+    (column, names), threshold = _groups(plan, encoder), plan.scenario.report.public_threshold
     cards, queries = [], []
     for groups in [(), names] if names else [()]:
         # A group's rates matter more than its ranking, and each bin adds noise to them.

@@ -8,6 +8,7 @@ import numpy as np
 from fedsim.dp.intervals import Interval
 from fedsim.federation.metrics import Floats
 from fedsim.federation.result import NoisedMetrics, NoisedScore, Result
+from fedsim.federation.thresholds import share_above
 from fedsim.report.markup import shorten
 from fedsim.report.page import Block, Figures, Heading, LineChart, Series, Table, Text, show
 from fedsim.report.run.diagnostics import Z95
@@ -65,9 +66,9 @@ def noised_quality(result: Result, *, threshold: float | None = None) -> list[Bl
 
 def _binary(result: Result, score: NoisedScore, threshold: float | None) -> list[Block]:
     counts, edges = np.array(score.counts), np.array(score.edges)
-    if counts.sum(axis=1).min() <= 2 * score.deviation * np.sqrt(counts.shape[1]):
+    if not score.gains():
         return [Text("One class has too few held-out rows to draw through the noise.")]
-    false, true = _share_above(counts[0]), _share_above(counts[1])
+    false, true = share_above(counts[0]), share_above(counts[1])
     source = ", from noised counts" if score.deviation else ""
     blocks: list[Block] = [
         LineChart(
@@ -169,9 +170,3 @@ def _table(
     ]
     columns = [noun, "Rows, noised", *map(SCORE_NAMES.__getitem__, scores)]
     return [Table(columns, rows, caption)] if scores else []
-
-
-def _share_above(counts: Floats) -> Floats:
-    """The share of a class at or above each edge, made to fall from 1 to 0 despite the noise."""
-    above = np.clip(np.append(np.cumsum(counts[::-1])[::-1], 0) / counts.sum(), 0, 1)
-    return np.asarray((np.minimum.accumulate(above) + np.maximum.accumulate(above[::-1])[::-1]) / 2)

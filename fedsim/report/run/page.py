@@ -16,6 +16,7 @@ from fedsim.report.page import Block, Figures, Heading, Notice, Text, figures_of
 from fedsim.report.run import accounting, diagnostics, progress
 from fedsim.report.run.coefficients import WeightNoise, coefficients, linear_weights
 from fedsim.report.run.diagnostics import no_better_than_a_constant, span
+from fedsim.report.run.gains import acting
 from fedsim.report.run.noised import noised_figures, noised_quality
 from fedsim.report.run.quality import calibration, compare, quality
 from fedsim.report.run.survival import survival_quality
@@ -56,7 +57,9 @@ def run_figures(result: Result, *, threshold: float) -> dict[str, "Figure"]:
         effects = coefficients(result.model.encoder, weights, None, WeightNoise.of(result))
     blocks = _blocks(result, held_out, effects, threshold)
     if held_out is None and not _is_deployed(result):
-        blocks = noised_quality(result, threshold=threshold) + blocks
+        blocks = (
+            noised_quality(result, threshold=threshold) + acting(result, None, threshold) + blocks
+        )
     return figures_of(blocks)
 
 
@@ -81,11 +84,11 @@ def _blocks(
         else:
             blocks += quality(held_out, result.classes, threshold=threshold)
         blocks += [calibration(found, classes=len(result.classes), survival=bool(result.event))]
-        blocks += _comparisons(result, held_out, threshold)
+        blocks += acting(result, held_out, threshold) + _comparisons(result, held_out, threshold)
     elif not _is_deployed(result):
         blocks += [Text("There are no held-out predictions to score.")]
     else:
-        blocks += noised_quality(result, threshold=threshold)
+        blocks += noised_quality(result, threshold=threshold) + acting(result, None, threshold)
     blocks += [*effects, Heading("Training"), *progress.training(result)]
     blocks += [Heading("Sites"), *progress.sites(result, held_out)]
     blocks += [Heading("Privacy"), *accounting.details(result)]

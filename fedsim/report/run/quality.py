@@ -60,7 +60,7 @@ def _binary(held_out: HeldOut, classes: Sequence[str], threshold: float) -> list
     curves, flagged = diagnostics.curves(probabilities, positive), probabilities >= threshold
     prevalence, name = float(positive.mean()), shorten(classes[1], 60)
     average_precision = metrics.precisions_at(probabilities, positive)[0].mean()
-    here = f"at {threshold:g}"
+    here = f"at {threshold:.3g}"
     sensitivity, false_rate = float(flagged[positive].mean()), float(flagged[~positive].mean())
     precision = float(positive[flagged].mean()) if flagged.any() else np.nan
     return [
@@ -126,7 +126,7 @@ def _thresholds(held_out: HeldOut, curves: diagnostics.Curves, chosen: float) ->
         ["", *options],
         [[name, *(column[name] for column in columns)] for name in columns[0]],
         "Calling a row positive at or above a threshold",
-        note="With 95% intervals. Set the first with report.threshold. The other two were picked "
+        note="With 95% intervals. [report] sets the first. The other two were picked "
         "on these same rows, so they flatter a little.",
     )
 
@@ -245,7 +245,7 @@ def compare(
         columns = [noun, "Rows", *map(SCORE_NAMES.__getitem__, scores)]
         return Table(columns, cells, caption, note="With 95% intervals. " * bool(found) + note)
 
-    at = f"A row is called positive from a probability of {threshold:g} (report.threshold)."
+    at = f"A row is called positive from a probability of {threshold:.3g}."
     binned = (
         "Calibration error is the mean gap between predicted and observed, over ten bins of "
         "probability; chance alone makes it larger on few rows."

@@ -59,6 +59,7 @@ def sweep(
     seeds: int | None = None,
     leave_sites_out: bool = False,
     baselines: bool | Iterable[str] = False,
+    personalise: bool = True,
     data: "Data | None" = None,
     target: str | None = None,
     overrides: Mapping[str, object] | None = None,
@@ -82,6 +83,8 @@ def sweep(
         leave_sites_out: Whether to score each site in turn by a model of the other sites' rows.
             `by_left_out_site()` then has the scores.
         baselines: True for all, or some of "pooled", "pooled_dp", "federated_no_dp" and "alone".
+        personalise: Whether a site that joins personalises the model, where it is compared with
+            staying "alone".
         data: The rows, as `fedsim.run` takes them.
         target: The column to predict.
         overrides: Values for any of the scenario's keys, in every run.
@@ -123,6 +126,9 @@ def sweep(
     if bench.secret:
         write_atomically(folder / _SECRET, bench.secret.hex().encode())
     trials = {trial.key: trial for _, trial in design}
+    if personalise and "alone" in names:
+        joined = (trial for labels, trial in design if labels["training"] == FEDERATED)
+        trials |= {trial.key: replace(trial, personalises=True) for trial in joined}
     outcomes = _reusable(journal, design) if resume else {}
     reused = len(outcomes)
 

@@ -16,12 +16,12 @@ from fedsim.errors import TrainingError
 from fedsim.federation.metrics import Array, scores
 from fedsim.federation.survival_metrics import constant_curves
 from fedsim.report.wording import main_score
+from fedsim.workflows.personalising.own_models import LEAST_ROWS_TO_BOOST, boosting, folds_of
 from fedsim.workflows.preparation import Study
 
 # Learns from the training rows at some places, and gives predictions for some features.
 Learner = Callable[[Indices, Array], Array]
 
-_LEAST_ROWS_TO_BOOST = 60  # below this, a fold cannot fill two of scikit-learn's leaves
 _LEAST_EXPOSURE = 1e-4  # an event at time zero has none
 _FOLDS, _ENOUGH_TO_VALIDATE = 3, 2000
 _ADAM_RATES, _BATCH, _PATIENCE, _MOST_STRETCHES = (3e-3, 1e-3, 3e-4), 128, 3, 200
@@ -64,7 +64,7 @@ class Learners:
         if not self._varies(self._targets):
             return "constant", self._constant
         is_table = self.study.population.layout.feature_columns
-        if is_table and len(self._targets) >= _LEAST_ROWS_TO_BOOST and self._boosting_gain() > 0:
+        if is_table and len(self._targets) >= LEAST_ROWS_TO_BOOST and self._boosting_gain() > 0:
             return "boosting", self.boosting
         return "factory" if model.factory else model.kind, self.own_model
 
@@ -85,18 +85,15 @@ class Learners:
         return self._estimate(linear, rows, features)
 
     def boosting(self, rows: Indices, features: Array) -> Array:
-        from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-
-        kind, stops_early = HistGradientBoostingRegressor, len(rows) >= 10
+        stops_early = len(rows) >= 10
         if self._classes:  # its own validation tenth is stratified
             sizes = np.unique(self._targets[rows], return_counts=True)[1]
-            kind = HistGradientBoostingClassifier
             stops_early = bool(sizes.min() > 1 and len(rows) >= 10 * len(sizes))
-        trees = kind(
+        trees = boosting(
+            classes=self._classes,
+            seed=self.study.plan.scenario.seed,
             max_iter=1000 if stops_early else 100,
             early_stopping=stops_early,
-            l2_regularization=1.0,  # or a leaf of a rare class takes a huge step
-            random_state=self.study.plan.scenario.seed % 2**32,
         )
         if self._is_survival:  # its own validation would be at the mercy of a few early events
             trees.set_params(loss="poisson", max_iter=100, early_stopping=False, max_depth=3)
@@ -120,13 +117,9 @@ class Learners:
         return 0.0
 
     def _folds(self, rows: Indices, count: int) -> Indices:
-        """Each row's fold. A person's rows share one, and the targets are spread evenly."""
-        persons = self.study.population.train.persons
-        owners = rows if persons is None else persons[rows]
-        _, firsts, units = np.unique(owners, return_index=True, return_inverse=True)
-        lots = np.random.default_rng(self.study.plan.scenario.seed).random(len(firsts))
-        ranks = np.lexsort((lots, self._targets[rows[firsts]])).argsort()
-        return ranks[units] % count
+        persons, seed = self.study.population.train.persons, self.study.plan.scenario.seed
+        owners = None if persons is None else persons[rows]
+        return folds_of(self._targets[rows], owners, count=count, seed=seed)
 
     def _constant(self, rows: Indices, features: Array) -> Array:
         """The mean, or the classes' shares by Laplace's rule."""

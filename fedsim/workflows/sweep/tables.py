@@ -15,6 +15,8 @@ from fedsim.workflows.sweep.journal import Composed, Parts, TrialOutcome
 EPSILON = "privacy.epsilon"
 FEDERATED = "federated"
 ALONE_MODEL = "alone_model"
+# A federated run's sites also have scores under these prefixes, if they personalised its model.
+PERSONALISED, OWN_BLEND = "personalised", "own_blend"
 LEFT_OUT = "left_out"
 FLAT = 0.005  # a privacy-utility curve that rises by no more than this has no knee
 TRAININGS = {
@@ -29,7 +31,7 @@ RESERVED = frozenset(
     {*SCORE_NAMES, "training", "seed", "status", "error", "private", "epsilon", "seconds"}
     | {"training_rows", "held_out_rows", "round", "site", "group", "alone", "joined", "gain"}
     | {"margin", "verdict", "mean", "deviation", "seeds", "low", "high", "aborted_rounds", "run"}
-    | {ALONE_MODEL}
+    | {ALONE_MODEL, "joined_model", "shared"}
 )
 
 
@@ -92,30 +94,48 @@ class SweepTables:
         return over_seeds(self.runs, [*self.keys, "training"], score or self.score)
 
     def joining(self) -> pd.DataFrame:
-        """For each setting and site, whether the federated model beats the site's own.
+        """For each setting and site, whether the model that it gets by joining beats its own.
 
-        Both are scored on that site's held-out rows, and paired by seed. `verdict` is "yes" or
-        "no" when the gain's 95% interval, `gain` ± `margin`, is clear of zero, or else "unclear".
-        `alone_model` names the models that the site chose over the seeds, the commonest first.
+        Both are scored on that site's held-out rows, and paired by seed. `joined` is the score of
+        the `joined_model`: the personalised one where every seed has it, or else the shared one,
+        whose score is also in `shared`. `alone_model` names the site's own, the commonest first:
+        it is "blend" where personalising does better than that with no shared model at all.
+        `verdict` is "yes" or "no" when the gain's 95% interval, `gain` ± `margin`, is clear of
+        zero, or else "unclear".
         """
         from scipy.special import stdtrit
 
         keys, score = [*self.keys, "site"], self.part_score
-        shared = [*keys, "seed", "training", "training_rows", score]
+        own, blend = f"{PERSONALISED}_{score}", f"{OWN_BLEND}_{score}"
+        shared = [*keys, "seed", "training", "training_rows", score, own, blend]
         sites = self.sites.reindex(columns=[*shared, ALONE_MODEL])
         alone = sites[sites["training"] == "alone"][[*keys, "seed", score, ALONE_MODEL]]
         alone = alone.rename(columns={score: "alone"})
         pairs = federated(sites[shared]).merge(alone, on=[*keys, "seed"])
-        pairs["gain"] = (pairs[score] - pairs["alone"]) * (-1 if score == "rmse" else 1)
-        pairs.loc[pairs["gain"].isna(), [score, "alone"]] = np.nan
+        sign, unscored = -1 if score == "rmse" else 1, pairs[[score, "alone"]].isna().any(axis=1)
+        pairs.loc[unscored, [score, "alone", own, blend]] = np.nan
+
+        def by_site(column: "pd.Series[Any]", how: Any) -> Any:
+            return column.groupby([pairs[key] for key in keys]).transform(how)
+
+        personalised = by_site(pairs[own].notna() | unscored, "all") & by_site(~unscored, "any")
+        edge = sign * (pairs[blend] - pairs["alone"])
+        blended = personalised & (by_site(edge, "mean") > 0) & edge.notna()
+        pairs["joined"] = pairs[own].where(personalised, pairs[score])
+        pairs["joined_model"] = np.where(personalised, PERSONALISED, "shared")
+        pairs["alone"] = pairs[blend].where(blended, pairs["alone"])
+        pairs[ALONE_MODEL] = pairs[ALONE_MODEL].astype(object).mask(blended, "blend")
+        pairs["gain"] = sign * (pairs["joined"] - pairs["alone"])
         table = pairs.groupby(keys, sort=False, as_index=False).agg(
             training_rows=("training_rows", "mean"),
             alone=("alone", "mean"),
-            joined=(score, "mean"),
+            joined=("joined", "mean"),
             gain=("gain", "mean"),
             margin=("gain", "sem"),
             seeds=("gain", "count"),
             alone_model=(ALONE_MODEL, lambda names: " or ".join(names.value_counts().index)),
+            joined_model=("joined_model", "first"),
+            shared=(score, "mean"),
         )
         table["margin"] *= stdtrit(table["seeds"] - 1, 0.975)
         clear = [table["gain"] > table["margin"], -table["gain"] > table["margin"]]

@@ -22,6 +22,7 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
+from fedsim.federation.thresholds import threshold_of
 from fedsim.plan.files import load_scenario, plain_values
 from fedsim.plan.modes import mode_of
 from fedsim.plan.scenario import Scenario
@@ -33,6 +34,7 @@ from fedsim.workflows.preparation import Study, prepare
 from fedsim.workflows.study import execute
 from fedsim.workflows.sweep.converged import Learners
 from fedsim.workflows.sweep.journal import Parts, TrialOutcome, TrialSpending
+from fedsim.workflows.sweep.personalised import Personalising
 
 _NO_EFFECT_ON_SCORES = ("name", "description", "callback", "engine", "expect")
 
@@ -46,6 +48,7 @@ class Trial:
     inputs: str  # from `digest_inputs`
     call: str  # tells this call of `sweep` from every other
     left_out: str | None = None  # the site whose rows alone are scored
+    personalises: bool = False  # whether each site also scores its personalised model
 
     @cached_property
     def key(self) -> str:
@@ -112,6 +115,7 @@ class Bench:
     def __init__(self, supplied: Any, secret: bytes | None) -> None:
         self.supplied, self.secret = supplied, secret
         self._loaded: dict[str, Dealing] = {}
+        self._personalising = Personalising()
 
     def dealing(self, trial: Trial) -> Dealing:
         scenario = trial.scenario
@@ -126,7 +130,10 @@ class Bench:
     def run(self, trial: Trial) -> TrialOutcome:
         start, dealing = time.perf_counter(), self.dealing(trial)
         try:
-            found = (_each_alone if trial.arrangement == "alone" else _together)(trial, dealing)
+            if trial.arrangement == "alone":
+                found = _each_alone(trial, dealing)
+            else:
+                found = _together(trial, dealing, self._personalising)
         except TrainingError as error:
             found = self.failure(trial, str(error))
             if isinstance(error, FailedRunError):
@@ -155,8 +162,8 @@ def _seen(dealing: Dealing) -> Population:
     return dealing.population(exact_layout(dealing.pool))
 
 
-def _together(trial: Trial, dealing: Dealing) -> dict[str, Any]:
-    study, found = study_of(trial, dealing), {}
+def _together(trial: Trial, dealing: Dealing, personalising: Personalising) -> dict[str, Any]:
+    study, found, personalised = study_of(trial, dealing), {}, {}
     if trial.is_plain and trial.arrangement == "pooled":
         learners = Learners(study)
         predictions = learners.predictions(learners.own_model)
@@ -171,11 +178,15 @@ def _together(trial: Trial, dealing: Dealing) -> dict[str, Any]:
             "spending": TrialSpending.of(study.plan) if study.plan.noised else None,
             "rounds": [{"round": each.round, **each.metrics} for each in scored],
         }
+        if trial.personalises:
+            personalised = personalising.scores(result.model, study.population, trial.scenario.seed)
     population = study.population
     if trial.arrangement == "pooled":
         population = _seen(dealing)
         predictions = predictions[baselines.pooled(population)[1].argsort()]
-    return found | _scores(trial, population, predictions)
+    scored_parts = _scores(trial, population, predictions)
+    scored_parts["sites"].columns.update(personalised)
+    return found | scored_parts
 
 
 def _each_alone(trial: Trial, dealing: Dealing) -> dict[str, Any]:
@@ -217,7 +228,9 @@ def _scores(
         own = np.flatnonzero(test.sites == population.site_names.index(trial.left_out))
         test, predictions = test.take(own), predictions[own]
     answered = np.ones(len(test), bool) if answered is None else answered
-    scores_by = partial(metrics.scores_by, threshold=trial.scenario.report.threshold)
+    scores_by = partial(
+        metrics.scores_by, threshold=threshold_of(trial.scenario.report, predictions[answered])
+    )
     by_site: dict[str, Array] = scores_by(
         predictions[answered], test.targets[answered], test.sites[answered], count=count
     )

@@ -16,6 +16,7 @@ from fedsim.workflows.sweep.tables import (
     EPSILON,
     FEDERATED,
     FLAT,
+    PERSONALISED,
     SweepTables,
     against,
     federated,
@@ -124,12 +125,21 @@ def joining(tables: SweepTables) -> list[Block]:
         return []
     name = SCORE_NAMES[tables.part_score]
     settings = list(split(gains, tables.keys))
+    personalised = gains["joined_model"] == PERSONALISED
+    model = "its personalised model's" if personalised.any() else "the federated model's"
     text = (
-        f"The gain is the federated model's {in_a_sentence(tables.part_score)} on a site's own "
+        f"A site's gain is {model} {in_a_sentence(tables.part_score)} on its own "
         "held-out rows, less that of a model the site trains alone with no DP. The answer is yes "
         "or no when the gain's 95% interval over the seeds is clear of zero; more seeds settle "
         f"more cases. {_own_models(tables)}"
     )
+    if personalised.any():
+        text += (
+            " Where personalising with no shared model does better still, that blend is the "
+            "site's own model. A personalised model is not private, and stays at its site."
+        )
+    if personalised.any() and not (personalised | gains["gain"].isna()).all():
+        text += " Runs kept from before were not personalised: joining.csv says which."
     counts = [
         [
             setting or "All sites",
@@ -165,20 +175,30 @@ def _own_models(tables: SweepTables) -> str:
 
 def _gains_by_site(settings: Sequence[tuple[str, pd.DataFrame]]) -> Table:
     if len(settings) == 1:
+        both = (settings[0][1]["joined_model"] == PERSONALISED).any()
+        joined = {"shared": "Shared", "joined": "Personalised"} if both else {"joined": "Joined"}
         rows = [
             [
                 site["site"],
                 round(site["training_rows"]),
                 site[ALONE_MODEL],
                 site["alone"],
-                site["joined"],
+                *(site[column] for column in joined),
                 plus_minus(_signed(site["gain"]), site["margin"]),
                 site["verdict"],
             ]
             for site in settings[0][1].to_dict("records")
         ]
         return Table(
-            ["Site", "Training rows", "Its own model", "Alone", "Joined", "Gain", "Joining wins"],
+            [
+                "Site",
+                "Training rows",
+                "Its own model",
+                "Alone",
+                *joined.values(),
+                "Gain",
+                "Joining wins",
+            ],
             rows,
         )
     cells = pd.DataFrame(
