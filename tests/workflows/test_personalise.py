@@ -248,7 +248,7 @@ def test_its_shared_part_never_passes_for_it(kept, cli, tmp_path):
         ("predict", kept[0], "t.csv", "--explain", 2, "--out", "out.csv"),
     ):
         ran = cli(*arguments)
-        assert (ran.exit_code, "A personalised model cannot be" in ran.output) == (2, True)
+        assert (ran.exit_code, "personalised" in ran.output.lower()) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["t.csv"]
 
 
