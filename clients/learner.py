@@ -21,7 +21,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Shard, get_weights, set_weights
 from fedsim.errors import ProtocolError
 from fedsim.models import outputs_of
-from fedsim.plan.learner import module_of
+from fedsim.plan.learner import module_of, sent_boosted_model
 from fedsim.plan.model_queries import (
     BASELINE,
     BASIS,
@@ -71,8 +71,10 @@ class Learner:
     def _use(self, encoder: Encoder) -> None:
         if encoder.layout != self._plan.census.layout:
             raise ProtocolError("The request's encoder is for other columns than the plan's.")
-        self._encoder, self._examples = encoder, Examples(self._plan, self._rows, encoder)
-        self._training = LocalTraining(self._plan, self._examples, encoder, self._ledger)
+        self._encoder = encoder
+        if not self._plan.mode.boosts:  # or it gives nothing but the score
+            self._examples = Examples(self._plan, self._rows, encoder)
+            self._training = LocalTraining(self._plan, self._examples, encoder, self._ledger)
 
     def _receive_encoder(self, message: Message) -> None:
         if self._is_sent_encoder:
@@ -82,6 +84,8 @@ class Learner:
                 self._encoder_text = text
 
     def _module(self, public: Arrays) -> nn.Module:
+        if self._plan.mode.boosts:
+            return sent_boosted_model(self._encoder, public)
         module, weights = module_of(self._plan, self._encoder), public.get(WEIGHTS, np.zeros(0))
         if weights.shape != get_weights(module).shape:
             raise ProtocolError("The request's weights do not fit the model.")

@@ -113,10 +113,11 @@ class PlanGuard(Guard):
         self._cohort_sizes[message.metadata.dst_node_id] = terms.cohort_size
 
     def _eligible(self, number: int) -> frozenset[int]:
-        if not (isinstance(self._plan, Plan) and 1 <= number <= self._plan.rounds):
+        plan = self._plan
+        if not (isinstance(plan, Plan) and 1 <= number <= plan.rounds) or plan.mode.boosts:
             return frozenset()
         if self._cohort[0] != number:
-            self._cohort = (number, frozenset(self._plan.cohorts.eligible(number)))
+            self._cohort = (number, frozenset(plan.cohorts.eligible(number)))
         return self._cohort[1]
 
 

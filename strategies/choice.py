@@ -77,6 +77,8 @@ def with_client(scenario: Scenario) -> Scenario:
 
 
 def describe(plan: Plan) -> str:
+    if plan.mode.boosts:
+        return "noisy sums over all sites"
     if not plan.mode.sends_models:
         return "DP-FedAvg" if plan.mode.protects_sites else "DP-SGD over all sites"
     name = plan.scenario.strategy.name

@@ -66,15 +66,19 @@ class RowSum:
     def size(self) -> int:
         return self.width * self.width if self.is_outer else self.width
 
-    def steps(self, rows: Seen, shares: Floats, *, bounded: bool) -> NDArray[np.int64]:
-        """These rows' exact sum. Only a run with no privacy may leave it unbounded."""
+    def vectors(self, rows: Seen, *, bounded: bool) -> Floats:
+        """What each row adds: its blocks side by side, of a length of at most 1 if `bounded`."""
         with np.errstate(all="ignore"):  # a warning would tell of a private value
             found = FUNCTIONS[self.function](rows, self.public)
-            vectors = np.hstack([
+            return np.hstack([
                 (cut(values, block.bound) if bounded else values)
                 * (math.sqrt(block.share) / block.bound)
                 for values, block in zip(found, self.blocks, strict=True)
             ])  # fmt: skip
+
+    def steps(self, rows: Seen, shares: Floats, *, bounded: bool) -> NDArray[np.int64]:
+        """These rows' exact sum. Only a run with no privacy may leave it unbounded."""
+        vectors = self.vectors(rows, bounded=bounded)
         if bounded:
             return bounded_steps(vectors, shares, outer=self.is_outer)
         total = (vectors.T * shares) @ vectors if self.is_outer else shares @ vectors

@@ -1,6 +1,6 @@
 """From a scenario to its computation, and to the plan that sites hold it to."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedsim.core import Computation
 from fedsim.errors import InputError
@@ -9,13 +9,22 @@ from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import StagedPlan
 from fedsim.settings import load_object, parse
 
+if TYPE_CHECKING:
+    from fedsim.computations.training import ModelTraining
+
+
+def training_of(scenario: Scenario) -> type["ModelTraining"]:
+    """The computation that fits the scenario's model."""
+    from fedsim.computations.boosting import Boosting
+    from fedsim.computations.training import ModelTraining
+
+    return Boosting if scenario.model.is_boosted else ModelTraining
+
 
 def computation_of(scenario: Scenario) -> Computation[Any]:
     """This imports the code that the scenario names."""
     if scenario.trains:
-        from fedsim.computations.training import ModelTraining
-
-        return ModelTraining()
+        return training_of(scenario)()
     if scenario.analysis:
         from fedsim.computations.analyses import Analyses
 

@@ -35,7 +35,7 @@ def sites_of(plan: StagedPlan, purpose: str, number: int) -> Sequence[int]:
 
 def following(plan: StagedPlan, purpose: str, number: int) -> tuple[str, int] | None:
     """The sum that is likely to come after this one."""
-    if not isinstance(plan, Plan):
+    if not isinstance(plan, Plan) or (plan.mode.boosts and purpose != wire.SCALES):
         stage = plan.stage(purpose)
         return (purpose, number + 1) if stage and number + 1 < stage.max_calls else None
     before, sums = (plan.method.sums_before, len(plan.method.shares)) if plan.method else (0, 0)

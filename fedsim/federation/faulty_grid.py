@@ -6,7 +6,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsim.clients.masking import stage_of
-from fedsim.clients.messages import TRAIN, number_of
+from fedsim.clients.messages import number_of
 from fedsim.engines.grid import WrappedGrid
 from fedsim.plan.faults import Fate
 from fedsim.plan.plan import Plan
@@ -32,8 +32,7 @@ class FaultyGrid(WrappedGrid):
         if not isinstance(plan, Plan):  # each attempt at a sum is a round
             self._attempts += stage in ("keys", None)
             number, cohort = self._attempts, tuple(range(len(plan.census.names)))
-        elif messages[0].metadata.message_type == TRAIN:
-            number = number_of(messages[0])
+        elif number := plan.round_of(messages[0].metadata.message_type, number_of(messages[0])):
             cohort = plan.cohorts.eligible(number)
         else:
             return self.forward(messages, timeout)

@@ -29,7 +29,7 @@ def build_model(
     Running statistics never leave a site, with or without privacy. So a BatchNorm keeps those that
     it came with, and becomes GroupNorm if it has none. Every other layer keeps its type and keys.
     """
-    if settings.kind == "boosted" and settings.factory is None:
+    if settings.is_boosted:
         if settings.weights is None:
             raise InputError("A boosted model has no weights to train by gradients.")
         boosted = load_boosted(settings.weights)

@@ -37,6 +37,11 @@ class ModelSettings(Settings):
     activation: Literal["relu", "tanh"] = Field(
         default="relu", description="What follows each hidden layer of an `mlp`."
     )
+    monotone: dict[str, Literal["increasing", "decreasing"]] = Field(
+        default={},
+        description="Numeric columns with which a `boosted` model's prediction may only rise, or "
+        "only fall.",
+    )
     factory: str | Callable[..., Any] | None = Field(
         default=None,
         description="In place of `kind`: `package.module:function`, which returns an `nn.Module`. "
@@ -49,6 +54,11 @@ class ModelSettings(Settings):
         default=(),
         description="The names of layers or parameters that keep their starting weights.",
     )
+
+    @property
+    def is_boosted(self) -> bool:
+        """Whether it is fitted from noisy sums, and not by gradients of a network."""
+        return self.kind == "boosted" and self.factory is None
 
     def dense_weights(self, inputs: int, outputs: int) -> int:
         """`count_weights` of a linear model or an `mlp`. Any other must be built, and gives 0."""

@@ -23,6 +23,7 @@ LAYOUT_SHARE = 0.4
 
 # Training's stages, beside its rounds.
 DISCOVERY, CALIBRATION, SCORE = "scales", "rows", "score"
+BOOSTING = "boosting"  # a boosted model's, which takes the place of the rounds
 # What column discovery may use: nothing, noisy sums, or thresholds on the values present too.
 Discovery = Literal["none", "sums", "thresholds"]
 

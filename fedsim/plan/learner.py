@@ -1,13 +1,19 @@
 """The model and loss that a plan trains, built alike by the coordinator and by every site."""
 
+from contextlib import suppress
+
 import numpy as np
 from torch import nn
 
+from fedsim.boosting.ensemble import MOST_TREES
 from fedsim.data.encoding import Encoder
+from fedsim.dp.queries import Arrays
 from fedsim.dp.sgd import Loss, cross_entropy, squared_error
 from fedsim.dp.sgd.losses import rescaled
 from fedsim.dp.sgd.survival_loss import SurvivalLoss
-from fedsim.models import build_model
+from fedsim.errors import InputError, ProtocolError
+from fedsim.models import BoostedModel, build_model
+from fedsim.plan.model_queries import STATE
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
 
@@ -21,6 +27,17 @@ def module_of(plan: Plan, encoder: Encoder) -> nn.Module:
         seed=scenario.seed,
         private=scenario.privacy.clip_norm is not None,
     )
+
+
+def sent_boosted_model(encoder: Encoder, public: Arrays) -> BoostedModel:
+    """Raises ProtocolError unless the request holds a boosted model of the encoder's bins."""
+    state = {n.removeprefix(STATE): each for n, each in public.items() if n.startswith(STATE)}
+    with suppress(InputError):
+        model = BoostedModel.from_arrays(state)
+        fits = model.bins.tolist() == [each.size for each in encoder.binned] and not encoder.array
+        if fits and len(model.intercept) == encoder.outputs and model.trees <= MOST_TREES:
+            return model
+    raise ProtocolError("The request's weights do not fit the model.")
 
 
 def calibrated_loss(plan: Plan, scale: float) -> Loss:

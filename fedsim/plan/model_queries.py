@@ -10,6 +10,7 @@ from fedsim.dp.queries import Arrays, Query
 
 # Among the public arrays.
 WEIGHTS, BASIS, BASELINE = "model.weights", "model.basis.", "model.baseline"
+STATE = "model.state."  # before each name in a boosted model's state, whose shapes it learnt
 MOST_SUM_VALUES, MOST_BINS = 1 << 20, 64
 
 Positive = Annotated[float, Field(gt=0)]

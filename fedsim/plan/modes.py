@@ -1,4 +1,4 @@
-"""The three ways in which a round is made private, and all that differs between them."""
+"""The ways in which a round is made private, and all that differs between them."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.boosting.schedule import LEAST_ROUNDS
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.scenario import Scenario
 
@@ -38,6 +39,8 @@ class Mode:
     pools_batches: ClassVar[bool] = False
     # Whether the unit is the site: its steps are plain, and no row of it is apart from training.
     protects_sites: ClassVar[bool] = False
+    # Whether a round is a noisy sum of boosting's stage, and no site trains at all.
+    boosts: ClassVar[bool] = False
 
     @property
     def secret_rate(self) -> float | None:
@@ -146,7 +149,41 @@ class SiteUpdates(Mode):
         return round_to_noise_grid(vectors + deviations * noise, deviations)
 
 
+class BoostingSums(Mode):
+    """A boosted model, under any noise: a round is one sum over all the sites' rows."""
+
+    boosts = True
+
+    def check(self) -> None:
+        scenario = self.scenario
+        if scenario.privacy.unit == "site":
+            raise InputError(
+                'A boosted model protects records or persons. For privacy.unit = "site", use '
+                'model.kind = "linear" or "mlp".'
+            )
+        for section, keys in {
+            "training": type(scenario.training).model_fields,
+            "strategy": type(scenario.strategy).model_fields,
+            "model": ("hidden", "activation", "weights", "frozen"),
+            "privacy": ("noise_multiplier", "clip_norm", "site_epsilon"),
+            "faults": ("poison",),
+        }.items():
+            given = getattr(scenario, section)
+            for key in keys:
+                if getattr(given, key) != type(given).model_fields[key].default:
+                    raise InputError(
+                        "A boosted model is fitted from sums over all the sites, at one epsilon, "
+                        f"so {section}.{key} cannot apply. Remove it (--set KEY= unsets a key)."
+                    )
+        if (scenario.rounds or LEAST_ROUNDS) < LEAST_ROUNDS:
+            raise InputError(
+                f"A boosted model needs at least {LEAST_ROUNDS} rounds. Raise or remove `rounds`."
+            )
+
+
 def mode_of(scenario: Scenario) -> Mode:
+    if scenario.model.is_boosted:
+        return BoostingSums(scenario)
     if scenario.privacy.unit == "site":
         return SiteUpdates(scenario)
     return (LocalSteps if scenario.privacy.noise == "local" else PooledStep)(scenario)

@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.boosting.schedule import SUMS_BEFORE
 from fedsim.calibrated.method import Method
 from fedsim.dp.events import Event, merge
 from fedsim.dp.sgd.settings import OptimizerSettings, StepPlan, learning_rates
 from fedsim.plan.cohorts import Cohorts
-from fedsim.plan.costs import CALIBRATION, DISCOVERY, Costs, Exposure
+from fedsim.plan.costs import BOOSTING, CALIBRATION, DISCOVERY, Costs, Exposure
 from fedsim.plan.modes import Mode, mode_of
 from fedsim.plan.stages import Stage, StagedPlan
 
@@ -87,6 +88,13 @@ class Plan(StagedPlan):
     def _schedules(self) -> dict[int, NDArray[np.float64]]:
         return {}
 
+    def round_of(self, purpose: str, number: int) -> int:
+        """The round that a request belongs to, or 0 if it is one of the sums beside them."""
+        stage = self.stage(purpose)
+        if stage and stage.name == BOOSTING and 0 < number + 1 - SUMS_BEFORE <= self.rounds:
+            return number + 1 - SUMS_BEFORE
+        return 0 if stage else number
+
     def row_sums(self, site: int) -> tuple[Event, ...]:
         """What calibrated training's sums cost the site."""
         return merge(self.sites[site].costs.row_sums) if site in self.summed else ()
@@ -110,10 +118,11 @@ class Plan(StagedPlan):
         return [unit.events for unit in planned_units(self)]
 
     def sites_in(self, stage: Stage) -> Collection[int]:
-        return {DISCOVERY: self.surveyed, CALIBRATION: self.summed}.get(stage.name, self._scored)
+        own = {DISCOVERY: self.surveyed, CALIBRATION: self.summed, BOOSTING: self._trainers}
+        return own.get(stage.name, self._scored)
 
     def cost_at(self, stage: Stage, site: int) -> tuple[Event, ...]:
-        return self.sites[site].costs.of_stage(stage.name)
+        return stage.cost if stage.name == BOOSTING else self.sites[site].costs.of_stage(stage.name)
 
     @property
     def rows_per_unit(self) -> int:
@@ -122,6 +131,10 @@ class Plan(StagedPlan):
     @property
     def noise_scale(self) -> float:
         return self.exposure.sensitivity
+
+    @cached_property
+    def _trainers(self) -> frozenset[int]:
+        return frozenset(self.census.trainers)
 
     @cached_property
     def _scored(self) -> frozenset[int]:

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cache
 
+from fedsim.boosting.queries import LeafSums, ScoreSum, TableGradient
+from fedsim.boosting.schedule import SUMS_AFTER, SUMS_BEFORE
 from fedsim.calibrated.method import Method
 from fedsim.dp.queries import Counts
 from fedsim.dp.sgd.settings import StepPlan
@@ -12,6 +14,7 @@ from fedsim.plan.calibrated import method_of, sum_shares, summed_sites
 from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts, survey
 from fedsim.plan.costs import (
+    BOOSTING,
     CALIBRATION,
     DISCOVERY,
     SCORE,
@@ -62,9 +65,7 @@ def make_plan(
         seed=scenario.seed,
         secret_rate=mode_of(scenario).secret_rate,
     )
-    surveyed, discovery = _discovery(
-        census, scenario.seed, deployed=deployed, thresholds=thresholds
-    )
+    surveyed, discovery = _discovery(scenario, census, deployed=deployed, thresholds=thresholds)
     if surveyed and deployed:
         aggregation.check(len(surveyed))
     method = method_of(scenario, census, aggregation) if scenario.training.calibrated else None
@@ -76,11 +77,12 @@ def make_plan(
     rounds = cohorts.rounds_by_site(scenario.rounds)
     batching = _batching(scenario, census)
     costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery, shares)
-    plain, share = mode_of(scenario).protects_sites, aggregation.site_share(cohorts.size)
+    plain = mode_of(scenario).protects_sites or mode_of(scenario).boosts
+    share = aggregation.site_share(cohorts.size)
 
     @cache
     def steps_of(batches: Batching, cost: Costs) -> StepPlan:
-        if plain:  # the whole update is clipped and noised afterwards
+        if plain:  # the whole update, or the sum, is clipped and noised afterwards
             return StepPlan(sampling_rate=batches[0], steps=batches[1])
         return cost.steps(scenario.privacy, sampling_rate=batches[0], noise_share=share)
 
@@ -142,28 +144,37 @@ def _stages(
         stages += [Stage(DISCOVERY, (Counts,), strictest(DISCOVERY), MOST_DISCOVERY_SUMS)]
     if sums:
         stages += [Stage(CALIBRATION, (CalibrationSum,), strictest(CALIBRATION), sums)]
+    if mode_of(scenario).boosts:  # it shares the rounds' cost out as it sees fit
+        assert scenario.rounds is not None
+        (cost,) = costs
+        events = cost.training_events(scenario.rounds, discovery=False)
+        most = SUMS_BEFORE + scenario.rounds + SUMS_AFTER
+        stages += [Stage(BOOSTING, (ScoreSum, TableGradient, LeafSums), events, most)]
     if not mode_of(scenario).protects_sites:  # or held-out rows would be part of that same unit
         stages += [Stage(SCORE, (HeldOutScore,), strictest(SCORE), split="held_out")]
     return tuple(stages)
 
 
 def _discovery(
-    census: Census, seed: int, *, deployed: bool, thresholds: bool
+    scenario: Scenario, census: Census, *, deployed: bool, thresholds: bool
 ) -> tuple[tuple[int, ...], Discovery]:
-    if not census.needs_discovery:
+    if not (census.needs_discovery or mode_of(scenario).boosts):  # bins cannot be declared
         return (), "none"
     if deployed:
-        return survey(census.trainers, seed=seed), "sums"
+        return survey(census.trainers, seed=scenario.seed), "sums"
     return census.trainers, "thresholds" if thresholds else "sums"
 
 
 def _needs_one_rate(scenario: Scenario) -> bool:
     """Whether sites' releases add up, in one sum or for one person, and so must be alike."""
-    return mode_of(scenario).pools_batches or scenario.privacy.max_sites_per_person > 1
+    mode = mode_of(scenario)
+    return mode.pools_batches or mode.boosts or scenario.privacy.max_sites_per_person > 1
 
 
 def _batching(scenario: Scenario, census: Census) -> list[Batching]:
     training = scenario.training
+    if mode_of(scenario).boosts:
+        return [(1.0, 1)] * len(census.rows)
 
     @cache
     def for_rows(rows: float) -> Batching:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from fedsim.data.population import Layout
 from fedsim.dp.schema import EVERY_OTHER_NUMBER
 from fedsim.errors import InputError, suggest
+from fedsim.plan import boosted
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import is_calibrated, method_of, schedule
 from fedsim.plan.census import Census
@@ -57,6 +58,14 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
     facts = _facts(scenario, census, aggregation)
     masking = _fill(scenario.secure_aggregation, enabled=aggregation.masked)
     scenario = scenario.model_copy(update={"secure_aggregation": masking})
+    if mode_of(scenario).boosts:
+        check_known(
+            "model.monotone", scenario.model.monotone, census.layout.feature_columns, noun="column"
+        )
+        privacy = _fill(scenario.privacy, epsilon=DEFAULT_EPSILON, delta=DEFAULT_DELTA)
+        return boosted.resolve(
+            scenario.model_copy(update={"privacy": privacy}), census, aggregation
+        )
     if is_calibrated(scenario, census):
         return _calibrated(scenario, census, aggregation, facts)
     if "classes" in census.discovered:
@@ -209,6 +218,8 @@ def _check_privacy(scenario: Scenario) -> None:
     several_sites = privacy.max_sites_per_person > 1
     if several_sites and privacy.unit != "person":
         raise InputError('privacy.max_sites_per_person is for privacy.unit = "person".')
+    if scenario.model.monotone and not scenario.model.is_boosted:
+        raise InputError('model.monotone is for model.kind = "boosted".')
     if privacy.clip_quantile is not None and privacy.unit != "site":
         raise InputError('privacy.clip_quantile is for privacy.unit = "site".')
     if privacy.site_epsilon and (

@@ -1,6 +1,8 @@
 """A plan's guarantee in plain words, for the terminal, the result and the pages alike."""
 
+from fedsim.boosting.schedule import Schedule
 from fedsim.data.encoding import Encoder
+from fedsim.plan.boosted import public_facts
 from fedsim.plan.plan import Plan
 
 _UNITS = {
@@ -73,6 +75,10 @@ def architecture(plan: Plan) -> str:
         return "the study's own network"
     if model.kind == "mlp":
         return f"a neural network with hidden layers of {', '.join(map(str, model.hidden))} units"
+    if model.kind == "boosted":
+        facts = public_facts(plan.scenario, plan.census, plan.aggregation)
+        has_trees = Schedule.of(facts, constrained=len(model.monotone)).trees
+        return "an additive model with boosted trees" if has_trees else "an additive model"
     if model.kind == "cnn":
         return "a small convolutional network"
     if plan.census.layout.event:

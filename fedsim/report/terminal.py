@@ -75,10 +75,11 @@ def show_plan(plan: Plan, *, epsilon: float) -> None:
     console.print(headline(plan), table, sep="\n")
     if (hidden := len(plan.census.trainers) - MOST_SITES_SHOWN) > 0:
         console.print(f"and {hidden:,} more sites")
-    console.print(
-        f"Model: {wording.architecture(plan)}; {training.optimizer} at a rate of "
-        f"{training.learning_rate:.3g}; clip norm {plan.scenario.privacy.clip_norm}."
-    )
+    how = "fitted from one noisy sum a round"
+    if not plan.mode.boosts:
+        how = f"{training.optimizer} at a rate of {training.learning_rate:.3g}"
+        how += f"; clip norm {plan.scenario.privacy.clip_norm}"
+    console.print(f"Model: {wording.architecture(plan)}; {how}.")
     if plan.surveyed and plan.noised:
         events = plan.sites[min(plan.surveyed)].costs.discovery
         console.print(

@@ -86,6 +86,8 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
         changes |= _ONE_SITE
     elif str(scenario.strategy.name).lower() in _OPTIMIZERS:
         changes |= _AVERAGING
+    if name == "alone" and scenario.model.is_boosted:  # it would choose among the usual models
+        changes["model"] = None
     if scenario.privacy.unit == "site":
         changes |= {"privacy.unit": None, "privacy.clip_norm": None}
     if math.isinf(epsilon):
@@ -102,7 +104,8 @@ def _converging(scenario: Scenario, census: Census) -> Scenario:
     """Where the defaults take local steps, which drift, Adam on the server takes their place."""
     strategy = scenario.strategy
     is_one_sum = strategy.name == "fedavg" and strategy.weighting in (None, "size")
-    if is_calibrated(scenario, census) or not is_one_sum or scenario.faults.poison:
+    is_settled = scenario.model.is_boosted or is_calibrated(scenario, census)
+    if is_settled or not is_one_sum or scenario.faults.poison:
         return scenario
     rounds = min(10_000, max(500, _EPOCHS * sum(census.rows) // _BATCH))
     training = {"optimizer": "adam", "learning_rate": 0.01, "decay": "cosine", "batch_size": _BATCH}

@@ -8,9 +8,9 @@ from os import PathLike
 from pathlib import Path
 
 from fedsim.clients.journal import Journal
-from fedsim.computations.planning import plan_for
+from fedsim.computations.planning import plan_for, training_of
 from fedsim.computations.result import ComputationResult
-from fedsim.computations.training import ModelTraining, OnRound
+from fedsim.computations.training import OnRound
 from fedsim.core.execution import ledger_in
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.coordinator.grid import SiteGrid
@@ -88,7 +88,9 @@ class Deployment:
         if not isinstance(plan, Plan):
             return release(self, folder)
         listeners = (on_round, _StopIfStuck()) if on_round else (_StopIfStuck(),)
-        return train(ModelTraining(listeners=listeners), self, folder, notes=self.notes)
+        return train(
+            training_of(plan.scenario)(listeners=listeners), self, folder, notes=self.notes
+        )
 
     def ledger(self, folder: Path | None) -> Journal:
         # A release that is asked for again after a crash is not booked twice.

@@ -12,7 +12,13 @@ from pydantic import ValidationError
 
 from fedsim.data.dealing import Dealing, check_training
 from fedsim.data.discovery import find_layout
-from fedsim.data.encoding import Encoder, find_encoder, undeclared_columns, unmeasured_encoder
+from fedsim.data.encoding import (
+    Encoder,
+    find_binned_encoder,
+    find_encoder,
+    undeclared_columns,
+    unmeasured_encoder,
+)
 from fedsim.data.format_1 import as_in_format_1
 from fedsim.data.loading import deal_rows
 from fedsim.data.pool import Pool
@@ -208,12 +214,13 @@ def _encoder(
     plan: Plan, population: Population, allowance: PrivacyFilter, stream: SecretStream
 ) -> Encoder:
     layout, unit, rows = plan.census.layout, plan.scenario.privacy.unit, population.train
-    if not undeclared_columns(layout):
+    if not (undeclared_columns(layout) or plan.mode.boosts):
         return unmeasured_encoder(layout)
     if unit != "record":
         rows = rows.take(rows.one_a_unit(unit, stream))
     counts = TableCounts(rows.table(layout), allowance, stream)
-    return find_encoder(layout, counts, rows=plan.census.units(plan.census.trainers, unit=unit))
+    find = find_binned_encoder if plan.mode.boosts else find_encoder
+    return find(layout, counts, rows=plan.census.units(plan.census.trainers, unit=unit))
 
 
 def within_site_cap(population: Population, privacy: Privacy) -> Population:

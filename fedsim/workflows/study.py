@@ -7,6 +7,7 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedsim import core
+from fedsim.computations.planning import training_of
 from fedsim.computations.training import ModelTraining, OnRound
 from fedsim.core.execution import Transport
 from fedsim.data.population import Population
@@ -34,7 +35,7 @@ def execute(
     plan, population, name = study.plan, study.population, study.plan.scenario.name
     strategy = strategy_of(plan)
     check_start(plan, out=out, resume=resume, save=save)
-    training = ModelTraining(
+    training = training_of(plan.scenario)(
         strategy=strategy,
         encoder=study.encoder,
         held_out_rows=population.test,

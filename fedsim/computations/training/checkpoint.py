@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -72,7 +73,7 @@ class Checkpoints:
 
     def load(self, strategy: Strategy) -> Progress | None:
         """The saved progress, if any, with the strategy put back as it was."""
-        logged = self._logged()
+        logged = self.logged()
         if not self._path.exists():
             self._check_ledger(None, logged)
             self._log.unlink(missing_ok=True)
@@ -86,9 +87,12 @@ class Checkpoints:
             ) from None
         self._check_ledger(header, logged)
         progress.rounds = _rounds_up_to(header, logged)
-        lines = "".join(record.model_dump_json() + "\n" for record in progress.rounds)
-        durable.write_atomically(self._log, lines.encode())
+        self.rewrite_log(progress.rounds)
         return progress
+
+    def rewrite_log(self, rounds: Sequence[RoundRecord]) -> None:
+        lines = "".join(record.model_dump_json() + "\n" for record in rounds)
+        durable.write_atomically(self._log, lines.encode())
 
     def _read(self, strategy: Strategy) -> tuple[_Header, Progress]:
         with safetensors.safe_open(self._path, "np") as file:
@@ -110,7 +114,7 @@ class Checkpoints:
             velocity=arrays.get("velocity"),
         )
 
-    def _logged(self) -> dict[int, RoundRecord]:
+    def logged(self) -> dict[int, RoundRecord]:
         """The lines that can be read, by round. The log is not synced, so a crash may cut it."""
         lines = self._log.read_bytes().splitlines() if self._log.exists() else []
         found = {}

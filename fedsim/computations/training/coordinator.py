@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fedsim.computations.training import ModelTraining
+from fedsim.computations.training import ModelTraining, OnRound
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
 from fedsim.computations.training.evaluation import Evaluator
@@ -65,18 +65,7 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
         calibration=calibration,
         first_weights=first_weights,
     )
-    callback, monitor = load_object(plan.scenario.callback), None
-    if callback and evaluator and plan.noised and not plan.mode.protects_sites:
-        monitor = Monitor(plan, journal, encoder, evaluator)
-
-    def after_round(record: RoundRecord) -> None:
-        for listener in training.listeners:
-            listener(record)
-        if callback and plan.noised:
-            record = record.model_copy(update={"loss": None, "metrics": {}})
-        if callback:
-            callback(monitor.scored(record, progress.released_weights) if monitor else record)
-
+    after_round = listener_for(training, aggregator, progress, evaluator)
     divergence = ""
     try:
         calibration.begin(first_weights)
@@ -96,10 +85,30 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
         if checkpoints:
             checkpoints.save(progress, strategy)
     set_weights(module, progress.released_weights)
-    return _result(plan, progress, module, spending, evaluator, divergence, calibration.lost)
+    return result_of(plan, progress, module, spending, evaluator, divergence, calibration.lost)
 
 
-def _result(
+def listener_for(
+    training: ModelTraining, aggregator: Aggregator, progress: Progress, evaluator: Evaluator | None
+) -> OnRound:
+    """Tells the listeners of a round, and then the callback, which sees no exact score."""
+    plan, callback, monitor = aggregator.plan, load_object(aggregator.plan.scenario.callback), None
+    assert isinstance(plan, Plan)
+    if callback and evaluator and plan.noised and not plan.mode.protects_sites:
+        monitor = Monitor(plan, aggregator.journal, progress.encoder, evaluator)
+
+    def after_round(record: RoundRecord) -> None:
+        for listener in training.listeners:
+            listener(record)
+        if callback and plan.noised:
+            record = record.model_copy(update={"loss": None, "metrics": {}})
+        if callback:
+            callback(monitor.scored(record, progress.released_weights) if monitor else record)
+
+    return after_round
+
+
+def result_of(
     plan: Plan,
     progress: Progress,
     module: nn.Module,

@@ -22,7 +22,7 @@ ROWS_A_ROUND = 5000
 class Evaluator:
     def __init__(self, rows: Rows, encoder: Encoder, module: nn.Module) -> None:
         # A copy, since a layer could keep something of the rows that it sees in its buffers.
-        self._rows, self.encoder, self._module = rows, encoder, copy_module(module)
+        self._rows, self.encoder, self.module = rows, encoder, copy_module(module)
         sample = rows
         if len(rows) > ROWS_A_ROUND:
             picked = np.random.default_rng(0).choice(len(rows), ROWS_A_ROUND, replace=False)
@@ -49,8 +49,8 @@ class Evaluator:
     def _predict(
         self, weights: NDArray[np.float32], features: NDArray[np.float32], *, apart: bool = False
     ) -> NDArray[np.float64]:
-        set_weights(self._module, weights)
+        set_weights(self.module, weights)
         classes = len(self.encoder.layout.classes)
         return self.encoder.predictions(
-            outputs_of(self._module, features, classes=classes, apart=apart)
+            outputs_of(self.module, features, classes=classes, apart=apart)
         )

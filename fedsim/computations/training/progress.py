@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.baseline import Baseline
+from fedsim.dp.queries import Arrays
 from fedsim.federation.result import NoisedScore, RoundRecord
 from fedsim.plan.tuning import Tuning
 
@@ -23,6 +24,7 @@ class Progress:
     tuning: Tuning | None = None
     velocity: NDArray[np.float32] | None = None
     baseline: Baseline | None = None  # survival's, once it is fitted to the trained model
+    state: Arrays | None = None  # what sites are sent to score, where the weights are not enough
 
     @property
     def released_encoder(self) -> Encoder:

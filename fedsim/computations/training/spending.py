@@ -42,7 +42,8 @@ class Spending:
         strategy = plan.scenario.strategy.name
         built_in = isinstance(strategy, str) and strategy.lower() in BY_NAME
         # A user's strategy, or a deployment's parties, may choose who takes part from the outputs.
-        self._whole_plan = not built_in or plan.deployed
+        # Boosting's stage is booked whole.
+        self._whole_plan = not built_in or plan.deployed or plan.mode.boosts
 
     def so_far(self, cohort: Sequence[int]) -> float:
         """Epsilon at the site furthest through its plan, which only this cohort can change."""
@@ -50,6 +51,19 @@ class Spending:
             return math.inf
         self._leader = max((self._leader, *cohort), key=self._progress)
         return self._epsilon(trained_unit(self._plan, self._booked(self._leader)))
+
+    def after_share(self, share: float) -> float:
+        """Epsilon once that share of all the rounds' cost has been used, in uneven sums."""
+        plan = self._plan
+        if not plan.noised:
+            return math.inf
+        spent = trained_unit(plan, self._spent(self._leader))
+        used = (
+            replace(e, noise_multiplier=e.noise_multiplier / math.sqrt(share))
+            for e in spent.training
+            if isinstance(e, Gaussian)
+        )
+        return self._epsilon(spent._replace(training=tuple(used)))
 
     def charge_whole_plan(self) -> None:
         """For a run whose outputs could have changed where it stopped."""

@@ -13,7 +13,7 @@ from fedsim.clients.scorecard import (
 )
 from fedsim.computations.training.progress import Progress
 from fedsim.core.aggregator import Aggregator
-from fedsim.data.encoding import Encoder, find_encoder, unmeasured_encoder
+from fedsim.data.encoding import Encoder, find_binned_encoder, find_encoder, unmeasured_encoder
 from fedsim.data.encoding.columns import CategoryEncoding
 from fedsim.data.settings import MAX_GROUPS
 from fedsim.dp import accounting
@@ -47,7 +47,9 @@ def agree_on_encoder(plan: Plan, aggregator: Aggregator) -> Encoder:
         counts.filter.pay([LAYOUT_SHARE])
     try:
         rows = plan.census.units(sites, unit=plan.scenario.privacy.unit)
-        return find_encoder(layout, counts, rows=rows)
+        return (find_binned_encoder if plan.mode.boosts else find_encoder)(
+            layout, counts, rows=rows
+        )
     except ProtocolError as error:
         raise TrainingError(
             f"The columns could not be measured, so no training was done. {error} What was "
@@ -59,8 +61,10 @@ def noised_score(
     plan: Plan, aggregator: Aggregator, progress: Progress, sites: Sequence[int]
 ) -> NoisedScore | None:
     """The final model's score on these sites' held-out rows, or None if they cannot give one."""
-    encoder, public = progress.released_encoder, {WEIGHTS: progress.released_weights}
-    arrays: Arrays = public | ({BASELINE: encoder.baseline.fitted()} if encoder.baseline else {})
+    encoder = progress.released_encoder
+    arrays: Arrays = progress.state or {WEIGHTS: progress.released_weights}
+    if encoder.baseline:
+        arrays = {**arrays, BASELINE: encoder.baseline.fitted()}
     (column, names), threshold = _groups(plan, encoder), plan.scenario.report.public_threshold
     cards, queries = [], []
     for groups in [(), names] if names else [()]:
@@ -131,7 +135,7 @@ def _groups(plan: Plan, encoder: Encoder) -> tuple[str, tuple[str, ...]]:
         return "", ()
     from fedsim.data.reading.names import name_key  # pandas is slow to import
 
-    known = [(e.column, e.axis.values) for e in encoder.columns if isinstance(e, CategoryEncoding)]
+    known = [(e.column, e.axis.values) for e in encoder.sources if isinstance(e, CategoryEncoding)]
     known += [(name, each.categories or ()) for name, each in data.columns.items()]
     for column, values in known:
         if values and name_key(column) == name_key(data.group_column):

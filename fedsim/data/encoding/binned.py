@@ -26,6 +26,7 @@ class BinnedEncoding(Settings):
         source: What was declared or found of the column, by which new rows are checked.
         edges: For numbers and dates. Bin i holds edges[i - 1] <= value < edges[i], and the last
             bin holds missing values. Dates are days since 1970.
+        whole: Whether the values are whole numbers, which changes only the `labels`.
         groups: For categories, the bin of each cell of the source's axis.
         shares: Each bin's noisy share of the training rows.
 
@@ -43,6 +44,7 @@ class BinnedEncoding(Settings):
     kind: Literal["binned"] = "binned"
     source: ColumnEncoding
     edges: tuple[float, ...] = ()
+    whole: bool = False
     groups: tuple[int, ...] = ()
     shares: tuple[float, ...] = Field(min_length=1, max_length=MOST_BINS)
 
@@ -87,7 +89,7 @@ class BinnedEncoding(Settings):
         """What each bin holds, in the column's own units."""
         if not isinstance(self.source, CategoryEncoding):
             ends = pairwise([None, *self.edges, None])
-            return (*(_span(*each, self.source.kind == "date") for each in ends), "missing")
+            return (*(self._span(*each) for each in ends), "missing")
         axis, cells = self.source.axis, self.cell_bins
         names = [*map(str, axis.values), *["other values"] * (axis.size - len(axis.values) - 1)]
         held = np.array([*names, "missing"], object)
@@ -113,18 +115,32 @@ class BinnedEncoding(Settings):
         """
         block[0] = self.codes(table)
 
+    def shown(self, edge: float, *, figures: int = 12) -> str:
+        """Writes an edge out.
 
-def _span(low: float | None, high: float | None, is_date: bool) -> str:
-    def shown(edge: float) -> str:
-        if not is_date:
-            return "0" if edge == JUST_ABOVE_ZERO else f"{edge:,.12g}"
-        return str(date(1970, 1, 1) + timedelta(days=min(max(edge, -719_162), 2_932_896)))
+        Args:
+            edge: A number, or days since 1970.
+            figures: How many significant figures a number keeps, unless it is whole.
 
-    if low is None:
-        return "any value" if high is None else f"{'before' if is_date else 'under'} {shown(high)}"
-    if high == JUST_ABOVE_ZERO:
-        return "0" if low == 0 else f"{shown(low)} to 0"
-    start = "over 0" if low == JUST_ABOVE_ZERO else shown(low)
-    if high is None:
-        return start if low == JUST_ABOVE_ZERO else f"{start} or {'later' if is_date else 'more'}"
-    return f"{start} to {'before' if is_date else 'under'} {shown(high)}"
+        Returns:
+            The number or the date.
+        """
+        if self.source.kind == "date":
+            return str(date(1970, 1, 1) + timedelta(days=min(max(edge, -719_162), 2_932_896)))
+        edge = edge if self.whole else float(f"{edge:.{figures}g}")
+        return "0" if abs(edge) <= JUST_ABOVE_ZERO else f"{edge:,.15g}"
+
+    def _span(self, low: float | None, high: float | None) -> str:
+        is_date = self.source.kind == "date"
+        below, above = ("before", "later") if is_date else ("under", "more")
+        shown = self.shown
+        if low is None:
+            if high == JUST_ABOVE_ZERO:
+                return "0 or less"
+            return "any value" if high is None else f"{below} {shown(high)}"
+        if high is None:
+            return "over 0" if low == JUST_ABOVE_ZERO else f"{shown(low)} or {above}"
+        if self.whole or high == JUST_ABOVE_ZERO:
+            last = high - 1 if self.whole else 0
+            return shown(low) if low == last else f"{shown(low)} to {shown(last)}"
+        return f"{'over ' * (low == JUST_ABOVE_ZERO)}{shown(low)} to {below} {shown(high)}"

@@ -47,6 +47,11 @@ HEAVY_TAIL = 4.0  # times the median size, from which a column is compressed
 FENCE = 2.5  # times the central range, past which rows are taken for noise
 REACH = 4.0  # deviations, within which nearly all rows must lie
 
+NOTHING_RECURS = (
+    "No column has values that recur, so there is nothing to learn from. Identifiers and free text "
+    "make no features."
+)
+
 
 def undeclared_columns(layout: Layout) -> list[str]:
     """The features, and a regression's target, that have neither bounds nor categories.
@@ -54,7 +59,7 @@ def undeclared_columns(layout: Layout) -> list[str]:
     A survival target is always among them, since its life table cannot be declared.
     """
     names = []
-    for name in _in_order(layout):
+    for name in in_order(layout):
         declared = layout.declaration(name)
         if not (declared.categories or (declared.bounds and layout.columns[name] != "text")):
             names.append(name)
@@ -71,13 +76,18 @@ def find_encoder(layout: Layout, counts: NoisyCounts, *, rows: int) -> Encoder:
     names = undeclared_columns(layout)
     if not names:
         return unmeasured_encoder(layout)
-    share = min(counts.share_for(rows / 200), COUNTING_SHARE * counts.filter.left)
-    (counted,) = counts([((), share)])
-    filled = float(counted.values)
-    filled = rows if filled > rows - 3 * counted.deviation else max(filled, counted.deviation, 1)
+    filled = count_filled(counts, rows)
     if layout.event:
         return _survival_encoder(layout, counts, names[:-1], rows=rows, filled=filled)
     return _measured_encoder(layout, counts, names, rows=rows, filled=filled)
+
+
+def count_filled(counts: NoisyCounts, rows: int) -> float:
+    """About how many of the public number of `rows` are not blank."""
+    share = min(counts.share_for(rows / 200), COUNTING_SHARE * counts.filter.left)
+    (counted,) = counts([((), share)])
+    filled = float(counted.values)
+    return rows if filled > rows - 3 * counted.deviation else max(filled, counted.deviation, 1)
 
 
 def _survival_encoder(
@@ -105,7 +115,9 @@ def _centred(declared: CategoryEncoding, found: Answer, rows: float) -> Category
     gaps = found.values[:listed] / rows
     trust = 1 / (1 + (listed * found.deviation / rows) ** 2 / 2)
     shares = (1 / listed + trust * (gaps - gaps.mean())).clip(0.1 / listed)
-    return declared.model_copy(update={"shares": (*map(_rounded, shares / shares.sum()), 0.0, 0.0)})
+    return declared.model_copy(
+        update={"shares": (*map(rounded_share, shares / shares.sum()), 0.0, 0.0)}
+    )
 
 
 def _measured_encoder(
@@ -120,29 +132,26 @@ def _measured_encoder(
     distributions = find_distributions(counts, numbers, rows=filled, share=share)
     target, categories = None, {}
     if found := distributions.get(layout.target):
-        target = _target_scale(layout.target, found, counts, rows=filled, spare=spare)
+        target = target_scale(layout.target, found, counts, rows=filled, spare=spare)
     if texts:
         share = counts.filter.left / len(texts)
         categories = find_categories(counts, texts, rows=filled, share=share, most=most)
     encoder = _encoder(
         layout,
         {
-            name: _number(name, distributions[name], filled, is_date=kind == "date")
+            name: found_number(name, distributions[name], filled, is_date=kind == "date")
             if name in distributions
-            else _found_categories(categories[name], filled, most)
+            else found_categories(categories[name], filled, most)
             for name in names
             if (kind := layout.columns.get(name))
         },
     )
     if encoder.columns and not encoder.feature_names:
-        raise InputError(
-            "No column has values that recur, so there is nothing to learn from. Identifiers and "
-            "free text make no features."
-        )
+        raise InputError(NOTHING_RECURS)
     return encoder.model_copy(update={"target": target}) if target else encoder
 
 
-def _target_scale(
+def target_scale(
     name: str, found: Distribution, counts: NoisyCounts, *, rows: float, spare: float
 ) -> Scale:
     """Raises InputError where no scale that noise lets us find would let the target be learnt."""
@@ -200,27 +209,31 @@ def unmeasured_encoder(layout: Layout, *, rows: int = 1) -> Encoder:
 
 
 def _encoder(layout: Layout, found: Mapping[str, ColumnEncoding]) -> Encoder:
-    columns: list[ColumnEncoding] = []
-    for name in _in_order(layout):
-        declared, kind = layout.declaration(name), layout.columns[name]
-        if declared.categories:
-            columns.append(_declared_categories(name, declared.categories))
-        elif declared.bounds and kind != "text":
-            scale = _declared_scale(declared.bounds)
-            columns.append(NumberEncoding(kind=kind, column=name, scale=scale, missing_share=0))
-        else:
-            columns.append(found[name])
+    columns = tuple(declared_encoding(layout, name) or found[name] for name in in_order(layout))
     if layout.event:
         first = Baseline(horizon=layout.horizon or 1.0)
-        return Encoder(layout=layout, columns=tuple(columns), baseline=first)
+        return Encoder(layout=layout, columns=columns, baseline=first)
+    return Encoder(layout=layout, columns=columns, target=declared_target(layout))
+
+
+def declared_encoding(layout: Layout, name: str) -> ColumnEncoding | None:
+    declared, kind = layout.declaration(name), layout.columns.get(name, "number")
+    if declared.categories:
+        return _declared_categories(name, declared.categories)
+    if not declared.bounds or kind == "text":
+        return None
+    scale = _declared_scale(declared.bounds)
+    return NumberEncoding(kind=kind, column=name, scale=scale, missing_share=0)
+
+
+def declared_target(layout: Layout) -> Scale:
     bounds = None if layout.classes else layout.declaration(layout.target).bounds
     if bounds and not LEAST_TARGET_RANGE < bounds[1] - bounds[0] < MOST_TARGET_RANGE:
         raise InputError(
             f"The bounds of {layout.target!r} must be from {LEAST_TARGET_RANGE:g} to "
             f"{MOST_TARGET_RANGE:g} apart, or its errors cannot be scored. Give it in other units."
         )
-    target = _declared_scale(bounds) if bounds else Scale()
-    return Encoder(layout=layout, columns=tuple(columns), target=target)
+    return _declared_scale(bounds) if bounds else Scale()
 
 
 def most_categories(layout: Layout, rows: int) -> int:
@@ -229,12 +242,12 @@ def most_categories(layout: Layout, rows: int) -> int:
     return max(LEAST_CATEGORIES, min(MOST_CATEGORIES, room))
 
 
-def _rounded(share: float) -> float:
+def rounded_share(share: float) -> float:
     """To three figures, so that the count of rows that it was divided by cannot be recovered."""
     return float(f"{min(max(share, 0.0), 1.0):.3g}")
 
 
-def _in_order(layout: Layout) -> list[str]:
+def in_order(layout: Layout) -> list[str]:
     """By name, so that the order of a file's columns changes nothing."""
     return sorted(layout.columns, key=lambda name: (name.casefold(), name))
 
@@ -250,7 +263,7 @@ def _declared_categories(name: str, values: tuple[Value, ...]) -> CategoryEncodi
     return CategoryEncoding(axis=axis, cells=tuple(range(axis.size)), shares=shares)
 
 
-def _found_categories(found: CategoryCounts, rows: float, most: int) -> CategoryEncoding:
+def found_categories(found: CategoryCounts, rows: float, most: int) -> CategoryEncoding:
     """A feature for each named value and each bucket that stands out. The rest share a few."""
     counts, deviation, named = found.answer.values, found.answer.deviation, len(found.axis.values)
     # Identifiers and free text spread evenly, and so raise the typical bucket.
@@ -270,7 +283,7 @@ def _found_categories(found: CategoryCounts, rows: float, most: int) -> Category
     return CategoryEncoding(
         axis=found.axis,
         cells=tuple(cells.tolist()),
-        shares=tuple(map(_rounded, shares.tolist())),
+        shares=tuple(map(rounded_share, shares.tolist())),
         folds=min(FOLDS, most) if hidden else 0,
     )
 
@@ -281,7 +294,7 @@ def _is_scattered(counts: Floats, rows: float, deviation: float) -> bool:
     return bool(squares < rows**2 / 15 and rows > 25 * deviation)
 
 
-def _number(name: str, found: Distribution, rows: float, *, is_date: bool) -> NumberEncoding:
+def found_number(name: str, found: Distribution, rows: float, *, is_date: bool) -> NumberEncoding:
     nonzero_share = found.nonzero / max(found.nonzero + found.zeros, 1e-9)
     rest = found.quantiles(with_zeros=False, count=4)
     varies = rest[-1] - rest[0] > 0.6 * np.abs(rest).mean()
@@ -291,8 +304,8 @@ def _number(name: str, found: Distribution, rows: float, *, is_date: bool) -> Nu
         kind="date" if is_date else "number",
         column=name,
         scale=_scale(found, with_zeros=not hurdle, may_bend=not is_date),
-        nonzero_share=_rounded(nonzero_share) if hurdle else None,
-        missing_share=_rounded(found.missing / rows) if may_be_missing else None,
+        nonzero_share=rounded_share(nonzero_share) if hurdle else None,
+        missing_share=rounded_share(found.missing / rows) if may_be_missing else None,
         located=found.located,
     )
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedsim.boosting.ensemble import most_weights
 from fedsim.data.encoding import Encoder, unmeasured_encoder
 from fedsim.data.encoding.columns import CategoryEncoding
 from fedsim.deploy.federation import Federation
@@ -83,15 +84,20 @@ class Consent:
         """Any encoder is private, since gradients are clipped after it. This one must also work
         on any rows, and fit in memory."""
         layout = plan.census.layout
-        fits = encoder.layout == layout and bool(encoder.columns) != bool(layout.array)
+        fits = encoder.layout == layout and bool(encoder.columns) != bool(
+            layout.array and not encoder.binned
+        )
         for column in encoder.sources:
-            fits &= column.column in layout.columns
+            fits &= column.column in layout.feature_columns
             fits &= not isinstance(column, CategoryEncoding) or column.axis.size <= MAX_CELLS
-        fits &= len(encoder.columns) <= len(layout.columns)
+        fits &= len(encoder.columns) <= len(layout.feature_columns)
         if not fits or not (width := int(np.prod(encoder.input_shape))):
             raise InputError("The encoder does not fit the run's columns.")
         self.policy.check_values(width * max(sum(self.counts), 1))
         model = plan.scenario.model
+        if model.is_boosted:
+            self.policy.check_weights(most_weights(len(layout.feature_columns), encoder.outputs))
+            return
         # A built-in model is sized without any memory. A factory is the operator's own choice.
         unloaded = _with_model(plan, weights=None)
         with nullcontext() if model.factory else torch.device("meta"):

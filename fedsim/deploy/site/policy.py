@@ -61,8 +61,8 @@ class Policy(Settings):
         description="What may be run: training, analysis, synthesis, and installed computations "
         "as package.module:Class.",
     )
-    models: tuple[Literal["linear", "mlp", "cnn"], ...] = Field(
-        default=("linear", "mlp", "cnn"), description="The built-in models allowed."
+    models: tuple[Literal["linear", "mlp", "cnn", "boosted"], ...] = Field(
+        default=("linear", "mlp", "cnn", "boosted"), description="The built-in models allowed."
     )
     code: tuple[str, ...] = Field(
         default=(),

@@ -2,7 +2,7 @@
 
 from fedsim.dp.queries.axes import Axis, Bins, Categories, Hashed
 from fedsim.dp.queries.noisy_sum import Answer, Measurement, NoisySum, TableNoisySum
-from fedsim.dp.queries.query import Arrays, Cells, Query
+from fedsim.dp.queries.query import Arrays, Cells, Factored, Query
 from fedsim.dp.queries.rows import CodedTable
 from fedsim.dp.queries.sums import TABLE_QUERIES, ClippedSum, Counts, Moments
 
@@ -17,6 +17,7 @@ __all__ = [
     "ClippedSum",
     "CodedTable",
     "Counts",
+    "Factored",
     "Hashed",
     "Measurement",
     "Moments",

@@ -17,6 +17,9 @@ from fedsim.settings import Settings
 STEPS_PER_UNIT = 2**24
 MAX_CELLS = 2**24
 JUST_UNDER_ONE = 1 - 2.0**-30  # covers the rounding in a length
+# A factor's entries are whole numbers of these parts, so that products of 2**26 rows fit 64 bits.
+FACTOR_PARTS = 2**13
+_ROWS_A_BLOCK = 1 << 15
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -51,7 +54,27 @@ class Outer(NamedTuple):
     by_person: bool = False
 
 
-Contributions = NDArray[Any] | Cells | Outer
+class Factored(NamedTuple):
+    """For each factor, a row picks one of its rows, and adds that times each of its own weights.
+
+    The sum has shape [the factors' widths together, weights]. It is found from histograms of the
+    weights, so no row's contribution is ever formed. All of a person's rows count, each for less.
+
+    Args:
+        factors: Matrices of up to 255 rows, with entries from -1 to 1, as `on_grid` rounds them.
+        picks: For each factor, the number that each row picks. One past its end adds nothing.
+        weights: [weights, rows].
+        reach: For each row, a length that its weights could have had. It is then shortened as if
+            they did, so that the clipping need not depend on its label.
+    """
+
+    factors: Sequence[NDArray[np.floating]]
+    picks: Sequence[NDArray[np.uint8]]
+    weights: NDArray[np.floating]
+    reach: NDArray[np.floating] | float = 0.0
+
+
+Contributions = NDArray[Any] | Cells | Outer | Factored
 
 
 class Query(Settings):
@@ -105,8 +128,8 @@ class Query(Settings):
             public: The arrays that came with the request.
 
         Returns:
-            An array of the query's shape for each row, or their `Cells` or `Outer`. A contribution
-            that is not finite counts as zero.
+            An array of the query's shape for each row, or their `Cells`, `Outer` or `Factored`
+            form. A contribution that is not finite counts as zero.
         """
         raise NotImplementedError
 
@@ -132,6 +155,8 @@ def clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.
         found = query.per_row(rows, public)
         if isinstance(found, Outer):
             return _outer_steps(query, found, rows, counted)
+        if isinstance(found, Factored):
+            return _factored_steps(query, found, rows)
         where, values = found if isinstance(found, Cells) else (np.arange(size), found)
         places, owners = np.asarray(where, np.int64), rows.owners[counted, None]
         if isinstance(found, Cells):
@@ -208,3 +233,53 @@ def _in_steps(amounts: NDArray[np.float64], places: NDArray[np.int64]) -> NDArra
     steps = np.trunc(amounts * (scales * STEPS_PER_UNIT)[:, None])
     steps[~np.isfinite(lengths)] = 0
     return np.asarray(steps, np.int64)
+
+
+def on_grid(factor: NDArray[np.floating]) -> NDArray[np.float64]:
+    """A factor as a `Factored` sum takes it: between -1 and 1, and in whole parts."""
+    parts = np.rint(np.nan_to_num(np.asarray(factor, float)).clip(-1, 1) * FACTOR_PARTS)
+    return np.asarray(parts / FACTOR_PARTS)
+
+
+def _factored_steps(query: Query, found: Factored, rows: CodedTable) -> NDArray[np.int64]:
+    """In whole numbers throughout. Only the total is rounded, by under one step in each cell."""
+    count, parties = len(rows), rows.parties
+    weights = np.asarray(found.weights, np.float64) / query.l2_bound
+    fits = weights.ndim == 2 and len(found.factors) == len(found.picks)
+    fits = fits and all(each.ndim == 2 and len(each) < 256 for each in found.factors)
+    fits = fits and sum(each.shape[1] for each in found.factors) * len(weights) == query.size
+    if not (fits and {weights.shape[1:], *(each.shape for each in found.picks)} == {(count,)}):
+        raise InputError(f"{type(query).__name__}.per_row gave factors of the wrong shape.")
+    assert count * STEPS_PER_UNIT * FACTOR_PARTS < 2**63
+    factors = [np.vstack([on_grid(each), np.zeros(each.shape[1])]) for each in found.factors]
+    squares = [np.einsum("ij,ij->i", each, each) for each in factors]
+    sizes = np.fmax(np.sqrt(np.einsum("ij,ij->j", weights, weights)), found.reach / query.l2_bound)
+    shares = rows.shares(query.filters) * np.isfinite(weights).all(axis=0)
+    room = STEPS_PER_UNIT * JUST_UNDER_ONE - math.sqrt(query.size)
+    totals = [np.zeros((len(weights), parties * len(each)), np.int64) for each in factors]
+    for start in range(0, count, _ROWS_A_BLOCK):
+        block = slice(start, start + _ROWS_A_BLOCK)
+        picks = [
+            np.minimum(np.asarray(each[block], np.uint8), len(factor) - 1)
+            for each, factor in zip(found.picks, factors, strict=True)
+        ]
+        square = sum(_picked(own, each) for own, each in zip(squares, picks, strict=True))
+        # Never taken as shorter than one part, so that a block's histogram is exact in floats.
+        lengths = sizes[block] * np.sqrt(np.maximum(square, FACTOR_PARTS**-2.0))
+        steps = np.trunc(weights[:, block] * (room * shares[block] / np.maximum(lengths, 1)))
+        steps[~np.isfinite(steps)] = 0
+        for total, each, factor in zip(totals, picks, factors, strict=True):
+            cells = rows.owners[block] * len(factor) + each
+            for own, amounts in zip(total, steps, strict=True):
+                own += np.bincount(cells, amounts, len(own)).astype(np.int64)
+    parts = [
+        total.reshape(len(weights), parties, -1) @ (factor * FACTOR_PARTS).astype(np.int64)
+        for total, factor in zip(totals, factors, strict=True)
+    ]
+    exact = np.concatenate(parts, axis=2).transpose(1, 2, 0).reshape(parties, -1)
+    return np.asarray(exact // FACTOR_PARTS)
+
+
+def _picked(squares: NDArray[np.float64], picks: NDArray[np.uint8]) -> NDArray[np.float64] | float:
+    """A factor whose rows are equally long needs no look at the picks."""
+    return float(squares[0]) if (squares[:-1] == squares[0]).all() else squares.take(picks)

@@ -68,6 +68,7 @@ class CodedTable:
         self._persons = persons
         self._codes: dict[Axis, NDArray[np.unsignedinteger]] = {}
         self._selections: dict[tuple[Categories, ...], Selection] = {}
+        self._shares: dict[tuple[Categories, ...], NDArray[np.float64]] = {}
         self._derived: dict[type, tuple[object, Any]] = {}
 
     def __len__(self) -> int:
@@ -90,17 +91,28 @@ class CodedTable:
             return slice(None)
         if where not in self._selections:
             self._make_room(self._selections, bytes_a_row=8)
-            kept = np.ones(len(self.table), np.bool_)
-            for axis in where:
-                kept &= self._codes_of(axis) < len(axis.values)
-            rows = np.flatnonzero(kept)
-            if self._persons is not None:
-                rows = rows[self._persons[rows] >= 0]
-                holders = self.persons_at_parties(rows)
-                assert holders is not None
+            rows = self._listed(where)
+            if (holders := self.persons_at_parties(rows)) is not None:
                 rows = rows[within_cap(holders, self.rows_per_person)]
             self._selections[where] = rows
         return self._selections[where]
+
+    def shares(self, where: tuple[Categories, ...] = ()) -> NDArray[np.float64]:
+        """In place of a `selection`: a weight for each row. A person's total at most the cap."""
+        if where not in self._shares:
+            rows, shares = self._listed(where), np.zeros(len(self))
+            shares[rows] = 1
+            if (holders := self.persons_at_parties(rows)) is not None:
+                _, holder, sizes = np.unique(holders, return_inverse=True, return_counts=True)
+                shares[rows] = np.minimum(1, self.rows_per_person / sizes[holder])
+            self._shares = {where: shares}
+        return self._shares[where]
+
+    def _listed(self, where: tuple[Categories, ...]) -> NDArray[np.intp]:
+        kept = np.ones(len(self), np.bool_) if self._persons is None else self._persons >= 0
+        for axis in where:
+            kept &= self._codes_of(axis) < len(axis.values)
+        return np.flatnonzero(kept)
 
     def persons_at_parties(self, rows: Selection) -> Codes | None:
         """A number for each of these rows' person and party, if rows have persons."""

@@ -49,7 +49,7 @@ class WeightNoise:
     def of(cls, result: Result) -> Self:
         privacy = result.privacy
         sites = [site for site in privacy.sites if site.rows and site.rounds]
-        rows, clip = max(1, sum(site.rows for site in sites)), privacy.clip_norm or 0.0
+        rows, clip = max(1, sum(site.rows for site in sites)), privacy.clip_norm or 1.0
         # Local noise adds up over the sites. Shared or central noise is there once.
         copies = 1 if privacy.noise == "local" else max(1, len(sites))
         if privacy.unit == "site":

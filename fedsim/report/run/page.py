@@ -19,6 +19,7 @@ from fedsim.report.run.diagnostics import no_better_than_a_constant, span
 from fedsim.report.run.gains import acting
 from fedsim.report.run.noised import noised_figures, noised_quality
 from fedsim.report.run.quality import calibration, compare, quality
+from fedsim.report.run.shapes import shapes
 from fedsim.report.run.survival import survival_quality
 from fedsim.report.statement import describe
 from fedsim.report.wording import SCORE_NAMES, counted, headline_scores
@@ -89,7 +90,7 @@ def _blocks(
         blocks += [Text("There are no held-out predictions to score.")]
     else:
         blocks += noised_quality(result, threshold=threshold) + acting(result, None, threshold)
-    blocks += [*effects, Heading("Training"), *progress.training(result)]
+    blocks += [*effects, *shapes(result), Heading("Training"), *progress.training(result)]
     blocks += [Heading("Sites"), *progress.sites(result, held_out)]
     blocks += [Heading("Privacy"), *accounting.details(result)]
     if result.notes:

@@ -112,6 +112,15 @@ class Auditor:
         self, study: Study, result: Result, site: int, canaries: int | None, shadows: int | None
     ) -> dict[str, Any]:
         plan, by_site = study.plan, result.privacy.unit == "site"
+        allowed = result.privacy.attack_true_positive_rates | {1.0: 1.0} if plan.noised else {}
+        if plan.mode.boosts:
+            self._not_run[_BOUND] = "It needs DP-SGD. The checks of the sums test the claim."
+            self._not_run["Gradient inversion"] = (
+                "A boosted model's sums are no network's gradients."
+            )
+            self._on_stage("Inferring membership")
+            membership = self._membership(study, result, shadows)
+            return {"membership": membership, "true_positive_rates_allowed": allowed}
         self._on_stage("Training on canaries")
         white_box, checks = CanaryRun(plan, site, canaries, self._rng).attack()
         if not white_box.bound.ceiling:
@@ -126,7 +135,6 @@ class Auditor:
             checks.append(probes.clipping(self._asked.last_round))
         inversion = self._inversion(study, probes, result, site)
         self._on_stage("Inferring membership")
-        allowed = result.privacy.attack_true_positive_rates | {1.0: 1.0} if plan.noised else {}
         return {
             "white_box": white_box,
             "checks": checks,
@@ -203,6 +211,8 @@ class Auditor:
         reason = "Its shadow models would take long to train. Ask for them with --shadows 64."
         if asked == 0:
             reason = "No shadow models were asked for."
+        elif plan.mode.boosts:
+            reason = "Shadow models are trained by DP-SGD, which a boosted model is not."
         elif plan.noised and result.privacy.unit == "site":
             reason = "Shadow models cannot copy the noise of site-level privacy."
         elif shadows := asked or affordable_shadows(plan, result):

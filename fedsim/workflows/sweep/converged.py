@@ -74,6 +74,8 @@ class Learners:
 
         scenario = self.study.plan.scenario
         model = scenario.model
+        if model.is_boosted:
+            return self.boosting(rows, features)
         if model.kind != "linear" or any(
             (model.factory, model.weights, model.frozen, scenario.training.loss)
         ):
