@@ -154,6 +154,29 @@ def test_a_regression_target_is_scaled_and_restored():
     assert encoder.predictions(scaled[:, None]) == pytest.approx(population.train.targets)
 
 
+def test_noise_does_not_cut_the_tails_off_a_bell_curve():
+    population = population_of({"x": 250_000 + 40_000 * NORMAL})
+    found = [fit(population, 15, seed).columns[0].scale.deviation for seed in range(9)]
+    assert np.median(found) == pytest.approx(40_000, rel=0.08)
+
+
+def test_zeros_that_noise_made_do_not_widen_a_column_far_from_zero():
+    population = population_of({"x": NUMBERS["year"]})
+    found = [fit(population, 5, seed).columns[0].scale.deviation for seed in range(16)]
+    assert found == pytest.approx([5] * 16, rel=0.4)
+
+
+def test_a_narrow_target_on_few_rows_is_scaled_or_refused():
+    few, found = NORMAL[:300], []
+    population = population_of({"x": few, "z": few, "y": 1e6 + few})
+    for seed in range(40):
+        try:
+            found.append(fit(population, 7, seed).target.deviation)
+        except InputError as error:
+            assert "bounds" in str(error)
+    assert len(found) >= 35 and min(found) > 0.3 and max(found) < 3
+
+
 def test_a_saved_encoder_reads_new_rows_in_another_order_and_spelling(tmp_path):
     columns = {"Blood pressure": 130 + 15 * NORMAL, "code": ["007", "V1"] * (ROWS // 2)}
     population = population_of(columns)

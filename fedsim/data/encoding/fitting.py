@@ -24,7 +24,7 @@ from fedsim.dp.discovery import (
     find_categories,
     find_distributions,
 )
-from fedsim.dp.discovery.ranges import sharpen
+from fedsim.dp.discovery.ranges import CERTAIN, sharpen
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Categories, Hashed
 from fedsim.dp.queries.noisy_sum import Answer
@@ -129,7 +129,7 @@ def _measured_encoder(
     numbers = [name for name in names if layout.columns.get(name) != "text"]
     spare = SPARE_FOR_TARGET * counts.filter.left if layout.target in names else 0.0
     most, share = most_categories(layout, rows), (counts.filter.left - spare) / len(names)
-    distributions = find_distributions(counts, numbers, rows=filled, share=share)
+    distributions = find_distributions(counts, numbers, rows=filled, share=share, for_scale=True)
     target, categories = None, {}
     if found := distributions.get(layout.target):
         target = target_scale(layout.target, found, counts, rows=filled, spare=spare)
@@ -157,23 +157,23 @@ def target_scale(
     """Raises InputError where no scale that noise lets us find would let the target be learnt."""
     if not found.seen:
         found = find_distributions(counts, [name], rows=rows, share=spare)[name]
-    elif found.nonzero and _is_unresolved(found):
+    elif found.nonzero and _is_unresolved(_gathered(found)):
         found = sharpen(counts, {name: found}, rows=rows, share=spare)[name]
-    scale, problem = _scale(found, with_zeros=True, may_bend=False), ""
+    found, problem = _gathered(found), ""
     if found.beyond > found.nonzero:
         problem = "too large to measure. Declare its bounds in [data.columns], or use larger units"
     elif not found.seen and found.nonzero <= 3 * found.noise < found.zeros:
         problem = "zero, or too small to measure. Declare its bounds in [data.columns]"
-    elif found.nonzero and _is_far_out(found):
-        if _is_unresolved(found):
-            problem = "too close together to measure. Declare narrow bounds in [data.columns]"
-        # Each closer look may leave stray rows behind, in bins far wider than the true spread.
-        low, middle, high = found.quantiles(with_zeros=True, count=3).tolist()
-        if scale.deviation > 2 * (high - low) > 0:
-            scale = Scale(centre=middle, deviation=high - low)
+    elif found.nonzero and _is_far_out(found) and _is_unresolved(found):
+        problem = "too close together to measure. Declare narrow bounds in [data.columns]"
     if problem:
         raise InputError(f"Most values of {name!r} are {problem}.")
-    return scale
+    return _scale(found, with_zeros=True, may_bend=False)
+
+
+def _gathered(found: Distribution) -> Distribution:
+    """Far from zero a few stray rows would swamp the spread. Elsewhere they may be a long tail."""
+    return found.without_strays() if found.nonzero and _is_far_out(found) else found
 
 
 def _is_far_out(found: Distribution) -> bool:
@@ -322,7 +322,8 @@ def _scale(found: Distribution, *, with_zeros: bool, may_bend: bool) -> Scale:
     # A stray bin far from the rest is dropped; a tail that may be real is only pulled in.
     low, high = central(min(0.2, 0.005 + 3 * doubt))
     near = np.abs(values - (low + high) / 2) <= FENCE * (high - low)
-    values = values[near | (values == 0)]
+    has_zeros = found.zeros > min(CERTAIN * found.noise, found.nonzero / 10)
+    values = values[near | ((values == 0) & has_zeros)]
     values = np.where(values == 0, 0, values.clip(*central(min(0.1, 0.005 + 1.5 * doubt))))
     knee = None
     typical = float(np.median(np.abs(nonzero)))

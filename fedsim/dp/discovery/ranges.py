@@ -34,6 +34,8 @@ FAINT = 2.0
 # By how much the rows must outnumber the noise for a second histogram, and a bin's to be halved.
 _TO_ASK_AGAIN, _TO_CUT = 11.0, 3.5
 _MOST_CUTS = 7
+# For a scale: how often an octave is halved at first, unless its rows outnumber the noise by more.
+_SCALE_CUTS, _TO_CUT_FOR_SCALE = 4, 20.0
 # Of a column's share: the octaves, their parts, and two closer looks at narrow columns alone.
 _SHARES = (0.35, 0.45, 0.13, 0.07)
 _FIRST_CUTS = 5  # between declared bounds
@@ -87,11 +89,13 @@ def find_distributions(
     rows: float,
     share: float,
     known: Mapping[str, Known] | None = None,
+    for_scale: bool = False,
 ) -> dict[str, "Distribution"]:
     """Each column's distribution, in up to four sums.
 
     `rows` is the public or noisy number of rows, and at most `share` is spent on each column.
-    `known` gives what is known of any of them.
+    `known` gives what is known of any of them. `for_scale` gives up detail to keep the tails, which
+    the noise on many small parts would hide.
     """
     shares = _SHARES if rows >= _TO_ASK_AGAIN * counts.deviation(share) else (1.0,)
     facts = {name: (known or {}).get(name, Known()) for name in columns}
@@ -105,11 +109,12 @@ def find_distributions(
         for name, answer in zip(columns, answers, strict=True)
     }
     asked = [name for name in columns if found[name].nonzero]
-    for part in shares[1:]:
+    for look, part in enumerate(shares[1:]):
         if not asked:
             break
         each = share * part * len(columns) / len(asked)
-        cuts = {name: found[name].cuts(counts.deviation(each)) for name in asked}
+        deviation, coarse = counts.deviation(each), for_scale and not look
+        cuts = {name: found[name].cuts(deviation, coarse=coarse) for name in asked}
         found |= _look_closer(counts, found, cuts, each)
         asked = [name for name in asked if found[name].is_narrow]
     return found
@@ -211,9 +216,13 @@ class Distribution:
         located = bool(octaves[octaves > CERTAIN * deviation].sum() > (rows - missing) / 2)
         return cls(lows, highs, counts[used], zeros, missing, beyond, deviation, located)
 
-    def cuts(self, deviation: float) -> NDArray[np.int64]:
+    def cuts(self, deviation: float, *, coarse: bool = False) -> NDArray[np.int64]:
         """How often each bin's rows can bear to be halved, under this much noise on each part."""
-        return self._bearable(max(_TO_CUT * deviation, self.nonzero / 1000))
+        fine, few = (
+            self._bearable(max(bar * deviation, self.nonzero / 1000))
+            for bar in (_TO_CUT, _TO_CUT_FOR_SCALE)
+        )
+        return np.minimum(fine, np.maximum(few, _SCALE_CUTS)) if coarse else fine
 
     def blurred(self, deviation: float) -> NDArray[np.int64]:
         """As `cuts`, for just the bins that hold many of the rows, or end the range abruptly."""
@@ -264,6 +273,20 @@ class Distribution:
             octave
         ]
         return plain
+
+    def without_strays(self) -> Self:
+        """Less the bins far from most of the rows, if noise could have filled them.
+
+        Each closer look may leave such rows behind, in bins far wider than the true spread.
+        """
+        ends = np.cumsum(self.counts)
+        lasts = np.searchsorted(ends, ends - self.counts + 0.6 * self.nonzero)
+        widths = np.append(self.highs, np.inf)[lasts] - self.lows
+        low, width = self.lows[widths.argmin()], widths.min()
+        near = (self.highs > low - width) & (self.lows < low + 2 * width)
+        if self.counts[~near].sum() > 2 * CERTAIN * self.noise:
+            return self
+        return replace(self, lows=self.lows[near], highs=self.highs[near], counts=self.counts[near])
 
     @property
     def is_narrow(self) -> bool:
