@@ -146,6 +146,7 @@ def scores_by(
             "accuracy": mean(predictions.argmax(axis=1) == targets),
             "auc": total / defined,
             "loss": loss,
+            "brier": mean(squared_errors(predictions, targets)),
             "calibration_error": np.abs(gaps).reshape(count, CALIBRATION_BINS).sum(axis=1) / rows,
             **(rates | means if has_one_mean(predictions) else {}),
         }

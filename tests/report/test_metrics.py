@@ -95,8 +95,8 @@ def test_scores_by_part_equal_each_part_scored_alone(seed, classes, rows):
     for part in range(8):
         found = {name: column[part] for name, column in table.items() if not np.isnan(column[part])}
         own = predictions[parts == part], targets[parts == part]
-        means = {name: each for name, each in final_scores(*own).items() if "mean_" in name}
-        assert found == pytest.approx(scores(*own) | means)
+        final, shared = final_scores(*own), ("mean_predicted", "mean_observed", "brier")
+        assert found == pytest.approx(scores(*own) | {n: final[n] for n in shared if n in final})
 
 
 def test_calibration_error_weighs_each_bin_by_its_rows():

@@ -349,6 +349,8 @@ def test_a_rare_outcome_leads_with_average_precision_and_not_accuracy(tmp_path, 
     ]
     assert cells(page, "Brier score")[1] == f"{result.metrics['brier']:.3f}"
     assert cells(page, "Mean observed")[1] == f"{result.held_out.targets.mean():.3f}"
+    sites = page.locator("table", has_text="Noise multiplier").filter(has_text="Held out")
+    assert "Brier score" in sites.locator("th").all_inner_texts()
     show_result(result)
     shown = capsys.readouterr().out
     assert "Classes of ill: '0', '1' (positive)" in shown

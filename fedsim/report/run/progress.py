@@ -135,7 +135,8 @@ def _site_table(result: Result, scores: dict[str, Floats], unit: str) -> Table:
         del columns["Held out"]
         if scores:
             columns["Later rows"] = scores["rows"][order].astype(int).tolist()
-    for name in ("auc", "accuracy", "c_index", "r2", "rmse", "mean_predicted", "mean_observed"):
+    means = ("mean_predicted", "mean_observed")
+    for name in ("auc", "accuracy", "c_index", "brier", "r2", "rmse", *means):
         if name in scores:
             columns[SCORE_NAMES[name]] = scores[name][order].tolist()
     if dropouts:
