@@ -10,6 +10,7 @@ DECLARED_TARGET_SHARES = (0.02,) * 4  # nothing else measures it, and its bounds
 LAST_STEP_SHARES = (0.015, 0.06, 0.075)
 WHITENING_SUMS = 4
 MOST_BLUR = 0.4  # past which whitening would learn only noise
+MOST_CROWDED_BLUR = 0.03  # past which many sites' local noise leaves it no budget to spare
 
 # The clip norm, in lengths of a typical row; the largest steady rate; the drift allowed a weight.
 CLASS_CLIP, AMOUNT_CLIP = 0.57, 3.2
@@ -42,6 +43,8 @@ class Method:
     survival: bool = False  # whose own sums take the place of the target's and the last step's
     event_share: float = 0.25  # a guess, until the life table tells it
     declared_bounds: bool  # of the target
+    scaled: bool  # discovery centres and scales every number, since none has declared bounds
+    crowded: bool  # many sites each add the whole noise
     rounds: int
     momentum_gain: float
 
@@ -63,7 +66,8 @@ class Method:
 
     @property
     def whitening_shares(self) -> tuple[float, ...]:
-        if self.network or self.blur > MOST_BLUR:
+        most = MOST_CROWDED_BLUR if self.crowded and self.scaled else MOST_BLUR
+        if self.network or self.blur > most:
             return ()
         count = WHITENING_SUMS if self.noise else 1
         return (min(0.28, max(0.05, 0.7 * math.sqrt(self.blur))) / count,) * count

@@ -38,6 +38,11 @@ class Target:
         logs: Floats = np.log(self.shares) - np.log(self.shares).mean()
         return logs
 
+    @property
+    def impurity(self) -> float:
+        """The chance that two rows differ in class: a half for two even ones."""
+        return float(1 - self.shares @ self.shares)
+
 
 def measure_classes(ask: Ask, method: Method, *, classes: int) -> Target:
     answers = [ask(RowSum("classes", (Block(classes, 1.0),))) for _ in method.target_shares]

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.calibrated.method import UNWHITENED_VARIANCE, Method
+from fedsim.calibrated.method import MOST_BLUR, UNWHITENED_VARIANCE, Method
 from fedsim.calibrated.row_sums import Arrays, Ask, Block, Mean, RowSum
+from fedsim.calibrated.targets import Target
 from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.columns import CALENDAR, INDICATOR, NumberEncoding
 from fedsim.dp.floats import Floats
@@ -60,8 +61,11 @@ class Geometry:
     top: float
 
 
-def whiten(ask: Ask, method: Method, encoder: Encoder) -> Geometry:
+def whiten(ask: Ask, method: Method, encoder: Encoder, target: Target) -> Geometry:
     squares, is_number = _expected_squares(encoder)
+    # A rare outcome's signal is too faint to be found in a direction of little variance. To stretch
+    # those would only let in noise, so each column is then centred and scaled by itself.
+    separately = len(target.shares) > 1 and method.blur > MOST_BLUR * 2 * target.impurity
     numbers_only = method.blur > BLUR_FOR_INDICATORS
     wanted = is_number if numbers_only else squares > LEAST_SQUARE
     chosen = _largest(squares, wanted, MOST_FEATURES if method.whitening_shares else 0)
@@ -72,12 +76,16 @@ def whiten(ask: Ask, method: Method, encoder: Encoder) -> Geometry:
         if found is None or not len(chosen):
             continue
         mean, values, vectors, deviation = _spectrum(found[0], least_mass=0.5)
+        if separately:
+            values, vectors = vectors**2 @ values, np.eye(len(chosen))
         trace, values = max(values.sum(), 1), np.maximum(values, 1e-9)
         values *= trace / values.sum()
         floor = 0.05 + 0.3 * deviation * math.sqrt(2 * len(chosen))
         gains = (1 + floor) / (values + floor)
         whitening, total = whitening.then(mean, vectors, gains), (values * gains).sum()
-        top = max((values * gains).max(), UNWHITENED_VARIANCE if numbers_only else 1.0)
+        top = max(
+            (values * gains).max(), UNWHITENED_VARIANCE if numbers_only or separately else 1.0
+        )
     return Geometry(whitening, float(total + np.delete(squares, chosen).sum() + 1), float(top))
 
 

@@ -20,6 +20,7 @@ LINEAR_ROUNDS, NETWORK_ROUNDS, PLAIN_ROUNDS, PLAIN_MULTICLASS_ROUNDS = 30, 80, 1
 LEAST_ROUNDS = 20  # in fewer, single steps do not get far enough
 LOCAL_STEPS = 5  # for a strategy that is about local steps
 MOST_COLUMNS = 1000
+MANY_SITES = 20
 
 _TAKES_LOCAL_STEPS = ("fedprox", "scaffold")
 # By how much the strategies that have a server optimizer of their own lengthen a step.
@@ -126,14 +127,18 @@ def method_of(scenario: Scenario, census: Census, aggregation: Aggregation) -> M
         noise *= math.sqrt(exposure.copies) * exposure.sensitivity
         noise *= aggregation.noise_factor(len(sites)) / census.units(sites, unit=privacy.unit)
     own_gain = _OWN_MOMENTUM_GAIN.get(_strategy_name(scenario), 1.0)
+    layout = census.layout
+    bounded = {name for name, column in layout.declared.items() if column.bounds}
     return Method(
         rows=sum(census.rows),
-        columns=census.layout.feature_count,
+        columns=layout.feature_count,
         noise=noise,
         network=scenario.model.kind == "mlp",
-        amount=census.layout.task == "regression",
-        survival=census.layout.task == "survival",
-        declared_bounds=census.layout.declaration(census.layout.target).bounds is not None,
+        amount=layout.task == "regression",
+        survival=layout.task == "survival",
+        declared_bounds=layout.declaration(layout.target).bounds is not None,
+        scaled=not layout.array and bounded <= {layout.target},
+        crowded=noise > 0 and privacy.noise == "local" and len(census.trainers) >= MANY_SITES,
         rounds=scenario.rounds,
         momentum_gain=own_gain / (1 - (scenario.training.momentum or 0.0)),
     )

@@ -32,7 +32,6 @@ from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import Stage
 from fedsim.plan.weightings import SiteFacts, Weighting, against_local_noise, weigh
 
-MANY_SITES = 20
 MOST_DISCOVERY_SUMS = 10_000
 MAX_STEPS = 10_000_000  # at one site, over the run
 
@@ -129,7 +128,7 @@ def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str
         scenario
     ).protects_sites:  # the largest weight sets the noise, so equal weights do best
         return "uniform"
-    if method and method.noise and privacy.noise == "local" and len(census.trainers) >= MANY_SITES:
+    if method and method.crowded:
         return against_local_noise(privacy, columns=method.columns)
     return "size"
 

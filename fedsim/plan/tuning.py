@@ -49,7 +49,7 @@ class Tuning:
         )
         noise, ridge = gradient_noise(plan) / target.filled, 0.0
         if plan.noised:
-            found, imbalance = whiten(ask, method, encoder), 1.0
+            found, imbalance = whiten(ask, method, encoder, target), 1.0
         else:
             # scikit-learn's penalty at C = 1, for this loss and one output a class.
             ridge = (

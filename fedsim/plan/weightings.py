@@ -12,6 +12,10 @@ from fedsim.plan.resolve import check_known
 from fedsim.plan.scenario import Privacy, Strategy
 from fedsim.settings import load_object
 
+# A column's noise in a site's sum, as the number of rows whose sampling error equals it. It is
+# sized for an outcome of one row in ten: with a commoner one, the weights matter little.
+_NOISE_IN_ROWS = 20
+
 
 @dataclass(frozen=True)
 class SiteFacts:
@@ -35,10 +39,13 @@ def inverse_variance(site: SiteFacts) -> float:
 
 
 def against_local_noise(privacy: Privacy, *, columns: int) -> Weighting:
-    """Size, less for a site so small that its own noise outweighs its rows' sampling error."""
+    """One over the variance of a site's mean gradient: its rows' sampling error, and its noise.
+
+    So a large site counts by its size, and a small one by its size squared.
+    """
     assert privacy.epsilon and privacy.delta
     once = gaussian_noise_for(epsilon=privacy.epsilon, delta=privacy.delta)
-    swamped = 3 * (columns + 1) * once**2
+    swamped = _NOISE_IN_ROWS * (columns + 1) * once**2
     return lambda site: site.rows**2 / (site.rows + swamped)
 
 

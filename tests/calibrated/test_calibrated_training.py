@@ -64,6 +64,44 @@ def test_a_rare_outcome_at_unlike_sites_is_calibrated(settings):
     assert np.corrcoef(logit(found), logit(risk))[0, 1] > 0.92
 
 
+def loans(rows, sites):
+    """One row in twenty defaults, at unequal sites. Six columns measure each of three causes."""
+    rng = np.random.default_rng(0)
+    causes = rng.normal(size=(rows, 3))
+    risk = expit(-3.4 + causes @ [0.8, -0.5, 0.3])
+    table = pd.DataFrame(np.repeat(causes, 6, axis=1) + rng.normal(0, 0.5, (rows, 18)))
+    sizes = rng.lognormal(0, 1, sites)
+    table = table.add_prefix("x").assign(site=rng.choice(sites, rows, p=sizes / sizes.sum()))
+    return table.assign(y=np.where(rng.random(rows) < risk, "yes", "no")), risk
+
+
+@pytest.mark.parametrize(("rows", "sites"), [(8000, 50), (2500, 5)])
+def test_a_rare_outcome_under_heavy_local_noise_keeps_its_ranking(rows, sites):
+    table, risk = loans(rows, sites)
+    found = [logit(chances(train(table, seed=seed), table)) for seed in range(3)]
+    assert np.mean([np.corrcoef(each, logit(risk))[0, 1] for each in found]) > 0.94
+    assert [np.polyfit(each, logit(risk), 1)[0] for each in found] == pytest.approx(
+        [1] * 3, abs=0.4
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "whitens"),
+    [
+        ({}, False),
+        ({"data.columns": {"*": {"bounds": [-9, 30]}}}, True),
+        ({"privacy.noise": "central"}, True),
+        ({"privacy.epsilon": 30}, True),
+    ],
+    ids=str,
+)
+def test_many_noisy_sites_whiten_only_columns_that_nothing_else_centres(settings, whitens):
+    scenario, rows = assemble(
+        loans(6000, 25)[0], target="y", site_column="site", overrides=settings
+    )
+    assert bool(prepare(scenario, rows).plan.method.whitening_shares) == whitens
+
+
 def test_rows_without_a_target_change_nothing_but_the_noise():
     table, risk = patients(base=-2)
     found = chances(train(table.assign(y=table["y"].where(table.index % 2 == 0))), table)
