@@ -1,5 +1,6 @@
 from .central import TrainedModel as TrainedModel
 from .central import train_private as train_private
+from .datasets import DatasetShard as DatasetShard
 from .jobs import Job as Job
 from .jobs import Shard as Shard
 from .losses import Loss as Loss

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.randomness import SecretStream
+from fedsim.dp.sgd.datasets import DatasetShard
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
 
@@ -48,6 +49,9 @@ class Shard:
                     "with each person's rows adjacent."
                 )
 
+    def __len__(self) -> int:
+        return len(self.features)
+
     @property
     def unit_count(self) -> int:
         """How many records or persons there are."""
@@ -78,7 +82,7 @@ class Job:
     """One party's work for a `Trainer`.
 
     Args:
-        shard: The rows.
+        shard: The examples, as arrays or as a Dataset.
         plan: The steps to take on them.
         stream: The only source of the job's samples and noise.
         learning_rate: One number, or one for each step.
@@ -95,7 +99,7 @@ class Job:
         2.0
     """
 
-    shard: Shard
+    shard: Shard | DatasetShard
     plan: StepPlan
     stream: SecretStream
     learning_rate: float | NDArray[np.floating] = 1.0

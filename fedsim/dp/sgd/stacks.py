@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsim.dp.sgd.batches import Indices, Sample, ranks
 from fedsim.dp.sgd.gradients.book_keeping import Backend
-from fedsim.dp.sgd.jobs import Job
+from fedsim.dp.sgd.jobs import Job, Shard
 
 # In floats. On a CPU, a step that outgrows the cache gains nothing from more jobs or rows.
 _STEP_SIZE = {"cpu": 1 << 20, "cuda": 1 << 26}
@@ -73,18 +73,18 @@ def group_jobs(jobs: Sequence[Job]) -> list[list[int]]:
     for place, job in enumerate(jobs):
         plan = job.plan
         kind = plan.clip_norm is None, plan.noise_multiplier > 0, may_shuffle(job), _size_class(job)
-        groups.setdefault(kind, []).append(place)
+        groups.setdefault((*kind, type(job.shard)), []).append(place)
     return [sorted(places, key=lambda place: -jobs[place].plan.steps) for places in groups.values()]
 
 
 def jobs_a_stack(jobs: Sequence[Job], backend: Backend, size: int, device: torch.device) -> int:
     """How many of a group to stack, for stacks of even size and bounded memory."""
-    if not backend.stacks:
-        return 1
     longest = jobs[0]
+    if not (backend.stacks and isinstance(longest.shard, Shard)):
+        return 1
     batch = 1 << _size_class(longest)
     drawn = min(batch * max(longest.plan.steps, 1), max(_ROWS_A_DRAW, batch))
-    rows = min(drawn, max(len(job.shard.features) for job in jobs))
+    rows = min(drawn, max(len(job.shard) for job in jobs))
     pooled = rows * longest.shard.features[:1].size + drawn * _FLOATS_AN_INDEX
     fitting = _STEP_SIZE[device.type] // (size + batch * backend.floats_a_row)
     if fitting < 4:
@@ -117,4 +117,4 @@ def shuffled(jobs: Sequence[Job], steps: Indices) -> Sample:
 
 def _size_class(job: Job) -> int:
     """The binary logarithm of the rows in a step, rounded up. Tiny batches count as one class."""
-    return max(3, (round(job.plan.sampling_rate * len(job.shard.features)) - 1).bit_length())
+    return max(3, (round(job.plan.sampling_rate * len(job.shard)) - 1).bit_length())

@@ -7,13 +7,14 @@ The steps of a `StepPlan` are what its event says, by these functions:
     noisy_steps      adds Gaussian noise of deviation `noise_multiplier * clip_norm` to each sum
     Trainer.train    divides by the public batch size, descends, and rounds what it returns
 
-They take on trust only that a backend gives each unit's norm and a weighted sum, that `Batches`
-gathers the sampled rows, and that `gaussians` is standard normal.
+They take on trust only that a backend gives each unit's norm and a weighted sum, that `_batches`
+gathers the sampled units, and that `gaussians` is standard normal.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,9 +22,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd.batches import Batches, Indices, Microbatch, Sample
+from fedsim.dp.sgd.batches import Batches, Indices, Sample
+from fedsim.dp.sgd.datasets import DatasetShard
 from fedsim.dp.sgd.devices import find_device, full_precision, same_draws
 from fedsim.dp.sgd.gradients.book_keeping import Backend, PerExampleGradients
+from fedsim.dp.sgd.gradients.datasets import DatasetBackend
 from fedsim.dp.sgd.gradients.selection import select_backend
 from fedsim.dp.sgd.jobs import Job, Shard
 from fedsim.dp.sgd.losses import Loss
@@ -114,7 +117,7 @@ def noisy_steps(stack: Stack, weights: Tensor, counts: Sequence[int]) -> Iterato
 
 def _draws(
     stack: Stack, counts: Sequence[int]
-) -> Iterator[tuple[int, Iterator[Microbatch], Tensor | None]]:
+) -> Iterator[tuple[int, Iterator[Any], Tensor | None]]:
     """For each step: how many jobs take it, their batch, and their standard normal noise.
 
     Jobs share a stack only if all or none of them clip, add noise or may shuffle. A job's stream
@@ -125,14 +128,12 @@ def _draws(
         keys = [job.stream.bytes(32) for job in stack.jobs]
         seed_torch(SecretStream(keys[0]), device)
     sample = shuffled if plan.clip_norm is None and may_shuffle(stack.jobs[0]) else poisson_sample
-    most_rows, most_steps = rows_a_piece(stack.backend, stack.size, device), stack.steps_a_sample()
+    most_steps = stack.steps_a_sample()
     for first in range(0, counts[0], most_steps):
         steps = np.minimum([count - first for count in counts if count > first], most_steps)
         jobs, active = stack.jobs[: len(steps)], np.searchsorted(-steps, -np.arange(steps[0]))
         shards, streams = [job.shard for job in jobs], [job.stream for job in jobs]
-        batches = Batches(
-            shards, sample(jobs, steps), active=active, rows_a_piece=most_rows, device=device
-        )
+        pieces = _batches(stack.backend, shards, sample(jobs, steps), active, stack.size, device)
         step = 0
         while step < len(active):
             count = int(active[step])
@@ -142,8 +143,23 @@ def _draws(
                 drawn = gaussians(streams[:count], steps=ahead, count=stack.size, device=device)
                 noises = drawn.unbind(1)
             for noise in noises:
-                yield count, batches.pieces(step), noise
+                yield count, pieces(step), noise
                 step += 1
+
+
+def _batches(
+    backend: Backend,
+    shards: Sequence[Shard | DatasetShard],
+    sample: Sample,
+    active: Indices,
+    size: int,
+    device: torch.device,
+) -> Callable[[int], Iterator[Any]]:
+    """A function from a step to the sampled units, in the pieces that the backend takes."""
+    if isinstance(backend, DatasetBackend):
+        return backend.batches(cast(DatasetShard, shards[0]), sample)
+    arrays, most = cast(Sequence[Shard], shards), rows_a_piece(backend, size, device)
+    return Batches(arrays, sample, active=active, rows_a_piece=most, device=device).pieces
 
 
 def _released(values: Tensor, deviations: NDArray[np.float64]) -> Weights:
@@ -279,7 +295,7 @@ class Trainer:
         return sums
 
     def gradient_norms(
-        self, weights: Weights, shard: Shard, *, stream: SecretStream | None = None
+        self, weights: Weights, shard: Shard | DatasetShard, *, stream: SecretStream | None = None
     ) -> NDArray[np.float32]:
         """Each unit's exact gradient norm, which is not private.
 
@@ -290,7 +306,7 @@ class Trainer:
 
         Returns:
             The norms, with 0 for one that is not finite. Records come in order, and persons by
-            their number of rows.
+            their number of rows. A Dataset's come in no order, and only if they can be read.
         """
         norms = [torch.empty(0)]
         with self._running():
@@ -298,14 +314,9 @@ class Trainer:
             seed_torch(stream or SecretStream(), self._device)
             start = self._tensor(weights, jobs=1).view(1, -1)
             gradients_of = backend.bind(start, torch.empty_like(start))
-            batches = Batches(
-                [shard],
-                Sample(np.zeros_like(units), np.zeros_like(units), units),
-                active=np.ones(1, np.int64),
-                rows_a_piece=rows_a_piece(backend, self._size, self._device),
-                device=self._device,
-            )
-            norms += [gradients_of(piece).squared_norms()[0].cpu() for piece in batches.pieces(0)]
+            everyone, one = Sample(0 * units, 0 * units, units), np.ones(1, np.int64)
+            pieces = _batches(backend, [shard], everyone, one, self._size, self._device)
+            norms += [gradients_of(piece).squared_norms()[0].cpu() for piece in pieces(0)]
         return torch.cat(norms).sqrt_().nan_to_num_(0.0, 0.0).numpy()
 
     @contextmanager
@@ -330,7 +341,11 @@ class Trainer:
                 stack = Stack(places[part], group[part], backend, self._size, self._device)
                 yield stack, start if start.ndim == 1 else start[places[part]]
 
-    def _backend(self, shard: Shard, *, clipped: bool) -> Backend:
+    def _backend(self, shard: Shard | DatasetShard, *, clipped: bool) -> Backend:
+        if isinstance(shard, DatasetShard):
+            if (clipped,) not in self._backends:
+                self._backends[clipped,] = DatasetBackend(self._module, self._loss, clipped=clipped)
+            return self._backends[clipped,]
         key = clipped, *((each.shape[1:], each.dtype) for each in (shard.features, shard.targets))
         if key not in self._backends:
             self._backends[key] = select_backend(

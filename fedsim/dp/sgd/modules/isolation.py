@@ -6,7 +6,7 @@ follow is called in a loop.
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
@@ -162,12 +162,14 @@ class StateSnapshot:
 
     That is its attributes, buffers and closures, and the containers, arrays and tensors in them.
     Global variables and files are beyond it. Without `parameters`, their values are not copied:
-    under `vmap` no row can be written to them.
+    under `vmap` no row can be written to them. The values in `leaving` are the caller's to reset.
     """
 
-    def __init__(self, *owners: object, parameters: bool = True) -> None:
+    def __init__(
+        self, *owners: object, parameters: bool = True, leaving: Iterable[object] = ()
+    ) -> None:
         self._parameters = parameters
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, object] = {id(each): each for each in leaving}
         self._containers: list[tuple[Any, Any]] = []
         self._undo: list[Callable[[], None]] = []
         for owner in owners:

@@ -38,6 +38,14 @@ def without_batch_statistics(module: nn.Module) -> nn.Module:
     return replace_layers(module, _without_statistics)
 
 
+class _GroupNormThen(nn.GroupNorm):
+    """For a BatchNorm that holds the layers after it, as timm's hold dropout and an activation."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        outputs: Tensor = nn.Sequential(*self.children())(super().forward(input))
+        return outputs
+
+
 def _without_statistics(layer: nn.Module) -> nn.Module:
     if _has_fixed_statistics(layer):
         return layer.eval()
@@ -50,10 +58,11 @@ def _without_statistics(layer: nn.Module) -> nn.Module:
     channels = layer.num_features
     # Groups hold at least four channels: alone, a channel of a table would normalise to zero.
     whole = isinstance(layer, nn.BatchNorm1d) or channels % 4
-    norm = nn.GroupNorm(
+    norm = (_GroupNormThen if layer._modules else nn.GroupNorm)(
         1 if whole else math.gcd(32, channels // 4), channels, layer.eps, layer.affine
     )
     norm.weight, norm.bias = layer.weight, layer.bias
+    norm._modules.update(layer._modules)
     vars(norm)[_CHANGE] = (
         f"{type(layer).__name__} had no trained statistics, and was replaced by GroupNorm"
     )

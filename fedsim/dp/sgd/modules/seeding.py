@@ -1,0 +1,101 @@
+"""Seeds every generator that a user's code can draw from, anew for each example.
+
+How many numbers an augmentation draws may depend on its example. From a generator that examples
+share, that would change what all the later ones get.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsim.dp.sgd.devices import TORCH_LOCK
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_MOST_PARTS = 100  # a longer list holds examples, and not the steps of a transform
+
+
+def parts_of(owner: object) -> Iterator[object]:
+    """What code can reach by its attributes, closures, short containers and the names it uses."""
+    seen: dict[int, object] = {}
+    waiting = [owner]
+    while waiting:
+        if id(value := waiting.pop()) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting += _within(value)
+
+
+def _within(value: Any) -> list[object]:
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return list(parts) if len(parts) <= _MOST_PARTS else []
+    if isinstance(value, FunctionType):
+        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        return [value.__closure__, value.__defaults__, *named]
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # the variable is not yet set
+            return [value.cell_contents]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, (type, ModuleType, *_GENERATORS)):
+        return []
+    # The code of libraries leads everywhere, and keeps its generators in attributes.
+    methods = vars(type(value)).values() if hasattr(type(value), "__getitem__") else ()
+    return [
+        *getattr(value, "__dict__", {}).values(),
+        *(each for each in methods if isinstance(each, FunctionType) and _is_users(each)),
+    ]
+
+
+def _is_users(function: FunctionType) -> bool:
+    return "-packages" not in function.__code__.co_filename
+
+
+class Seeding:
+    """Covers torch's, NumPy's and Python's own generators, and any among the `owners`' parts."""
+
+    def __init__(self, *owners: object) -> None:
+        own = (each for each in parts_of(owners) if isinstance(each, _GENERATORS))
+        shared = torch.default_generator, np.random, random
+        self._generators: list[Any] = [
+            *shared,
+            *(each for each in own if not isinstance(each, random.SystemRandom)),
+        ]
+
+    @contextmanager
+    def __call__(self, seed: int) -> Iterator[None]:
+        """Afterwards every generator is as it was."""
+        with TORCH_LOCK:
+            undo = [_seed(each, seed, number) for number, each in enumerate(self._generators)]
+            try:
+                yield
+            finally:
+                for each in reversed(undo):
+                    each()
+
+
+def _seed(generator: Any, seed: int, number: int) -> partial[object]:
+    """Gives the call that undoes it. Generators of different numbers draw differently."""
+    if isinstance(generator, torch.Generator):
+        undo = partial(generator.set_state, generator.get_state())
+        generator.manual_seed(seed + number)
+        return undo
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        before, bits.state = bits.state, type(bits)([seed, number]).state  # type: ignore[arg-type]
+        return partial(setattr, bits, "state", before)
+    if hasattr(generator, "getstate"):
+        undo = partial(generator.setstate, generator.getstate())
+        generator.seed(seed << 32 | number)
+    else:
+        undo = partial(generator.set_state, generator.get_state())
+        generator.seed([*divmod(seed, 1 << 32), number, 0])
+    return undo
