@@ -1,6 +1,6 @@
 """A host's rows as a model sees them: encoded once, then cut into each site's shard."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -10,7 +10,7 @@ from fedsim.calibrated.basis import Basis
 from fedsim.clients.messages import arrays_of
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
-from fedsim.dp.sgd import Shard
+from fedsim.dp.sgd import DatasetShard, Shard
 from fedsim.plan.plan import Plan
 
 FARTHEST_TARGET = 1000.0  # deviations: calibrated training keeps the long tail, and so the mean
@@ -19,6 +19,12 @@ FARTHEST_TARGET = 1000.0  # deviations: calibrated training keeps the long tail,
 def span_of(rows: Rows, site: int) -> slice:
     start, stop = np.searchsorted(rows.sites, (site, site + 1))
     return slice(start, stop)
+
+
+class SiteExamples(Protocol):
+    """All that training asks of a host's examples, whether arrays or a Dataset."""
+
+    def shard(self, site: int) -> Shard | DatasetShard: ...
 
 
 class Examples:

@@ -1,8 +1,8 @@
 """A host: the sites that live in one process, whichever engine carries their messages."""
 
 import traceback
-from collections.abc import Sequence
-from typing import Protocol, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
 
 from flwr.app import Message
 
@@ -13,7 +13,12 @@ from fedsim.errors import ProtocolError
 
 
 class Host:
-    def __init__(self, answer: Answer, ledger: Ledger) -> None:
+    """A simulation's engine may `inspect` it for the analyst, which no message can do."""
+
+    def __init__(
+        self, answer: Answer, ledger: Ledger, inspect: Callable[[Any], list[Any]] = lambda _: []
+    ) -> None:
+        self.inspect = inspect
         self._answer = answer
         self._ledger = ledger
 

@@ -36,6 +36,15 @@ _VALUES_A_BLOCK = 1 << 20
 _MOST_PUBLIC_ROWS = 1024
 
 
+def with_weights(module: nn.Module, public: Arrays) -> nn.Module:
+    """The module, given the weights that came with a request."""
+    weights = public.get(WEIGHTS, np.zeros(0))
+    if weights.shape != get_weights(module).shape:
+        raise ProtocolError("The request's weights do not fit the model.")
+    set_weights(module, weights.astype(np.float32))
+    return module
+
+
 class Learner:
     """With no `encoder`, each request brings one."""
 
@@ -86,11 +95,7 @@ class Learner:
     def _module(self, public: Arrays) -> nn.Module:
         if self._plan.mode.boosts:
             return sent_boosted_model(self._encoder, public)
-        module, weights = module_of(self._plan, self._encoder), public.get(WEIGHTS, np.zeros(0))
-        if weights.shape != get_weights(module).shape:
-            raise ProtocolError("The request's weights do not fit the model.")
-        set_weights(module, weights.astype(np.float32))
-        return module
+        return with_weights(module_of(self._plan, self._encoder), public)
 
     def _scores(self, query: HeldOutScore, public: Arrays, sites: list[int]) -> NDArray[np.int64]:
         plan, encoder = self._plan, self._encoder

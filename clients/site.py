@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from flwr.app import Message
@@ -17,6 +17,7 @@ from fedsim.clients.host import Host
 from fedsim.clients.ledger import Booking, Entries, Ledger
 from fedsim.clients.masking import Guard, Masking, stage_of
 from fedsim.clients.requests import Request, digest_of
+from fedsim.data.datasets import Factory, GivenDatasets
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.events import Gaussian, merge
@@ -31,7 +32,10 @@ from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.secagg import RoundTerms
 
 if TYPE_CHECKING:
+    from fedsim.clients.datasets import DatasetLearner
     from fedsim.clients.learner import Learner
+
+AnyPlan = TypeVar("AnyPlan", bound=StagedPlan)
 
 _WORK_A_SITE = 200  # messages and masks, in rows
 _ROUNDING = 1e-9  # in shares; each allowance's noise holds twice this back
@@ -126,7 +130,8 @@ class Sites:
     """The plan and rows of the sites `ids`, from which a host can be built in any process.
 
     The noise on sums follows from the secret `key`, so that an answer which was lost can be given
-    again at no cost. Training has an `encoder`, unless its requests will bring one.
+    again at no cost. Training has an `encoder`, unless its requests will bring one. Rows
+    that are numbers of items have the `datasets` that hold those.
     """
 
     plan: StagedPlan
@@ -135,6 +140,7 @@ class Sites:
     test: Rows
     key: bytes = field(repr=False)
     encoder: Encoder | None = None
+    datasets: Factory | None = None
 
     def work(self, site: int) -> float:
         if not isinstance(self.plan, Plan):
@@ -143,17 +149,25 @@ class Sites:
         return own.rows * own.steps.sampling_rate * own.steps.steps + _WORK_A_SITE
 
     def only(self, ids: Sequence[int]) -> Self:
-        # The callback stays with the coordinator, and may hold what cannot be sent to a worker.
-        plan = replace(self.plan, scenario=self.plan.scenario.model_copy(update={"callback": None}))
+        plan, datasets = for_workers(self.plan), self.datasets
+        if isinstance(datasets, GivenDatasets):
+            datasets = datasets.only([plan.census.names[site] for site in ids])
         train, test = self.train.of_sites(ids), self.test.of_sites(ids)
-        return replace(self, plan=plan, ids=ids, train=train, test=test)
+        return replace(self, plan=plan, ids=ids, train=train, test=test, datasets=datasets)
 
     def host(
         self, history: Entries, guard: Callable[[StagedPlan, Ledger], PlanGuard] = PlanGuard
     ) -> Host:
         ledger = Ledger(history, replays=self.plan.reproducible)
         checks = guard(self.plan, ledger)
-        return Host(Masking(_Answers(self, ledger, checks), checks), ledger)
+        answers = _Answers(self, ledger, checks)
+        return Host(Masking(answers, checks), ledger, answers.inspect)
+
+
+def for_workers(plan: AnyPlan) -> AnyPlan:
+    """Without the callback, which may hold what cannot be sent, or other sites' datasets."""
+    data = plan.scenario.data.model_copy(update={"factory": None})
+    return replace(plan, scenario=plan.scenario.model_copy(update={"callback": None, "data": data}))
 
 
 class _Answers:
@@ -163,8 +177,16 @@ class _Answers:
         self._sites, self._plan, self._ledger, self._guard = sites, sites.plan, ledger, guard
         self._order = np.sort(sites.ids)
         self._tables: dict[str, CodedTable] = {}
-        self._learner: Learner | None = None
-        if isinstance(sites.plan, Plan):
+        self._learner: Learner | DatasetLearner | None = None
+        self.inspect: Callable[[Any], list[Any]] = lambda _: []
+        if isinstance(sites.plan, Plan) and sites.datasets is not None:
+            from fedsim.clients import datasets
+
+            self._learner = datasets.DatasetLearner(
+                sites.plan, sites.train, sites.test, ledger, sites.datasets
+            )
+            self.inspect = self._learner.inspect
+        elif isinstance(sites.plan, Plan):
             from fedsim.clients import learner  # so that a coordinator need not import the trainer
 
             self._learner = learner.Learner(

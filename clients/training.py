@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsim.clients import messages as wire
 from fedsim.clients.algorithm import Vector
-from fedsim.clients.examples import Examples
+from fedsim.clients.examples import Examples, SiteExamples
 from fedsim.clients.halves import HalvesAtWork, halves_for
 from fedsim.clients.ledger import Ledger
 from fedsim.data.encoding import Encoder
@@ -27,7 +27,7 @@ class LocalTraining:
     def __init__(
         self,
         plan: Plan,
-        examples: Examples,
+        examples: SiteExamples,
         encoder: Encoder,
         ledger: Ledger,
     ) -> None:
@@ -55,7 +55,7 @@ class LocalTraining:
     def __call__(
         self, messages: Sequence[Message], streams: Sequence[SecretStream]
     ) -> Callable[[], list[Message]]:
-        if self._plan.method:
+        if self._plan.method and isinstance(self._examples, Examples):
             self._examples.use(messages[0].content.get(wire.BASIS))
             if self._examples.loss_scale != self._loss_scale:
                 self._use_loss(self._examples.loss_scale)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.data.arrays import array_pool
+from fedsim.data.datasets import POOLED, dataset_pool, refuse_datasets
 from fedsim.data.dealing import Dealing, partition_pool, split_pool
 from fedsim.data.discovery import exact_layout
 from fedsim.data.generate import generate_pool
@@ -59,12 +60,20 @@ def deal_rows(
     """Reads or makes the rows that `data` names, gives each a site, and holds some out.
 
     The arguments are as for `load_population`. `adapt` may change the pool before it is dealt.
+    With `data.factory`, what is `supplied` is the length of each Dataset, by name.
     """
     if partition is not None and data.site_column is not None:
         raise InputError("Give data.site_column or a [partition] (--sites), not both.")
     if supplied is None and data.generate is not None:  # such rows follow from the seed anyway
         pool = generate_pool(data, partition or PartitionSettings(), seed=shuffle.seed)
         return split_pool(pool, Shuffle(seed=shuffle.seed))
+    if supplied is None:
+        refuse_datasets(data)
+    elif data.factory is not None:
+        pool = adapt(dataset_pool(supplied, data))
+        if pool.site_names == (POOLED,):
+            pool = partition_pool(pool, partition or PartitionSettings(), shuffle)
+        return split_pool(pool, shuffle)
     if supplied is not None:
         pool = _supplied_pool(supplied, data)
     elif data.dataset is not None:

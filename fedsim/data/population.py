@@ -37,7 +37,7 @@ class Layout(Settings):
     columns: dict[str, Kind] = {}  # noqa: RUF012
     array: ArrayForm | None = None
     target: str
-    task: Task
+    task: Task | Literal["custom"]  # a Dataset's, which its loss alone defines
     classes: tuple[str, ...] = ()  # the positive one last
     event: str = ""  # for survival, whose target is a time
     horizon: float | None = None
@@ -49,13 +49,22 @@ class Layout(Settings):
     day_first: bool | None = None
 
     @property
+    def is_dataset(self) -> bool:
+        return self.task == "custom"
+
+    @property
+    def table_task(self) -> Task | None:
+        """The task as [data] names it."""
+        return None if self.task == "custom" else self.task
+
+    @property
     def feature_count(self) -> int:
         """The number of columns before encoding, or of values in one example."""
         return math.prod(self.array.shape) if self.array else len(self.columns)
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) or 1
+        return len(self.classes) or int(not self.is_dataset)
 
     @property
     def feature_columns(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """The [data] and [partition] sections of a scenario."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from pathlib import Path
@@ -127,6 +127,11 @@ class DataSettings(ReadingOptions):
     )
     dataset: str | None = Field(default=None, description="A named set; see `fedsim data`.")
     generate: GenerateSettings | None = Field(default=None, description="Make the rows up.")
+    factory: str | Callable[[str], object] | None = Field(
+        default=None,
+        description="`package.module:function`, from a site's name to its map-style Dataset. It is "
+        "called where that site runs, and [partition] names the sites.",
+    )
 
     target: str | None = Field(default=None, description="The column to predict.")
     task: Task | None = Field(
@@ -190,7 +195,7 @@ class DataSettings(ReadingOptions):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        sources = [key for key in ("files", "dataset", "generate") if getattr(self, key)]
+        sources = [key for key in ("files", "dataset", "generate", "factory") if getattr(self, key)]
         if len(sources) > 1:
             raise ValueError(f"give one source of rows, not {' and '.join(sources)}.")
         if self.task == "regression" and (self.classes or self.positive is not None):

@@ -27,7 +27,7 @@ SHARED_KEYS = {
     "model": "kind hidden activation factory frozen",
     "training": "calibrated batch_size sampling_rate local_epochs local_steps learning_rate "
     "optimizer momentum weight_decay warmup decay average_last class_weights loss correction "
-    "gradients",
+    "gradients metrics metric_bounds collate",
     "strategy": "name client weighting weight_power weight_cap fraction",
     "privacy": "epsilon noise_multiplier delta clip_norm unit noise colluders site_epsilon "
     "max_sites_per_person max_rows_per_person clip_quantile preprocessing_share",

@@ -8,6 +8,7 @@ from typing import Self
 
 from pydantic import Field
 
+from fedsim.data.datasets import dataset_layout
 from fedsim.data.discovery import layout_of_sample
 from fedsim.data.loading import deal_rows
 from fedsim.data.pool import Doubt, horizon_of
@@ -38,6 +39,10 @@ class DataTerms(Settings):
     def of(cls, scenario: Scenario, layout: Layout | None = None) -> Self:
         """The layout comes from the scenario's sample of rows, or else from its declarations."""
         data = scenario.data
+        if data.factory is not None:
+            if not isinstance(data.factory, str):
+                raise InputError('Deployed sites need data.factory as "package.module:function".')
+            layout = dataset_layout(data)
         if layout is None and (data.files or data.dataset or data.generate):
             layout = layout_of_sample(deal_rows(data, scenario.partition, Shuffle(seed=0)).pool)
         layout = layout or _declared_layout(data)
@@ -46,6 +51,8 @@ class DataTerms(Settings):
     def layout_for(self, scenario: Scenario) -> Layout:
         """The layout of a run of this scenario. Raises InputError if it breaks the terms."""
         data = _reading(scenario)
+        if self.layout.is_dataset and not scenario.trains:
+            raise InputError("The sites hold Datasets, which have no columns to analyse.")
         if not scenario.trains and not data.target:  # the target is then one more column
             agreed = {key: getattr(self.data, key) for key in (*_OF_THE_TARGET, *_OF_THE_SPLIT)}
             data = data.model_copy(update=agreed)
@@ -69,7 +76,7 @@ class DataTerms(Settings):
         free = ("columns", "declared", "horizon")
         fixed = layout.model_copy(update={key: getattr(agreed, key) for key in free})
         known = layout.columns.items() <= agreed.columns.items()
-        if fixed != agreed or not known or not layout.feature_count:
+        if fixed != agreed or not known or not (layout.feature_count or layout.is_dataset):
             raise InputError("The columns or classes are not those that the sites joined with.")
         for name in (*layout.columns, layout.target):
             new, old = layout.declaration(name), agreed.declaration(name)

@@ -1,6 +1,7 @@
 """The local engine: every site in this process. It cannot interrupt a site that hangs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from flwr.app import Message
 
@@ -18,6 +19,9 @@ class LocalGrid(ExchangeGrid):
 
     def get_node_ids(self) -> Sequence[int]:
         return self._ids
+
+    def inspect(self, question: object) -> list[Any]:
+        return self._host.inspect(question)
 
     def exchange(self, messages: Sequence[Message], timeout: float | None) -> list[Message]:
         replies, entries = self._host.handle(messages)

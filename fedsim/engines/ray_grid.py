@@ -2,14 +2,16 @@
 
 import gc
 import heapq
+import mmap
 import os
 import pickle
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 import ray
 from flwr.app import Message
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
@@ -22,6 +24,8 @@ from fedsim.engines.grid import ExchangeGrid
 from fedsim.errors import InputError, TrainingError
 
 START_TIMEOUT = 600.0
+
+Found = TypeVar("Found")
 
 
 class Parcel:
@@ -47,6 +51,69 @@ class Worker:
     def handle(self, messages: Sequence[Message]) -> Parcel:
         return Parcel(self._host.handle(messages))
 
+    def inspect(self, question: object) -> list[Any]:
+        return self._host.inspect(question)
+
+    def call(self, pickled: bytes) -> tuple[Any, str]:
+        try:
+            return pickle.loads(pickled)(), ""
+        except InputError as error:
+            return None, str(error)
+
+
+def on_a_worker(work: Callable[[], Found]) -> Found:
+    """The result of `work`, or its InputError. Needs a `ray_session`."""
+    try:
+        pickled = ray.cloudpickle.dumps(work)  # type: ignore[no-untyped-call]
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise _unsendable(error) from None
+    actor: Any = ray.remote(Worker).options(num_cpus=0).remote(_search_path(), 1)
+    try:
+        found: Found
+        found, problem = ray.get(actor.call.remote(pickled), timeout=START_TIMEOUT)
+    except RayError as error:
+        raise _unloaded(error) from None
+    finally:
+        ray.kill(actor)
+    if problem:
+        raise InputError(problem)
+    return found
+
+
+def _search_path() -> list[str]:
+    return [*map(os.path.abspath, sys.path)]
+
+
+def _unsendable(error: Exception) -> InputError:
+    return InputError(
+        f"Your code cannot be sent to a Ray worker ({str(error).splitlines()[0]:.200}). "
+        'Name it by an import path, or use the "local" engine.'
+    )
+
+
+def _unloaded(error: RayError) -> TrainingError:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return TrainingError(f"A Ray worker could not load its sites: {cause}")
+
+
+def _by_its_file(array: Any) -> Any:
+    """A memory-mapped array travels as its place in its file, and not as a copy of it all."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    is_mapped = isinstance(whole.base, mmap.mmap) and whole.mode != "c" and whole.filename
+    if not is_mapped or not os.path.exists(whole.filename):  # noqa: PTH110
+        return np.asarray(array)
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    return whole.filename, array.shape, array.dtype, start, array.strides
+
+
+def _mapped_again(sent: Any) -> Any:
+    if isinstance(sent, np.ndarray):
+        return sent
+    filename, shape, dtype, start, strides = sent
+    return np.ndarray(shape, dtype, np.memmap(filename, mode="r"), start, strides)
+
 
 class RayGrid(ExchangeGrid):
     """Needs a `ray_session`. A worker that dies or overruns a timeout loses that exchange for its
@@ -71,6 +138,7 @@ class RayGrid(ExchangeGrid):
         self._worker_of = {site: w for w, hosted in enumerate(self._hosted) for site in hosted}
         self._actors: dict[int, Any] = {}
         self._loading: dict[int, Any] = {}
+        ray.util.register_serializer(np.memmap, serializer=_by_its_file, deserializer=_mapped_again)
         try:
             for worker in range(len(self._hosted)):
                 self._start(worker)
@@ -86,8 +154,25 @@ class RayGrid(ExchangeGrid):
             try:
                 ray.get(self._loading.popitem()[1], timeout=START_TIMEOUT)
             except RayError as error:
-                cause = error.cause if isinstance(error, RayTaskError) else error
-                raise TrainingError(f"A Ray worker could not load its sites: {cause}") from None
+                raise _unloaded(error) from None
+
+    def inspect(self, question: object) -> list[Any]:
+        """Every host's answer to the analyst. A worker that has died is started again, once."""
+        self.wait_until_ready()
+        found = []
+        for worker, call in {
+            w: a.inspect.remote(question) for w, a in self._actors.items()
+        }.items():
+            try:
+                found += ray.get(call)
+            except RayError:
+                ray.kill(self._actors[worker])
+                self._start(worker)
+                try:
+                    found += ray.get(self._actors[worker].inspect.remote(question))
+                except RayError as error:
+                    raise _unloaded(error) from None
+        return found
 
     def exchange(self, messages: Sequence[Message], timeout: float | None) -> list[Message]:
         self.wait_until_ready()
@@ -124,16 +209,13 @@ class RayGrid(ExchangeGrid):
     def _start(self, worker: int) -> None:
         hosted = self._hosted[worker]
         actor = ray.remote(Worker).options(**self._options[worker])
-        self._actors[worker] = actor.remote([*map(os.path.abspath, sys.path)], self._threads)
+        self._actors[worker] = actor.remote(_search_path(), self._threads)
         try:
             self._loading[worker] = self._actors[worker].load.remote(
                 self._sites.only(hosted), self._journal.history(hosted)
             )
         except (TypeError, RuntimeError, pickle.PicklingError) as error:
-            raise InputError(
-                f"Your code cannot be sent to a Ray worker ({str(error).splitlines()[0]:.200}). "
-                'Name it by an import path, or use the "local" engine.'
-            ) from None
+            raise _unsendable(error) from None
 
 
 def balance(sites: Hostable, workers: int) -> list[list[int]]:

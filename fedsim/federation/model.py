@@ -25,10 +25,11 @@ from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.result import Epsilon, Record, RunPrivacy
 from fedsim.federation.thresholds import rule_of, threshold_of
-from fedsim.models import ModelSettings, build_model, outputs_of, save_weights
+from fedsim.models import ModelSettings, build_model, fine_tuned, outputs_of, save_weights
 from fedsim.models.attribution import Boosted, Dense, table_network
 from fedsim.models.fitted import FittedEstimator
 from fedsim.plan.files import plain_values
+from fedsim.plan.scenario import Scenario
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +37,10 @@ if TYPE_CHECKING:
 NewRows: TypeAlias = "pd.DataFrame | NDArray[Any] | str | PathLike[str]"
 
 SHARED_FOLDER = "shared"  # within a personalised model's
+DATASET_MODEL = (
+    "This model was trained on a Dataset, so only your own code knows its inputs. In Python, call "
+    "its `module` on a batch."
+)
 _VALUES_A_BATCH = 8_000_000
 # Codes such as "01" and "+1" stay text, since a number would lose their spelling.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
@@ -51,11 +56,19 @@ class ModelCard(Record):
     epsilon: Epsilon
     delta: float
     unit: str
+    # Where only trained weights are saved: the factory's seed, and the frozen ones' digest.
+    base: tuple[int, str] | None = None
 
     @classmethod
     def of(cls, settings: ModelSettings, privacy: RunPrivacy) -> "ModelCard":
         network = plain_values(settings.model_copy(update={"weights": None}))
         return cls(model=network, **privacy.guarantee().model_dump(include=set(cls.model_fields)))
+
+    def for_dataset(self, module: nn.Module, scenario: Scenario) -> "ModelCard":
+        """Frozen weights are left to the factory, unless they came from a file."""
+        if scenario.model.weights or not fine_tuned.has_a_base(module):
+            return self
+        return self.model_copy(update={"base": (scenario.seed, fine_tuned.frozen_digest(module))})
 
 
 @dataclass(frozen=True)
@@ -144,7 +157,7 @@ class Model(FittedEstimator):
         """
         if self.horizon:
             raise InputError("A survival model has no classes. Use predict or predict_survival.")
-        if not self.classes:
+        if not (self.classes or self.encoder.layout.is_dataset):
             raise InputError("A regression has no probabilities. Use predict.")
         return np.concatenate([*self.batches(rows, reading=reading, allow_drift=allow_drift)])
 
@@ -272,6 +285,8 @@ class Model(FittedEstimator):
     ) -> Iterator[tuple[Features, NDArray[Any], NDArray[Any]]]:
         """Some rows as they were read, their features, and their outputs."""
         encoder, classes = self.encoder, len(self.encoder.layout.classes)
+        if encoder.layout.is_dataset:
+            raise InputError(DATASET_MODEL)
         if encoder.array:
             ready: Features = encoder.features(encoder.read(rows, reading) if reading else rows)
         else:
@@ -298,9 +313,13 @@ class Model(FittedEstimator):
             folder: Where they go. It is made if it is missing.
         """
         folder.mkdir(exist_ok=True)
-        save_weights(self.module, folder / "weights.safetensors")
+        if self.card.base:
+            fine_tuned.save_trained(self.module, folder)
+        else:
+            save_weights(self.module, folder / "weights.safetensors")
         (folder / "encoder.json").write_text(self.encoder.model_dump_json(), encoding="utf-8")
-        (folder / "model.json").write_text(self.card.model_dump_json(indent=2), encoding="utf-8")
+        card = self.card.model_dump_json(indent=2, exclude_none=True)
+        (folder / "model.json").write_text(card, encoding="utf-8")
 
 
 def survival_times(horizon: float | None, times: Sequence[float] | None) -> list[float]:
@@ -364,7 +383,10 @@ def load_model(
     try:
         card = ModelCard.model_validate_json((path / "model.json").read_bytes())
         encoder = Encoder.model_validate_json((path / "encoder.json").read_bytes())
-        stored = {"factory": factory, "weights": path / "weights.safetensors"}
+        stored = {
+            "factory": factory,
+            "weights": None if card.base else path / "weights.safetensors",
+        }
         settings = ModelSettings.model_validate({**card.model, **stored})
     except OSError as error:
         raise InputError(f"{folder} is not a finished run: cannot read {error.filename}.") from None
@@ -375,10 +397,23 @@ def load_model(
             f"This model was built by {card.model['factory']!r:.200}. If you trust that code, pass "
             "it as the factory (--factory)."
         )
+    shape, (seed, frozen) = encoder.input_shape, card.base or (0, "")
+    of_dataset = encoder.layout.is_dataset
     module = build_model(
-        settings, input_shape=encoder.input_shape, outputs=encoder.outputs, seed=0, private=False
+        settings,
+        input_shape=None if of_dataset else shape,
+        outputs=encoder.outputs,
+        seed=seed,
+        private=False,
     )
-    return Model(module, encoder, card)
+    if card.base:
+        if fine_tuned.frozen_digest(module) != frozen:
+            raise InputError(
+                f"{path} holds only trained weights, and the factory's frozen ones are not those "
+                "that they were trained beside. Give the factory that the run had."
+            )
+        fine_tuned.load_trained(module, path)
+    return Model(module.eval() if of_dataset else module, encoder, card)
 
 
 class _Outcome(Record):

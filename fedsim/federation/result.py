@@ -157,6 +157,9 @@ class NoisedScore(NoisedMetrics):
     times: tuple[float, ...] = ()
     life_table: tuple[tuple[float, ...], ...] = ()
     groups: dict[str, NoisedMetrics] = Field(default={})
+    # For a Dataset: what each metric was clipped to, and those that often lay beyond it.
+    bounds: dict[str, tuple[float, float]] = Field(default={})
+    clipped: tuple[str, ...] = ()
 
     @model_serializer(mode="wrap")
     def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, object]:
@@ -177,6 +180,9 @@ class NoisedScore(NoisedMetrics):
 
     def informative(self) -> dict[str, float]:
         """The scores that stand out of the noise, less accuracy where the outcome is rare."""
+        if self.bounds:
+            widest = {n: (b[1] - b[0]) / 8 for n, b in self.bounds.items() if n not in self.clipped}
+            return {n: v for n, v in self.metrics.items() if self.margins[n] <= widest.get(n, -1)}
         names = [
             name
             for name, widest in _WIDEST_MARGINS.items()

@@ -53,7 +53,7 @@ class Description(Record):
 
     name: str
     status: Literal["completed", "diverged", "failed"]  # failed: every round aborted
-    task: Literal["classification", "regression", "survival"]
+    task: Literal["classification", "regression", "survival", "custom"]
     target: str
     classes: tuple[str, ...]
     event: str = ""  # for survival, with the longest time that the model predicts for

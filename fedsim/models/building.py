@@ -22,12 +22,18 @@ from fedsim.settings import load_object
 
 
 def build_model(
-    settings: ModelSettings, *, input_shape: tuple[int, ...], outputs: int, seed: int, private: bool
+    settings: ModelSettings,
+    *,
+    input_shape: tuple[int, ...] | None,
+    outputs: int,
+    seed: int,
+    private: bool,
 ) -> nn.Module:
     """The same model for the same seed, with torch's global generator left as it was.
 
     Running statistics never leave a site, with or without privacy. So a BatchNorm keeps those that
     it came with, and becomes GroupNorm if it has none. Every other layer keeps its type and keys.
+    A Dataset has no `input_shape`, and 0 `outputs` unless its classes are declared.
     """
     if settings.is_boosted:
         if settings.weights is None:
@@ -38,7 +44,7 @@ def build_model(
         return boosted
     with same_draws(torch.device("cpu")):
         torch.default_generator.manual_seed(seed % 2**63)
-        if settings.factory is not None:
+        if settings.factory is not None or input_shape is None:
             module = _from_factory(settings.factory, input_shape, outputs)
         elif settings.kind == "cnn":
             module = builtin.cnn(input_shape, outputs)
@@ -59,9 +65,11 @@ def build_model(
     return module
 
 
-def _from_factory(reference: Any, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    factory = load_object(reference)
-    offered = {"input_shape": input_shape, "inputs": math.prod(input_shape), "outputs": outputs}
+def _from_factory(reference: Any, input_shape: tuple[int, ...] | None, outputs: int) -> nn.Module:
+    factory, offered = load_object(reference), dict[str, object]()
+    if input_shape is not None:
+        offered = {"input_shape": input_shape, "inputs": math.prod(input_shape)}
+    offered |= {"outputs": outputs} if outputs else {}
     try:
         if isinstance(factory, nn.Module):
             module = factory
@@ -78,9 +86,11 @@ def _from_factory(reference: Any, input_shape: tuple[int, ...], outputs: int) ->
     except FedsimError:
         raise
     except Exception as error:
+        given = f"whichever of these keywords it names: {', '.join(offered)}"
+        if input_shape is None:
+            given = "no arguments for a Dataset, but for `outputs` if data.classes are declared"
         raise InputError(
-            f"model.factory failed with {type(error).__name__}: {error}. It is called with "
-            f"whichever of these keywords it names: {', '.join(offered)}."
+            f"model.factory failed with {type(error).__name__}: {error}. It is called with {given}."
         ) from error
 
 

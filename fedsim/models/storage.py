@@ -1,5 +1,6 @@
 """A model's weights on disk, as safetensors under the plain module's own keys."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ def save_weights(module: nn.Module, path: Path | str) -> None:
     Path(path).write_bytes(save(tensors, metadata={"format": "pt"}))
 
 
-def _read(path: Path | str) -> dict[str, Tensor]:
+def read_tensors(path: Path | str) -> dict[str, Tensor]:
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
@@ -34,7 +35,9 @@ def _read(path: Path | str) -> dict[str, Tensor]:
 
 def load_boosted(path: Path | str) -> BoostedModel:
     """A boosted model's shape follows from what it learnt, so it is built from its weights."""
-    return BoostedModel.from_arrays({name: each.numpy() for name, each in _read(path).items()})
+    return BoostedModel.from_arrays(
+        {name: each.numpy() for name, each in read_tensors(path).items()}
+    )
 
 
 def load_statistics(module: nn.Module, path: Path | str) -> None:
@@ -47,7 +50,7 @@ def load_statistics(module: nn.Module, path: Path | str) -> None:
         for name, layer in module.named_modules(remove_duplicate=False)
         if isinstance(layer, _NormBase)
     }
-    stored = _read(path) if norms else {}
+    stored = read_tensors(path) if norms else {}
     for layer in norms.values():
         layer.reset_running_stats()
     for name, layer in norms.items():
@@ -56,13 +59,13 @@ def load_statistics(module: nn.Module, path: Path | str) -> None:
                 buffer.copy_(stored[key])
 
 
-def load_weights(module: nn.Module, path: Path | str) -> None:
-    """Loads a whole model, or raises InputError and leaves the module as it was.
+def load_weights(module: nn.Module, path: Path | str, *, only: Collection[str] = ()) -> None:
+    """Loads a whole model, or `only` those keys. Or raises InputError, and changes nothing.
 
     The statistics of a BatchNorm that has become a GroupNorm are passed over.
     """
-    stored = _read(path)
-    own = module.state_dict(keep_vars=True)
+    stored = read_tensors(path)
+    own = {n: v for n, v in module.state_dict(keep_vars=True).items() if n in only or not only}
     covered = {id(own[name]) for name in own.keys() & stored.keys()}
     faults = [f"it lacks {name!r}" for name, value in own.items() if id(value) not in covered]
     for name, value in stored.items():

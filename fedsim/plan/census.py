@@ -48,6 +48,11 @@ class Census(Settings):
             The public facts.
         """
         by_person, sites = privacy.unit == "person", len(rows.site_names)
+        if by_person and isinstance(rows, Dealing) and rows.pool.layout.is_dataset:
+            raise InputError(
+                "A Dataset's unit is one item. To protect a person, make all their examples one "
+                'item, and leave privacy.unit as "record".'
+            )
         if by_person and rows.train.persons is None:
             raise InputError(
                 'privacy.unit = "person" needs data.person_column, to tell whose row is whose.'

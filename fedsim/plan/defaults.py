@@ -9,7 +9,7 @@ about fifty public tables; benchmarks/tables.py checks them.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
@@ -21,6 +21,7 @@ DEFAULT_DELTA = 1e-5  # one that followed from the count of rows would give that
 LINEAR_DRIFT, NETWORK_DRIFT = 0.9, 0.14
 LINEAR_RATE, REGRESSION_RATE = 5.0, 0.7
 MLP_RATE, NETWORK_RATE, UNCLIPPED_RATE = 0.5, 0.8, 0.2
+ADAM_RATE = 0.02
 MLP_INPUTS = 10  # an MLP's gradients are about as long as a linear model's on this many
 
 ROUNDS = 20
@@ -113,6 +114,38 @@ def recommend(facts: StudyFacts) -> Recommendation:
         average_last=AVERAGED_ROUNDS,
         clip_norm=rounded(clip_norm),
         preprocessing_share=_preprocessing_share(facts, noise),
+    )
+
+
+def recommend_for_datasets(facts: StudyFacts, *, adam_on: int | None) -> Recommendation:
+    """Few steps on large batches, since an example may be costly. `adam_on` counts trained weights.
+
+    Adam's rate is small for a whole pretrained network, and larger for an adapter or a small one.
+    """
+    steps = round(min(400, max(100, facts.rows / 100)))
+    rounds = facts.rounds or (affordable_rounds(facts, steps) if facts.one_step_a_round else 10)
+    each_round = 1 if facts.one_step_a_round else facts.local_steps or math.ceil(steps / rounds)
+    sampled = min(1.0, max(0.5 / math.sqrt(steps), 16 * facts.sites / facts.rows))
+    whole_epochs = facts.local_epochs or (facts.sampling_rate and not facts.local_steps)
+    usual = recommend(
+        replace(
+            facts,
+            outputs=2,
+            rounds=rounds,
+            local_steps=None if whole_epochs else each_round,
+            sampling_rate=facts.sampling_rate or sampled,
+        )
+    )
+    if adam_on is None:
+        return usual
+    shrink = (1e4 / max(adam_on, 1e4)) ** (1 / 3 if facts.is_private_per_step else 1 / 2)
+    return replace(
+        usual,
+        optimizer="adam",
+        learning_rate=rounded(ADAM_RATE * shrink),
+        momentum=0.0,
+        decay="linear",
+        average_last=0.0,
     )
 
 

@@ -23,7 +23,7 @@ _PLANNERS_CHOICES = {
     "training": [
         key
         for key, field in Training.model_fields.items()
-        if field.default is None and key not in ("loss", "correction")
+        if field.default is None and key not in ("loss", "correction", "collate")
     ],
     "privacy": ["delta", "clip_norm", "preprocessing_share"],
 }

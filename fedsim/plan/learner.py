@@ -10,6 +10,7 @@ from fedsim.data.encoding import Encoder
 from fedsim.dp.queries import Arrays
 from fedsim.dp.sgd import Loss, cross_entropy, squared_error
 from fedsim.dp.sgd.losses import rescaled
+from fedsim.dp.sgd.modules.example_runner import usual_loss
 from fedsim.dp.sgd.survival_loss import SurvivalLoss
 from fedsim.errors import InputError, ProtocolError
 from fedsim.models import BoostedModel, build_model
@@ -22,7 +23,7 @@ def module_of(plan: Plan, encoder: Encoder) -> nn.Module:
     scenario = plan.scenario
     return build_model(
         scenario.model,
-        input_shape=encoder.input_shape,
+        input_shape=None if encoder.layout.is_dataset else encoder.input_shape,
         outputs=encoder.outputs,
         seed=scenario.seed,
         private=scenario.privacy.clip_norm is not None,
@@ -50,6 +51,8 @@ def loss_of(plan: Plan) -> Loss:
     if training.loss is not None:
         loss: Loss = load_object(training.loss)
         return loss
+    if plan.census.layout.is_dataset:
+        return usual_loss
     if not classes:
         return SurvivalLoss() if plan.census.layout.event else squared_error
     if not training.class_weights:
@@ -67,6 +70,8 @@ def check_learner(plan: Plan, encoder: Encoder) -> None:
     scenario, array = plan.scenario, encoder.layout.array
     if scenario.engine.name == "local" or scenario.engine.address is None:
         find_device(scenario.engine.device)  # a cluster's GPUs need not be on this machine
+    if encoder.layout.is_dataset:  # which has no made-up rows
+        return
     module = module_of(plan, encoder)
     if scenario.model.factory is not None or scenario.training.loss is not None:
         check_model(

@@ -34,6 +34,16 @@ class HeldOutScore(ModelQuery):
         return (len(self.groups) or 1, self.cells)
 
 
+class HeldOutMetrics(ModelQuery):
+    """The sums behind a Dataset's metrics."""
+
+    cells: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.cells,)
+
+
 class CalibrationSum(ModelQuery):
     """A `RowSum`, less its public arrays. Each block has its width, bound and share."""
 

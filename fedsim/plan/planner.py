@@ -24,7 +24,7 @@ from fedsim.plan.costs import (
     Workload,
     calibrate_costs,
 )
-from fedsim.plan.model_queries import CalibrationSum, HeldOutScore
+from fedsim.plan.model_queries import CalibrationSum, HeldOutMetrics, HeldOutScore
 from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan, SitePlan
 from fedsim.plan.resolve import aggregation_of, cohort_size_of, resolve
@@ -117,7 +117,7 @@ def make_plan(
         method=method,
         summed=frozenset(summed),
         stages=_stages(
-            scenario, set(costs), discovers=deployed and bool(surveyed), sums=len(shares)
+            scenario, census, set(costs), discovers=deployed and bool(surveyed), sums=len(shares)
         ),
     )
 
@@ -134,7 +134,7 @@ def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str
 
 
 def _stages(
-    scenario: Scenario, costs: Collection[Costs], *, discovers: bool, sums: int
+    scenario: Scenario, census: Census, costs: Collection[Costs], *, discovers: bool, sums: int
 ) -> tuple[Stage, ...]:
     """Each has the cost of the strictest site, by which the coordinator paces itself."""
     strictest = max(costs, key=lambda each: each.score.noise_multiplier).of_stage
@@ -150,7 +150,8 @@ def _stages(
         most = SUMS_BEFORE + scenario.rounds + SUMS_AFTER
         stages += [Stage(BOOSTING, (ScoreSum, TableGradient, LeafSums), events, most)]
     if not mode_of(scenario).protects_sites:  # or held-out rows would be part of that same unit
-        stages += [Stage(SCORE, (HeldOutScore,), strictest(SCORE), split="held_out")]
+        score = HeldOutMetrics if census.layout.is_dataset else HeldOutScore
+        stages += [Stage(SCORE, (score,), strictest(SCORE), split="held_out")]
     return tuple(stages)
 
 

@@ -12,7 +12,14 @@ from fedsim.plan import boosted
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import is_calibrated, method_of, schedule
 from fedsim.plan.census import Census
-from fedsim.plan.defaults import DEFAULT_DELTA, Recommendation, StudyFacts, recommend, rounded
+from fedsim.plan.defaults import (
+    DEFAULT_DELTA,
+    Recommendation,
+    StudyFacts,
+    recommend,
+    recommend_for_datasets,
+    rounded,
+)
 from fedsim.plan.modes import mode_of
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
@@ -52,6 +59,7 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
     """The scenario with every open training and privacy setting decided."""
     if not census.trainers:
         raise InputError("No site has a training row. Lower data.test_fraction or data.test_sites.")
+    _check_datasets(scenario, census)
     _check_names(scenario, census)
     _check_privacy(scenario)
     mode_of(scenario).check()
@@ -73,7 +81,9 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
         fixed = recommend(replace(facts, outputs=2))
         timing = {key: getattr(fixed, key) for key in ("rounds", "local_steps", "sampling_rate")}
         facts = replace(facts, **timing)
-    recipe = recommend(facts)
+    recipe = (
+        _for_datasets(scenario, census, facts) if census.layout.is_dataset else recommend(facts)
+    )
     return scenario.model_copy(
         update={
             "rounds": scenario.rounds or recipe.rounds,
@@ -81,6 +91,48 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
             "privacy": _privacy(scenario, recipe),
         }
     )
+
+
+def _for_datasets(scenario: Scenario, census: Census, facts: StudyFacts) -> Recommendation:
+    training, weights = scenario.training, None
+    needs_sgd = training.optimizer == "sgd" or training.momentum
+    if training.learning_rate is None and not (needs_sgd or scenario.strategy.name == "scaffold"):
+        from fedsim.dp.sgd import get_weights  # which needs torch
+        from fedsim.models import build_model
+
+        weights = get_weights(
+            build_model(
+                scenario.model,
+                input_shape=None,
+                outputs=census.layout.outputs,
+                seed=0,
+                private=False,
+            )
+        ).size
+    return recommend_for_datasets(facts, adam_on=weights)
+
+
+def _check_datasets(scenario: Scenario, census: Census) -> None:
+    training = scenario.training
+    if not census.layout.is_dataset:
+        if training.metrics or training.metric_bounds or training.collate:
+            raise InputError(
+                "metrics and collate are for a Dataset. Wrap arrays in a TensorDataset, or score "
+                "result.held_out yourself."
+            )
+        return
+    if scenario.model.factory is None:
+        raise InputError(
+            "A built-in model needs the examples' shape, and a Dataset's is not read for free. "
+            "Give your own as `model` (model.factory): an nn.Module, or a function for one."
+        )
+    for key, refused in {
+        "training.class_weights": training.class_weights,
+        'training.gradients = "opacus"': training.gradients == "opacus",
+        "flip_labels in faults.poison": any(each.flip_labels for each in scenario.faults.poison),
+    }.items():
+        if refused:
+            raise InputError(f"{key} needs a table or arrays, and cannot apply to a Dataset.")
 
 
 def _calibrated(
@@ -164,9 +216,10 @@ def _training(scenario: Scenario, recipe: Recommendation) -> Settings:
             training = _fill(training, optimizer=recipe.optimizer, momentum=recipe.momentum)
     # The recipe's rate suits its own optimizer; this is about as large a step for another.
     plain_rate = recipe.learning_rate / (1 - recipe.momentum) * (1 - (training.momentum or 0))
+    adam_rate = recipe.learning_rate if recipe.optimizer == "adam" else 0.01
     return _fill(
         training,
-        learning_rate=0.01 if training.optimizer == "adam" else plain_rate,
+        learning_rate=adam_rate if training.optimizer == "adam" else plain_rate,
         optimizer="sgd",
         momentum=0.0,
         decay="none",

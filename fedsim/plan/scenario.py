@@ -85,11 +85,39 @@ class Training(Settings):
     loss: Plugin = Field(
         default=None, description="A function of (outputs, targets) that gives each example's loss."
     )
+    metrics: dict[str, Plugin] = Field(
+        default={},
+        description="For a Dataset: functions by name, each of which gives every example a value, "
+        "as a loss does. By default accuracy, where an example has one class.",
+    )
+    metric_bounds: dict[str, tuple[float, float]] = Field(
+        default={},
+        description="What each metric is clipped to where it is shared under noise: by default 0 "
+        "to 1, and 0 to 10 for `loss`.",
+    )
+    collate: Plugin = Field(
+        default=None,
+        description="For a Dataset: a function from a list of items to a batch. It is given each "
+        "item alone.",
+    )
     correction: Plugin = Field(
         default=None,
         description="A function of (weights, the round's starting weights), whose result is added "
         "to each gradient after clipping and noise.",
     )
+
+    @model_validator(mode="after")
+    def _check_metrics(self) -> Self:
+        if "loss" in self.metrics or None in self.metrics.values():
+            raise ValueError("each metric must be a function, under another name than 'loss'.")
+        for name, (low, high) in self.metric_bounds.items():
+            if name not in (*(self.metrics or ["accuracy"]), "loss"):
+                raise ValueError(f"metric_bounds names {name!r}, which is not among the metrics.")
+            if not 0 < high - low < math.inf:
+                raise ValueError(
+                    f"the metric_bounds of {name!r} must be a low and a higher number."
+                )
+        return self
 
 
 class Strategy(Settings):
@@ -355,7 +383,11 @@ class Scenario(Settings):
     def site_code(self) -> tuple[Any, ...]:
         """The user's own parts that run at the sites, each None if it is not given."""
         training = self.training
-        return self.model.factory, training.loss, training.correction, self.strategy.client
+        of_datasets = (training.collate, *training.metrics.values())
+        return (
+            *(self.model.factory, training.loss, training.correction, self.strategy.client),
+            *of_datasets,
+        )
 
     @model_validator(mode="after")
     def _protect_named_persons(self) -> Self:

@@ -28,7 +28,7 @@ _DETAIL = (
 def write_statement(path: str | Path, statement: Statement) -> Path:
     privacy = statement.privacy
     scores = {
-        f"{SCORE_NAMES[name]}, rounded": (
+        f"{SCORE_NAMES.get(name, name)}, rounded": (
             f"{score.value:,.12g}",
             f"± {score.margin:,.12g} from noise and rounding",
         )
@@ -132,6 +132,11 @@ def _limits(statement: Statement) -> Facts:
         "Other files": "Only the folder that holds this page is covered. The analyst's report, "
         "result and checkpoint beside it are not.",
     }
+    if statement.task == "custom":
+        limits["The study's own code"] = (
+            "A record is one item of a Dataset. Each item must come from that record alone, and "
+            "any pretrained weights and tokenizer must be public."
+        )
     if statement.partition_reads_labels:
         limits["The simulated sites"] = (
             "Rows were dealt to the sites by their labels, without noise. The guarantee starts "
@@ -142,6 +147,8 @@ def _limits(statement: Statement) -> Facts:
 
 def _model(statement: Statement) -> Facts:
     outcome = f"one of {_listed(statement.classes)}" if statement.classes else "a number"
+    if statement.task == "custom" and not statement.classes:
+        outcome = "whatever the study's own loss rewards"
     if statement.horizon:
         outcome = f"the time until {statement.event}, as a curve up to {statement.horizon:,.6g}"
     facts = {

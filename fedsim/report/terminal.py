@@ -114,7 +114,7 @@ def live_progress(plan: Plan) -> Iterator[Callable[[RoundRecord], None]]:
         dropouts += record.dropped or 0
         aborted += record.status == "aborted"
         leading = [name for name in _LEADING if name in record.metrics]
-        score = _scores(record.metrics, leading[:1]) or score
+        score = printable(_scores(record.metrics, [*leading, *record.metrics][:1])) or score
         parts = [
             score,
             _epsilon(record.epsilon),
@@ -189,7 +189,8 @@ def _held_out_scores(result: Result) -> list[str]:
         return [f"Held-out scores (noised): {scores}", _calibration(result.noised_score.clear())]
     if not found:
         return []
-    scores = _scores(found, headline_scores(found, len(result.classes)))
+    names = [*found] if result.task == "custom" else headline_scores(found, len(result.classes))
+    scores = printable(_scores(found, names))
     exact = scores and f"Held-out scores (exact, for the analyst only): {scores}"
     return [exact, _calibration(found)]
 
@@ -209,7 +210,7 @@ def _scores(metrics: dict[str, float], names: Sequence[str]) -> str:
         f"{name.replace('c_index', 'C-index').replace('_', ' ')} {metrics[name]:.3f}"
         for name in names
     ]
-    if names and names[0] == "average_precision":
+    if names and names[0] == "average_precision" and "mean_observed" in metrics:
         parts[0] += f" (base rate {show(metrics['mean_observed'])})"
     return "  ".join(parts)
 

@@ -68,7 +68,8 @@ def load_checkable(source: ScenarioSource, overrides: Mapping[str, Any] | None =
     )
     if not scenario.expect:
         raise InputError(f"{scenario.name} has no [expect], so there is nothing to check.")
-    for measure in scenario.expect.keys() - set(MEASURES) if scenario.trains else ():
+    own = scenario.training.metrics.keys()
+    for measure in scenario.expect.keys() - {*MEASURES, *own} if scenario.trains else ():
         hint = suggest(measure, MEASURES) or f" There are: {', '.join(MEASURES)}."
         raise InputError(
             f"{scenario.name}: expect.{measure} is not something a run measures.{hint}"

@@ -14,10 +14,9 @@ from fedsim.computations.planning import plan_for
 from fedsim.core.planning import layout_cost
 from fedsim.data.dealing import Dealing
 from fedsim.data.follow_up import unsigned
-from fedsim.data.loading import by_site_name, deal_rows
+from fedsim.data.loading import by_site_name
 from fedsim.data.population import Population
 from fedsim.data.settings import DataSettings, DateSplit
-from fedsim.data.shuffling import Shuffle
 from fedsim.deploy.address import LOOPBACK, free_port
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.flower.environment import QUIET
@@ -33,12 +32,12 @@ from fedsim.plan.census import Census
 from fedsim.plan.costs import LAYOUT_SHARE
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
-from fedsim.plan.scenario import Scenario
+from fedsim.plan.scenario import Engine, Scenario
 from fedsim.plan.stages import StagedPlan
 from fedsim.plan.units import planned_epsilon
 from fedsim.workflows.deployment import deployable
 from fedsim.workflows.preflight import preflight
-from fedsim.workflows.preparation import allowance_of, before_discovery, discover_layout
+from fedsim.workflows.preparation import allowance_of, before_discovery, deal, discover_layout
 
 MOST_SITES = 32  # each takes half a gigabyte
 PERSON, GROUP, LATER = "person number", "group to score", "held out by date"
@@ -58,7 +57,8 @@ def cast(
     scenario: Scenario, folder: Path, *, policy: Mapping[str, Any] | None = None, runs: int = 1
 ) -> Cast:
     """Sets a federation up under `folder`. Each site's policy and budget allow just these runs."""
-    dealing = deal_rows(scenario.data, scenario.partition, Shuffle.fresh(scenario.seed))
+    here = scenario.model_copy(update={"engine": Engine(name="local")})
+    dealing = deal(here, None, None, reproducible=False)
     names = dealing.site_names
     if len(names) > MOST_SITES:
         raise InputError(
@@ -78,7 +78,10 @@ def cast(
     if isinstance(plan, Plan):
         preflight(plan)
     data = scenario.data
-    if len(data.files) > 1 and scenario.partition is None and data.site_column is None:
+    tables: Sequence[Path | None]
+    if data.factory is not None:
+        tables = [None] * len(names)
+    elif len(data.files) > 1 and scenario.partition is None and data.site_column is None:
         tables = list(by_site_name(data.files).values())
     else:
         layout = layout.model_copy(update={"names": None})
@@ -162,7 +165,7 @@ def rehearsal(scenario: Scenario, *, stock: bool = False, **terms: Any) -> Itera
 def _policy_for(plan: StagedPlan, data: DataSettings) -> dict[str, Any]:
     scenario, privacy = plan.scenario, plan.scenario.privacy
     shared = Proposal.of(plan, run="0" * 32).scenario()
-    code = shared.site_code
+    code = (*shared.site_code, data.factory)
     noises = (
         [site.costs.round.noise_multiplier for site in plan.sites]
         if isinstance(plan, Plan)
@@ -203,7 +206,7 @@ def _data_for_copies(data: DataSettings, population: Population, dealing: Dealin
         horizon=layout.horizon,
         group_column=group,
         test_after=layout.test_after and DateSplit(column=LATER, value=0),
-        task=layout.task,
+        task=layout.table_task,
         classes=layout.classes or None,
         columns=columns,
         person_column=None if population.train.persons is None else PERSON,

@@ -13,7 +13,7 @@ from fedsim.data.options import ReadingOptions
 from fedsim.data.reading import find_column, read_table
 from fedsim.data.writing import write_table
 from fedsim.errors import InputError
-from fedsim.federation.model import Model, survival_times
+from fedsim.federation.model import DATASET_MODEL, Model, survival_times
 from fedsim.federation.personalised import PersonalisedModel
 from fedsim.federation.thresholds import threshold_of
 from fedsim.plan.scenario import Report
@@ -39,6 +39,8 @@ def write_predictions(
     Returns the count of rows, and the reader's notes.
     """
     layout = model.encoder.layout
+    if layout.is_dataset:
+        raise InputError(DATASET_MODEL)
     if not layout.feature_columns:
         raise InputError(
             "This model takes images or tokens: pass arrays to fedsim.load_model(...)."

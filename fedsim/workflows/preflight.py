@@ -34,6 +34,8 @@ def preflight(plan: Plan) -> None:
         "callback": scenario.callback,
         "training.loss": scenario.training.loss,
         "training.correction": scenario.training.correction,
+        "training.collate": scenario.training.collate,
+        **{f"training.metrics.{name}": each for name, each in scenario.training.metrics.items()},
     }.items():
         if plugin is not None and not callable(load_object(plugin)):
             raise InputError(f"{key} must name a function, not {plugin!r}.")

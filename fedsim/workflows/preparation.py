@@ -39,6 +39,7 @@ from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Privacy, Scenario
 from fedsim.settings import read_toml
 from fedsim.strategies.choice import with_client
+from fedsim.workflows.datasets import check_examples, dataset_lengths
 from fedsim.workflows.preflight import preflight
 
 
@@ -147,6 +148,8 @@ def prepare(
     if isinstance(rows, Dealing):
         shuffle, population = rows.shuffle, rows.population(plan.census.layout)
     population = within_site_cap(population, scenario.privacy)
+    if population.layout.is_dataset:
+        check_examples(plan, population.train)
     find = partial(_encoder, plan, population, allowance, stream)
     return Study(plan, population, shuffle, (lambda: encoder) if encoder else find)
 
@@ -160,6 +163,8 @@ def deal(
     narrow: Callable[[Pool], Pool] = lambda pool: pool,
 ) -> Dealing:
     """The rows at their sites: by a new secret, or as the run that `kept` is of had them."""
+    if scenario.data.factory is not None:
+        supplied = dataset_lengths(scenario)
     dealt = partial(deal_rows, scenario.data, scenario.partition, supplied=supplied)
     if kept is None:
         return dealt(Shuffle.fresh(scenario.seed, reproducible=reproducible), adapt=narrow)

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from fedsim.data.datasets import GivenDatasets, is_dataset
 from fedsim.data.options import TABLE_SUFFIXES
 from fedsim.data.population import Population
 from fedsim.errors import InputError
@@ -20,11 +21,12 @@ if TYPE_CHECKING:
     from fedsim.computations.result import ComputationResult
     from fedsim.core.computation import Computation, Value
     from fedsim.dp.budget import Budget
+    from fedsim.dp.sgd.datasets import Dataset
     from fedsim.federation.result import Result, RoundRecord
     from fedsim.plan.weightings import SiteFacts
 
-_OneSource: TypeAlias = "pd.DataFrame | str | PathLike[str] | tuple[ArrayLike, ArrayLike]"
-# A table, its path, or arrays of features and targets; or one of those for each site.
+_OneSource: TypeAlias = "pd.DataFrame | str | PathLike[str] | tuple[ArrayLike, ArrayLike] | Dataset"
+# A table, its path, arrays of features and targets, or a Dataset; or one of those for each site.
 Data: TypeAlias = "_OneSource | Sequence[_OneSource] | Mapping[str, _OneSource]"
 
 
@@ -41,6 +43,8 @@ def run(
     strategy: "str | Strategy | type[Strategy] | None" = None,
     weighting: "str | Mapping[str, float] | Callable[[SiteFacts], float] | None" = None,
     loss: "str | Callable[[Tensor, Tensor], Tensor] | None" = None,
+    metrics: "Mapping[str, str | Callable[[Tensor, Tensor], Tensor]] | None" = None,
+    collate: "str | Callable[[list[object]], object] | None" = None,
     correction: "str | Callable[[Tensor, Tensor], Tensor] | None" = None,
     computation: "Computation[Value] | None" = None,
     callback: "Callable[[RoundRecord], object] | str | None" = None,
@@ -57,17 +61,19 @@ def run(
 
     Args:
         scenario: A TOML file, a bundled name, or a mapping of the same shape. Or else the rows.
-        data: The rows: a DataFrame, a table's path or a pair of arrays (features, targets); or a
-            list or mapping of those, one for each site.
+        data: The rows: a DataFrame, a table's path, a pair of arrays (features, targets) or a
+            map-style Dataset; or a list or mapping of those, one for each site.
         target: The column to predict.
         sites: How many simulated sites to deal one table among.
         site_column: The column that says which site holds each row.
         ignore: Columns to leave out.
         epsilon: The guarantee over the whole run: 3 by default, and inf for no privacy.
-        model: A built-in kind, or a function of the numbers of inputs and outputs.
+        model: A built-in kind, an `nn.Module`, or a function that returns one.
         strategy: A built-in name, or a Flower `Strategy`.
         weighting: A built-in name, a weight for each site, or a function of a site's public facts.
         loss: From outputs and targets to one loss for each example.
+        metrics: For a Dataset, functions like a loss, by name. The result has each one's mean.
+        collate: For a Dataset, from a list of items to a batch. It is given each item alone.
         correction: From a site's weights and the round's first ones to a term for each gradient.
         computation: Your own `Computation`, to run in place of training.
         callback: Called with each round's record. It may raise `StopTraining`.
@@ -96,6 +102,8 @@ def run(
         strategy=strategy,
         weighting=weighting,
         loss=loss,
+        metrics=metrics,
+        collate=collate,
         correction=correction,
         callback=callback,
         engine=engine,
@@ -139,6 +147,8 @@ def part_settings(**parts: object) -> dict[str, object]:
         "strategy": "strategy.name",
         "weighting": "strategy.weighting",
         "loss": "training.loss",
+        "metrics": "training.metrics",
+        "collate": "training.collate",
         "correction": "training.correction",
         "callback": "callback",
         "engine": "engine.name",
@@ -199,8 +209,9 @@ def assemble(
         raise InputError("Give a number of sites or a site column, not both.")
     settings: dict[str, Any] = {}
     if data is not None:
-        paths = _paths(data)
+        paths, given = _paths(data), GivenDatasets.of(data)
         settings = {"data.files": paths, "data.dataset": None, "data.generate": None}
+        settings["data.factory"], data = given, None if given else data
         if paths:
             data = None
             settings |= {"name": Path(paths[0]).stem} if source is None else {}
@@ -222,7 +233,8 @@ def _is_scenario(source: Any, target: str | None) -> bool:
         return path.suffix.lower() == ".toml" or not is_table
     if isinstance(source, Mapping):  # of settings, or of each site's rows
         return not any(
-            hasattr(value, "columns") or isinstance(value, tuple) for value in source.values()
+            hasattr(value, "columns") or isinstance(value, tuple) or is_dataset(value)
+            for value in source.values()
         )
     return isinstance(source, Scenario)
 

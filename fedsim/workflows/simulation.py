@@ -39,7 +39,8 @@ class Simulation:
     @contextmanager
     def open(self, journal: Journal, key: bytes) -> Iterator[Channel]:
         plan, rows, names = self.plan, self.population, self.plan.census.names
-        sites = Sites(plan, range(len(names)), rows.train, rows.test, key, self.encoder)
+        held = rows.train, rows.test, key, self.encoder, plan.scenario.data.factory
+        sites = Sites(plan, range(len(names)), *held)
         with (_trainers if isinstance(plan, Plan) else _engine)(sites, journal) as grid:
             faulty, timeout = FaultyGrid(self.tap(grid), plan), plan.scenario.round_timeout
             yield Channel(faulty, plan.aggregation, names=names, timeout=timeout)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from flwr.serverapp import Grid
 
@@ -35,16 +36,23 @@ def execute(
     plan, population, name = study.plan, study.population, study.plan.scenario.name
     strategy = strategy_of(plan)
     check_start(plan, out=out, resume=resume, save=save)
+    engines: list[Any] = []
+
+    def opened(grid: Grid) -> Grid:
+        engines.append(grid)
+        return tap(grid)
+
     training = training_of(plan.scenario)(
         strategy=strategy,
         encoder=study.encoder,
         held_out_rows=population.test,
+        inspect=lambda question: engines[-1].inspect(question),
         listeners=(on_round,) if on_round else (),
     )
     with claim_folder(out, name=name, resume=resume) if save else nullcontext() as folder:
         if folder:
             Preparation.of(study.shuffle, encoder=study.encoder).keep(folder)
-        sites = Simulation(plan, population, study.encoder, tap)
+        sites = Simulation(plan, population, study.encoder, opened)
         return train(training, sites, folder, population=population)
 
 

@@ -17,7 +17,7 @@ def command() -> None:
 @command.command()
 @click.argument("folder", type=_PATH)
 @click.option("--name", required=True, help="The site's public name.")
-@click.option("--table", required=True, type=_PATH, help="Its rows.")
+@click.option("--table", type=_PATH, help="Its rows, unless a data.factory loads them.")
 @click.option("--epsilon", required=True, type=float, help="The most that all runs may cost.")
 @click.option("--delta", default=1e-4, show_default=True, help="Likewise; a run takes up to 1e-5.")
 @click.option(

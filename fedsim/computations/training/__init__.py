@@ -1,7 +1,7 @@
 """Training, as the coordinator runs it: discovery, Flower rounds, calibration and a score."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flwr.serverapp.strategy import Strategy
 from pydantic import InstanceOf
@@ -23,12 +23,14 @@ OnRound = Callable[[RoundRecord], object]
 class ModelTraining(Computation[Result]):
     """The computation whose rounds a Flower `strategy` drives: by default, the scenario's.
 
-    The `encoder` and the `held_out_rows`, for exact scores, are a simulation's.
+    The `encoder` and the `held_out_rows`, for exact scores, are a simulation's. So is `inspect`,
+    which asks its hosts for those of a Dataset.
     """
 
     strategy: InstanceOf[Strategy] | None = None
     encoder: InstanceOf[Encoder] | None = None
     held_out_rows: InstanceOf[Rows] | None = None
+    inspect: Callable[[Any], list[Any]] | None = None
     listeners: tuple[OnRound, ...] = ()
 
     def whole_plan(

@@ -5,6 +5,7 @@ from torch import nn
 from fedsim.computations.training import ModelTraining, OnRound
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
+from fedsim.computations.training.dataset_scores import DatasetEvaluator
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.monitor import Monitor
 from fedsim.computations.training.progress import Progress
@@ -51,7 +52,11 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
         raise InputError(f"The checkpoint in {folder} is of another model than the scenario's.")
     if plan.deployed and plan.surveyed:
         channel.encoder_json = encoder.model_dump_json()
-    evaluator = Evaluator(held_out_rows, encoder, module) if held_out_rows else None
+    evaluator: Evaluator | DatasetEvaluator | None = None
+    if encoder.layout.is_dataset and training.inspect:
+        evaluator = DatasetEvaluator(plan, training.inspect)
+    elif held_out_rows:
+        evaluator = Evaluator(held_out_rows, encoder, module)
 
     calibration = Calibration(plan, aggregator, progress)
     loop = RoundLoop(
@@ -89,13 +94,17 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
 
 
 def listener_for(
-    training: ModelTraining, aggregator: Aggregator, progress: Progress, evaluator: Evaluator | None
+    training: ModelTraining,
+    aggregator: Aggregator,
+    progress: Progress,
+    evaluator: Evaluator | DatasetEvaluator | None,
 ) -> OnRound:
     """Tells the listeners of a round, and then the callback, which sees no exact score."""
     plan, callback, monitor = aggregator.plan, load_object(aggregator.plan.scenario.callback), None
     assert isinstance(plan, Plan)
-    if callback and evaluator and plan.noised and not plan.mode.protects_sites:
-        monitor = Monitor(plan, aggregator.journal, progress.encoder, evaluator)
+    scores = evaluator if training.held_out_rows else None
+    if callback and scores and plan.noised and not plan.mode.protects_sites:
+        monitor = Monitor(plan, aggregator.journal, progress.encoder, scores)
 
     def after_round(record: RoundRecord) -> None:
         for listener in training.listeners:
@@ -113,13 +122,14 @@ def result_of(
     progress: Progress,
     module: nn.Module,
     spending: Spending,
-    evaluator: Evaluator | None,
+    evaluator: Evaluator | DatasetEvaluator | None,
     divergence: str,
     lost: int,
 ) -> Result:
     scenario, layout = plan.scenario, plan.census.layout
     privacy = spending.privacy(progress.rounds)
-    held_out = evaluator.held_out(progress.released_weights) if evaluator else None
+    weights = progress.released_weights
+    held_out = evaluator.held_out(weights) if isinstance(evaluator, Evaluator) else None
     noised = progress.noised_score.metrics if progress.noised_score else {}
     completed = sum(record.status == "completed" for record in progress.rounds)
     notes = [divergence] if divergence else []
@@ -133,6 +143,14 @@ def result_of(
             "The statement has no score: held-out rows could not give one within the guarantee."
         )
     metrics = final_scores(held_out.predictions, held_out.targets) if held_out else noised
+    if isinstance(evaluator, DatasetEvaluator):
+        metrics, failures = evaluator.final(weights)
+        notes += failures
+    notes += [
+        f"Many values of {name!r} lay beyond the bounds that its shared score is clipped to, so "
+        "the statement leaves it out. Widen them in training.metric_bounds."
+        for name in (progress.noised_score.clipped if progress.noised_score else ())
+    ]
     if completed and held_out and metrics.get("r2", 0) < -1:
         notes.append(
             f"The predictions are far worse than a constant. If the values of {layout.target!r} "
@@ -176,12 +194,13 @@ def result_of(
         metrics=metrics,
         decision=decision,
         groups=groups,
-        metrics_are_exact=held_out is not None,
+        metrics_are_exact=evaluator is not None,
         rounds=tuple(progress.rounds),
         test_sites=tuple(site.name for site in plan.sites if not site.rows),
         notes=(*notes, *layer_changes(module)),
     )
-    result.attach(
-        Model(module, progress.released_encoder, ModelCard.of(scenario.model, privacy)), held_out
-    )
+    card = ModelCard.of(scenario.model, privacy)
+    if layout.is_dataset:
+        card = card.for_dataset(module.eval(), scenario)
+    result.attach(Model(module, progress.released_encoder, card), held_out)
     return result

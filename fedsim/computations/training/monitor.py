@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Booking, Entries
 from fedsim.clients.messages import MONITOR
+from fedsim.clients.metric_sums import MetricSums
 from fedsim.clients.scorecard import scorecard_for
+from fedsim.computations.training.dataset_scores import DatasetEvaluator
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.surveys import server_stream
 from fedsim.data.encoding import Encoder
@@ -26,7 +28,13 @@ MOST_LOSS = 4.0  # that one row counts for: in nats, or in squared deviations of
 class Monitor:
     """Scores a simulation's held-out units, which with the final score cost less than training."""
 
-    def __init__(self, plan: Plan, journal: Journal, encoder: Encoder, evaluator: Evaluator):
+    def __init__(
+        self,
+        plan: Plan,
+        journal: Journal,
+        encoder: Encoder,
+        evaluator: Evaluator | DatasetEvaluator,
+    ):
         self._plan, self._journal = plan, journal
         self._encoder, self._evaluator = encoder, evaluator
         targets = [planned_epsilon(plan), *plan.scenario.privacy.site_epsilon.values()]
@@ -46,6 +54,14 @@ class Monitor:
             return record
         if not self._journal.count(EVERY_SITE, MONITOR):
             self._journal.append(Entries([Booking(EVERY_SITE, MONITOR, 0, (self._event,))]))
+        deviation, stream = self._event.noise_multiplier, server_stream(plan, MONITOR, record.round)
+        if isinstance(self._evaluator, DatasetEvaluator):
+            sums = MetricSums.of(plan)
+            steps = sums.steps(self._evaluator.values(weights))
+            means, *_ = sums.read(
+                add_noise(steps, deviation=deviation, stream=stream), deviation=deviation
+            )
+            return record.model_copy(update={"loss": means.pop("loss", None), "metrics": means})
         unit, apart = plan.scenario.privacy.unit, plan.scenario.model.factory is not None
         predictions, targets = self._evaluator.of_units(weights, unit, apart=apart)
         scale = encoder.target.deviation
@@ -56,11 +72,7 @@ class Monitor:
         lost = int(parts.astype(np.int64).sum())
         scorecard = scorecard_for(encoder, bins=8)
         exact = [lost, len(parts) * STEPS_PER_UNIT - lost, *scorecard.steps(predictions, targets)]
-        noised = add_noise(
-            np.array(exact),
-            deviation=self._event.noise_multiplier,
-            stream=server_stream(plan, MONITOR, record.round),
-        )
+        noised = add_noise(np.array(exact), deviation=deviation, stream=stream)
         loss = MOST_LOSS * float(np.clip(noised[0] / max(noised[:2].sum(), 1), 0, 1)) * scale**2
-        metrics = scorecard.metrics(noised[2:], deviation=self._event.noise_multiplier)
+        metrics = scorecard.metrics(noised[2:], deviation=deviation)
         return record.model_copy(update={"loss": loss, "metrics": metrics})

@@ -17,6 +17,7 @@ from fedsim.clients.messages import BASIS, LEARNING_RATES, TRAIN, VALUES, pack, 
 from fedsim.computations.training import OnRound
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
+from fedsim.computations.training.dataset_scores import DatasetEvaluator
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.progress import Progress
 from fedsim.computations.training.spending import Spending
@@ -45,7 +46,7 @@ class RoundLoop:
         strategy: Strategy,
         journal: Journal,
         spending: Spending,
-        evaluator: Evaluator | None,
+        evaluator: Evaluator | DatasetEvaluator | None,
         checkpoints: Checkpoints | None,
         calibration: Calibration,
         first_weights: NDArray[np.float32],
@@ -89,7 +90,7 @@ class RoundLoop:
         if not self._calibration.finish():
             return
         metrics = {}
-        if self._evaluator:
+        if isinstance(self._evaluator, Evaluator):
             self._evaluator.encoder = progress.released_encoder
             metrics = self._evaluator.round_scores(progress.released_weights)
         epsilon = self._spending.so_far(self._plan.census.trainers)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from fedsim.clients.metric_sums import MetricSums
 from fedsim.clients.scorecard import (
     CELL,
     BinaryScorecard,
@@ -19,12 +20,13 @@ from fedsim.data.settings import MAX_GROUPS
 from fedsim.dp import accounting
 from fedsim.dp.discovery import NoisyCounts
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries import Arrays
+from fedsim.dp.queries import Arrays, Query
+from fedsim.dp.queries.noisy_sum import Answer
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.federation.result import NoisedMetrics, NoisedScore
 from fedsim.plan.costs import DISCOVERY, LAYOUT_SHARE, SCORE
-from fedsim.plan.model_queries import BASELINE, MOST_BINS, WEIGHTS, HeldOutScore
+from fedsim.plan.model_queries import BASELINE, MOST_BINS, WEIGHTS, HeldOutMetrics, HeldOutScore
 from fedsim.plan.plan import Plan
 
 USUAL_LATER_SHARE = 0.25
@@ -63,6 +65,8 @@ def noised_score(
     """The final model's score on these sites' held-out rows, or None if they cannot give one."""
     encoder = progress.released_encoder
     arrays: Arrays = progress.state or {WEIGHTS: progress.released_weights}
+    if encoder.layout.is_dataset:
+        return _noised_metrics(plan, aggregator, arrays, sites)
     if encoder.baseline:
         arrays = {**arrays, BASELINE: encoder.baseline.fitted()}
     (column, names), threshold = _groups(plan, encoder), plan.scenario.report.public_threshold
@@ -76,16 +80,10 @@ def noised_score(
                 cells=card.size, bins=bins, threshold=threshold, group_column=column, groups=groups
             )
         )
-    try:
-        plan.aggregation.check(len(sites))
-        shares = [1 / len(queries)] * len(queries)
-        whole, *by_group = aggregator.sum(
-            SCORE, queries, public=arrays, shares=shares, sites=sites, optional=True
-        )
-    except (InputError, ProtocolError):
+    if not (answers := _held_out_sums(plan, aggregator, queries, arrays, sites)):
         return None
-    scorecard, total, counted = cards[0], whole.values.ravel(), whole.sites
-    costliest = min((plan.sites[s].costs.score for s in counted), key=lambda e: e.noise_multiplier)
+    whole, *by_group = answers
+    scorecard, total = cards[0], whole.values.ravel()
     drawn: dict[str, Any] = {}
     if isinstance(scorecard, BinaryScorecard):
         drawn = {"edges": scorecard.edges.tolist(), "counts": scorecard.counts(total).tolist()}
@@ -93,8 +91,7 @@ def noised_score(
         drawn = {"times": scorecard.times.tolist(), "life_table": scorecard.counts(total).tolist()}
     return NoisedScore(
         **_read(scorecard, total, whole.deviation),
-        rows=sum(plan.sites[site].held_out_rows for site in counted),
-        epsilon=accounting.epsilon(plan.exposure.of_person([costliest]), delta=plan.delta),
+        **_price(plan, whole.sites),
         deviation=whole.deviation / CELL,
         threshold=threshold,
         groups={
@@ -104,6 +101,51 @@ def noised_score(
         },
         **drawn,
     )
+
+
+def _noised_metrics(
+    plan: Plan, aggregator: Aggregator, public: Arrays, sites: Sequence[int]
+) -> NoisedScore | None:
+    sums = MetricSums.of(plan)
+    for answer in _held_out_sums(
+        plan, aggregator, [HeldOutMetrics(cells=sums.size)], public, sites
+    ):
+        metrics, margins, clipped = sums.read(answer.values, deviation=answer.deviation)
+        return NoisedScore(
+            metrics=metrics,
+            margins=margins,
+            bounds=dict(sums.bounds),
+            clipped=clipped,
+            deviation=answer.deviation * math.sqrt(len(sums.bounds)),
+            **_price(plan, answer.sites),
+        )
+    return None
+
+
+def _held_out_sums(
+    plan: Plan,
+    aggregator: Aggregator,
+    queries: Sequence[Query],
+    public: Arrays,
+    sites: Sequence[int],
+) -> Sequence[Answer]:
+    """The queries share the score's allowance evenly. Sites that cannot answer give none."""
+    try:
+        plan.aggregation.check(len(sites))
+        shares = [1 / len(queries)] * len(queries)
+        return aggregator.sum(
+            SCORE, queries, public=public, shares=shares, sites=sites, optional=True
+        )
+    except (InputError, ProtocolError):
+        return ()
+
+
+def _price(plan: Plan, sites: Sequence[int]) -> dict[str, Any]:
+    costliest = min((plan.sites[s].costs.score for s in sites), key=lambda e: e.noise_multiplier)
+    return {
+        "rows": sum(plan.sites[site].held_out_rows for site in sites),
+        "epsilon": accounting.epsilon(plan.exposure.of_person([costliest]), delta=plan.delta),
+    }
 
 
 def _read(scorecard: Scorecard, total: Floats, deviation: float) -> dict[str, Any]:

@@ -58,7 +58,9 @@ def undeclared_columns(layout: Layout) -> list[str]:
 
     A survival target is always among them, since its life table cannot be declared.
     """
-    names = []
+    names: list[str] = []
+    if layout.is_dataset:
+        return names
     for name in in_order(layout):
         declared = layout.declaration(name)
         if not (declared.categories or (declared.bounds and layout.columns[name] != "text")):

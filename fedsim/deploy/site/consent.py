@@ -52,6 +52,8 @@ class Consent:
         self.federation.terms.check(census.layout)
         self.policy.check_scenario(proposal.scenario())
         plan = plan_of(proposal)
+        if census.layout.is_dataset and not isinstance(plan, Plan):
+            raise InputError("The site holds a Dataset, which has no columns to analyse.")
         counts = self.counts if isinstance(plan, Plan) else (sum(self.counts), 0)
         if (census.rows[site], census.held_out_rows[site]) != counts:
             raise InputError("The proposal misstates the site's counts, or its table has changed.")
@@ -85,13 +87,13 @@ class Consent:
         on any rows, and fit in memory."""
         layout = plan.census.layout
         fits = encoder.layout == layout and bool(encoder.columns) != bool(
-            layout.array and not encoder.binned
+            layout.is_dataset or (layout.array and not encoder.binned)
         )
         for column in encoder.sources:
             fits &= column.column in layout.feature_columns
             fits &= not isinstance(column, CategoryEncoding) or column.axis.size <= MAX_CELLS
         fits &= len(encoder.columns) <= len(layout.feature_columns)
-        if not fits or not (width := int(np.prod(encoder.input_shape))):
+        if not fits or not (width := int(np.prod(encoder.input_shape)) + layout.is_dataset):
             raise InputError("The encoder does not fit the run's columns.")
         self.policy.check_values(width * max(sum(self.counts), 1))
         model = plan.scenario.model
@@ -102,7 +104,11 @@ class Consent:
         unloaded = _with_model(plan, weights=None)
         with nullcontext() if model.factory else torch.device("meta"):
             module = module_of(unloaded, encoder)
-        self.policy.check_weights(sum(each.numel() for each in module.parameters()))
+        # A pretrained network's frozen weights never travel.
+        counted = (
+            each for each in module.parameters() if each.requires_grad or not layout.is_dataset
+        )
+        self.policy.check_weights(sum(each.numel() for each in counted))
 
     def _localised(self, plan: Plan, weights: str | None) -> Plan:
         if weights is not None and weights not in self.weights:

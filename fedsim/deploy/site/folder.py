@@ -33,7 +33,11 @@ class SiteSettings(Settings):
 
     format: Literal[1] = 1
     name: Name = Field(description="The site's name, which is public.")
-    table: Path = Field(description="Its rows: a table, or an .npz of `features` and `targets`.")
+    table: Path | None = Field(
+        default=None,
+        description="Its rows: a table, or an .npz of `features` and `targets`. A federation with "
+        "a data.factory needs none.",
+    )
     budget: Path = Field(
         default=USUAL_BUDGET, description="The cap over all runs; see `fedsim budget`."
     )
@@ -52,7 +56,7 @@ class SiteFolder:
         path: Path,
         *,
         name: str,
-        table: Path,
+        table: Path | None,
         epsilon: float,
         delta: float = DEFAULT_DELTA,
         policy: Mapping[str, Any] | None = None,
@@ -62,10 +66,14 @@ class SiteFolder:
         """Makes the keys here, so that no private one ever travels."""
         path = path.resolve()
         node = NodeFolder((node_folder or path.with_name(f"{path.name}-node")).resolve())
-        given = {"name": name, "table": table.absolute(), "node_folder": node.path}
+        given = {"name": name, "table": table and table.absolute(), "node_folder": node.path}
         policy = {"computations": BUILT_IN, **(policy or {})}
         settings = parse(SiteSettings, {**given, "policy": policy}, source="The site")
-        if not table.is_file():
+        if table is None and not settings.policy.code:
+            raise InputError(
+                "Give the site's --table, or list a data factory in its policy's code."
+            )
+        if table and not table.is_file():
             raise InputError(f"There is no file {table}.")
         if node.path.is_relative_to(path) or path.is_relative_to(node.path):
             raise InputError(
@@ -107,8 +115,8 @@ class SiteFolder:
         return read_json(SiteCard, self.card_file)
 
     @property
-    def table(self) -> Path:
-        return self.path / self.settings.table
+    def table(self) -> Path | None:
+        return self.settings.table and self.path / self.settings.table
 
     @property
     def node(self) -> NodeFolder:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedsim.computations.rows import rows_of
 from fedsim.data.arrays import array_pool
+from fedsim.data.datasets import GivenDatasets, dataset_pool, open_dataset
 from fedsim.data.dealing import Dealing, split_pool
 from fedsim.data.format_1 import as_in_format_1
 from fedsim.data.pool import Pool
@@ -36,10 +37,17 @@ class Holdings:
     notes: tuple[str, ...]
     dealing: Dealing
     site: int
+    datasets: GivenDatasets | None = None
 
     @classmethod
     def read(
-        cls, path: Path, federation: Federation, *, site: int, policy: Policy, key: bytes | None
+        cls,
+        path: Path | None,
+        federation: Federation,
+        *,
+        site: int,
+        policy: Policy,
+        key: bytes | None,
     ) -> Self:
         """The split follows from the site's secret `key` and the file, so every run shares it.
 
@@ -50,14 +58,24 @@ class Holdings:
         only_tests = name in terms.data.test_sites
         whole = {"test_fraction": 0.0, "test_after": None} if only_tests else {}
         data = terms.data.model_copy(update={"test_sites": (), **whole})
-        if path.suffix == ".npz":
+        datasets, digest = None, ""
+        if data.factory is not None:  # its items are not read, so only a new length is noticed
+            dataset = open_dataset(data.factory, name)
+            datasets, digest = GivenDatasets({name: dataset}), f"{len(dataset)} items"
+            pool = dataset_pool({name: len(dataset)}, data)
+        elif path is None:
+            raise InputError(
+                "The federation reads tables. Name the site's as `table` in site.toml."
+            )
+        elif path.suffix == ".npz":
             pool = _read_arrays(path, terms.model_copy(update={"data": data}), name)
         else:
             from fedsim.data.tables import site_pool  # pandas is slow to import
 
             pool = site_pool(path, data, name=name, layout=terms.layout)
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if path and not datasets:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
         shuffle = Shuffle(seed=terms.seed)
         if key is None:
             pool = as_in_format_1(pool, pool.layout)
@@ -79,7 +97,8 @@ class Holdings:
             int(rows.counts(1, persons=policy.unit == "person")[0])
             for rows in (dealing.train, dealing.test)[::step]
         ]
-        return cls(train, test, (counts[0], counts[1]), digest, population.notes, dealing, site)
+        sizes = counts[0], counts[1]
+        return cls(train, test, sizes, digest, population.notes, dealing, site, datasets)
 
     def parts(self, layout: Layout) -> tuple[Rows, Rows]:
         """The training and held-out rows, with only the columns that a run uses."""

@@ -66,8 +66,8 @@ class Policy(Settings):
     )
     code: tuple[str, ...] = Field(
         default=(),
-        description="Installed model factories, losses, corrections and client halves that a run "
-        "may choose, as package.module:name.",
+        description="Installed factories of models and data, losses, metrics, collations, "
+        "corrections and client halves that a run may choose, as package.module:name.",
     )
     weights: tuple[Path, ...] = Field(
         default=(), description="Files of public starting weights that a run may choose."
@@ -91,6 +91,11 @@ class Policy(Settings):
                     f"The federation reads tables with {key} = {agreed!r:.300}, but the site's "
                     f"policy has {own!r}. Set it in site.toml only if it is true of the table."
                 )
+        if data.factory is not None and data.factory not in self.code:
+            raise InputError(
+                f"The federation loads each site's examples by {data.factory!r:.100}. If you trust "
+                "that code, list it under `code` in site.toml."
+            )
         if self.unit == "record" and data.test_after and data.person_column:
             raise InputError(
                 'With data.test_after, a policy with a person_column needs unit = "person".'

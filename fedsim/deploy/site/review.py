@@ -21,7 +21,8 @@ def review(folder: SiteFolder, federation: Federation) -> str:
         "Event": layout.event,
         "Adds nothing if the target is": layout.target
         and ", ".join(["missing", *map(str, layout.declaration(layout.target).missing)]),
-        "Columns": ", ".join(layout.columns) or str(layout.array),
+        "Columns": ", ".join(layout.columns) or layout.array,
+        "Examples from": terms.data.factory,
         "Sheet": terms.data.sheet,
         "Persons by": terms.data.person_column,
         "Scores groups by": terms.data.group_column,

@@ -91,7 +91,8 @@ class SiteRun:
         # Shares of noise must never recur, even if the ledger is lost and the run paid for again.
         secret = SecretStream(key if plan.may_repeat_sums else None)
         noise_key = secret.derive("sums", proposal.text, self._binding).bytes(32)
-        self._host = Sites(plan, [self._site], *parts, noise_key, encoder).host(history, guard)
+        sites = Sites(plan, [self._site], *parts, noise_key, encoder, holdings.datasets)
+        self._host = sites.host(history, guard)
         logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
 
     def answer(self, question: SiteQuestion) -> SiteAnswer:

@@ -36,7 +36,6 @@ class Example(NamedTuple):
     keywords: dict[str, Any]
     target: Any
 
-
     def to(self, device: torch.device) -> "Example":
         moved: Example = tree_map_only(Tensor, lambda each: each.to(device), self)
         return moved
@@ -121,7 +120,7 @@ class DatasetShard:
         self.failures += 1
 
 
-def _whole_array(value: object) -> object:
+def _whole_array(value: Any) -> Any:
     while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
         value = value.base
     return value
@@ -164,8 +163,8 @@ def _copy(values: Tensor) -> Tensor:
 
 def _example(batch: Any) -> Example:
     if isinstance(batch, Mapping):
-        inputs = {name: each for name, each in batch.items() if name not in LABELS}
-        return Example((), inputs, next((batch[n] for n in LABELS if n in batch), None))
+        named = {name: each for name, each in batch.items() if name not in LABELS}
+        return Example((), named, next((batch[n] for n in LABELS if n in batch), None))
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError("An item must be (inputs, target), or a dict with 'labels'.")
     inputs, target = batch[0] if len(batch) == 2 else batch[:-1], batch[-1]

@@ -229,6 +229,8 @@ def reliability(claimed: Floats, happened: Floats) -> list[tuple[float, Interval
 
 def no_better_than_a_constant(result: Result, held_out: HeldOut | None) -> str:
     """Empty if the held-out rows show the model to be better, or cannot be scored at all."""
+    if result.task == "custom":  # the user's own metrics have no known level of chance
+        return ""
     constant = "the same probabilities" if result.classes else "the mean"
     constant = "the same curve" if result.event else constant
     useless = (

@@ -12,7 +12,7 @@ from fedsim.dp.intervals import Interval
 from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut, Result
 from fedsim.report import guarantee
-from fedsim.report.page import Block, Figures, Heading, Notice, Text, figures_of, write_page
+from fedsim.report.page import Block, Figures, Heading, Notice, Table, Text, figures_of, write_page
 from fedsim.report.run import accounting, diagnostics, progress
 from fedsim.report.run.coefficients import WeightNoise, coefficients, linear_weights
 from fedsim.report.run.diagnostics import no_better_than_a_constant, span
@@ -86,6 +86,9 @@ def _blocks(
             blocks += quality(held_out, result.classes, threshold=threshold)
         blocks += [calibration(found, classes=len(result.classes), survival=bool(result.event))]
         blocks += acting(result, held_out, threshold) + _comparisons(result, held_out, threshold)
+    elif own := _own_metrics(result):
+        rows = [[name, value] for name, value in own.items()]
+        blocks += [Table(["Metric", "Mean over the held-out examples"], rows)]
     elif not _is_deployed(result):
         blocks += [Text("There are no held-out predictions to score.")]
     else:
@@ -105,6 +108,7 @@ def _headline(result: Result, found: dict[str, Interval]) -> Figures:
         scores[SCORE_NAMES[name]] = (values[name], f"95%: {span(found[name])}")
         if name == "average_precision":
             scores["Base rate"] = (values["mean_observed"], "what chance would score")
+    scores |= {SCORE_NAMES.get(n, n): each for n, each in [*_own_metrics(result).items()][:3]}
     trained, tested = sum(site.rows for site in sites), sum(site.held_out_rows for site in sites)
     unit = "People in training" if result.privacy.unit == "person" else "Training rows"
     sizes = {unit: (trained, f"{tested:,} more held out")}
@@ -119,6 +123,10 @@ def _headline(result: Result, found: dict[str, Interval]) -> Figures:
             "Sites": (len(sites), counted(len(result.rounds), "round")),
         }
     )
+
+
+def _own_metrics(result: Result) -> dict[str, float]:
+    return result.metrics if result.task == "custom" and result.metrics_are_exact else {}
 
 
 def _is_deployed(result: Result) -> bool:

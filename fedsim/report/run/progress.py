@@ -25,19 +25,23 @@ def training(result: Result) -> list[Block]:
         return [Text("No round was run.")]
     numbers = [record.round for record in rounds]
     blocks: list[Block] = [Text(_progress(result))]
-    if scored := [record for record in rounds if record.metrics]:
+    if scored := [record for record in rounds if record.metrics or record.loss is not None]:
         at = [record.round for record in scored]
         rare = len(result.classes) == 2 and metrics.is_rare(result.metrics)
         names = ("auc",) if rare else ("auc", "accuracy") if result.classes else ("r2", "c_index")
         series = [
-            Series(SCORE_NAMES[name], at, [record.metrics.get(name, np.nan) for record in scored])
-            for name in names
+            Series(
+                SCORE_NAMES.get(name, name),
+                at,
+                [record.metrics.get(name, np.nan) for record in scored],
+            )
+            for name in (scored[-1].metrics if result.task == "custom" else names)
             if name in scored[-1].metrics
         ]
         losses = [np.nan if record.loss is None else record.loss for record in scored]
         label = series[0].name if len(series) == 1 else "Score"
         note = "The final score may differ: it uses all held-out rows, and any averaging of rounds."
-        blocks.append(LineChart("Held-out score", "Round", label, series, note=note))
+        blocks += [LineChart("Held-out score", "Round", label, series, note=note)] if series else []
         blocks.append(LineChart("Held-out loss", "Round", "Loss", [Series("Loss", at, losses)]))
     if is_noised(result.privacy):
         spent = [Series("Spent", numbers, [record.epsilon for record in rounds])]

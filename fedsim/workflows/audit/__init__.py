@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedsim.data.datasets import refuse_datasets
 from fedsim.errors import InputError
 from fedsim.plan.files import ScenarioSource
 from fedsim.workflows.run import Data, assemble
@@ -84,6 +85,7 @@ def audit(
         epsilon=epsilon,
         overrides=overrides,
     )
+    refuse_datasets(given.data)
     auditor = Auditor(given, supplied, reproducible=reproducible, on_stage=on_stage)
     place = None if out is None else Path(out)
     with claim_folder(place, name=f"{given.name}-audit", resume=False) as folder:

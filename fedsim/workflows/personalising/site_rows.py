@@ -56,7 +56,7 @@ def read_site(
 
 def _targets(raw: RawTable, layout: Layout, source: str) -> Array:
     """Stops at a label that the model does not know, which may be its rare class misspelt."""
-    name, classes, data = layout.target, layout.classes, DataSettings(task=layout.task)
+    name, classes, data = layout.target, layout.classes, DataSettings(task=layout.table_task)
     check_target(raw, name, data, {source: len(raw)})
     if len(classes) == 2 and (classes[0] == f"not {classes[1]}" or " or " in classes[1]):
         data = DataSettings(positive=(classes[1], *classes[1].split(" or ")))  # as it names them

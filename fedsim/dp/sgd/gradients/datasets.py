@@ -5,6 +5,7 @@ images and vectors join others of their shape, in the backend that suits such ar
 example takes a backward pass of its own.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -132,6 +133,7 @@ class DatasetBackend:
             and (is_image or inputs.shape[1:] == self._vector)
             and target.dtype in (torch.float32, torch.int64)
             and (target.numel() == 1 or (is_image and target.shape[-2:] == inputs.shape[-2:]))
+            and math.isfinite(inputs.sum())  # alone, its failure is counted
         )
         return (inputs.shape[1:], target.shape[1:], target.dtype) if is_regular else None
 

@@ -154,6 +154,7 @@ def site_by_site(correction: Any, *, forgetful: bool) -> Callable[[Tensor, Tenso
     return terms
 
 
+_LARGE = 1 << 16
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
@@ -207,7 +208,7 @@ class StateSnapshot:
         if isinstance(value, Tensor):
             wanted = self._parameters or not isinstance(value, nn.Parameter)
             if wanted and value.layout == torch.strided:
-                self._undo.append(partial(_reset_tensor, value, value.detach().clone()))
+                self._undo.append(_kept(value))
         elif isinstance(value, np.ndarray):
             if value.flags.writeable:
                 self._undo.append(partial(np.copyto, value, value.copy()))
@@ -237,6 +238,20 @@ def _refill(container: Any, before: Any) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(before)
+
+
+def _kept(tensor: Tensor) -> Callable[[], None]:
+    """The call that puts it back. Large frozen weights are copied only if they are written to."""
+    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.numel() > _LARGE:
+        with suppress(RuntimeError):  # memory that torch does not own
+            return partial(_reset_lazily, tensor, torch._lazy_clone(tensor.detach()))
+    return partial(_reset_tensor, tensor, tensor.detach().clone())
+
+
+def _reset_lazily(tensor: Tensor, before: Tensor) -> None:
+    address = torch._C._data_address  # type: ignore[attr-defined]
+    if address(tensor) != address(before) or tensor.shape != before.shape:
+        tensor.data = torch._lazy_clone(before)
 
 
 def _reset_tensor(tensor: Tensor, before: Tensor) -> None:

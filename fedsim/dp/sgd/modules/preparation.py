@@ -148,7 +148,7 @@ def copy_module(module: nn.Module) -> nn.Module:
         ) from error
 
 
-def give_shapes(module: nn.Module, input_shape: tuple[int, ...]) -> None:
+def give_shapes(module: nn.Module, input_shape: tuple[int, ...] | None) -> None:
     """Runs lazy layers on made-up rows, from which they learn the shapes of their weights."""
 
     def waiting() -> list[str]:
@@ -157,6 +157,11 @@ def give_shapes(module: nn.Module, input_shape: tuple[int, ...]) -> None:
 
     if not waiting():
         return
+    if input_shape is None:
+        raise InputError(
+            f"{waiting()[0]!r} is lazy, and a Dataset's shapes are not read for free. Run the "
+            "model once on a made-up example first."
+        )
     looks_up = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in module.modules())
     like = next(module.parameters(), torch.empty(0))
     rows = torch.zeros(2, *input_shape, dtype=torch.int64 if looks_up else like.dtype)

@@ -5,10 +5,12 @@ share, that would change what all the later ones get.
 """
 
 import random
-from collections.abc import Iterator
+import site
+import sysconfig
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ import torch
 from fedsim.dp.sgd.devices import TORCH_LOCK
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site.getsitepackages())
+_LEAVES = (type, ModuleType, NoneType, str, int, float, torch.Tensor, np.ndarray, *_GENERATORS)
 _MOST_PARTS = 100  # a longer list holds examples, and not the steps of a transform
 
 
@@ -36,7 +40,8 @@ def _within(value: Any) -> list[object]:
         parts = value.values() if isinstance(value, dict) else value
         return list(parts) if len(parts) <= _MOST_PARTS else []
     if isinstance(value, FunctionType):
-        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        # The code of libraries leads everywhere, and keeps its generators in attributes.
+        named = map(value.__globals__.get, value.__code__.co_names if _is_users(value) else ())
         return [value.__closure__, value.__defaults__, *named]
     if isinstance(value, CellType):
         with suppress(ValueError):  # the variable is not yet set
@@ -45,10 +50,9 @@ def _within(value: Any) -> list[object]:
         return [value.__func__, value.__self__]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(value, (type, ModuleType, *_GENERATORS)):
+    if isinstance(value, _LEAVES):
         return []
-    # The code of libraries leads everywhere, and keeps its generators in attributes.
-    methods = vars(type(value)).values() if hasattr(type(value), "__getitem__") else ()
+    methods = (each for kind in type(value).__mro__ for each in vars(kind).values())
     return [
         *getattr(value, "__dict__", {}).values(),
         *(each for each in methods if isinstance(each, FunctionType) and _is_users(each)),
@@ -56,7 +60,7 @@ def _within(value: Any) -> list[object]:
 
 
 def _is_users(function: FunctionType) -> bool:
-    return "-packages" not in function.__code__.co_filename
+    return not function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
 class Seeding:
@@ -82,7 +86,7 @@ class Seeding:
                     each()
 
 
-def _seed(generator: Any, seed: int, number: int) -> partial[object]:
+def _seed(generator: Any, seed: int, number: int) -> Callable[[], object]:
     """Gives the call that undoes it. Generators of different numbers draw differently."""
     if isinstance(generator, torch.Generator):
         undo = partial(generator.set_state, generator.get_state())
@@ -90,7 +94,7 @@ def _seed(generator: Any, seed: int, number: int) -> partial[object]:
         return undo
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
-        before, bits.state = bits.state, type(bits)([seed, number]).state  # type: ignore[arg-type]
+        before, bits.state = bits.state, type(bits)([seed, number]).state
         return partial(setattr, bits, "state", before)
     if hasattr(generator, "getstate"):
         undo = partial(generator.setstate, generator.getstate())

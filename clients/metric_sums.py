@@ -1,0 +1,71 @@
+"""A Dataset's held-out metrics as one sum over examples, to be noised, masked and then read."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.dp.floats import Floats
+from fedsim.dp.queries.query import JUST_UNDER_ONE, STEPS_PER_UNIT, cut
+from fedsim.plan.plan import Plan
+
+METRIC_BOUNDS, LOSS_BOUNDS = (0.0, 1.0), (0.0, 10.0)
+_Z95 = 1.96
+_LEAST_CLIPPED = 0.01
+
+
+@dataclass(frozen=True)
+class MetricSums:
+    """For each metric, an example splits one count between the two `bounds`, by its value.
+
+    A value beyond them counts in a cell for that side, and one that is not finite nowhere. So the
+    sum gives each mean, its own count of examples, and whether the bounds were too narrow.
+    """
+
+    bounds: Mapping[str, tuple[float, float]]
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        """In the order of `Scorer.values`."""
+        training = plan.scenario.training
+        usual = dict.fromkeys(training.metrics or ["accuracy"], METRIC_BOUNDS)
+        return cls(usual | {"loss": LOSS_BOUNDS} | training.metric_bounds)
+
+    @property
+    def size(self) -> int:
+        return 4 * len(self.bounds)
+
+    def steps(self, values: Floats) -> NDArray[np.int64]:
+        """The exact sum of [examples, metrics]. One example moves it by a length of at most 1."""
+        lows, highs = np.array([*self.bounds.values()]).T
+        with np.errstate(all="ignore"):  # a warning would tell of a private value
+            places = np.where(np.isfinite(values), (values - lows) / (highs - lows), np.nan)
+        inside = np.where((places >= 0) & (places <= 1), places, np.nan)
+        cells = np.nan_to_num(np.stack([1 - inside, places < 0, inside, places > 1], axis=2))
+        vectors = cells.reshape(len(values), self.size) / math.sqrt(len(self.bounds))
+        steps = (cut(vectors, JUST_UNDER_ONE) * STEPS_PER_UNIT).astype(np.int64)
+        return np.asarray(steps.sum(axis=0))
+
+    def read(
+        self, total: Floats, *, deviation: float
+    ) -> tuple[dict[str, float], dict[str, float], tuple[str, ...]]:
+        """The clipped means, their 95% margins from the noise, and the names that were clipped.
+
+        A metric whose count does not stand out of the noise has no mean.
+        """
+        means, margins, clipped = {}, {}, []
+        for (name, (low, high)), cells in zip(
+            self.bounds.items(), total.reshape(-1, 4), strict=True
+        ):
+            if (count := float(cells.sum())) <= 6 * deviation:
+                continue
+            place = float(np.clip(cells[2:].sum() / count, 0, 1))
+            means[name] = low + (high - low) * place
+            spread = math.sqrt(2) * math.hypot(place, 1 - place) * deviation / count
+            margins[name] = _Z95 * (high - low) * spread
+            if cells[1::2].sum() > max(5 * deviation, _LEAST_CLIPPED * count):
+                clipped.append(name)
+        return means, margins, tuple(clipped)

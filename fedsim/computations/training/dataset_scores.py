@@ -1,0 +1,52 @@
+"""The user's own metrics on a Dataset's held-out examples: exact for the analyst, or noised."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.clients.datasets import Findings, Inspection
+from fedsim.clients.metric_sums import MetricSums
+from fedsim.dp.floats import Floats
+from fedsim.plan.plan import Plan
+
+# In all the rounds of a run, and the fewest in one. The final model is scored on every example.
+_EXAMPLES_A_RUN, _LEAST_A_ROUND = 4000, 64
+
+
+class DatasetEvaluator:
+    """The examples stay where their sites run, and `inspect` asks there."""
+
+    def __init__(self, plan: Plan, inspect: Callable[[Inspection], Sequence[Findings]]) -> None:
+        self._plan, self._inspect, self._names = plan, inspect, [*MetricSums.of(plan).bounds]
+        scored = -(-plan.rounds // plan.scenario.report.evaluate_every)
+        wanted = max(_LEAST_A_ROUND, _EXAMPLES_A_RUN / scored)
+        self._share = min(1.0, wanted / max(1, sum(plan.census.held_out_rows)))
+
+    def values(self, weights: NDArray[np.float32], *, share: float = 1.0) -> Floats:
+        """[examples, metrics], with NaN where one fails."""
+        return self._joined(self._inspect(Inspection(weights, share)))
+
+    def round_scores(self, weights: NDArray[np.float32]) -> dict[str, float]:
+        return self._means(self.values(weights, share=self._share))
+
+    def final(self, weights: NDArray[np.float32]) -> tuple[dict[str, float], list[str]]:
+        """The means over all held-out examples, and a note on any examples that failed."""
+        found = self._inspect(Inspection(weights))
+        notes = []
+        if failed := [each for each in found if each.failures]:
+            first = min(failed, key=lambda each: each.site)
+            notes.append(
+                f"{sum(each.failures for each in failed):,} times an example could not be used, "
+                f"and counted as zero. The first, at {self._plan.census.names[first.site]}: "
+                f"{first.first_failure:.300}"
+            )
+        return self._means(self._joined(found)), notes
+
+    def _joined(self, found: Sequence[Findings]) -> Floats:
+        by_site = (each.values for each in sorted(found, key=lambda each: each.site))
+        return np.concatenate([np.empty((0, len(self._names))), *by_site])
+
+    def _means(self, values: Floats) -> dict[str, float]:
+        defined = zip(self._names, (own[np.isfinite(own)] for own in values.T), strict=True)
+        return {name: float(own.mean()) for name, own in defined if own.size}

@@ -1,0 +1,227 @@
+"""Each example runs, keeps one unit within the clip norm, and states an epsilon that Opacus shares.
+
+By default a model is a tiny one of the real one's class. The slow tests take the real one from the
+local cache of Hugging Face's hub, and skip if it is not there.
+"""
+
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from opacus.accountants import PRVAccountant
+from safetensors.torch import load_file
+
+import fedsim
+from fedsim.dp import SecretStream, sgd
+from fedsim.dp.sgd.modules.example_runner import usual_loss
+from fedsim.models import ModelSettings, build_model
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+FEW_STEPS = {"rounds": 2, "training.local_steps": 2, "training.sampling_rate": 0.25}
+WORDS = (
+    "patient has a mild cough small rash sore toe chest pain heavy bleeding fit since last night "
+    "please take the aspirin insulin iron at twice day with food"
+)
+CLIP = 0.001
+
+
+def example(name, *needs):
+    for library in needs:
+        pytest.importorskip(library)
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def cached(name):
+    hub = pytest.importorskip("huggingface_hub")
+    if not isinstance(path := hub.try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"run `hf download {name}` first")
+    return Path(path).parent
+
+
+def tiny(folder, model):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = {word: number for number, word in enumerate(["?", *WORDS.split()])}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+def run(study, out, settings=FEW_STEPS):
+    overrides = {**study.get("overrides", {}), **settings, "report.pages": False}
+    result = fedsim.run(**study | {"overrides": overrides}, epsilon=3, engine="local", out=out)
+    assert not [note for note in result.notes if "could not be used" in note]
+    for site in result.privacy.sites:
+        accountant = PRVAccountant()
+        accountant.history = [(site.noise_multiplier, site.sampling_rate, site.rounds * site.steps)]
+        theirs = accountant.get_epsilon(result.privacy.delta, eps_error=0.005)
+        assert site.epsilon == pytest.approx(theirs, rel=0.01) and site.epsilon <= 3
+    return result
+
+
+class Blanked:
+    def __init__(self, dataset, blank):
+        self.dataset, self.blank = dataset, blank
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return None if index == self.blank else self.dataset[index]
+
+
+def assert_one_unit_moves_the_sum_by_the_clip_norm(study, dataset):
+    settings = ModelSettings(factory=study["model"])
+    module = build_model(settings, input_shape=None, outputs=2, seed=0, private=True)
+    trainer = sgd.Trainer(module, study.get("loss", usual_loss))
+    plan = sgd.StepPlan(sampling_rate=1, steps=1, clip_norm=CLIP)
+    jobs = [
+        sgd.Job(sgd.DatasetShard(Blanked(dataset, blank)), plan, SecretStream.from_seed(0))
+        for blank in (None, 0, 2)
+    ]
+    whole, *others = trainer.noisy_sums(sgd.get_weights(module), jobs).astype(float)
+    for other in others:
+        assert 0.99 * CLIP < np.linalg.norm(whole - other) <= CLIP * (1 + 1e-4)
+
+
+def test_the_unet_outlines_lesions(tmp_path):
+    study = example("unet")["study"](scans=100)
+    result = run(study, tmp_path, {"rounds": 6, "training.local_steps": 6})
+    assert result.metrics["dice"] > 0.5
+    assert_one_unit_moves_the_sum_by_the_clip_norm(study, study["data"]["north"])
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_distilbert_saves_a_small_adapter_that_peft_loads(real, tmp_path):
+    script = example("distilbert_lora", "transformers", "peft", "datasets")
+    from peft import PeftModel
+    from transformers import DistilBertConfig, DistilBertModel
+
+    config = DistilBertConfig(vocab_size=40, dim=16, hidden_dim=16, n_layers=1, n_heads=2)
+    name = cached(script["PRETRAINED"]) if real else tiny(tmp_path, DistilBertModel(config))
+    study = script["study"](str(name), count=10)
+    result = run(study, tmp_path / "run")
+    folder = result.folder / "model"
+    assert {"accuracy", "loss"} == result.metrics.keys()
+    assert sum(each.stat().st_size for each in folder.iterdir()) < 5e6
+    saved = load_file(folder / "adapter_model.safetensors")
+    assert sum(each.numel() for each in saved.values()) == result.parameters
+    assert all(each.any() for key, each in saved.items() if "lora_B" in key)
+
+    tokens = torch.tensor([study["data"]["north"][0]["input_ids"]])
+    trained = result.model.module(input_ids=tokens).logits
+    theirs = PeftModel.from_pretrained(script["base"](str(name)), folder)
+    ours = fedsim.load_model(folder, factory=study["model"]).module
+    for loaded in (theirs, ours):
+        assert torch.allclose(loaded(input_ids=tokens).logits, trained, atol=1e-6)
+    assert_one_unit_moves_the_sum_by_the_clip_norm(study, study["data"]["north"])
+
+
+def tiny_gpt(folder):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 40, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16}
+    return tiny(folder, GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)))
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_next_token_training_saves_only_the_last_block(real, tmp_path):
+    script = example("next_token", "transformers")
+    name = cached(script["PRETRAINED"]) if real else tiny_gpt(tmp_path)
+    study = script["study"](str(name), count=10)
+    result = run(study, tmp_path / "run")
+    assert result.metrics["perplexity"] >= np.exp(result.metrics["loss"]) * 0.999
+    saved, theirs = load_file(result.folder / "model" / "weights.safetensors"), study["model"]()
+    assert sum(each.numel() for each in saved.values()) == result.parameters
+    tokens = torch.tensor([study["data"]["north"][0]["input_ids"]])
+    trained = result.model.module(tokens).logits
+    assert not torch.allclose(theirs(tokens).logits, trained, atol=1e-5)
+    assert not theirs.load_state_dict(saved, strict=False).unexpected_keys
+    assert torch.allclose(theirs(tokens).logits, trained, atol=1e-5)
+    assert_one_unit_moves_the_sum_by_the_clip_norm(study, study["data"]["north"])
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_image_folder_trains_a_head_on_a_frozen_backbone(real, tmp_path):
+    script = example("image_folder", "timm", "torchvision")
+    if real:
+        cached("timm/resnet18.a1_in1k")
+    script["make_up"](tmp_path / "pictures", count=10)
+    backbone = {} if real else {"name": "test_resnet", "pretrained": False}
+    study = script["study"](tmp_path / "pictures", **backbone)
+    result = run(study, tmp_path / "run")
+    assert result.classes == ("clear", "inflamed") and "accuracy" in result.metrics
+    assert {*load_file(result.folder / "model" / "weights.safetensors")} == {"fc.weight", "fc.bias"}
+    picture = torch.rand(1, 3, 64, 64)
+    loaded = fedsim.load_model(result.folder, factory=study["model"])
+    assert torch.equal(loaded.module(picture), result.model.module(picture))
+    dataset = script["load"](tmp_path / "pictures", "north")
+    assert_one_unit_moves_the_sum_by_the_clip_norm(study, dataset)
+
+
+def test_a_whole_transformer_is_saved_as_its_library_saves_one(tmp_path):
+    script = example("next_token", "transformers")
+    from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+
+    name = str(tiny_gpt(tmp_path))
+    tokenizer = AutoTokenizer.from_pretrained(name, pad_token="?")
+    texts = [{"input_ids": each["input_ids"]} for each in script["messages"]("a", 20, tokenizer)]
+    study = {
+        "data": {"a": texts, "b": texts},
+        "model": AutoModelForCausalLM.from_pretrained(name),
+        "collate": DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    }
+    result, tokens = run(study, tmp_path / "run"), torch.tensor([[3, 4, 5]])
+    theirs = AutoModelForCausalLM.from_pretrained(result.folder / "model")
+    ours = fedsim.load_model(result.folder, factory=study["model"]).module
+    for loaded in (theirs, ours):
+        assert torch.allclose(loaded(tokens).logits, result.model.module(tokens).logits, atol=1e-6)
+    assert not torch.allclose(study["model"](tokens).logits, ours(tokens).logits, atol=1e-4)
+
+
+def test_weights_trained_beside_an_adapter_are_saved_too(tmp_path):
+    script = example("next_token", "transformers", "peft")
+    from peft import LoraConfig, get_peft_model
+
+    study = script["study"](str(tiny_gpt(tmp_path)), count=10)
+    lora = LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = get_peft_model(study["model"](), lora)
+    model.base_model.model.transformer.ln_f.requires_grad_(True)
+
+    def on_logits(logits, labels):
+        return torch.nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])
+
+    result = run(study | {"model": model, "loss": on_logits}, tmp_path / "run")
+    assert len(load_file(result.folder / "model" / "weights.safetensors")) == 2
+    loaded = fedsim.load_model(result.folder, factory=model).module
+    assert np.array_equal(sgd.get_weights(loaded), sgd.get_weights(result.model.module))
+
+
+def test_timms_untrained_batch_norm_keeps_its_activation():
+    layers = pytest.importorskip("timm.layers")
+    settings = ModelSettings(factory=lambda: torch.nn.Sequential(layers.BatchNormAct2d(8)))
+    module = build_model(settings, input_shape=None, outputs=0, seed=0, private=True)
+    assert isinstance(module[0], torch.nn.GroupNorm)
+    assert module(torch.randn(1, 8, 4, 4)).min() == 0
+
+
+def test_a_plain_dataset_imports_none_of_these_libraries(tmp_path):
+    code = (
+        "import fedsim, json, sys, torch\n"
+        "items = [([1.0, n / 9], n % 2) for n in range(9)]\n"
+        "fedsim.run(data={'a': items}, model=torch.nn.Linear(2, 2), engine='local',"
+        " overrides={'rounds': 1, 'training.local_steps': 1, 'report.pages': False})\n"
+        "print(json.dumps([*sys.modules]))"
+    )
+    ran = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=True
+    )
+    assert not {"transformers", "peft", "timm", "datasets"} & {*json.loads(ran.stdout)}
