@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries.query import JUST_UNDER_ONE, STEPS_PER_UNIT, cut
+from fedsim.dp.queries.query import JUST_UNDER_ONE, STEPS_PER_UNIT
+from fedsim.dp.queries.vector_sums import cut
 from fedsim.plan.plan import Plan
 
 METRIC_BOUNDS, LOSS_BOUNDS = (0.0, 1.0), (0.0, 10.0)

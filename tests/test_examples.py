@@ -151,19 +151,24 @@ def test_next_token_training_saves_only_the_last_block(real, tmp_path):
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_image_folder_trains_a_head_on_a_frozen_backbone(real, tmp_path):
-    script = example("image_folder", "timm", "torchvision")
-    if real:
-        cached("timm/resnet18.a1_in1k")
+    script = example("image_folder", "transformers")
+    from transformers import ResNetConfig, ResNetModel
+
+    ResNetModel(ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])).save_pretrained(
+        tmp_path
+    )
     script["make_up"](tmp_path / "pictures", count=10)
-    backbone = {} if real else {"name": "test_resnet", "pretrained": False}
-    study = script["study"](tmp_path / "pictures", **backbone)
+    study = script["study"](
+        tmp_path / "pictures", cached(script["PRETRAINED"]) if real else tmp_path
+    )
     result = run(study, tmp_path / "run")
     assert result.classes == ("clear", "inflamed") and "accuracy" in result.metrics
-    assert {*load_file(result.folder / "model" / "weights.safetensors")} == {"fc.weight", "fc.bias"}
+    saved = load_file(result.folder / "model" / "weights.safetensors")
+    assert {*saved} == {"classifier.1.weight", "classifier.1.bias"}
     picture = torch.rand(1, 3, 64, 64)
     loaded = fedsim.load_model(result.folder, factory=study["model"])
-    assert torch.equal(loaded.module(picture), result.model.module(picture))
-    dataset = script["load"](tmp_path / "pictures", "north")
+    assert torch.equal(loaded.module(picture).logits, result.model.module(picture).logits)
+    dataset = script["Pictures"](tmp_path / "pictures", "north")
     assert_one_unit_moves_the_sum_by_the_clip_norm(study, dataset)
 
 
@@ -205,12 +210,33 @@ def test_weights_trained_beside_an_adapter_are_saved_too(tmp_path):
     assert np.array_equal(sgd.get_weights(loaded), sgd.get_weights(result.model.module))
 
 
-def test_timms_untrained_batch_norm_keeps_its_activation():
-    layers = pytest.importorskip("timm.layers")
-    settings = ModelSettings(factory=lambda: torch.nn.Sequential(layers.BatchNormAct2d(8)))
+def test_an_untrained_batch_norm_that_holds_its_activation_keeps_it():
+    class WithActivation(torch.nn.BatchNorm2d):
+        def __init__(self):
+            super().__init__(8)
+            self.act = torch.nn.ReLU()
+
+    settings = ModelSettings(factory=lambda: torch.nn.Sequential(WithActivation()))
     module = build_model(settings, input_shape=None, outputs=0, seed=0, private=True)
     assert isinstance(module[0], torch.nn.GroupNorm)
     assert module(torch.randn(1, 8, 4, 4)).min() == 0
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_timm_model_trains_as_it_comes(frozen, tmp_path):
+    timm = pytest.importorskip("timm")
+
+    def network():
+        model = timm.create_model("test_efficientnet", num_classes=2).requires_grad_(not frozen)
+        model.get_classifier().requires_grad_(True)
+        return model
+
+    items = [(torch.rand(3, 32, 32), number % 2) for number in range(10)]
+    result = run({"data": {"a": items, "b": items}, "model": network}, tmp_path)
+    loaded, picture = fedsim.load_model(result.folder, factory=network), items[0][0][None]
+    assert torch.equal(loaded.module(picture), result.model.module(picture))
+    saved = load_file(result.folder / "model" / "weights.safetensors")
+    assert not network().load_state_dict(saved, strict=False).unexpected_keys
 
 
 def test_a_plain_dataset_imports_none_of_these_libraries(tmp_path):
