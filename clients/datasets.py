@@ -55,7 +55,7 @@ class Scorer:
     """The plan's loss and metrics, of one example at a time."""
 
     def __init__(self, plan: Plan, *, device: str) -> None:
-        self._device, given = find_device(device), plan.scenario.training.metrics
+        self._device, given = find_device(device), plan.scenario.training.own_metrics
         self.module = module_of(plan, Encoder(layout=plan.census.layout)).to(self._device).eval()
         self.metrics: dict[str, Loss] = {name: load_object(each) for name, each in given.items()}
         self.metrics = self.metrics or {"accuracy": accuracy}
@@ -162,7 +162,7 @@ def try_examples(plan: Plan, factory: Factory, rows: Rows) -> None:
     leave only noise to train on, and decides nothing else.
     """
     scorer, problem = Scorer(plan, device="cpu"), ""
-    wanted = set(plan.scenario.training.metrics)
+    wanted = set(plan.scenario.training.own_metrics)
     picked = rows.take(np.unique(np.linspace(0, len(rows) - 1, MOST_TRIED).astype(np.int64)))
     for site in np.unique(picked.sites).tolist():
         name = plan.census.names[site]

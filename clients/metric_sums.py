@@ -33,7 +33,7 @@ class MetricSums:
         """In the order of `Scorer.values`."""
         training = plan.scenario.training
         usual = dict.fromkeys(training.metrics or ["accuracy"], METRIC_BOUNDS)
-        return cls(usual | {"loss": LOSS_BOUNDS} | training.metric_bounds)
+        return cls(usual | {"loss": LOSS_BOUNDS} | (training.metric_bounds or {}))
 
     @property
     def size(self) -> int:

@@ -23,7 +23,8 @@ _PLANNERS_CHOICES = {
     "training": [
         key
         for key, field in Training.model_fields.items()
-        if field.default is None and key not in ("loss", "correction", "collate")
+        if field.default is None
+        and key not in ("loss", "correction", "collate", "metrics", "metric_bounds")
     ],
     "privacy": ["delta", "clip_norm", "preprocessing_share"],
 }

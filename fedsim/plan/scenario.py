@@ -85,13 +85,13 @@ class Training(Settings):
     loss: Plugin = Field(
         default=None, description="A function of (outputs, targets) that gives each example's loss."
     )
-    metrics: dict[str, Plugin] = Field(
-        default={},
+    metrics: dict[str, Plugin] | None = Field(
+        default=None,
         description="For a Dataset: functions by name, each of which gives every example a value, "
         "as a loss does. By default accuracy, where an example has one class.",
     )
-    metric_bounds: dict[str, tuple[float, float]] = Field(
-        default={},
+    metric_bounds: dict[str, tuple[float, float]] | None = Field(
+        default=None,
         description="What each metric is clipped to where it is shared under noise: by default 0 "
         "to 1, and 0 to 10 for `loss`.",
     )
@@ -106,11 +106,15 @@ class Training(Settings):
         "to each gradient after clipping and noise.",
     )
 
+    @property
+    def own_metrics(self) -> dict[str, Any]:
+        return self.metrics or {}
+
     @model_validator(mode="after")
     def _check_metrics(self) -> Self:
-        if "loss" in self.metrics or None in self.metrics.values():
+        if any(name == "loss" or each is None for name, each in self.own_metrics.items()):
             raise ValueError("each metric must be a function, under another name than 'loss'.")
-        for name, (low, high) in self.metric_bounds.items():
+        for name, (low, high) in (self.metric_bounds or {}).items():
             if name not in (*(self.metrics or ["accuracy"]), "loss"):
                 raise ValueError(f"metric_bounds names {name!r}, which is not among the metrics.")
             if not 0 < high - low < math.inf:
@@ -383,7 +387,7 @@ class Scenario(Settings):
     def site_code(self) -> tuple[Any, ...]:
         """The user's own parts that run at the sites, each None if it is not given."""
         training = self.training
-        of_datasets = (training.collate, *training.metrics.values())
+        of_datasets = (training.collate, *training.own_metrics.values())
         return (
             *(self.model.factory, training.loss, training.correction, self.strategy.client),
             *of_datasets,

@@ -68,7 +68,7 @@ def load_checkable(source: ScenarioSource, overrides: Mapping[str, Any] | None =
     )
     if not scenario.expect:
         raise InputError(f"{scenario.name} has no [expect], so there is nothing to check.")
-    own = scenario.training.metrics.keys()
+    own = scenario.training.own_metrics.keys()
     for measure in scenario.expect.keys() - {*MEASURES, *own} if scenario.trains else ():
         hint = suggest(measure, MEASURES) or f" There are: {', '.join(MEASURES)}."
         raise InputError(

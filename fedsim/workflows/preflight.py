@@ -35,7 +35,9 @@ def preflight(plan: Plan) -> None:
         "training.loss": scenario.training.loss,
         "training.correction": scenario.training.correction,
         "training.collate": scenario.training.collate,
-        **{f"training.metrics.{name}": each for name, each in scenario.training.metrics.items()},
+        **{
+            f"training.metrics.{name}": each for name, each in scenario.training.own_metrics.items()
+        },
     }.items():
         if plugin is not None and not callable(load_object(plugin)):
             raise InputError(f"{key} must name a function, not {plugin!r}.")
