@@ -23,8 +23,6 @@ from fedsim.dp.mechanisms.release import Price, Release
 NOT_YET_CHECKED = {
     "fedsim",
     #
-    "fedsim.dp.statistics",
-    #
     "fedsim.dp.accounting.Guarantee",
 }
 

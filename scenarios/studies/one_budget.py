@@ -84,10 +84,10 @@ def _describe(table: pd.DataFrame, stage: dp.Reservation, stream: dp.SecretStrea
         table, "systolic", bounds=pressures, epsilon=each, budget=stage, stream=stream
     )
     return [
-        ("Current smokers", smokers.value, (table.smoker == "current").sum(), smokers.error),
-        ("Mean age", age.value, table.age.mean(), age.error),
-        ("Deviation of age", spread.value, float(np.std(table.age)), spread.error),
-        ("Median systolic pressure", pressure.value, table.systolic.median(), None),
+        ("Current smokers", float(smokers), (table.smoker == "current").sum(), smokers.error),
+        ("Mean age", float(age), table.age.mean(), age.error),
+        ("Deviation of age", float(spread), float(np.std(table.age)), spread.error),
+        ("Median systolic pressure", float(pressure), table.systolic.median(), None),
     ]
 
 

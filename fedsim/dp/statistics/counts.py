@@ -15,11 +15,12 @@ from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.queries import Axis, Bins, CodedTable
 from fedsim.dp.queries.axes import code_values
 from fedsim.dp.queries.sums import BETWEEN_CELLS, STEPS_PER_UNIT
+from fedsim.dp.schema import Value
 from fedsim.dp.statistics.groups import By, categories_of
 from fedsim.dp.statistics.ranges import ColumnBounds, complete_ranges, declared_ranges
 from fedsim.dp.statistics.reading import BLANK, QUANTITY, TRUTH, WORD, sorts_of
 from fedsim.dp.statistics.source import MOST_ROWS, Data, Source, listed
-from fedsim.dp.statistics.survey import Options, Survey, over
+from fedsim.dp.statistics.survey import Options, Statistic, Survey, over
 from fedsim.errors import InputError
 
 USUAL_BINS = 10
@@ -36,11 +37,26 @@ def count(
     by: By = None,
     non_negative: bool = True,
     **options: Unpack[Options],
-) -> Release[Any]:
-    """The number of rows, as an integer. An array's False entries do not count.
+) -> Release[Statistic]:
+    """The number of rows. An array's False entries do not count.
 
-    `by` maps columns to the public keys to report. Given only columns' names, it finds the keys
-    privately, which takes a delta. Without `non_negative` the count is unbiased but may be below 0.
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        epsilon: The whole cost.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        non_negative: Whether to cut counts at 0. Without that they are unbiased.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        An integer, or a Series of them by group.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.count([True, False] * 5000, epsilon=1).value, -2)
+        5000
     """
     survey = Survey(Source(data), epsilon=epsilon, options=options, by=by)
     return _as_counts(survey, _rows(survey, "count"), None, non_negative=non_negative)
@@ -48,8 +64,27 @@ def count(
 
 def fraction(
     data: Data, *, rows: int, epsilon: float, by: By = None, **options: Unpack[Options]
-) -> Release[Any]:
-    """`count` as a share, from 0 to 1, of a public number of rows."""
+) -> Release[Statistic]:
+    """`count` as a share, from 0 to 1, of a public number of rows.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        rows: The public number to divide by.
+        epsilon: The whole cost.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        The share, or a Series of them by group.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.fraction([True, False] * 5000, rows=10_000, epsilon=1).value, 1)
+        0.5
+    """
     survey = Survey(Source(data), epsilon=epsilon, options=options, by=by)
     rows = checked_whole("rows", rows, at_most=MOST_ROWS)
     noisy = _rows(survey, "fraction")
@@ -65,20 +100,41 @@ def histogram(
     column: str | None = None,
     *,
     epsilon: float,
-    categories: Sequence[Any] | None = None,
+    categories: Sequence[Value] | None = None,
     bins: int | Sequence[float] | None = None,
     bounds: Bounds | None = None,
     by: By = None,
     non_negative: bool = True,
     **options: Unpack[Options],
-) -> Release[Any]:
-    """The number of rows in each category or bin, as a Series of integers.
+) -> Release[Statistic]:
+    """The number of rows in each category or bin.
 
-    `bins` is a list of edges, or a number of equal bins between `bounds`, which are found privately
-    if not given. Values outside go in the end bins. Missing and unlisted values are not counted.
-
-    Given none of the three, 15% of the cost finds whether the column holds numbers, truths or
+    Values outside the bins go in the end ones. Missing and unlisted values are not counted. Given
+    no categories, bins or bounds, 15% of the cost finds whether the column holds numbers, truths or
     text. The categories of text are then found privately, which takes a delta.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: The column's name. A lone column needs none.
+        epsilon: The whole cost.
+        categories: The public values to count.
+        bins: A list of edges, or a number of equal bins between the `bounds`.
+        bounds: The public (low, high) of the bins. If left out, they are found privately.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        non_negative: Whether to cut counts at 0. Without that they are unbiased.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        A Series of integers, by group and then by category or bin.
+
+    Example:
+        >>> from fedsim import dp
+        >>> wards = ["A", "A", "B"] * 1000
+        >>> dp.histogram(wards, categories=["A", "B"], epsilon=1).value.round(-2).tolist()
+        [2000, 1000]
     """
     tally = _tally("histogram", data, column, epsilon, categories, bins, bounds, by, options)
     return _as_counts(*tally, non_negative=non_negative)
@@ -89,13 +145,35 @@ def proportions(
     column: str | None = None,
     *,
     epsilon: float,
-    categories: Sequence[Any] | None = None,
+    categories: Sequence[Value] | None = None,
     bins: int | Sequence[float] | None = None,
     bounds: Bounds | None = None,
     by: By = None,
     **options: Unpack[Options],
-) -> Release[Any]:
-    """`histogram` as shares that add to 1 in each group, made from the noisy counts alone."""
+) -> Release[Statistic]:
+    """`histogram` as shares that add to 1 in each group, made from the noisy counts alone.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: The column's name. A lone column needs none.
+        epsilon: The whole cost.
+        categories: The public values to count.
+        bins: A list of edges, or a number of equal bins between the `bounds`.
+        bounds: The public (low, high) of the bins. If left out, they are found privately.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        A Series of shares, by group and then by category or bin.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.proportions([20, 70] * 5000, bins=[18, 65, 100], epsilon=1).value.round(1).tolist()
+        [0.5, 0.5]
+    """
     survey, noisy, labels = _tally(
         "proportions", data, column, epsilon, categories, bins, bounds, by, options
     )
@@ -132,7 +210,7 @@ def _without_false(table: pd.DataFrame) -> pd.DataFrame:
 
 def _as_counts(
     survey: Survey, noisy: Noisy, labels: "pd.Index[Any] | None", *, non_negative: bool
-) -> Release[Any]:
+) -> Release[Statistic]:
     counts = np.rint(noisy.values).astype(np.int64)
     return survey.release(
         [counts.clip(0) if non_negative else counts],
@@ -147,7 +225,7 @@ def _tally(
     data: Data,
     column: str | None,
     epsilon: float,
-    categories: Sequence[Any] | None,
+    categories: Sequence[Value] | None,
     bins: int | Sequence[float] | None,
     bounds: Bounds | None,
     by: By,

@@ -52,13 +52,37 @@ def select_features(
     neighbours: Neighbours = "add_remove",
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
-) -> Release[list[Any]]:
-    """The names (for an array, the positions) of k features, best first, by mutual information.
+) -> Release[list[str | int]]:
+    """The k features that have the most mutual information with a target.
 
-    A feature's numbers are cut into `bins` equal bins between its `bounds`. Every other distinct
-    value, and each of a target with no bounds under its name, is a category: leave out
-    identifiers. The scores are the true ones for up to `max_rows` rows, and a lower figure gives a
-    little less noise. The error is in nats of mutual information times the number of rows.
+    Every distinct value that is not a number with bounds is a category, so leave out identifiers.
+    The error is in nats of mutual information times the number of rows.
+
+    Args:
+        data: An array or DataFrame, or `People`.
+        target: A column's name, or an array with a value for each row.
+        k: How many to choose.
+        epsilon: The whole cost.
+        features: The columns to choose among. By default, all but the target.
+        bounds: The public (low, high) of the features that are numbers, or a pair for each column
+            by name, the target included.
+        bins: How many equal bins a number is cut into.
+        max_rows: The most rows for which the scores are the true ones. A lower figure gives a
+            little less noise.
+        delta: Above 0, the noise grows as the root of k.
+        neighbours: "add_remove" or "replace".
+        budget: Charged the whole cost, before any row is read.
+        stream: The source of noise, for tests.
+
+    Returns:
+        Their names, or for an array their positions, best first.
+
+    Example:
+        >>> from fedsim import dp
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"ward": ["A", "B"] * 2000, "sex": ["F", "F", "M", "M"] * 1000})
+        >>> dp.select_features(table, [0, 1] * 2000, k=1, epsilon=1).value
+        ['ward']
     """
     source = Source(data)
     source.need_table("select_features")

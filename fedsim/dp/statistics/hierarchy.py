@@ -26,7 +26,7 @@ Region = tuple[Any, ...]
 
 
 def top_down(
-    data: "pd.DataFrame | People | Mapping[Any, int] | pd.Series[int]",
+    data: "pd.DataFrame | People | Mapping[Region, int] | pd.Series[int]",
     *,
     regions: Sequence[Region],
     epsilon: float,
@@ -38,15 +38,33 @@ def top_down(
     budget: "Spendable | None" = None,
     stream: SecretStream | None = None,
 ) -> Release[dict[Region, int]]:
-    """A non-negative integer for every region, each the sum of those within it.
+    """TopDown: a non-negative integer for every region, each the sum of those within it.
 
-    `regions` is the public list of the smallest ones, empty or not, each a path such as
-    ("Ohio", "Lake"). `data` maps such paths to counts, or is a table whose `levels` columns hold
-    them. The result has every prefix too: ("Ohio",), and () for the whole.
+    Each level is measured with its share of the cost. Least squares then combines the levels (Hay
+    et al. 2010), and each region's whole count is divided among its parts.
 
-    Each level is measured with its share of the budget, which `split` weights from the top down.
-    A public `total` is kept as it is, and takes no share. Least squares then combines the levels
-    (Hay et al. 2010), and each region's whole count is divided among its parts.
+    Args:
+        data: A count for each path, or a table or `People` whose `levels` columns hold the paths.
+        regions: The public list of the smallest regions, empty or not, each a path such as ("Ohio",
+            "Lake").
+        epsilon: The whole cost.
+        levels: A table's columns, largest region first.
+        split: A weight for each measured level, from the top down. By default they are even.
+        total: The whole count, if it is public. It is kept as it is, and takes no share.
+        delta: Above 0 for Gaussian noise in place of Laplace's.
+        neighbours: "add_remove" or "replace".
+        budget: Charged the whole cost, before any row is read.
+        stream: The source of noise, for tests.
+
+    Returns:
+        The count of each region, and of every prefix of its path: ("Ohio",), and () for the whole.
+
+    Example:
+        >>> from fedsim import dp
+        >>> census = {("Ohio", "Lake"): 2300, ("Ohio", "Erie"): 750}
+        >>> counts = dp.top_down(census, regions=list(census), epsilon=1).value
+        >>> counts[()] == counts["Ohio", "Lake"] + counts["Ohio", "Erie"]
+        True
     """
     nodes, parents = _tree(regions)
     source = None if isinstance(data, Mapping | pd.Series) else Source(data)

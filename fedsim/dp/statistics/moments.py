@@ -6,7 +6,7 @@ the bounds' reach and added as an integer, so neither order nor overflow can rai
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.statistics.groups import By
 from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
 from fedsim.dp.statistics.source import MOST_ROWS, Columns, Data, Source
-from fedsim.dp.statistics.survey import Options, Survey, over
+from fedsim.dp.statistics.survey import Options, Statistic, Survey, over
 from fedsim.errors import InputError
 
 Estimate = tuple[Floats, Callable[[float], Floats]]
@@ -36,8 +36,30 @@ def sum(
     power: Literal[1, 2] = 1,
     by: By = None,
     **options: Unpack[Options],
-) -> Release[Any]:
-    """The sum of the values, or with `power=2` of their squares."""
+) -> Release[Statistic]:
+    """The sum of the values, or of their squares.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: A column's name, or a list of them, which then share the cost. By default, all.
+        epsilon: The whole cost.
+        bounds: The public (low, high) that values are clamped to, or a pair for each column by
+            name. Any that are left out are found privately, for 30% of the cost.
+        power: 1, or 2 for the squares.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        The sum. A Series by group and column, where there are several.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.sum([2, 4] * 5000, bounds=(0, 5), epsilon=1).value, -3)
+        30000.0
+    """
     if power not in (1, 2) or not isinstance(power, int):
         raise InputError(f"power must be 1 or 2, not {power!r}.")
     name = "sum" if power == 1 else "sum of squares"
@@ -66,12 +88,33 @@ def mean(
     rows: int | None = None,
     by: By = None,
     **options: Unpack[Options],
-) -> Release[Any]:
+) -> Release[Statistic]:
     """The mean, which stays within the bounds.
 
     The number of rows is private, and is measured along with the sum (Kulesza, Suresh and Wang
-    2024). If it is public, give it as `rows`: the noise then falls by up to half, and a missing
-    value counts as the middle of the bounds. A wrong `rows` harms accuracy but not privacy.
+    2024). The error is of the noise alone: `describe` and `compare` give confidence intervals.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: A column's name, or a list of them, which then share the cost. By default, all.
+        epsilon: The whole cost.
+        bounds: The public (low, high) that values are clamped to, or a pair for each column by
+            name. Any that are left out are found privately, for 30% of the cost.
+        rows: The number of rows, if it is public. The noise then falls by up to half, and a missing
+            value counts as the middle of the bounds. A wrong one harms accuracy but not privacy.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        The mean. A Series by group and column, where there are several.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.mean([30, 50] * 5000, bounds=(18, 90), epsilon=1).value)
+        40
     """
     if rows is None:
         survey, ranges = _begin("mean", data, column, epsilon, bounds, by, options)
@@ -107,8 +150,29 @@ def variance(
     bounds: Declared = None,
     by: By = None,
     **options: Unpack[Options],
-) -> Release[Any]:
-    """The mean squared distance from the mean (the population variance)."""
+) -> Release[Statistic]:
+    """The mean squared distance from the mean (the population variance).
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: A column's name, or a list of them, which then share the cost. By default, all.
+        epsilon: The whole cost.
+        bounds: The public (low, high) that values are clamped to, or a pair for each column by
+            name. Any that are left out are found privately, for 30% of the cost.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        The variance. A Series by group and column, where there are several.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.variance([0, 4] * 5000, bounds=(0, 4), epsilon=1).value)
+        4
+    """
     survey, ranges = _begin("variance", data, column, epsilon, bounds, by, options)
     return _from_moments(survey, ranges, _variance, degree=2)
 
@@ -121,8 +185,29 @@ def standard_deviation(
     bounds: Declared = None,
     by: By = None,
     **options: Unpack[Options],
-) -> Release[Any]:
-    """The root of `variance`."""
+) -> Release[Statistic]:
+    """The root of `variance`.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: A column's name, or a list of them, which then share the cost. By default, all.
+        epsilon: The whole cost.
+        bounds: The public (low, high) that values are clamped to, or a pair for each column by
+            name. Any that are left out are found privately, for 30% of the cost.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        The deviation. A Series by group and column, where there are several.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.standard_deviation([30, 50] * 5000, bounds=(18, 90), epsilon=3).value)
+        10
+    """
     survey, ranges = _begin("standard deviation", data, column, epsilon, bounds, by, options)
     return _from_moments(survey, ranges, _standard_deviation, degree=2)
 
@@ -149,7 +234,7 @@ def _from_moments(
     estimate: Callable[[Noisy, ColumnBounds], Estimate],
     *,
     degree: Literal[1, 2],
-) -> Release[Any]:
+) -> Release[Statistic]:
     queries = [
         Moments(column=name, bounds=span.bounds, degree=degree, cells=survey.cells())
         for name, span in ranges.items()

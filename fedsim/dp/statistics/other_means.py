@@ -71,6 +71,23 @@ def bernoulli_mean(
 
     Epsilon is 0. Delta is 1 / rows under replacement, and half that for adding or removing. A delta
     that large would allow one whole row to be published, so it is a weak guarantee.
+
+    Args:
+        data: A list, array, Series or DataFrame, or `People`.
+        column: The column's name. A lone column needs none.
+        bounds: The public (low, high) that values are clamped to.
+        rows: The public number of rows.
+        neighbours: "add_remove" or "replace".
+        budget: Charged the whole cost, before any row is read.
+        stream: The source of noise, for tests.
+
+    Returns:
+        One of the two bounds.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.bernoulli_mean([1] * 100, bounds=(0, 1), rows=100).value
+        1.0
     """
     total, stream = _Total.of(data, column, bounds, rows, neighbours), checked_stream(stream)
     if total.sensitivity >= total.steps:
@@ -100,8 +117,26 @@ def interval_mean(
 ) -> Release[float]:
     """The exponential mechanism over the bounds, scored by minus the distance to the mean.
 
-    On [0, 1] under replacement, y has density proportional to exp(-epsilon rows |y - mean| / 2).
-    It is drawn from 2^16 + 1 evenly spaced points.
+    On [0, 1] under replacement, y has density proportional to exp(-epsilon rows |y - mean| / 2). It
+    is drawn from 2^16 + 1 evenly spaced points.
+
+    Args:
+        data: A list, array, Series or DataFrame, or `People`.
+        column: The column's name. A lone column needs none.
+        bounds: The public (low, high) that values are clamped to.
+        rows: The public number of rows.
+        epsilon: The whole cost.
+        neighbours: "add_remove" or "replace".
+        budget: Charged the whole cost, before any row is read.
+        stream: The source of noise, for tests.
+
+    Returns:
+        The mean.
+
+    Example:
+        >>> from fedsim import dp
+        >>> round(dp.interval_mean([30, 50] * 5000, bounds=(18, 90), rows=10_000, epsilon=1).value)
+        40
     """
     total, stream = _Total.of(data, column, bounds, rows, neighbours), checked_stream(stream)
     cost = Price.of(checked_epsilon(epsilon), neighbours=neighbours, unit=total.source.unit)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from fedsim.dp.mechanisms.release import Release
 from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.queries.axes import Spiked
 from fedsim.dp.statistics.source import Columns, Data, Source
-from fedsim.dp.statistics.survey import Options, Survey
+from fedsim.dp.statistics.survey import Options, Statistic, Survey
 
 Declared = Bounds | Mapping[str, Bounds] | None
 Codes = Mapping[str, tuple[float, ...]]
@@ -93,12 +93,28 @@ def found_ranges(survey: Survey, columns: Codes, *, padded: bool = False) -> lis
 
 def find_bounds(
     data: Data, column: Columns = None, *, epsilon: float, **options: Unpack[Options]
-) -> Release[Any]:
+) -> Release[Statistic]:
     """Bounds that hold the bulk of a column, as powers of two (Wilson et al. 2020).
 
     Rows are counted by sign and magnitude, from 2^-40 to 2^64, and the bounds span the cells whose
     noisy counts could not be noise alone. A lone outlier moves nothing. If no cell passes they are
     NaN. The error is the most rows that any one power of two outside the bounds may hold.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: A column's name, or a list of them, which then share the cost. By default, all.
+        epsilon: The whole cost.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        A Series of "low" and "high", by column where there are several.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.find_bounds([20, 50] * 2000, epsilon=1).value.round().tolist()
+        [16.0, 64.0]
     """
     survey = Survey(Source(data), epsilon=epsilon, options=options)
     survey.choose(column)

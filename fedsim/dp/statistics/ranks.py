@@ -1,7 +1,7 @@
 """Quantiles, by the exponential mechanism or by a noisy tree. Errors are in rows of rank."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from fedsim.dp.statistics.groups import By
 from fedsim.dp.statistics.ranges import ColumnBounds, Declared, complete_ranges, declared_ranges
 from fedsim.dp.statistics.regression.design import Number
 from fedsim.dp.statistics.source import Columns, Data, Source, listed
-from fedsim.dp.statistics.survey import Options, Survey
+from fedsim.dp.statistics.survey import Options, Statistic, Survey
 from fedsim.errors import InputError
 
 Method = Literal["exponential", "tree", "brackets"]
@@ -44,13 +44,38 @@ def quantiles(
     method: Method | None = None,
     by: By = None,
     **options: Unpack[Options],
-) -> Release[Any]:
+) -> Release[Statistic]:
     """The values below which lie the shares `q` of the rows. They never decrease as q rises.
 
-    "exponential" (Smith 2011) divides epsilon among the quantiles and resolves 2^-24 of the bounds.
-    "tree" narrows down all quantiles at once through four noisy histograms, resolves 2^-16, and
-    alone takes Gaussian noise or runs over sites. By default up to eight quantiles use the first.
-    The error is how many rows the result's rank may be from the target, within that resolution.
+    "exponential" (Smith 2011) divides epsilon among the quantiles, resolves 2^-24 of the bounds,
+    and takes neither a delta nor sites. "tree" narrows down all quantiles at once through four
+    noisy histograms, and resolves 2^-16. The error of both is how many rows the result's rank may
+    be from the target. "brackets" takes three histograms, and its error and `interval` are in the
+    values' own units.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: A column's name, or a list of them, which then share the cost. By default, all.
+        q: A share from 0 to 1, or a list of them.
+        epsilon: The whole cost.
+        bounds: The public (low, high) that values are clamped to, or a pair for each column by
+            name. Any that are left out are found privately, for 30% of the cost.
+        method: "exponential", "tree" or "brackets". By default the first, for up to eight quantiles
+            with no delta, and otherwise the second.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        A Series by group, column and `q`, or a number where there is one of each.
+
+    Example:
+        >>> from fedsim import dp
+        >>> ages = [20, 30, 40] * 2000
+        >>> dp.quantiles(ages, q=[0.1, 0.9], bounds=(0, 100), epsilon=1).value.tolist()
+        [20.0, 40.0]
     """
     survey = Survey(Source(data), epsilon=epsilon, options=options, by=by)
     survey.choose(column)
@@ -107,8 +132,30 @@ def median(
     method: Method | None = None,
     by: By = None,
     **options: Unpack[Options],
-) -> Release[Any]:
-    """`quantiles` at one half."""
+) -> Release[Statistic]:
+    """`quantiles` at one half.
+
+    Args:
+        data: A list, array, Series or DataFrame, `People`, or sites.
+        column: A column's name, or a list of them, which then share the cost. By default, all.
+        epsilon: The whole cost.
+        bounds: The public (low, high) that values are clamped to, or a pair for each column by
+            name. Any that are left out are found privately, for 30% of the cost.
+        method: As for `quantiles`.
+        by: A result for each group, at no more cost: a list of public keys for each of some
+            columns. With only the columns' names the keys are found privately, which takes a delta.
+        **options: `delta` (above 0 for Gaussian noise, which sites need), `budget` (charged once,
+            before any row is read), `where` (the values that a row must have, by column),
+            `neighbours` and `stream`.
+
+    Returns:
+        The median. A Series by group and column, where there are several.
+
+    Example:
+        >>> from fedsim import dp
+        >>> dp.median([20, 30, 40] * 2000, bounds=(0, 100), epsilon=1).value
+        30.0
+    """
     return quantiles(
         data, column, q=0.5, epsilon=epsilon, bounds=bounds, method=method, by=by, **options
     )
@@ -116,7 +163,7 @@ def median(
 
 def _by_brackets(
     survey: Survey, ranges: list[ColumnBounds], targets: Floats, inner: "pd.Index[float] | None"
-) -> Release[Any]:
+) -> Release[Statistic]:
     numbers = [
         Number(column=c, bounds=r.bounds) for c, r in zip(survey.columns, ranges, strict=True)
     ]

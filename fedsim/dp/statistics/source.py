@@ -26,8 +26,18 @@ MOST_ROWS = 2**38
 class People:
     """A table in which one person may have many rows. Its statistics protect all of them.
 
-    At most `max_rows` of a person's rows count, and the noise is that many times wider. Rows whose
-    `person` is missing are left out. Keys that differ only in case or padding are one person.
+    Args:
+        table: The rows.
+        person: The column that tells whose row it is. Rows in which it is missing are left out,
+            and keys that differ only in case or padding are one person.
+        max_rows: How many of a person's rows count. The noise is that many times wider.
+
+    Example:
+        >>> import pandas as pd
+        >>> from fedsim import dp
+        >>> visits = pd.DataFrame({"patient": list(range(2000)) * 3})
+        >>> round(dp.count(dp.People(visits, person="patient", max_rows=2), epsilon=1).value, -2)
+        4000
     """
 
     table: pd.DataFrame

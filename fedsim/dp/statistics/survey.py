@@ -7,7 +7,7 @@ written on it runs both ways.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, NotRequired, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from fedsim.dp.budget import Spendable
 
 Value = TypeVar("Value")
+Statistic: TypeAlias = "float | pd.Series[float]"
 
 KEYS_SHARE = 0.5
 # The samplers reach 2^28 units. This leaves room for replacement and for finding keys and bounds.
@@ -230,7 +231,7 @@ class Survey:
         mechanism: str = "",
         error_unit: str = "",
         limits: Callable[[float], Sequence[Floats]] | None = None,
-    ) -> Release[Any]:
+    ) -> Release[Statistic]:
         """Labels results, given for each column as an array by group and then by `inner`.
 
         Where they are noisy totals times a factor, `linear` has those for each column.
