@@ -156,7 +156,8 @@ def narrowed(pool: Pool, *, columns: Sequence[str] | None) -> Pool:
     header = list(layout.table_columns)
     wanted = {name_key(find_column(name, header, context="The table")) for name in columns}
     kinds = {name: kind for name, kind in layout.columns.items() if name_key(name) in wanted}
-    return replace(pool, layout=layout.model_copy(update={"columns": kinds}))
+    declared = {n: c for n, c in layout.declared.items() if n in kinds or n not in layout.columns}
+    return replace(pool, layout=layout.model_copy(update={"columns": kinds, "declared": declared}))
 
 
 def unsplit(dealing: Dealing) -> Dealing:

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsim.computations.planning import plan_for
+from fedsim.computations.planning import computation_of, plan_for
 from fedsim.core.planning import layout_cost
 from fedsim.data.dealing import Dealing
 from fedsim.data.follow_up import unsigned
@@ -35,6 +36,7 @@ from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Engine, Scenario
 from fedsim.plan.stages import StagedPlan
 from fedsim.plan.units import planned_epsilon
+from fedsim.workflows.computation import narrowed, reading_its_columns
 from fedsim.workflows.deployment import deployable
 from fedsim.workflows.preflight import preflight
 from fedsim.workflows.preparation import allowance_of, before_discovery, deal, discover_layout
@@ -57,8 +59,10 @@ def cast(
     scenario: Scenario, folder: Path, *, policy: Mapping[str, Any] | None = None, runs: int = 1
 ) -> Cast:
     """Sets a federation up under `folder`. Each site's policy and budget allow just these runs."""
+    scenario = scenario if scenario.trains else reading_its_columns(scenario)
+    columns = None if scenario.trains else computation_of(scenario).columns()
     here = scenario.model_copy(update={"engine": Engine(name="local")})
-    dealing = deal(here, None, None, reproducible=False)
+    dealing = deal(here, None, None, reproducible=False, narrow=partial(narrowed, columns=columns))
     names = dealing.site_names
     if len(names) > MOST_SITES:
         raise InputError(

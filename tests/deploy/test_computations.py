@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.data.named.trial import trial_table
 from fedsim.deploy.site.policy import BUILT_IN, Policy
 from fedsim.plan.files import load_scenario
 
@@ -159,6 +160,20 @@ def test_a_regression_resumes_mid_fit_and_runs_over_a_connection(federate):
     slope = everyone(local).pulse.cov(everyone(local).age) / everyone(local).age.var()
     for table in (resumed, asked_again):
         assert abs(table.estimate["age"] - slope) < 5 * table.standard_error["age"] < 0.5
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_a_rehearsal_spends_nothing_on_columns_that_no_analysis_reads(files, federate, tmp_path):
+    paths = [str(tmp_path / f"{number}.csv") for number in range(files)]
+    for number, path in enumerate(paths):
+        trial_table()[number::20].to_csv(path, index=False)
+    data = {"files": paths, "columns": {"age": {"bounds": [18, 100]}, "days": {"bounds": [0, 730]}}}
+    settings = {"data": data, "analysis": [{"name": "age", "kind": "mean", "column": "age"}]}
+    local = federate(load_scenario(settings, {"partition.sites": 3} if files == 1 else {}))
+    options = {"out": tmp_path / "run", "patience": 0, "courier": local}
+    result = fedsim.deploy(local.cast.coordinator.path, local.cast.scenario, **options)
+    assert result.analyses[0].share == 1
+    assert result.tables["age"]["estimate"][0] == pytest.approx(66, abs=4)
 
 
 def test_three_sites_can_share_the_noise_over_a_connection(federate):
