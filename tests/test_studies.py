@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from fedsim.errors import MissingDataError
 from fedsim.scenarios import catalogue
 
 
@@ -193,6 +194,17 @@ def three_banks(found):
     assert -0.002 < banks["national"]["gain"] < 0
 
 
+def stroke_aspirin(found):
+    assert max(gap for name, gap in found["gaps"].items() if "RXASP" in name or ":" not in name) < 2
+    assert max(gap for name, gap in found["gaps"].items() if "odds" in name) < 2
+    assert max(found["aspirin_widths"]) < 1.3 and found["curve_error"] < 0.005
+    for ratios in (found["private"], found["pooled"]):
+        estimate, _, upper = ratios["Recurrence, risk ratio"]
+        assert 0.55 < estimate < 0.8 and upper < 1
+        estimate, _, upper = ratios["Death, risk ratio"]
+        assert 0.94 < estimate < 0.98 and upper > 1
+
+
 # Their full size takes a second or less.
 QUICK = {
     "noisy-counts",
@@ -203,11 +215,14 @@ QUICK = {
     "one-budget",
 }
 # Their small version must find the same.
-ALIKE_WHEN_SMALL = {"inversion", "laplace-or-gaussian", "synthetic-outlier"}
+ALIKE_WHEN_SMALL = {"inversion", "laplace-or-gaussian", "synthetic-outlier", "stroke-aspirin"}
 
 
 def figures(name, out, *, quick):
-    page = catalogue.run_study(name, out=out, quick=quick).read_text()
+    try:
+        page = catalogue.run_study(name, out=out, quick=quick).read_text()
+    except MissingDataError as missing:
+        pytest.skip(str(missing))
     assert "<svg" in page or "<table" in page
     return json.loads((out / "figures.json").read_text())
 

@@ -23,11 +23,17 @@ _ROBUST = ", with bounded-influence weights, robust standard errors and Wald tes
 
 def methods_of(result: ComputationResult) -> str:
     """It names no site, and does not count them."""
-    sentences = [*_privacy(result), *map(summary_of, result.analyses)]
+    sentences = _privacy(result)
+    measures: tuple[str, ...] = ()
+    for record in result.analyses:
+        sentences.append(summary_of(record, likewise=record.measures == measures != ()))
+        measures = record.measures
     bounds = {name: each for record in result.analyses for name, each in record.bounds.items()}
     if bounds:
         ranges = (f"{name} {low:g} to {high:g}" for name, (low, high) in bounds.items())
         sentences.append(f"Numbers were clamped to ranges set in advance ({', '.join(ranges)}).")
+    if any("found privately" in note for each in result.analyses for note in each.notes):
+        sentences.append("Where no range was set, one was found under noise, within the budget.")
     if plain := [each.name for each in result.analyses if not each.covers_sampling]:
         sentences.append(f"The 95% intervals of {_series(plain)} bound the added noise alone.")
     if len(plain) < len(result.analyses):
@@ -66,8 +72,8 @@ def _privacy(result: ComputationResult) -> list[str]:
     ]
 
 
-def summary_of(record: AnalysisRecord) -> str:
-    """One sentence on what an analysis did."""
+def summary_of(record: AnalysisRecord, *, likewise: bool = False) -> str:
+    """One sentence on what an analysis did. `likewise` follows a comparison of the same kind."""
     given, kind = record.arguments, record.kind
     column = _series(listed(given.get("columns", given.get("column", ()))))
     by = f" by {_series(listed(given['by']))}" if "by" in given else ""
@@ -75,7 +81,9 @@ def summary_of(record: AnalysisRecord) -> str:
         *listed(given.get("features", ())),
         *map(_product, listed(given.get("interactions", ()))),
     ]
-    if kind == "describe":
+    if likewise:
+        text = f"The outcome {column} was compared{by} in the same way"
+    elif kind == "describe":
         text = (
             f"Characteristics were summarised{by} as counts and percentages, or as means and "
             "standard deviations"

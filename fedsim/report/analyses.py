@@ -37,6 +37,11 @@ _FOOTNOTES = {
     "describe": "Every figure has noise in it, so counts need not add up. Percentages are of the "
     "rows that have a value. Missing is shown where there is clearly some, and ~ marks a rough SD.",
     "kaplan_meier": "Counts have noise in them.",
+    **dict.fromkeys(
+        ["glm", "proportional_hazards"],
+        "Each term is adjusted for the others. A category is set against its column's reference, "
+        "which is not listed, and a number's effect is for one unit.",
+    ),
 }
 
 
@@ -139,16 +144,21 @@ def _survival(record: AnalysisRecord, table: pd.DataFrame) -> list[Block]:
     groups = table.groupby(
         np.array(layout.group_names(table, besides=["time", *layout.CURVES])), sort=False
     )
+    keys = table.columns.drop(["time", *layout.CURVES])
     times, curves, at_risk = layout.spaced(table["time"].unique(), 5), [], {}
-    for name, rows in groups:
+    for key, rows in groups:
+        name = str(key)
+        if len(keys) > 1:  # cut short, "arm: drug, sex: female" would read as "arm: dru…male"
+            name = ", ".join(map(str, rows[keys].iloc[0]))
         percents = 100 * rows[["survival", "lower", "upper"]].to_numpy(float).T
-        curves.append(Series(str(name), rows["time"].to_numpy(float), *percents))
-        at_risk[str(name)] = [layout.text(n, 0) for n in rows["at_risk"][rows["time"].isin(times)]]
+        curves.append(Series(name, rows["time"].to_numpy(float), *percents))
+        at_risk[name] = [layout.text(n, 0) for n in rows["at_risk"][rows["time"].isin(times)]]
     p_value = layout.p_text(table["p_value"].astype(float).iloc[0])
     remark = "" if p_value == layout.DASH else f"Log-rank P = {p_value}".replace("= <", "< ")
     note = "Bands are 95% intervals at each time. Straight lines join the times that were measured."
     axis = str(record.arguments["time"])
     title = f"Survival, where the event is {record.arguments['event']}"
+    title += f", by {' and '.join(keys)}" * (len(keys) > 1)
     return [SurvivalPlot(title, axis, curves, times, at_risk, remark, note=note)]
 
 

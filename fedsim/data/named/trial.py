@@ -12,7 +12,7 @@ from fedsim.data.settings import DataSettings
 if TYPE_CHECKING:
     import pandas as pd
 
-PATIENTS, HOSPITALS, SEED = 12_000, 8, 1
+PATIENTS, HOSPITALS, SEED = 12_000, 8, 2
 HAZARD_RATIO = 0.75  # of the drug, among patients who are otherwise alike
 
 

@@ -99,7 +99,7 @@ class SurvivalPlot(OwnChart):
         _write(axes, "At risk", (0, 0), (-30, -46), ha="right", color=SOFT, weight="bold", **foot)
         for row, curve in enumerate(curves):
             down, colour = -46 - _LINE * (row + 1), kit.pen_for(row)["color"]
-            name = kit.fit(curve.name, 0.2 * width)
+            name = kit.fit(curve.name, 0.27 * width)
             _write(axes, name, (0, 0), (-30, down), ha="right", color=colour, **foot)
             for time, count in zip(self.times, self.at_risk[curve.name], strict=True):
                 _write(axes, count, (time, 0), (0, down), ha="center", color=INK, **foot)

@@ -261,7 +261,8 @@ def test_codes_for_missing_are_left_out():
 def test_events_in_an_undeclared_code_give_no_curve():
     table = TRIAL.assign(died=TRIAL.died + 1)
     release = dp.kaplan_meier(table, **FOLLOWED, **EXACT | {"schema": None, "by": ARMS})
-    assert release.value.survival.isna().all() and "Declare its categories" in str(release)
+    assert release.value[["survival", "at_risk"]].isna().all(axis=None)
+    assert len(release.notes) == 1 and "Declare its categories" in str(release)
     declared = dp.kaplan_meier(
         table, **FOLLOWED, **EXACT | {"schema": SCHEMA | {"died": {"categories": [1, 2]}}}
     )

@@ -100,12 +100,12 @@ def kaplan_meier(
     answers = study.ask(list(zip(queries, shares, strict=True)))
     cells, covariance = _joined(queries, answers)
     study.note_event(truths)
-    if study.misreads(event, cells[:, -1], math.sqrt(covariance[-1, -1])):
-        cells = np.zeros_like(cells)
-    elif (lost := cells[:, -2].sum()) > CERTAIN * math.sqrt(covariance[-2, -2] * len(cells)) + 0.5:
+    if is_misread := study.misreads(event, cells[:, -1], math.sqrt(covariance[-1, -1])):
+        cells = np.full_like(cells, np.nan)
+    if (lost := cells[:, -2].sum()) > CERTAIN * math.sqrt(covariance[-2, -2] * len(cells)) + 0.5:
         study.notes.append(f"About {lost:,.0f} rows with no time or no event are left out.")
     curves = _Curves.of(cells, covariance, sampling=study.sampling)
-    study.note_unclear(np.isnan(curves.raw[:, -1]), "a curve up to the horizon")
+    study.note_unclear(np.isnan(curves.raw[:, -1]) & (not is_misread), "a curve up to the horizon")
 
     keys = study.group_columns(besides=["time", *CURVES])
     table = keys.merge(pd.DataFrame({"time": [0.0, *ends]}), how="cross")

@@ -22,7 +22,7 @@ from fedsim.dp.statistics.survey import Options, Survey
 from fedsim.errors import InputError
 
 _SORT_SHARE = 0.05
-REMEDY = "Raise epsilon, share the noise, or use fewer groups."
+REMEDY = "Raise epsilon, use fewer groups, or with local noise share it."
 
 
 class Study(Survey):
@@ -35,7 +35,13 @@ class Study(Survey):
         if by is not None and not isinstance(by, Mapping):
             names = source.columns(listed(by), numeric=False)
             keys = {name: self.schema.column(name, numeric=False).categories for name in names}
-            by = {name: each for name, each in keys.items() if each} if all(keys.values()) else by
+            unknown = [name for name in names if not keys[name]]
+            if unknown and (source.sites is not None or not options.get("delta")):
+                raise InputError(
+                    f"The values of {unknown[0]!r} are private. Declare its categories, or list "
+                    "the groups."
+                )
+            by = by if unknown else {name: each or () for name, each in keys.items()}
         super().__init__(source, epsilon=epsilon, options=options, by=by)
         self.declared = Declarations(source, self.schema, {})
         self.sampling: int = getattr(source.sites, "rows_per_unit", source.rows_per_unit)
@@ -88,7 +94,8 @@ class Study(Survey):
             + (
                 "not declared, and count as missing."
                 if is_declared
-                else "neither yes nor no, so it has no result. Declare its categories or bounds."
+                else "neither yes nor no, so it has no result. Declare its categories, or a "
+                "number's bounds."
             )
         )
         return not is_declared
