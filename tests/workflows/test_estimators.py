@@ -187,6 +187,8 @@ RULED_OUT_BY_NOISE = {
     "check_fit_idempotent": "two fits on the same rows draw different noise",
     "check_supervised_y_2d": "it compares a fit on y as a column with another on y as a vector",
     "check_regressors_int": "it compares a fit on integers with another on floats",
+    "check_classifier_data_not_an_array": "it compares fits on two forms of X",
+    "check_regressor_data_not_an_array": "it compares fits on two forms of X",
 }
 
 
@@ -194,7 +196,7 @@ RULED_OUT_BY_NOISE = {
 @pytest.mark.parametrize("seeded", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [FederatedClassifier, FederatedRegressor])
 def test_scikit_learns_own_checks_pass_but_for_those_that_noise_rules_out(kind, seeded):
-    # On a few dozen rows, noise now and then hides an amount's range, and fit asks for bounds.
+    # On a few dozen rows, noise often hides an amount's range, and fit asks for bounds.
     schema = {"y": {"bounds": (-5, 5)}} if kind is FederatedRegressor else None
     estimator = kind(reproducible=seeded, schema=schema, overrides={"rounds": 2})
     results = check_estimator(estimator, on_fail=None)

@@ -341,6 +341,22 @@ def test_a_run_is_exported_from_its_shared_folder_and_scores_without_fedsim(cli,
     np.testing.assert_allclose(json.loads(ran.stdout), model.predict_proba(pd.DataFrame(new)))
 
 
+def test_a_boosted_fit_on_a_matrix_is_exported_and_explained(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(3000, 3)).round(1)
+    estimator = fedsim.FederatedRegressor(model="boosted", epsilon=20, sites=2)
+    model = estimator.fit(rows, 1e4 * rows[:, 0] * (1 + rows[:, 1])).model_
+    assert model.module.trees
+    rows[::7, 1] = np.nan
+    fedsim.export(model, tmp_path / "model.onnx")
+    found = scored(tmp_path / "model.onnx", pd.DataFrame(rows, columns=model.columns))
+    np.testing.assert_allclose(found, estimator.predict(rows), rtol=0, atol=1e-6)
+    reasons = estimator.explain(rows, 1)
+    np.testing.assert_allclose(
+        reasons.filter(regex="baseline|effect").sum(axis=1), found, atol=1e-6
+    )
+    assert (reasons["reason_1"] == "x1").mean() > 0.7
+
+
 @pytest.mark.parametrize(
     ("kind", "out", "message"),
     [
