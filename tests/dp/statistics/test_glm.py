@@ -258,6 +258,18 @@ def test_one_term_can_be_refused_while_others_stand(kind, random):
     assert abs(strays(release.value, 1)[1]) < 3
 
 
+def test_a_group_with_no_events_seldom_gets_an_interval(random):
+    given = 0
+    for _ in range(12):
+        group, x = random.random(5000) < 0.2, random.normal(size=5000)
+        sums = pooled(
+            {"group": group, "x": x, "y": (random.random(5000) < expit(x)) & ~group}, random
+        )
+        value = dp.glm(sums, "y", features=["group", "x"], family="logistic", **TERMS).value
+        given += value.lower.notna()["group"]
+    assert given <= 1
+
+
 def test_the_event_is_yes_or_the_second_category_or_not_the_reference(random, stream):
     table = pd.DataFrame({"x": random.normal(size=2000)})
     is_event = random.random(2000) < expit(table.x)

@@ -16,6 +16,7 @@ MOST_DOUBT = 1 / 3  # the noise on its curvature, as a share of that
 MOST_ERROR = 1.2  # its standard error, in the linear predictor of the rows that bear on it
 MOST_MOVE = 0.6  # its last step there, unless its standard error explains that
 MOST_SCATTER = 1.5  # the variance of a usual row's linear predictor
+_VAST_EFFECT = 2.5  # in the linear predictor
 LOST_DOUBT = 0.5  # past this in a number, no term gets one
 
 
@@ -101,6 +102,10 @@ def conclude(
         # A group with no events takes a long step in every round, and has no finite estimate.
         moves = np.abs(reported @ step) * design.jumps
         is_sound &= moves < np.maximum(MOST_MOVE, 2.2 * errors)
+        # Its events, as a share of those predicted, are 1 less that step, and must be clear of 0.
+        effects = damped[: design.width] * design.jumps * np.sign(reported @ step)
+        effects[0] = 0
+        is_sound &= (effects < _VAST_EFFECT) | (1 - 1.25 * moves > 2.5 * errors)
         is_sound &= (errors * np.exp(moves.clip(max=9)) < MOST_ERROR) & (scatter < MOST_SCATTER)
 
     fitted = np.mean([each.coefficients for each in rounds], axis=0) + whitening @ step
