@@ -22,7 +22,7 @@ from fedsim import dp
 from fedsim.dp.queries import Answer, CodedTable
 from fedsim.dp.queries.query import STEPS_PER_UNIT
 
-DELTA, HORIZON = 1e-5, 730
+DELTA, HORIZON, SIZES = 1e-5, 730, (2000, 20_000)
 NOISE_FACTORS = {"shared": 1.5**0.5, "local": 5**0.5}
 CASES = (
     *("logistic", "logistic, 4%"),
@@ -151,8 +151,8 @@ def summary(found):
 
 def coverage(options):
     lines = []
-    for case, rows in product(options.only, (2000, 20_000)):
-        fits = options.fits if rows == 2000 else options.fits // 2
+    for case, rows in product(options.only, options.rows):
+        fits = options.fits if rows == 2000 else options.fits // 3
         settings = [(1, "shared")] if options.tests else [*product((1, 3), NOISE_FACTORS)]
         found = simulate(case, rows, settings, fits, options.seed, options.tests)
         random = np.random.default_rng(options.seed)
@@ -243,7 +243,8 @@ def main():
     parts = {each.__name__: each for each in (coverage, weights, stroke, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, default="coverage")
-    parser.add_argument("--fits", type=int, default=300, help="at 2,000 rows; half at 20,000")
+    parser.add_argument("--fits", type=int, default=300, help="at 2,000 rows; a third at 20,000")
+    parser.add_argument("--rows", nargs="+", type=int, choices=SIZES, default=SIZES)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--tests", type=int, default=0, help="more features, at epsilon 1, shared")
     parser.add_argument("--seed", type=int, default=7)

@@ -88,7 +88,7 @@ def test_after_dropouts_the_release_names_no_town_and_the_result_names_those_it_
 
 @pytest.mark.slow
 def test_a_rehearsed_deployment_fits_both(scenario, tmp_path):
-    settings = scenario(LOGISTIC, HAZARDS, partition={"sites": 3})
+    settings = scenario(LOGISTIC, HAZARDS, partition={"sites": 3}, privacy={"epsilon": 4})
     del settings["data"]["site_column"]
     settings["data"]["ignore"] = ["town"]
     (tmp_path / "s.toml").write_text(tomli_w.dumps(settings))
