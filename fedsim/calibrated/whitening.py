@@ -19,6 +19,10 @@ from fedsim.dp.floats import Floats
 
 BLUR_FOR_INDICATORS = 0.02  # above it, only numbers are whitened
 LEAST_SQUARE = 0.05
+# Some sums of indicators never vary, such as one column's. Stretched without end, their weights
+# would be mere noise, which then decides the score of a new category. So each indicator is whitened
+# as if this share of its variance were its own, and each column as if its sum varied.
+OWN_VARIANCE = 0.3
 MOST_FEATURES, MOST_EXACT_FEATURES = 200, 1000
 ENOUGH_ROWS = 50_000
 
@@ -70,6 +74,7 @@ def whiten(ask: Ask, method: Method, encoder: Encoder, target: Target) -> Geomet
     wanted = is_number if numbers_only else squares > LEAST_SQUARE
     chosen = _largest(squares, wanted, MOST_FEATURES if method.whitening_shares else 0)
     whitening, total, top = Whitening.of_nothing(chosen), squares[chosen].sum(), UNWHITENED_VARIANCE
+    novel = np.diag(OWN_VARIANCE * (squares * ~is_number)[chosen]) + _column_sums(encoder, chosen)
     rate = min(1.0, max(ENOUGH_ROWS / method.rows, method.blur / BLUR_FOR_INDICATORS))
     for _ in method.whitening_shares:
         found = ask(whitening.moments(square=total + 1, sampling_rate=rate))
@@ -80,8 +85,13 @@ def whiten(ask: Ask, method: Method, encoder: Encoder, target: Target) -> Geomet
             values, vectors = vectors**2 @ values, np.eye(len(chosen))
         trace, values = max(values.sum(), 1), np.maximum(values, 1e-9)
         values *= trace / values.sum()
+        assumed = values
+        if novel.any() and not separately:
+            covariance, matrix = vectors * values @ vectors.T, whitening.matrix
+            assumed, vectors = np.linalg.eigh(covariance + matrix.T @ novel @ matrix)
+            values = np.einsum("ij,ij->j", vectors, covariance @ vectors)
         floor = 0.05 + 0.3 * deviation * math.sqrt(2 * len(chosen))
-        gains = (1 + floor) / (values + floor)
+        gains = (1 + floor) / (assumed + floor)
         whitening, total = whitening.then(mean, vectors, gains), (values * gains).sum()
         top = max(
             (values * gains).max(), UNWHITENED_VARIANCE if numbers_only or separately else 1.0
@@ -115,6 +125,19 @@ def _spectrum(found: Mean, *, least_mass: float) -> tuple[Floats, Floats, Floats
     mean = mean * max(0.0, 1 - len(mean) * deviation**2 / (2 * float(mean @ mean) + 1e-100))
     values, vectors = np.linalg.eigh(moments[:-1, :-1] - np.outer(mean, mean))
     return mean, values, vectors, deviation
+
+
+def _column_sums(encoder: Encoder, chosen: NDArray[np.int64]) -> Floats:
+    """A covariance of the chosen features: 1 along each column's sum of categories, and no more."""
+    if encoder.layout.array:
+        return np.zeros((len(chosen), len(chosen)))
+    texts = [
+        n * (not isinstance(each, NumberEncoding)) for n, each in enumerate(encoder.sources, 1)
+    ]
+    owners = np.repeat(texts, [len(each.names) for each in encoder.sources])[chosen]
+    together = (owners[:, None] == owners) & (owners > 0)
+    covariance: Floats = together / together.sum(axis=1).clip(1)
+    return covariance
 
 
 def _largest(squares: Floats, wanted: NDArray[np.bool_], most: int) -> NDArray[np.int64]:

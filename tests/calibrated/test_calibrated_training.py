@@ -295,3 +295,19 @@ def test_opacus_gradients_give_what_the_stacked_step_does_without_calibration(si
     assert opacus == pytest.approx(fastest, abs=0.01 * float(np.abs(fastest).max()))
     with pytest.raises(InputError, match=r"training\.gradients"):
         simulate(**OPEN, training__gradients="opacus", training__calibrated=True)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_category_that_training_never_saw_scores_like_an_ordinary_one(declared):
+    rng = np.random.default_rng(0)
+    wards = {name: rng.choice([*"abc"], 12_000) for name in ("ward", "shift", "payer")}
+    table = pd.DataFrame({**wards, "age": rng.normal(size=12_000)})
+    table["building"] = np.where(table.ward == "a", "old", "new")  # which the ward gives away
+    table["y"] = np.where(rng.random(12_000) < expit(table.age - 1), "yes", "no")
+    texts = [*wards, "building"]
+    columns = {name: {"categories": sorted({*table[name]})} for name in texts if declared}
+    model, rows = train(table, data__columns=columns, partition__sites=3), table.head(500)
+    usual = model.predict_proba(rows)[:, 1].mean()
+    for name in texts:
+        new = model.predict_proba(rows.assign(**{name: "annexe"}), allow_drift=True)
+        assert new[:, 1].mean() == pytest.approx(usual, abs=0.08)
