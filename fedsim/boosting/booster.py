@@ -44,6 +44,7 @@ class Booster:
         directions: For the columns whose tables must rise (1) or fall (-1). No tree splits them,
             so the whole model is monotone in them.
         random: Draws the trees.
+        trees: Whether it may have trees, where the budget bears them.
     """
 
     def __init__(
@@ -54,12 +55,13 @@ class Booster:
         *,
         directions: Mapping[str, int],
         random: np.random.Generator,
+        trees: bool = True,
     ) -> None:
         self._encoder, self._method, self._ask, self._random = encoder, method, ask, random
         columns, classes = encoder.binned, len(encoder.layout.classes)
         signs = [directions.get(column.column, 0) for column in columns]
         self._free = np.array([c.size > 1 and not s for c, s in zip(columns, signs, strict=True)])
-        self._schedule = Schedule.of(method, constrained=len(directions))
+        self._schedule = Schedule.of(method, constrained=len(directions), allowed=trees)
         if not self._free.any():  # every column that varies is constrained
             self._schedule = Schedule(method, trees=False)
         self._played, self._filled = 0, 1.0

@@ -23,10 +23,10 @@ class Schedule:
     trees: bool
 
     @classmethod
-    def of(cls, method: Method, *, constrained: int) -> Self:
+    def of(cls, method: Method, *, constrained: int, allowed: bool = True) -> Self:
         """Trees need two columns free of constraints, and leaves that stand out of the noise."""
         bears_them = method.noise <= MOST_NOISE_FOR_TREES and method.columns - constrained > 1
-        return cls(method, bears_them)
+        return cls(method, bears_them and allowed)
 
     @property
     def usual_rounds(self) -> int:

@@ -42,6 +42,11 @@ class ModelSettings(Settings):
         description="Numeric columns with which a `boosted` model's prediction may only rise, or "
         "only fall.",
     )
+    trees: bool | None = Field(
+        default=None,
+        description="With false, a `boosted` model stays additive, and so has a scorecard. By "
+        "default it has trees where the budget can bear them.",
+    )
     factory: str | Callable[..., Any] | None = Field(
         default=None,
         description="In place of `kind`: `package.module:function`, which returns an `nn.Module`. "

@@ -25,11 +25,13 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
     privacy = privacy.model_copy(
         update={"preprocessing_share": privacy.preprocessing_share or share}
     )
-    rounds = (
-        scenario.rounds
-        or Schedule.of(method, constrained=len(scenario.model.monotone)).usual_rounds
-    )
+    rounds = scenario.rounds or schedule_of(scenario, method).usual_rounds
     return scenario.model_copy(update={"rounds": rounds, "privacy": privacy})
+
+
+def schedule_of(scenario: Scenario, method: Method) -> Schedule:
+    model = scenario.model
+    return Schedule.of(method, constrained=len(model.monotone), allowed=model.trees is not False)
 
 
 def public_facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Method:

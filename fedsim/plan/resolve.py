@@ -271,8 +271,9 @@ def _check_privacy(scenario: Scenario) -> None:
     several_sites = privacy.max_sites_per_person > 1
     if several_sites and privacy.unit != "person":
         raise InputError('privacy.max_sites_per_person is for privacy.unit = "person".')
-    if scenario.model.monotone and not scenario.model.is_boosted:
-        raise InputError('model.monotone is for model.kind = "boosted".')
+    model = scenario.model
+    if (model.monotone or model.trees is not None) and not model.is_boosted:
+        raise InputError('model.monotone and model.trees are for model.kind = "boosted".')
     if privacy.clip_quantile is not None and privacy.unit != "site":
         raise InputError('privacy.clip_quantile is for privacy.unit = "site".')
     if privacy.site_epsilon and (

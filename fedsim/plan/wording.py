@@ -1,8 +1,7 @@
 """A plan's guarantee in plain words, for the terminal, the result and the pages alike."""
 
-from fedsim.boosting.schedule import Schedule
 from fedsim.data.encoding import Encoder
-from fedsim.plan.boosted import public_facts
+from fedsim.plan.boosted import public_facts, schedule_of
 from fedsim.plan.plan import Plan
 
 _UNITS = {
@@ -77,7 +76,7 @@ def architecture(plan: Plan) -> str:
         return f"a neural network with hidden layers of {', '.join(map(str, model.hidden))} units"
     if model.kind == "boosted":
         facts = public_facts(plan.scenario, plan.census, plan.aggregation)
-        has_trees = Schedule.of(facts, constrained=len(model.monotone)).trees
+        has_trees = schedule_of(plan.scenario, facts).trees
         return "an additive model with boosted trees" if has_trees else "an additive model"
     if model.kind == "cnn":
         return "a small convolutional network"

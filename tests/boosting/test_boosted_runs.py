@@ -67,6 +67,12 @@ def test_trees_follow_from_public_facts_alone(boosted_study, loans):
     assert rounds(rows) > rounds(rows, privacy__noise="local", partition__sites=20)
 
 
+def test_trees_can_be_refused(boost, loans):
+    result = boost(loans(8000), model__trees=False, rounds=12)
+    assert result.architecture == "an additive model"
+    assert not result.model.module.leaves.numel()
+
+
 @pytest.mark.parametrize("noise", ["local", "shared"])
 def test_a_rare_outcome_keeps_its_rate_under_any_noise(boost, loans, noise):
     rows = loans(10_000, level=-4.5)
@@ -200,7 +206,7 @@ def test_a_value_that_one_row_holds_is_nowhere_in_the_model(boost, loans, tmp_pa
         ({"model__monotone": {"agee": "increasing"}}, "Did you mean 'age'"),
         ({"model__monotone": {"home": "increasing"}}, "holds categories"),
         ({"model__monotone": {"age": "increasing"}, "data__target": "home"}, "two classes"),
-        ({"model__monotone": {"age": "increasing"}, "model__kind": "mlp"}, "is for model.kind"),
+        ({"model__monotone": {"age": "increasing"}, "model__kind": "mlp"}, "are for model.kind"),
         ({"data__task": "survival", "data__target": "age", "data__event": "bad"}, "survival"),
     ],
 )

@@ -65,6 +65,7 @@ class _Run:
             self.sums,
             directions={name: 1 if way == "increasing" else -1 for name, way in monotone.items()},
             random=np.random.default_rng(aggregator.stream.words(4)),
+            trees=plan.scenario.model.trees is not False,
         )
         module = module_from(self._booster.model, encoder)
         self.progress = Progress(encoder, get_weights(module))

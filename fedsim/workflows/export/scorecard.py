@@ -35,7 +35,7 @@ def scorecard(
     if isinstance(network, Boosted) and len(network.leaves):
         raise InputError(
             "This model has trees, whose columns interact, so it has no scorecard. Export it as "
-            ".onnx."
+            ".onnx, or train with model.trees = false."
         )
     layout, (unit, offset) = encoder.layout, encoder.score_scale
     intercept = network.weights[0][1] if isinstance(network, Dense) else network.intercept
