@@ -51,6 +51,8 @@ def save_trained(module: nn.Module, folder: Path) -> None:
             for n, v in left.items()
         }
         save_file(copies, folder / WEIGHTS, metadata={"format": "pt"})
+    for each in folder.glob("*.safetensors"):  # which that library leaves to their owner alone
+        each.chmod(folder.stat().st_mode & 0o666)
 
 
 def load_trained(module: nn.Module, folder: Path) -> None:

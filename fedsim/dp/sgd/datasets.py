@@ -37,6 +37,8 @@ class Example(NamedTuple):
     target: Any
 
     def to(self, device: torch.device) -> "Example":
+        if device.type == "cpu":
+            return self
         moved: Example = tree_map_only(Tensor, lambda each: each.to(device), self)
         return moved
 

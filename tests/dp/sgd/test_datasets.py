@@ -225,3 +225,18 @@ def test_arrays_and_a_dataset_of_them_take_the_same_steps():
     jobs = [sgd.Job(each, plan, SecretStream(), 0.3) for each in shards]
     arrays, lazily = sgd.Trainer(module, sgd.cross_entropy()).train(sgd.get_weights(module), jobs)
     assert lazily == pytest.approx(arrays, abs=1e-6) and arrays.any()
+
+
+def test_a_gradient_of_millions_of_weights_is_cut_to_the_clip_norm():
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(torch.zeros(3_000_001))
+
+        def forward(self, rows):
+            return rows * self.weights
+
+    row = torch.full((3_000_001,), 0.1)
+    row[:100] = 100  # after these, a plain running sum of squares is far off
+    total = clipped_sum(Wide(), [(row, 0)], lambda outputs, _: outputs.sum(1))
+    assert np.linalg.norm(total.astype(float)) == pytest.approx(CLIP, rel=1e-4)

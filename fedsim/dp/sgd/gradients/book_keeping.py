@@ -24,6 +24,9 @@ _ROUNDING_A_TERM = 2.0**-24
 # Added to a factor's square, which may have underflowed while the other factor is huge.
 _LEAST_SQUARE = torch.tensor(2.0**-126)
 
+# On a CPU `vector_norm` adds in turn, and loses the small terms of a long vector, unlike `sum`.
+_NORM_BLOCK = 2048
+
 ONE = torch.ones(())  # torch takes longer to wrap a Python number than to add it to a small tensor
 
 
@@ -212,6 +215,10 @@ def _add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _squares(values: Tensor, *, plus: Tensor | None = None) -> Tensor:
+    if (length := values.shape[-1]) > 4 * _NORM_BLOCK:
+        whole, rest = values.split([length - length % _NORM_BLOCK, length % _NORM_BLOCK], dim=-1)
+        blocks: Tensor = vector_norm(whole.unflatten(-1, (-1, _NORM_BLOCK)), dim=-1)
+        return blocks.square_().sum(-1).add_(_squares(rest, plus=plus))
     norms: Tensor = vector_norm(values, dim=-1)
     return norms.mul_(norms) if plus is None else torch.addcmul(plus, norms, norms, out=norms)
 
