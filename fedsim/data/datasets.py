@@ -52,6 +52,10 @@ class GivenDatasets:
             is_one = _is_sites_dataset
         if not isinstance(data, Mapping) or not any(map(is_one, data.values())):
             return None
+        if type(data).__name__ == "DatasetDict" and "train" in data:
+            raise InputError(
+                "A DatasetDict's splits are not sites. Give one, such as data['train']."
+            )
         if not all(map(is_one, data.values())):
             raise InputError("Some sites have a Dataset, and some do not. Give all the same kind.")
         return cls({str(name): each for name, each in data.items()})

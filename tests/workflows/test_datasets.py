@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
+import tomli_w
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -79,6 +80,7 @@ def own_code(tmp_path, monkeypatch):
 def test_the_defaults_learn_and_the_statement_has_the_users_metric_under_noise(run):
     data, name = {f"ward-{n}": points(300, n) for n in range(3)}, "<b>right</b>"
     unset = {"rounds": None, "training.local_steps": None, "report.pages": True}
+    unset["report.evaluate_every"] = 5
     result = run(data, unset | {"data.test_fraction": 0.5}, metrics={name: right})
     assert result.metrics[name] > 0.9 and result.metrics_are_exact and result.privacy.epsilon <= 3
     score = result.noised_score
@@ -222,6 +224,7 @@ class Stream(IterableDataset):
     ("options", "message"),
     [
         ({"data": {"a": DataLoader(points(9))}}, "DataLoader.*own sampling"),
+        ({"data": type("DatasetDict", (dict,), {})(train=points(9))}, "splits are not sites"),
         ({"data": {"a": Stream()}}, "map-style"),
         ({"data": {"a": points(9), "b": points(0)}}, "of b is empty"),
         ({"data": {"a": points(9), "b": (np.eye(3), np.ones(3))}}, "same kind"),
@@ -245,6 +248,14 @@ def test_a_mistake_is_named_before_anything_is_written(run, options, message, tm
     with pytest.raises(fedsim.InputError, match=message):
         run(**options)
     assert not [*tmp_path.iterdir()]
+
+
+def test_the_command_plans_and_runs_a_factory(own_code, cli, tmp_path):
+    (tmp_path / "study.toml").write_text(tomli_w.dumps(own_code))
+    assert "adam at a rate of" in cli("run", "study.toml", "--engine", "local", "--dry-run").output
+    assert "only): right 0." in cli("run", "study.toml", "--engine", "local", "--out", "run").output
+    refused = cli("predict", "run", "study.toml", "--factory", "own_code:network", "--out", "a.csv")
+    assert "trained on a Dataset" in refused.output
 
 
 def test_commands_that_read_rows_themselves_say_so(own_code):
