@@ -1,5 +1,6 @@
 """`fedsim.run` as scikit-learn estimators."""
 
+import copy
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -139,6 +140,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
 
         Args:
             X: A DataFrame, whose columns need no encoding, scaling or filling in; or a matrix.
+                A list of rows, or a DataFrame with numbered columns, must hold only numbers.
             y: Each row's target.
             sites: The site that holds each row. By default the rows are dealt at random.
 
@@ -148,7 +150,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         self.__dict__.pop("model_", None)
         table = self._table(X, reset=True)
         target = _free_name(getattr(y, "name", None), "y", table)
-        labels = pd.Series(column_or_1d(y, warn=True))
+        labels = pd.Series(column_or_1d(_cell_by_cell(y), warn=True))
         check_consistent_length(table, labels, sites)
         site_column = self.site_column
         if sites is not None:
@@ -253,8 +255,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
                 validate_data(self, X, skip_check_array=True)
             if reset or hasattr(self, "feature_names_in_"):
                 return X.reset_index(drop=True)
-        if isinstance(X, list) and np.ndim(X) == 2:
-            X = pd.DataFrame(X)  # NumPy would make text of every cell, if one were
+        X = _cell_by_cell(X)
         matrix = validate_data(
             self, X, reset=reset, dtype=None, accept_sparse="csr", ensure_all_finite=False
         )
@@ -262,7 +263,14 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         numbered = [f"x{number}" for number in range(1, matrix.shape[1] + 1)]
         table = pd.DataFrame(matrix, columns=getattr(self, "feature_names_in_", numbered))
         # This dtype declares the columns to be numbers, so that nothing is spent on their kinds.
-        return table.astype("Float64") if matrix.dtype.kind in "biuf" else table
+        if matrix.dtype.kind in "biuf":
+            return table.astype("Float64")
+        if reset and hasattr(X, "columns"):  # or one cell would decide what is spent on what
+            raise InputError(
+                "X has cells that are not numbers, so it must be a pandas DataFrame with text for "
+                "its columns' names. Pass pd.DataFrame(X).rename(columns=str)."
+            )
+        return table
 
     def _targets(
         self, scenario: Scenario, labels: "pd.Series[Any]"
@@ -276,9 +284,10 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "model_")
 
     def __sklearn_clone__(self) -> Self:
-        settings = self.get_params(deep=False)
-        budget = settings.pop("budget")
-        twin = type(self)(budget=budget, **clone(settings, safe=False))
+        unbudgeted = copy.copy(self)
+        unbudgeted.budget = None
+        twin: Self = BaseEstimator.__sklearn_clone__(unbudgeted)
+        twin.budget = self.budget
         twin._is_clone = True  # made to be fitted on the same rows as many others
         return twin
 
@@ -348,7 +357,7 @@ class FederatedClassifier(ClassifierMixin, _FederatedEstimator):  # type: ignore
             data.classes or data.positive is not None or (declared and declared.categories)
         )
         if not is_declared:
-            check_classification_targets(labels.dropna().to_numpy())
+            check_classification_targets(labels.dropna().infer_objects().to_numpy())
         self._has_slots = not is_declared and len(labels) * epsilon < _LEAST_TO_FIND_CLASSES
         if not self._has_slots:
             return scenario, labels
@@ -408,6 +417,13 @@ class FederatedRegressor(RegressorMixin, _FederatedEstimator):  # type: ignore[m
         tags = super().__sklearn_tags__()
         tags.regressor_tags.poor_score = self.epsilon != np.inf
         return tags
+
+
+def _cell_by_cell(values: Any) -> Any:
+    """Lists as pandas holds them. In NumPy, one word or blank would change every other cell."""
+    if isinstance(values, list | tuple) and np.ndim(values) in (1, 2):
+        return (pd.Series if np.ndim(values) == 1 else pd.DataFrame)(list(values))
+    return values
 
 
 def _free_name(name: object, usual: str, table: pd.DataFrame) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
@@ -131,6 +132,30 @@ def test_sites_hold_their_own_rows_and_no_pickle_names_them_or_a_rare_label(clie
     stored = pickle.dumps(estimator)
     assert b"Northtown" not in stored and b"one's own" not in stored
     assert (pickle.loads(stored).predict(X) == estimator.predict(X)).all()
+
+
+@pytest.mark.parametrize("form", [list, tuple, pd.DataFrame])
+def test_one_word_among_unnamed_numbers_stops_a_fit_rather_than_change_its_plan(form):
+    X, y = [[each, each**2] for each in range(300)], np.arange(301) % 2
+    with pytest.raises(InputError, match="rename"):
+        FederatedClassifier(**QUICK).fit(form([["?", 0], *X]), y)
+
+
+def test_one_blank_label_does_not_rename_the_classes():
+    X = np.random.default_rng(0).normal(size=(600, 2)).tolist()
+    y = [row[0] > 0 for row in X]
+    for first in (True, math.nan, None):
+        estimator = FederatedClassifier(reproducible=True, **QUICK).fit(X, [first, *y[1:]])
+        assert estimator.model_.encoder.layout.classes == ("false", "true")
+        assert estimator.score(X, y) > 0.8
+
+
+def test_a_clone_keeps_its_request_for_sites():
+    budget = Budget(7, 1e-3)
+    with sklearn.config_context(enable_metadata_routing=True):
+        twin = clone(FederatedClassifier(budget=budget).set_fit_request(sites=True))
+        assert twin.get_metadata_routing().fit.requests == {"sites": True}
+    assert twin.budget is budget
 
 
 @pytest.mark.parametrize(
