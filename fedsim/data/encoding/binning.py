@@ -121,7 +121,7 @@ def _cells(found: Distribution, least: float) -> tuple[Floats, Floats]:
     for low, high, count in np.c_[found.lows, found.highs, found.counts][found.plain].tolist():
         if whole:
             low, high = math.ceil(low), math.ceil(high)
-        most = (high - low) / max(usual, float(whole), 2.0**-40 * abs(low), 1e-290)
+        most = (high - low) / max(usual, float(whole), 2.0**-16 * abs(low), 1e-290)
         parts = 2 ** int(np.log2(max(1, min(most, 2 * count / max(least, 1e-9)))))
         for start in low + (high - low) * np.arange(parts) / parts if high > low else ():
             start = math.ceil(start) if whole else start

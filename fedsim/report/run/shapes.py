@@ -92,13 +92,14 @@ def _meaning(result: Result, trees: int) -> str:
 def _shape(column: BinnedEncoding, table: Floats, names: Sequence[str], label: str) -> Block:
     shares, labels, title = np.array(column.shares), column.labels, shorten(column.column, 60)
     if column.groups or column.size <= _MOST_BINS_AS_BARS:
-        named = np.flatnonzero((shares > 0) & ~np.char.startswith(labels, "other values"))
+        unnamed = np.char.startswith(labels, "other values") & (shares > 0)
+        named = np.flatnonzero((shares > 0) & ~(unnamed & (unnamed.sum() > 1)))
         bins = named[np.argsort(-shares[named], kind="stable")[:_MOST_BARS]]
         bins = bins[np.argsort(-table[bins, 0])] if column.groups else np.sort(bins)
         if not len(bins):
             return Text(f"{title} matters, but none of its values is common enough to be named.")
         bars = {name: table[bins, k] for k, name in enumerate(names)}
-        note = left_out(len(named), len(bins), "categories")
+        note = f"The {len(bins)} commonest of {len(named)} categories." * (len(bins) < len(named))
         return BarChart(title, [labels[each] for each in bins], bars, label, note=note)
     count = column.size - 1
     corners = np.repeat(np.arange(count + 1), 2)[1:-1]
