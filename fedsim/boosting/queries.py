@@ -61,8 +61,12 @@ class BoostingSum(Query):
         layout, scale = self.encoder.layout, self.encoder.target
         if not layout.classes:
             return scale.apply(rows.numbers(layout.target), limit=FARTHEST_TARGET)[None]
-        labels = rows.table[layout.target].cat.codes.to_numpy()
-        return np.asarray(labels == np.arange(len(layout.classes))[:, None], float)
+        labels = rows.table[layout.target]
+        if labels.dtype != "category" or tuple(labels.cat.categories) != layout.classes:
+            raise ProtocolError("The request's classes do not fit the target.")
+        return np.asarray(
+            labels.cat.codes.to_numpy() == np.arange(len(layout.classes))[:, None], float
+        )
 
 
 class ResidualSum(BoostingSum):
@@ -127,7 +131,9 @@ class ScoreSum(BoostingSum):
         model, scorer, targets = self._seen(rows, public)
         scores = scorer.scores(model)
         scores = np.vstack([-scores / 2, scores / 2]) if len(targets) == 2 else scores
-        asked = RowSum(self.function, tuple(Block(*each) for each in self.blocks), public)
+        # An array with an entry for each row would tie a row's part to its place among the others.
+        short = {n: each for n, each in public.items() if each.shape in ((1,), (len(targets),))}
+        asked = RowSum(self.function, tuple(Block(*each) for each in self.blocks), short)
         try:
             vectors = asked.vectors(Seen(np.zeros(0, "f"), targets.T, scores.T), bounded=True)
         except (LookupError, ValueError):

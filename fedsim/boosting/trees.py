@@ -42,9 +42,8 @@ class Trees:
         weights: Floats,
         random: np.random.Generator,
     ) -> None:
-        self._weights = (1 - EVEN) * weights / weights.sum() + EVEN * (weights > 0) / (
-            weights > 0
-        ).sum()
+        free = weights > 0
+        self._weights = (1 - EVEN) * weights / weights.sum() + EVEN * free / free.sum()
         self._random, self._gains, self._variances = random, 0 * weights, 0 * weights + 1e-9
         self._loss, orders, self._cuts = loss, [], []
         for column, table in zip(columns, model.by_column(model.tables), strict=True):
@@ -72,10 +71,9 @@ class Trees:
         residuals, slopes = sums.values[..., :-1], sums.values[..., -1:].clip(0) / SLOPE_WEIGHT
         rate = RATES[len(self.model.leaves) // len(residuals) % len(RATES)]
         penalty = (NOISE_PENALTY * sums.deviation + ROW_PENALTY / loss.rows) / loss.effect
-        leaves = (residuals / (loss.slope_unit * slopes / rate + penalty)).clip(
-            -LARGEST_LEAF, LARGEST_LEAF
-        )
-        leaves = (leaves / len(leaves)).astype(np.float16)  # as they will be sent
+        leaves = residuals / (loss.slope_unit * slopes / rate + penalty)
+        leaves = leaves.clip(-LARGEST_LEAF, LARGEST_LEAF) / len(leaves)
+        leaves = leaves.astype(np.float16)  # as they will be sent
         self.model = replace(drawn, leaves=np.vstack([self.model.leaves, leaves]))
         self._credit(residuals, slopes, sums.deviation, loss.rows)
 
@@ -92,6 +90,5 @@ class Trees:
             trust = least**2 / (least**2 + (4 * deviation + 5 / rows) ** 2)
             gains = trust * (gaps**2 / (by_chance + 1e-300) - 1)
             np.add.at(self._gains, columns[:, level], gains.sum(axis=(1, 2)))
-            np.add.at(
-                self._variances, columns[:, level], 2 * gaps.shape[2] * (trust**2).sum(axis=(1, 2))
-            )
+            variances = 2 * gaps.shape[2] * (trust**2).sum(axis=(1, 2))
+            np.add.at(self._variances, columns[:, level], variances)

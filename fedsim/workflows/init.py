@@ -51,7 +51,7 @@ def starter_scenario(given: Scenario, plan: Plan, *, folder: Path) -> str:
         "",
         *_partition(given, plan),
         "[model]",
-        _setting("kind", "linear", "or mlp, with hidden = [64, 32]"),
+        _setting("kind", "linear", "or boosted; or mlp, with hidden = [64, 32]"),
         "",
         "# Setting any of these turns calibrated training off, unless you add calibrated = true.",
         "[training]",

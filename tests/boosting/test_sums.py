@@ -3,16 +3,20 @@
 import numpy as np
 import pandas as pd
 import pytest
+from flwr.app import Message, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsim.boosting.ensemble import DEPTH, Ensemble, Scorer
-from fedsim.boosting.queries import LeafSums, TableGradient, bins_of, packed
+from fedsim.boosting.queries import LeafSums, ScoreSum, TableGradient, bins_of, packed
+from fedsim.clients import messages as wire
 from fedsim.computations.boosting.coordinator import module_from
+from fedsim.core.execution import opened
 from fedsim.dp.queries import CodedTable, Factored, Query
 from fedsim.dp.queries.query import STEPS_PER_UNIT, clipped_steps, on_grid
 from fedsim.errors import InputError, ProtocolError
 from fedsim.models import outputs_of
+from fedsim.workflows.simulation import Simulation
 
 ODD = [0.0, 1e-9, 0.3, -1.0, 7.0, 1e300, np.inf, np.nan]
 
@@ -150,3 +154,21 @@ def test_a_request_whose_model_does_not_fit_is_refused(site, damage):
     public = model.sent() | packed([np.eye(size) for size in (*model.bins, 1)]) | damage
     with pytest.raises(ProtocolError, match="fit"):
         clipped_steps(TableGradient(encoder=encoder), CodedTable(table), public)
+
+
+def test_a_public_array_cannot_have_an_entry_for_each_row(site):
+    encoder, table = site
+    query = ScoreSum(encoder=encoder, function="errors", blocks=((2, 1.0, 1.0),))
+    public = random_model(encoder, 0).sent() | {"level": np.zeros(2), "slope": np.ones(1)}
+    assert clipped_steps(query, CodedTable(table), public).any()
+    with pytest.raises(ProtocolError, match="fit"):
+        clipped_steps(query, CodedTable(table), public | {"slope": np.ones((len(table), 1))})
+
+
+def test_a_site_takes_no_training_step_under_a_boosted_plan(boosted_study, loans):
+    study = boosted_study(loans(500))
+    with opened(Simulation(study.plan, study.population, study.encoder), folder=None) as sums:
+        sums.channel.open(1, [0])
+        content = RecordDict({wire.ARRAYS: wire.pack({wire.VALUES: np.zeros(3, "f")})})
+        (reply,) = sums.channel.send_and_receive([Message(content, 0, wire.TRAIN)])
+    assert "The plan has no 'train' request" in reply.error.reason
