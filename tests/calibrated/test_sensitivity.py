@@ -21,6 +21,7 @@ from fedsim.dp.queries.sums import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Shard, StepPlan, Trainer, cross_entropy, get_weights
 from fedsim.dp.sgd.losses import rescaled
+from fedsim.engines.flower_internals import adopt_run
 from fedsim.engines.grid import WrappedGrid
 from fedsim.errors import ProtocolError
 from fedsim.models import builtin
@@ -63,6 +64,7 @@ def request(query, number=0, share=0.01, **public):
     )
     asked = asked.model_copy(update={"function": query.function})
     content = Request([asked], [share], public).content()
+    adopt_run()
     return Message(content, 0, wire.ROW_SUM, group_id=str(number))
 
 

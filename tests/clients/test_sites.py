@@ -16,6 +16,7 @@ from fedsim.clients import messages as wire
 from fedsim.clients.flattening import form_from_text
 from fedsim.clients.journal import Journal
 from fedsim.clients.site import Sites
+from fedsim.engines.flower_internals import adopt_run
 from fedsim.engines.grid import WrappedGrid
 from fedsim.engines.local import LocalGrid
 from fedsim.errors import ProtocolError
@@ -59,6 +60,7 @@ def open_sites(small_study):
 def requests(sites, width, number=1, purpose=wire.TRAIN, **config):
     arrays = wire.pack({wire.VALUES: np.zeros(width, np.float32)})
     content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: ConfigRecord(config)})
+    adopt_run()
     return [Message(content, site, purpose, group_id=str(number)) for site in sites]
 
 
