@@ -60,7 +60,7 @@ class PlanGuard(Guard):
         if not planned:
             raise ProtocolError(f"The plan has no {purpose!r:.40} request {number} for this site.")
         last = self._ledger.last(site, purpose)
-        repeats = bool(stage and last and last.number == number and plan.may_repeat_sums)
+        repeats = bool(stage and last and last.number == number and plan.may_repeat(stage))
         if not repeats:
             self._ledger.check_new(site, purpose, number)
         self._check_masking(message, terms)
@@ -290,6 +290,8 @@ class _Answers:
             return SecretStream.from_seed(
                 self._plan.scenario.seed, site, stage.purpose, str(number)
             )
+        if not self._plan.may_repeat(stage):  # even if the ledger is lost and the run paid anew
+            return SecretStream()
         return SecretStream(self._sites.key).derive(site, stage.purpose, number)
 
 

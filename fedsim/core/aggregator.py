@@ -101,7 +101,7 @@ class Aggregator:
         digest, sites = digest_of(request.content()), sites or self.plan.sites_in(planned)
         total = self._log.read(stage, number, digest)
         if total is None:
-            for _ in range(_ATTEMPTS if self.plan.may_repeat_sums and not optional else 1):
+            for _ in range(_ATTEMPTS if self.plan.may_repeat(planned) and not optional else 1):
                 total = self._ask(planned, number, request, sites)
                 if total.sites:
                     break

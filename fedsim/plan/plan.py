@@ -124,6 +124,11 @@ class Plan(StagedPlan):
     def cost_at(self, stage: Stage, site: int) -> tuple[Event, ...]:
         return stage.cost if stage.name == BOOSTING else self.sites[site].costs.of_stage(stage.name)
 
+    def may_repeat(self, stage: Stage) -> bool:
+        """A user's model or Dataset may give another sum, and whether it did depends on rows."""
+        runs_users_code = stage.name != DISCOVERY and self.scenario.model.factory is not None
+        return super().may_repeat(stage) and not (self.deployed and runs_users_code)
+
     @property
     def rows_per_unit(self) -> int:
         return 1

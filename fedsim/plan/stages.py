@@ -135,9 +135,11 @@ class StagedPlan:
         sites = privacy.max_sites_per_person
         return self.rows_per_unit * (math.sqrt(sites) if privacy.noise == "local" else sites)
 
-    @property
-    def may_repeat_sums(self) -> bool:
-        """Under shared noise, two sums over different survivors would bare the sites between."""
+    def may_repeat(self, stage: Stage) -> bool:
+        """Whether a site gives its last sum again, with the same noise.
+
+        Under shared noise, two sums over different survivors would bare the sites between.
+        """
         return not (self.deployed and self.aggregation.noise == "shared")
 
     @cached_property

@@ -5,6 +5,7 @@ import shutil
 from flwr.app import ConfigRecord
 
 from fedsim.clients import site as site_module
+from fedsim.clients.learner import Learner
 from fedsim.clients.messages import ARRAYS, ENCODER, SCALES, SCORE, VALUES
 from fedsim.clients.requests import Request
 from fedsim.deploy.site.site import FAILED
@@ -35,6 +36,32 @@ def test_whether_a_sum_is_given_again_follows_from_the_request_alone(federate, c
     local.restart(0)
     again = score_with_ages_cut_at(asker, 150)
     assert isinstance(again, bytes) and again != first
+
+
+def test_a_sum_that_runs_a_users_model_is_never_asked_twice(
+    federate, coordinator, tmp_path, monkeypatch
+):
+    """Whether its second value equals its first could depend on one row, with no noise."""
+    (tmp_path / "moody_net.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Linear):\n"
+        "    def forward(self, rows):\n"
+        "        return super().forward(nn.functional.dropout(rows))\n"
+        "def build(inputs, outputs):\n"
+        "    return Net(inputs, outputs)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    local = federate(model={"factory": "moody_net:build"}, **UNMASKED)
+    asker, read, steps = coordinator(local.cast, local), [], Learner.steps
+    monkeypatch.setattr(Learner, "steps", lambda *given: read.append(1) or steps(*given))
+    assert isinstance(score_with_ages_cut_at(asker, 200), bytes)
+    assert "never answers again" in score_with_ages_cut_at(asker, 200)
+    assert len(read) == 1
+    # A lost count, which runs no such code, can still be had again.
+    (question,) = asker.questions(0, purpose=SCALES, cohort=[0])
+    question.content = Request([Counts()], [0.5]).content()
+    first, second = (asker.send([question])[0].content[ARRAYS][VALUES].data for _ in range(2))
+    assert first == second
 
 
 def test_after_a_crash_no_row_is_read_again_in_that_stage(federate, coordinator, monkeypatch):

@@ -46,7 +46,8 @@ class SiteGrid(ExchangeGrid):
 
     def was_asked(self, message: Message) -> bool:
         """Whether a coordinator that has since died asked for this sum, and it cannot repeat."""
-        if self.plan.stage(message.metadata.message_type) and self.plan.may_repeat_sums:
+        stage = self.plan.stage(message.metadata.message_type)
+        if stage and self.plan.may_repeat(stage):
             return False
         return number_of(message) <= self._asked[message.metadata.message_type]
 

@@ -88,9 +88,7 @@ class SiteRun:
             encoder = None if plan.surveyed else unmeasured_encoder(layout)
         else:
             parts = holdings.whole(layout)
-        # Shares of noise must never recur, even if the ledger is lost and the run paid for again.
-        secret = SecretStream(key if plan.may_repeat_sums else None)
-        noise_key = secret.derive("sums", proposal.text, self._binding).bytes(32)
+        noise_key = SecretStream(key).derive("sums", proposal.text, self._binding).bytes(32)
         sites = Sites(plan, [self._site], *parts, noise_key, encoder, holdings.datasets)
         self._host = sites.host(history, guard)
         logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
