@@ -1,8 +1,9 @@
 """Runs a planned computation over any transport: its folder, its ledger, its charge, its sums."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,13 +15,15 @@ from fedsim.core.answer_log import AnswerLog
 from fedsim.core.computation import Computation
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget, Charge
+from fedsim.dp.events import Neighbours
 from fedsim.durable import write_atomically
 from fedsim.errors import InputError
 from fedsim.federation.channel import Channel
 from fedsim.federation.folder import LEDGER, SCENARIO
 from fedsim.plan.files import plain_values
+from fedsim.plan.plan import Plan
 from fedsim.plan.stages import StagedPlan
-from fedsim.plan.units import RUN_NEIGHBOURS
+from fedsim.plan.units import RUN_NEIGHBOURS, Events, moved_units, planned_units
 
 Value = TypeVar("Value")
 
@@ -109,17 +112,27 @@ def budget_of(plan: StagedPlan) -> Budget | None:
     return Budget.open(path)
 
 
-def spend(plan: StagedPlan, budget: Budget, *, key: str | None, dry_run: bool = False) -> Charge:
-    # The unit that is dearest as the run states it need not be so at the budget's own prices.
+def dearest(
+    budget: Budget, units: Iterable[Events], *, moved: Iterable[Events], delta: float
+) -> Events:
+    """The events to charge. The unit that is dearest in the run need not be so to the budget.
+
+    `moved` are those of a unit that its replacement takes from training to the score.
+    """
     replacing = budget.statement().neighbours == "replace"
-    price = partial(
-        accounting.zcdp_cost
-        if budget.rule == "zcdp"
-        else partial(accounting.epsilon, delta=plan.delta),
-        neighbours="replace" if replacing else RUN_NEIGHBOURS,
+    price = (
+        accounting.zcdp_cost if budget.rule == "zcdp" else partial(accounting.epsilon, delta=delta)
     )
+    own: Neighbours = "replace" if replacing else RUN_NEIGHBOURS
+    priced = [(price(each, neighbours=own), each) for each in sorted(units, key=repr)]
+    priced += [(price(each, neighbours=RUN_NEIGHBOURS), each) for each in moved if replacing]
+    return max(priced, key=itemgetter(0))[1]
+
+
+def spend(plan: StagedPlan, budget: Budget, *, key: str | None, dry_run: bool = False) -> Charge:
+    moved = moved_units(plan, planned_units(plan)) if isinstance(plan, Plan) else []
     return budget.spend(
-        max(sorted(plan.unit_events(), key=repr), key=price),
+        dearest(budget, plan.unit_events(), moved=[u.events for u in moved], delta=plan.delta),
         description=f"fedsim run {plan.scenario.name}",
         delta=plan.delta,
         neighbours=RUN_NEIGHBOURS,

@@ -4,7 +4,7 @@ Sites that tie on epsilon can differ in every other measure of risk. So each fig
 the greatest over all kinds of unit, not that of one worst site.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -64,6 +64,12 @@ def kinds_of_unit(plan: Plan, sites: Iterable[Spent]) -> list[Spent]:
             if kind not in longest or _releases(unit) > _releases(longest[kind]):
                 longest[kind] = unit
     return list(longest.values())
+
+
+def moved_units(plan: Plan, units: Sequence[Spent]) -> list[Spent]:
+    """Under a split by date, a unit's replacement may be held out where it was trained on."""
+    scores = dict.fromkeys(u.score for u in units if u.score and plan.census.layout.test_after)
+    return [unit._replace(score=score) for unit in units if not unit.score for score in scores]
 
 
 def planned_units(plan: Plan) -> list[Spent]:

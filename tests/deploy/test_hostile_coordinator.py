@@ -27,6 +27,7 @@ from fedsim.deploy.proposal import Proposal, plan_of
 from fedsim.deploy.site.site import FAILED
 from fedsim.deploy.sums import Contexts
 from fedsim.dp import accounting
+from fedsim.dp.events import Gaussian
 from fedsim.dp.schema import Column
 
 POLICY = {"min_noise_multiplier": 0.3, "models": ["linear", "mlp"], "max_weights": 10_000}
@@ -181,6 +182,21 @@ def test_a_large_delta_is_priced_at_the_sites_own(federate, coordinator):
     hostile.send(hostile.play_until("input"))
     truth = accounting.epsilon(hostile.plan.planned_events(0), delta=1e-5)
     assert local.spent(0) == pytest.approx(truth, abs=1e-6) and truth > 1.5
+
+
+def test_a_budget_for_replacement_pays_for_the_unit_that_is_dearest_to_replace(
+    federate, coordinator
+):
+    local = federate(runs=3, **{"training.sampling_rate": 0.002, "training.local_steps": 1})
+    first = Gaussian(noise_multiplier=1e3)
+    local.cast.sites[0].budget().spend(first, description="a", delta=1e-9, neighbours="replace")
+    before, hostile = local.spent(0), coordinator(local.cast, local)
+    hostile.send(hostile.play_until("input"))
+    trained, scored = (
+        accounting.epsilon(events, delta=1e-5, neighbours="replace")
+        for events in (hostile.plan.planned_events(0), hostile.plan.held_out_events(0))
+    )
+    assert local.spent(0) - before == pytest.approx(scored, abs=1e-6) and scored > 1.02 * trained
 
 
 def test_a_score_that_costs_more_than_the_training_sets_the_price(federate, coordinator):

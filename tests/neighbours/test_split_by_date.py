@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.core.execution import spend
 from fedsim.dp import accounting
+from fedsim.dp.budget import Budget
 from fedsim.dp.sgd import get_weights
 from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario
@@ -86,6 +88,19 @@ def test_replacing_a_row_pays_for_its_move_from_training_to_the_score():
     site = privacy.sites[0]
     both = accounting.epsilon([*site.events, *site.held_out_events], delta=privacy.delta)
     assert site.held_out_events and privacy.epsilon < both <= privacy.epsilon_replacement
+
+
+def test_a_budget_for_replacement_pays_for_that_move_too():
+    declared = {"data__classes": ["no", "yes"], "data__features": ["lab"]}
+    declared |= {"data__columns": {"lab": {"bounds": [1, 3]}}, "rounds": 3}
+    settings = {"training__sampling_rate": 0.007, "training__local_steps": 100}
+    plan = study_of(visits(), **settings | declared).plan
+    parts = plan.planned_events(0), plan.held_out_events(0)
+    stayed = [accounting.epsilon(each, delta=plan.delta, neighbours="replace") for each in parts]
+    moved = accounting.epsilon([*parts[0], *parts[1]], delta=plan.delta)
+    budget = Budget(20, 1e-4, neighbours="replace")
+    spend(plan, budget, key=None)
+    assert budget.spent.epsilon >= moved > max(stayed)
 
 
 def test_a_person_is_never_in_both_parts_and_moves_no_one_else():

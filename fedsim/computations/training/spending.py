@@ -25,7 +25,14 @@ from fedsim.plan import wording
 from fedsim.plan.cohorts import survey
 from fedsim.plan.faults import Faults
 from fedsim.plan.plan import Plan
-from fedsim.plan.units import RUN_NEIGHBOURS, Spent, held_out_unit, kinds_of_unit, trained_unit
+from fedsim.plan.units import (
+    RUN_NEIGHBOURS,
+    Spent,
+    held_out_unit,
+    kinds_of_unit,
+    moved_units,
+    trained_unit,
+)
 from fedsim.strategies.choice import BY_NAME
 
 _NO_NOISE = Spent(training=(Gaussian(noise_multiplier=0.0),))
@@ -126,11 +133,8 @@ class Spending:
         )
 
     def _if_replaced(self, units: Sequence[Spent]) -> float:
-        """Under a split by date, a new date also takes a unit from training to the score."""
-        delta, dated = self._plan.delta, self._plan.census.layout.test_after
+        delta, moved = self._plan.delta, moved_units(self._plan, units)
         stayed = [accounting.epsilon(u.events, delta=delta, neighbours="replace") for u in units]
-        scores = {unit.score for unit in units if unit.score and dated}
-        moved = [u._replace(score=score) for u in units if not u.score for score in scores]
         return max(*stayed, *map(self._epsilon, moved), 0.0)
 
     def _booked(self, site: int) -> Spent:

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 
 from fedsim.boosting.ensemble import most_weights
+from fedsim.core.execution import dearest
 from fedsim.data.encoding import Encoder, unmeasured_encoder
 from fedsim.data.encoding.columns import CategoryEncoding
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal, plan_of
 from fedsim.deploy.site.policy import Policy
 from fedsim.dp import accounting
+from fedsim.dp.budget import Budget
 from fedsim.dp.events import Event
 from fedsim.errors import InputError
 from fedsim.plan.learner import module_of
@@ -69,7 +71,7 @@ class Consent:
         self.check_encoder(plan, unmeasured_encoder(census.layout, rows=sum(census.rows)))
         return plan
 
-    def price(self, plan: StagedPlan) -> RunPrice:
+    def price(self, plan: StagedPlan, budget: Budget) -> RunPrice:
         """The whole plan's cost to the site's worst-off unit, at a delta that the site accepts.
 
         Training and held-out units are disjoint within a run, so it is the greater of their costs.
@@ -77,10 +79,10 @@ class Consent:
         """
         delta = min(plan.delta, self.policy.max_run_delta)
         parts = (plan.planned_events(self.site), plan.held_out_events(self.site))
-        prices = [RunPrice(each, accounting.epsilon(each, delta=delta), delta) for each in parts]
-        price = max(prices, key=lambda price: (price.epsilon, len(price.events)))
-        self.policy.check_cost(price.epsilon, delta=delta)
-        return price
+        epsilon = max(accounting.epsilon(each, delta=delta) for each in parts)
+        self.policy.check_cost(epsilon, delta=delta)
+        moved = [(*parts[0], *parts[1])] if plan.census.layout.test_after else []
+        return RunPrice(dearest(budget, parts, moved=moved, delta=delta), epsilon, delta)
 
     def check_encoder(self, plan: Plan, encoder: Encoder) -> None:
         """Any encoder is private, since gradients are clipped after it. This one must also work

@@ -58,7 +58,7 @@ class SiteRun:
         self._folder, self._tallies = runs / proposal.run, runs.with_name(TALLIES)
         try:
             self._plan = consent.plan(proposal)
-            self._price = consent.price(self._plan)
+            self._price = consent.price(self._plan, budget)
         except InputError as error:
             raise ProtocolError(str(error)) from None
         self.name = f"{self._plan.scenario.name!r:.80} ({proposal.run[:8]})"
