@@ -21,6 +21,7 @@ from fedsim.clients.messages import (
     TRAIN,
 )
 from fedsim.clients.scorecard import Scorecard
+from fedsim.data.encoding.baseline import Baseline
 from fedsim.deploy import envelopes
 from fedsim.deploy.envelopes import Reply, SiteQuestion, SiteRequest, sign_request
 from fedsim.deploy.proposal import Proposal, plan_of
@@ -292,6 +293,10 @@ def test_a_hostile_encoder_is_refused_before_anything_is_charged(federate, coord
         text = encoder.model_copy(update={"columns": columns}).model_dump_json()
         request.content[ENCODER] = ConfigRecord({"json": text})
         assert "does not fit" in hostile.reason(request)
+    # Curves of classes fail on any held-out row, so the failure would tell whether there is one.
+    text = encoder.with_baseline(Baseline(horizon=1)).model_dump_json()
+    request.content[ENCODER] = ConfigRecord({"json": text})
+    assert "does not fit" in hostile.reason(request)
     request.content[ENCODER] = ConfigRecord({"json": ""})
     assert "malformed" in hostile.reason(request)
     assert local.spent(0) == 0

@@ -95,9 +95,10 @@ class Consent:
             fits &= column.column in layout.feature_columns
             fits &= not isinstance(column, CategoryEncoding) or column.axis.size <= MAX_CELLS
         fits &= len(encoder.columns) <= len(layout.feature_columns)
+        fits &= (encoder.baseline is not None) == bool(layout.event)
         if not fits or not (width := int(np.prod(encoder.input_shape)) + layout.is_dataset):
             raise InputError("The encoder does not fit the run's columns.")
-        self.policy.check_values(width * max(sum(self.counts), 1))
+        self.policy.check_values(width * max(self._units, 1))
         model = plan.scenario.model
         if model.is_boosted:
             self.policy.check_weights(most_weights(len(layout.feature_columns), encoder.outputs))
