@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
+import fedsim
 from fedsim.deploy.terms import DataTerms
 from fedsim.errors import InputError
 from fedsim.plan.files import load_scenario
@@ -29,7 +30,7 @@ def patients(rows=9000):
 def federation(tmp_path, federate):
     """Three sites' own files, or with `pooled` one file that a rehearsal deals to three."""
 
-    def make(table, *, pooled=False, **data):
+    def make(table, *, pooled=False, policy=None, **data):
         files = [tmp_path / f"{name}.csv" for name in (["all"] if pooled else "abc")]
         for number, path in enumerate(files):
             table[number :: len(files)].to_csv(path, index=False)
@@ -42,7 +43,7 @@ def federation(tmp_path, federate):
         }
         dealt = {"partition": {"sites": 3}} if pooled else {}
         scenario = {"rounds": 4, "data": data, "report": {"threshold": 0.4}, **dealt}
-        return federate(load_scenario(scenario))
+        return federate(load_scenario(scenario), policy=policy)
 
     return make
 
@@ -72,6 +73,31 @@ def test_groups_and_calibration_of_the_later_rows_come_from_the_one_charged_scor
     assert local.released(0)["query.score"] == 1 and result.privacy.epsilon <= 3
     page = (result.folder / "report.html").read_text()
     assert "Errors by group" in page and "Calibration, from noised counts" in page
+
+
+def test_sites_that_split_by_date_count_each_row_once_in_an_analysis(federation):
+    policy = {"computations": ["training", "analysis"]}
+    local = federation(patients(900), policy=policy, target="ill", classes=[0, 1], test_after=SPLIT)
+    scenario = {"data": local.cast.scenario.data, "analysis": [{"name": "n", "kind": "count"}]}
+    options = {"out": local.folder / "count", "patience": 0, "courier": local}
+    result = fedsim.deploy(local.cast.coordinator.path, load_scenario(scenario), **options)
+    assert result.tables["n"]["estimate"][0] == pytest.approx(900, abs=20)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [{"target": "ill", "classes": [0, 1]}, {"target": "days", "event": "died", "horizon": 200}],
+    ids=["classes", "survival of persons"],
+)
+def test_a_site_with_all_its_rows_on_one_side_of_the_date_answers_like_any_other(federation, task):
+    table = patients(900).assign(who=np.arange(900) % 450)
+    table.loc[0::3, "seen"], table.loc[1::3, "seen"] = pd.to_datetime(["2020-01-01", "2030-01-01"])
+    persons = {"person_column": "who"} if "event" in task else {}
+    local = federation(table, test_after=SPLIT, **task, **persons)
+    result = local.run()
+    assert local.released(0) == local.released(1) == local.released(2)
+    assert not any(record.dropped for record in result.rounds) and not result.notes
+    assert result.noised_score.rows == sum(site.held_out_rows for site in result.privacy.sites)
 
 
 def test_groups_whose_names_are_not_public_are_not_scored(federation):

@@ -56,7 +56,7 @@ class Consent:
         plan = plan_of(proposal)
         if census.layout.is_dataset and not isinstance(plan, Plan):
             raise InputError("The site holds a Dataset, which has no columns to analyse.")
-        counts = self.counts if isinstance(plan, Plan) else (sum(self.counts), 0)
+        counts = self.counts if isinstance(plan, Plan) else (self._units, 0)
         if (census.rows[site], census.held_out_rows[site]) != counts:
             raise InputError("The proposal misstates the site's counts, or its table has changed.")
         self.policy.check_plan(plan, site)
@@ -112,6 +112,11 @@ class Consent:
             each for each in module.parameters() if each.requires_grad or not layout.is_dataset
         )
         self.policy.check_weights(sum(each.numel() for each in counted))
+
+    @property
+    def _units(self) -> int:
+        """In all. A split by date counts each in both parts."""
+        return max(self.counts) if self.federation.terms.layout.test_after else sum(self.counts)
 
     def _localised(self, plan: Plan, weights: str | None) -> Plan:
         if weights is not None and weights not in self.weights:
