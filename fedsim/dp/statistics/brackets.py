@@ -16,11 +16,10 @@ from pydantic import model_validator
 from fedsim.dp.floats import Floats
 from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.queries import Arrays, Cells, CodedTable
-from fedsim.dp.queries.sums import BETWEEN_CELLS, ONE_ROW, Sensitivity
 from fedsim.dp.statistics.groups import Groups
 from fedsim.dp.statistics.regression.design import Number
 from fedsim.dp.statistics.summaries.estimates import z_for
-from fedsim.dp.statistics.summaries.sums import ByGroup
+from fedsim.dp.statistics.summaries.sums import Tally
 from fedsim.dp.statistics.survey import Survey
 
 SHARES = (0.12, 0.18, 0.7)  # of each round
@@ -29,7 +28,7 @@ _FIRST_PARTS, _HALVINGS, _PARTS = 16, 8, 8
 _REACH, _SPARE = 2.0, 5.0
 
 
-class Ranks(ByGroup):
+class Ranks(Tally):
     """A histogram in which each group has `edges` of its own. Missing adds nothing."""
 
     number: Number
@@ -44,14 +43,6 @@ class Ranks(ByGroup):
     @property
     def width(self) -> int:
         return max(map(len, self.edges), default=0) + 1
-
-    @property
-    def sensitivity(self) -> Sensitivity:
-        return ONE_ROW
-
-    @property
-    def replacement_sensitivity(self) -> Sensitivity:
-        return BETWEEN_CELLS
 
     def per_row(self, rows: CodedTable, public: Arrays) -> Cells:
         (values,), groups = self.number.coded(rows), self.group_of(rows)

@@ -68,7 +68,19 @@ class Spread(ByGroup):
         return Cells(3 * self.group_of(rows)[:, None] + np.arange(3), amounts)
 
 
-class LifeTable(ByGroup):
+class Tally(ByGroup):
+    """A row splits at most one unit among its group's cells."""
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return ONE_ROW
+
+    @property
+    def replacement_sensitivity(self) -> Sensitivity:
+        return BETWEEN_CELLS
+
+
+class LifeTable(Tally):
     """How each row's follow-up ends, over the intervals from 0 up to each of the `times`.
 
     An event adds 1 to its interval, which includes its end. A row that is censored a fraction f of
@@ -101,14 +113,6 @@ class LifeTable(ByGroup):
     @property
     def width(self) -> int:
         return int(self.cells[-1]) + 1
-
-    @property
-    def sensitivity(self) -> Sensitivity:
-        return ONE_ROW
-
-    @property
-    def replacement_sensitivity(self) -> Sensitivity:
-        return BETWEEN_CELLS
 
     def per_row(self, rows: CodedTable, public: Arrays) -> Cells:
         (time,), (event,) = self.time.coded(rows), self.event.coded(rows)
