@@ -61,12 +61,9 @@ class BoostingSum(Query):
         layout, scale = self.encoder.layout, self.encoder.target
         if not layout.classes:
             return scale.apply(rows.numbers(layout.target), limit=FARTHEST_TARGET)[None]
+        # By each cell alone. The request may name any column, whose categories are then private.
         labels = rows.table[layout.target]
-        if labels.dtype != "category" or tuple(labels.cat.categories) != layout.classes:
-            raise ProtocolError("The request's classes do not fit the target.")
-        return np.asarray(
-            labels.cat.codes.to_numpy() == np.arange(len(layout.classes))[:, None], float
-        )
+        return np.array([labels.isin([each]) for each in layout.classes], float)
 
 
 class ResidualSum(BoostingSum):

@@ -165,6 +165,24 @@ def test_a_public_array_cannot_have_an_entry_for_each_row(site):
         clipped_steps(query, CodedTable(table), public | {"slope": np.ones((len(table), 1))})
 
 
+def test_a_request_that_takes_a_feature_for_the_target_learns_no_more_of_one_row(site):
+    """A text column's categories are read from the rows: neither a sum nor a refusal shows them."""
+    encoder, table = site
+    layout = encoder.layout.model_copy(
+        update={"target": "home", "classes": ("other", "own", "rent")}
+    )
+    others = tuple(each for each in encoder.columns if each.column != "home")
+    encoder = encoder.model_copy(update={"layout": layout, "columns": others})
+    query = ScoreSum(encoder=encoder, function="classes", blocks=((3, 1.0, 1.0),))
+    public = Ensemble.constant(bins_of(encoder), np.zeros(3)).sent()
+    homes = table["home"].tolist()
+    usual, changed = (
+        clipped_steps(query, CodedTable(table.assign(home=pd.Categorical(each))), public)
+        for each in (homes, ["boat", *homes[1:]])
+    )
+    assert 0 < np.linalg.norm(usual - changed) <= STEPS_PER_UNIT
+
+
 def test_a_site_takes_no_training_step_under_a_boosted_plan(boosted_study, loans):
     study = boosted_study(loans(500))
     with opened(Simulation(study.plan, study.population, study.encoder), folder=None) as sums:
