@@ -11,7 +11,10 @@ from scipy.special import expit
 
 import fedsim
 from fedsim import dp
-from fedsim.dp.queries import Answer
+from fedsim.dp.queries import Answer, CodedTable
+from fedsim.dp.statistics.regression.design import Design, Number
+from fedsim.dp.statistics.regression.families import Linear, Point
+from fedsim.dp.statistics.regression.sums import Model, Residuals
 from fedsim.errors import InputError
 
 bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/coverage.py")))
@@ -341,3 +344,12 @@ def test_the_stroke_trials_ratios_are_within_two_pooled_errors(real_data):
     with fedsim.open_sites(table, site_column="COUNTRY", noise="shared", reproducible_seed=0) as s:
         for name, ours in bench.stroke_fits(s, asked).items():
             assert np.abs(strays(plain[name], ours.estimate[plain[name].index])).max() < 2
+
+
+def test_a_row_that_lacks_a_feature_has_no_residual_even_where_the_coefficients_are_zero():
+    design, family = Design(features=(Number(column="x"),)), Linear(outcome=Number(column="y"))
+    bounds = dict.fromkeys(["reach", "most_curvature", "clip", "follow_up"], 1.0)
+    point = Point(coefficients=(0, 0), whitening=((1, 0), (0, 1)), **bounds)
+    query = Residuals(model=Model(design=design, family=family), point=point, edges=(0,))
+    table = pd.DataFrame({"x": [1, np.nan, np.nan], "y": 1.0})
+    assert query.steps(CodedTable(table)).sum() == query.steps(CodedTable(table[:1])).sum() > 0

@@ -238,7 +238,8 @@ def lengths_of(columns: Floats) -> Floats:
 
 def _projected(terms: Floats, point: Point) -> tuple[Floats, Floats]:
     both = _times(np.column_stack([point.coefficients, point.whitening])[: len(terms)], terms)
-    return both[0], both[1:]
+    # A sparse product skips zeros, which would give a row that is not complete a predictor.
+    return both[0] + 0 * terms[0], both[1:]
 
 
 def _times(matrix: Floats, columns: Floats) -> Floats:
