@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fedsim.data.loading import by_site_name
 from fedsim.data.partitions import deal
@@ -20,6 +21,7 @@ from fedsim.data.reading.tables import RawReading, Source, read_raw
 from fedsim.data.settings import MAX_SITES, PartitionSettings
 from fedsim.data.shuffling import Shuffle
 from fedsim.data.tables import name_codes, with_keys_as_text
+from fedsim.dp.cells import MISSING
 from fedsim.dp.queries.axes import Categories, persons_of
 from fedsim.errors import InputError
 from fedsim.settings import parse
@@ -28,11 +30,15 @@ Tables = Source | Sequence[Source] | Mapping[str, Source]
 
 
 class SiteAssignment(NamedTuple):
-    """Each row's site. `from_rows` says that the sites were read from a column, not declared."""
+    """Each row's site. `from_rows` says that the sites were read from a column, not declared.
+
+    Then `blanks` marks the rows that have no value but their site and person.
+    """
 
     names: tuple[str, ...]
     owners: Indices
     from_rows: bool = False
+    blanks: NDArray[np.bool_] | None = None
 
 
 def read_site_tables(
@@ -71,7 +77,13 @@ def read_site_tables(
             assigned = SiteAssignment(tuple(map(str, values)), codes.clip(max=len(values) - 1))
         else:
             names, owners = name_codes(column, most=MAX_SITES, key="site_column")
-            assigned = SiteAssignment(*_without_lone_sites(names, owners, persons), from_rows=True)
+            keys = {found, person_column and read.find(person_column)}
+            empty = [read.raw.cell_kinds(n) == MISSING for n in read.raw.names if n not in keys]
+            assigned = SiteAssignment(
+                *_without_lone_sites(names, owners, persons),
+                from_rows=True,
+                blanks=np.all(empty, axis=0) if empty else None,
+            )
     elif sites is not None:
         partition = parse(PartitionSettings, {"sites": sites}, source="sites")
         alike = np.zeros(len(read.raw), np.int64)

@@ -130,8 +130,11 @@ def federated_sum(
         deployed=False,
     )
     rows = Rows(table, np.zeros(len(sites.owners)), sites.owners, persons)
-    population = Population(sites.names, rows, rows.take(np.arange(0)), layout)
     is_blank = reads_sizes or (sites.from_rows and noise != "central")
+    if is_blank and sites.blanks is not None and sites.blanks.any():
+        # Counted as missing, a blank would leave one cell and enter another.
+        rows = rows.take(np.flatnonzero(~sites.blanks))
+    population = Population(sites.names, rows, rows.take(np.arange(0)), layout)
     neighbours: Neighbours = "blank" if is_blank else "add_remove"
     simulation = _OpenEnded(plan, population, path=terms.ledger, neighbours=neighbours)
     with opened(simulation, folder=None) as aggregator:

@@ -142,7 +142,8 @@ def query(
         )
     division = {key: federation.pop(key, None) for key in ("sites", "site_column")}
     keys = [*question.by, *question.where, *filter(None, [person_column])]
-    needed = [*question.measured, *keys, *filter(None, [division["site_column"]])]
+    # With a site column, it takes every column to tell a blank from a row that lacks these.
+    needed = [] if division["site_column"] else [*question.measured, *keys]
     hints = Hints.of(reading, columns=_without_bounds(schema.columns), only=needed or None)
     read, assigned = read_site_tables(tables, hints, person_column=person_column, **division)
     raw = read.raw

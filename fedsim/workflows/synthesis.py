@@ -160,7 +160,8 @@ def synthesise(
     if source.federated:
         from fedsim.workflows.synthesis_sites import fit_at_sites
 
-        sites = sites._replace(owners=sites.owners[kept])
+        blanks = None if sites.blanks is None else sites.blanks[kept]
+        sites = sites._replace(owners=sites.owners[kept], blanks=blanks)
         generator = fit_at_sites(ready, sites, federation or {}, seed or 0, progress)
     else:
         generator = ready.fit_table(progress)

@@ -11,9 +11,9 @@ from click.testing import CliRunner
 
 from fedsim import dp
 from fedsim.cli.main import main
-from fedsim.computations.questions import STATISTICS
+from fedsim.computations.questions import STATISTICS, Question
 from fedsim.errors import BudgetExceededError, InputError
-from fedsim.workflows.query import open_sites
+from fedsim.workflows.query import open_sites, query
 
 RANDOM = np.random.default_rng(0)
 VISITS = pd.DataFrame(
@@ -84,6 +84,23 @@ def test_a_sites_ledger_names_the_neighbours_that_the_release_does(hints, neighb
     with sites_with(hints=hints) as sites:
         assert dp.count(sites, **TERMS).neighbours == neighbours
         assert {each.neighbours for own in sites.events().values() for each in own} == {neighbours}
+
+
+def test_a_row_with_only_its_site_adds_nothing_where_the_guarantee_is_for_blanks(tmp_path):
+    table = pd.DataFrame({"hospital": ["a", "b"] * 300, "ward": "x", "age": 50.0})
+    table.loc[:299, "age"] = None
+    table.loc[:99, "ward"] = None
+    terms = {"schema": {"age": {"bounds": [0, 100]}}, "epsilon": 20, "delta": 1e-6}
+    with open_sites(table, site_column="hospital") as sites:
+        found = [dp.describe(sites, "age", **terms)]
+    table.to_csv(tmp_path / "visits.csv", index=False)
+    schema = dp.Schema.of(terms.pop("schema"))
+    question = Question(statistic="describe", columns=["age"], arguments=terms)
+    division = {"site_column": "hospital"}
+    found.append(query(question, [tmp_path / "visits.csv"], schema=schema, federation=division))
+    for each in found:
+        assert each.neighbours == "blank"
+        assert each.value.loc[0, ["rows", "missing"]].tolist() == pytest.approx([500, 200], abs=15)
 
 
 def test_a_ledger_holds_nothing_to_check_a_guess_of_an_exact_sum_by(tmp_path):
