@@ -1,6 +1,7 @@
 """What a simulation asks of Datasets before it starts, in a process where the sites will run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from fedsim.data.population import Rows
 from fedsim.errors import InputError
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
+from fedsim.workflows.preflight import check_cluster
 
 Found = TypeVar("Found")
 
@@ -36,14 +38,28 @@ def _lengths(factory: Factory, names: tuple[str, ...]) -> dict[str, int]:
     return {name: len(open_dataset(factory, name)) for name in names}
 
 
+@contextmanager
+def sites_runtime(scenario: Scenario) -> Iterator[bool]:
+    """Whether a factory is called on Ray. If so, one Ray serves all that is done in the block."""
+    engine, factory = scenario.engine, scenario.data.factory
+    if engine.name == "local" or factory is None or isinstance(factory, GivenDatasets):
+        yield False
+        return
+    from fedsim.engines.ray_runtime import ray_session, worker_count
+
+    if engine.address:
+        check_cluster(engine.address)
+    sites = len(dataset_names(scenario.data, scenario.partition))
+    workers = 0 if engine.address else worker_count(engine.workers, most=sites)
+    with ray_session(workers=workers, address=engine.address):
+        yield True
+
+
 def _at_the_sites(scenario: Scenario, work: Callable[[], Found]) -> Found:
     """A cluster's files need not be on this machine."""
-    engine = scenario.engine
-    if engine.name == "local" or isinstance(scenario.data.factory, GivenDatasets):
-        return work()
-    from fedsim.engines.ray_runtime import ray_session
-
-    with ray_session(workers=0 if engine.address else 1, address=engine.address):
+    with sites_runtime(scenario) as on_ray:
+        if not on_ray:
+            return work()
         from fedsim.engines.ray_grid import on_a_worker
 
         return on_a_worker(work)

@@ -68,7 +68,7 @@ def check_start(plan: StagedPlan, *, out: Path | None, resume: bool, save: bool 
             journal.check_charge(budget)
             spend(plan, budget, key=journal.run_id, dry_run=True)
     if scenario.engine.name == "ray" and scenario.engine.address:
-        _check_cluster(scenario.engine.address)
+        check_cluster(scenario.engine.address)
 
 
 def check_room(plans: Iterable[Plan]) -> None:
@@ -85,7 +85,7 @@ def check_room(plans: Iterable[Plan]) -> None:
                 )
 
 
-def _check_cluster(address: str) -> None:
+def check_cluster(address: str) -> None:
     """Ray itself tries a dead address for minutes. It alone can judge "auto" and "local"."""
     if address in ("auto", "local"):
         return

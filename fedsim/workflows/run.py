@@ -170,23 +170,27 @@ def train_scenario(
     """Without `save` nothing is written. `budget` is one in memory, which no scenario can name."""
     from fedsim.core.execution import spend
     from fedsim.federation.folder import check_folder
+    from fedsim.workflows.datasets import sites_runtime
     from fedsim.workflows.preparation import prepare
     from fedsim.workflows.study import execute
 
     earlier = check_folder(out, name=scenario.name, resume=resume) if save else None
-    study = prepare(scenario, rows, reproducible=reproducible, earlier=earlier)
-    if budget is not None:
-        if not study.plan.noised or reproducible:
-            raise InputError("A budget cannot cover a run with no noise, or a reproducible one.")
-        if budget.rule == "zcdp":  # its plan must do without thresholds, which a file tells it
-            raise InputError("A zCDP budget covers training only as a file. Give it a path.")
-        spend(study.plan, budget, key=None)
-    if not progress:
-        return execute(study, out=out, save=save, resume=resume)
-    from fedsim.report.terminal import live_progress
+    with sites_runtime(scenario):
+        study = prepare(scenario, rows, reproducible=reproducible, earlier=earlier)
+        if budget is not None:
+            if not study.plan.noised or reproducible:
+                raise InputError(
+                    "A budget cannot cover a run with no noise, or a reproducible one."
+                )
+            if budget.rule == "zcdp":  # its plan must do without thresholds, which a file tells it
+                raise InputError("A zCDP budget covers training only as a file. Give it a path.")
+            spend(study.plan, budget, key=None)
+        if not progress:
+            return execute(study, out=out, save=save, resume=resume)
+        from fedsim.report.terminal import live_progress
 
-    with live_progress(study.plan) as on_round:
-        return execute(study, out=out, save=save, resume=resume, on_round=on_round)
+        with live_progress(study.plan) as on_round:
+            return execute(study, out=out, save=save, resume=resume, on_round=on_round)
 
 
 def assemble(

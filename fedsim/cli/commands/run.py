@@ -38,6 +38,7 @@ def command(
     from fedsim.plan.files import parse_overrides
     from fedsim.plan.units import planned_epsilon
     from fedsim.report.terminal import live_progress, show_plan, show_result
+    from fedsim.workflows.datasets import sites_runtime
     from fedsim.workflows.preflight import check_start
     from fedsim.workflows.preparation import prepare
     from fedsim.workflows.run import assemble
@@ -59,11 +60,12 @@ def command(
         if not dry_run:
             show_release(job.run(out=out, resume=resume))
         return
-    study = prepare(scenario, reproducible=reproducible, earlier=earlier)
-    if dry_run:
-        check_start(study.plan, out=out, resume=resume)
-        show_plan(study.plan, epsilon=planned_epsilon(study.plan))
-        return
-    with live_progress(study.plan) as on_round:
-        result = execute(study, out=out, resume=resume, on_round=on_round)
+    with sites_runtime(scenario):
+        study = prepare(scenario, reproducible=reproducible, earlier=earlier)
+        if dry_run:
+            check_start(study.plan, out=out, resume=resume)
+            show_plan(study.plan, epsilon=planned_epsilon(study.plan))
+            return
+        with live_progress(study.plan) as on_round:
+            result = execute(study, out=out, resume=resume, on_round=on_round)
     show_result(result)
