@@ -56,6 +56,8 @@ class Trial:
         settings = plain_values(self.scenario)
         for name in _NO_EFFECT_ON_SCORES:
             settings.pop(name, None)
+        if not self.scenario.model.monotone:  # which the keys that release 0.1.0 stored lack
+            del settings["model"]["monotone"]
         facts = [settings, self.arrangement, self.train_fraction, self.reproducible, self.inputs]
         facts += [] if self.left_out is None else [self.left_out]
         # Nothing says that a Python object is the one that an earlier sweep had under its name.
