@@ -108,7 +108,9 @@ def test_counts_in_bins_give_the_exact_gains_to_within_their_noise(runs):
     assert "from noised counts" in table.caption
 
 
-def test_counts_that_noise_hides_give_no_threshold(runs):
+def test_counts_that_noise_hides_give_no_threshold(runs, simulate):
+    unscored = simulate(data__generate__test_rows=0, report__review_share=0.1)
+    assert "so the threshold is 0.5" in unscored.notes[0]
     hidden = runs["share"].noised_score.model_copy(update={"deviation": 1e4})
     assert Decision.of(Report(review_share=0.1), None, hidden) == Decision()
 

@@ -70,10 +70,16 @@ def quality(model, rows):
     return -log_loss(rows[target], model.predict_proba(rows), labels=model.classes)
 
 
-@pytest.mark.parametrize("target", ["late", "grade", "loss"])
-def test_it_learns_what_only_the_site_has_and_opens_as_it_was(shared, target, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "model"),
+    [("late", {"model__kind": "boosted"}), ("grade", {}), ("loss", {})],
+    ids=str,
+)
+def test_it_learns_what_only_the_site_has_and_opens_as_it_was(shared, target, model, tmp_path):
     later = clients(4000, seed=2, bend=3)
-    own = fedsim.personalise(shared(target).folder, clients(500, bend=3), out=tmp_path / "ours")
+    own = fedsim.personalise(
+        shared(target, **model).folder, clients(500, bend=3), out=tmp_path / "ours"
+    )
     assert own.card.personalised.weights["boosting"] > 0.3
     assert quality(own, later) > quality(own.shared, later) + 0.1
     loaded = fedsim.load_model(tmp_path / "ours")

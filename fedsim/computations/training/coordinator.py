@@ -157,6 +157,8 @@ def result_of(
             "lie close together, declare narrow bounds for it in [data.columns]."
         )
     decision = Decision.of(scenario.report, held_out if metrics else None, progress.noised_score)
+    if scenario.report.review_share and not decision.review_share:
+        notes.append("Too few rows were held out for report.review_share, so the threshold is 0.5.")
     groups = progress.noised_score.group_metrics() if progress.noised_score else {}
     if held_out and held_out.groups is not None:
         scored = (held_out.predictions, held_out.targets, held_out.groups)

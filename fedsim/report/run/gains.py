@@ -12,7 +12,7 @@ from fedsim.report.run.diagnostics import Z95, share
 from fedsim.report.run.quality import CHANCE
 from fedsim.report.wording import percent
 
-_LEAST_FLAGGED = 10  # rows, below which lift is mostly luck
+_LEAST_FLAGGED = 10  # rows, or deviations of their noise, below which lift is mostly luck
 
 
 def acting(result: Result, held_out: HeldOut | None, threshold: float) -> list[Block]:
@@ -27,9 +27,11 @@ def acting(result: Result, held_out: HeldOut | None, threshold: float) -> list[B
         "Positives caught": percent(caught),
         "Lift": (caught / flagged if flagged else None, "times what chance would catch"),
     }
-    here, rate = f"at {threshold:.3g}", gains.base_rate
+    here, rate = f"threshold {threshold:.3g}", gains.base_rate
     shares, catches = gains.at(gains.edges[::-1])
-    steps = np.geomspace(min(0.5, max(0.01, _LEAST_FLAGGED / gains.counts.sum())), 1, 100)
+    noise = 0.0 if gains.exact or not result.noised_score else result.noised_score.deviation
+    fewest = _LEAST_FLAGGED * max(1, noise * np.sqrt(gains.counts.shape[1]))
+    steps = np.geomspace(np.clip(fewest / gains.counts.sum(), 0.01, 0.5), 1, 100)
     lifts = gains.table(steps)
     charts: list[Block] = [
         LineChart(
