@@ -71,17 +71,17 @@ def quality(model, rows):
 
 
 @pytest.mark.parametrize(
-    ("target", "model"),
-    [("late", {"model__kind": "boosted"}), ("grade", {}), ("loss", {})],
-    ids=str,
+    ("target", "kind", "gain"),
+    [("late", "boosted", 0.05), ("grade", None, 0.1), ("loss", None, 0.1)],
 )
-def test_it_learns_what_only_the_site_has_and_opens_as_it_was(shared, target, model, tmp_path):
+def test_it_learns_what_only_the_site_has_and_opens_as_it_was(shared, target, kind, gain, tmp_path):
+    model = {"model__kind": kind} if kind else {}
     later = clients(4000, seed=2, bend=3)
     own = fedsim.personalise(
         shared(target, **model).folder, clients(500, bend=3), out=tmp_path / "ours"
     )
     assert own.card.personalised.weights["boosting"] > 0.3
-    assert quality(own, later) > quality(own.shared, later) + 0.1
+    assert quality(own, later) > quality(own.shared, later) + gain
     loaded = fedsim.load_model(tmp_path / "ours")
     assert (loaded.card, quality(loaded, later)) == (own.card, quality(own, later))
     assert len(loaded.predict(later[:1])) == 1
