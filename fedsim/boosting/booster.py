@@ -32,6 +32,7 @@ from fedsim.dp.queries import Arrays
 AskMean = Callable[[BoostingSum, Arrays, float], Mean | None]
 
 WEIGHTS_A_COLUMN = 2  # in effect, by which the last step allows for overfitting
+FAR_SLOPE = 1.25  # from which one step falls short, as it does for nearly separable classes
 
 
 class Booster:
@@ -112,10 +113,12 @@ class Booster:
         """Corrects the scores' level and slope, which early stopping and clipping leave off."""
         model, method = self._fitted, self._method
         method = replace(method, columns=WEIGHTS_A_COLUMN * method.columns)
-        if method.noise:
-            asker = self._asker(model, self._schedule.last_step_shares)
+        for part in self._schedule.last_step_parts if method.noise else ():
+            asker = self._asker(model, [part * each for each in self._schedule.last_step_shares])
             level, slope = last_step(asker, method, self._target)
-            self._finished = model.rescaled(_as_scores(level), slope)
+            self._finished = model = model.rescaled(_as_scores(level), slope)
+            if slope < FAR_SLOPE:
+                break
 
     @property
     def _fitted(self) -> Ensemble:

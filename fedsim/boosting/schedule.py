@@ -11,8 +11,9 @@ TREES_A_ROUND = 16
 MOST_NOISE_FOR_TREES = 1 / 2000
 TREE_SHARE = 0.45  # of the rounds' budget
 CLASS_LAST_STEP = 0.06  # an amount's mean needs the whole of calibrated training's
+REPEAT_SHARE = 0.25  # of that, kept for a second last step where the noise is low enough for trees
 # The sums are numbered as if the target took this many, so that the rounds' numbers are fixed.
-SUMS_BEFORE, SUMS_AFTER = 4, len(LAST_STEP_SHARES)
+SUMS_BEFORE, SUMS_AFTER = 4, 2 * len(LAST_STEP_SHARES)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Schedule:
     def last_step_shares(self) -> tuple[float, ...]:
         scale = 1 if self.method.amount else CLASS_LAST_STEP / sum(LAST_STEP_SHARES)
         return tuple(scale * share for share in LAST_STEP_SHARES)
+
+    @property
+    def last_step_parts(self) -> tuple[float, ...]:
+        """How those are split between the last step and its repeat."""
+        return (1 - REPEAT_SHARE, REPEAT_SHARE) if self.trees and not self.method.amount else (1.0,)
 
     @property
     def round_shares(self) -> tuple[float, ...]:

@@ -81,6 +81,13 @@ def test_a_rare_outcome_keeps_its_rate_under_any_noise(boost, loans, noise):
     assert result.metrics["auc"] > 0.66
 
 
+def test_nearly_separable_classes_are_not_left_underconfident(boost):
+    generate = {"rows": 12_000, "features": 6, "nonlinearity": 0.4}
+    result = boost(None, data__generate=generate, data__target=None)
+    assert result.metrics["auc"] > 0.93
+    assert result.metrics["calibration_slope"] == pytest.approx(1, abs=0.15)
+
+
 def test_three_classes_keep_their_shares(boost, loans):
     rows = loans()
     rows["bad"] = np.where(

@@ -102,7 +102,8 @@ class _Run:
             return
         self._aggregator.skip(BOOSTING, SUMS_BEFORE + self._plan.rounds)
         self._booster.finish()
-        rounds[-1], self._is_finished = self._scored(rounds[-1]), True
+        self._is_finished = True
+        rounds[-1] = self._scored(rounds[-1])
         if self._log:
             self._log.rewrite_log(rounds)
 
@@ -120,7 +121,8 @@ class _Run:
         if self.evaluator and (is_due or record.round == plan.rounds):
             self.release()
             metrics = self.evaluator.round_scores(self.progress.weights)
-        epsilon = self.spending.after_share(min(1.0, self.sums.spent))
+        # What is left unused at the end is charged all the same.
+        epsilon = self.spending.after_share(1.0 if self._is_finished else self.sums.spent)
         changes = {"epsilon": epsilon, "loss": metrics.pop("loss", None), "metrics": metrics}
         return record.model_copy(update=changes)
 
