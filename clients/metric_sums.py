@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries.query import JUST_UNDER_ONE, STEPS_PER_UNIT
-from fedsim.dp.queries.vector_sums import cut
+from fedsim.dp.queries.query import bounded_steps
 from fedsim.plan.plan import Plan
 
 METRIC_BOUNDS, LOSS_BOUNDS = (0.0, 1.0), (0.0, 10.0)
@@ -47,8 +46,7 @@ class MetricSums:
         inside = np.where((places >= 0) & (places <= 1), places, np.nan)
         cells = np.nan_to_num(np.stack([1 - inside, places < 0, inside, places > 1], axis=2))
         vectors = cells.reshape(len(values), self.size) / math.sqrt(len(self.bounds))
-        steps = (cut(vectors, JUST_UNDER_ONE) * STEPS_PER_UNIT).astype(np.int64)
-        return np.asarray(steps.sum(axis=0))
+        return bounded_steps(vectors, np.ones(len(vectors)), outer=False)
 
     def read(
         self, total: Floats, *, deviation: float

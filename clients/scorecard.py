@@ -13,7 +13,7 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.baseline import INTERVALS
 from fedsim.data.follow_up import expected_and_seen
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries.sums import STEPS_PER_UNIT
+from fedsim.dp.queries.query import in_steps
 
 # A regression's targets and errors are capped at this many of the encoder's deviations, and a
 # survival model's follow-up at this cumulative hazard.
@@ -56,11 +56,14 @@ class Scorecard:
         with np.errstate(all="ignore"):  # a warning would tell of a private value
             cells, gaps = self._terms(np.nan_to_num(predictions), targets)
             gaps = np.nan_to_num(gaps).clip(-1, 1) * _GAP
-        if cells.ndim == 1:
-            sums = np.bincount(cells, minlength=self.size - 1) * int(CELL * STEPS_PER_UNIT)
-        else:
-            sums = (cells * CELL * STEPS_PER_UNIT).astype(np.int64).sum(axis=1)
-        return np.append(sums, (gaps * STEPS_PER_UNIT).astype(np.int64).sum())
+            amounts = np.ones(len(gaps)) if cells.ndim == 1 else cells.T
+            steps = in_steps(np.column_stack([amounts * CELL, gaps]))
+        if cells.ndim > 1:
+            return np.asarray(steps.sum(axis=0))
+        sums = np.zeros(self.size, np.int64)
+        np.add.at(sums, cells, steps[:, 0])
+        sums[-1] += steps[:, 1].sum()
+        return sums
 
     def counts(self, total: Floats) -> Floats:
         """The cells of a noised sum, in rows."""

@@ -19,13 +19,6 @@ from pydantic import BaseModel
 
 from fedsim.dp.mechanisms.release import Price, Release
 
-# The lines between entries let each be removed without a merge conflict.
-NOT_YET_CHECKED = {
-    "fedsim",
-    #
-    "fedsim.dp.accounting.Guarantee",
-}
-
 # A name that several packages export belongs to the first of them.
 PACKAGES = [
     *("fedsim.data.loading", "fedsim.data.reading", "fedsim.data.settings", "fedsim.dp.schema"),
@@ -47,9 +40,7 @@ def public_names():
             if inspect.isfunction(inspect.unwrap(value)) or inspect.isclass(value):
                 owners.setdefault(value, (package, name))
     return [
-        pytest.param(value, id=f"{package}.{name}")
-        for value, (package, name) in owners.items()
-        if not {package, f"{package}.{name}"} & NOT_YET_CHECKED
+        pytest.param(value, id=f"{package}.{name}") for value, (package, name) in owners.items()
     ]
 
 

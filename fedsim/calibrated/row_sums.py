@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.floats import Floats
+from fedsim.dp.queries.query import bounded_steps, cut
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.dp.queries.vector_sums import bounded_steps, cut
 
 Arrays = Mapping[str, NDArray[Any]]
 

@@ -40,9 +40,9 @@ def methods_of(result: ComputationResult) -> str:
         sentences.append(
             f"{'All other' if plain else 'All'} 95% confidence intervals and two-sided P values "
             "allow for both sampling error and the added noise. They take "
-            f"{'people' if result.unit == 'person' else 'rows'} to be independent, and are not "
-            "adjusted for site or for multiple comparisons. Each analysis left out the rows that "
-            "lacked a value that it needed."
+            f"{'people' if result.privacy.unit == 'person' else 'rows'} to be independent, and "
+            "are not adjusted for site or for multiple comparisons. Each analysis left out the "
+            "rows that lacked a value that it needed."
         )
     if partial := [each.name for each in result.analyses if each.lacks_sites]:
         sentences.append(f"Some sites dropped out of {_series(partial)}, which cover the others.")
@@ -63,9 +63,10 @@ def _privacy(result: ComputationResult) -> list[str]:
     return [
         opening,
         f"Together the results satisfy differential privacy with epsilon "
-        f"{round_up(result.epsilon, figures=3):g} and delta {round_up(result.delta, figures=3):g} "
-        f"for each {result.unit}, with the sites' sizes taken as public.",
-        _NOISE[result.noise].format(result.colluders),
+        f"{round_up(result.privacy.epsilon, figures=3):g} and "
+        f"delta {round_up(result.privacy.delta, figures=3):g} "
+        f"for each {result.privacy.unit}, with the sites' sizes taken as public.",
+        _NOISE[result.privacy.noise].format(result.privacy.colluders),
         f"The privacy budget was divided in advance among {_series(shares)}."
         if len(shares) > 1
         else "The privacy budget went to one analysis.",

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, PrivateAttr
 
 from fedsim.dp import accounting
-from fedsim.federation.result import Events
-from fedsim.federation.statement import Epsilon, Record
+from fedsim.federation.result import AccountedGuarantee
+from fedsim.federation.statement import Record
+from fedsim.plan import wording
 from fedsim.plan.stages import StagedPlan
-from fedsim.plan.units import RUN_NEIGHBOURS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,30 +52,41 @@ class AnalysisRecord(Record):
 class ComputationResult(Record):
     """A run's tables, and the guarantee that covers them.
 
-    Every field but `site_names` and `sites` is safe to publish, unless `reproducible` is set or
-    epsilon is infinite. `sites` has the names of those that each analysis covers, and `methods` a
-    paragraph on the analyses for a paper.
+    Every field but `site_names` and `sites` is safe to publish, if `privacy.private` is true.
 
-    The guarantee holds for one `unit` at any site against a blank, and the sites' sizes are
-    public. `epsilon_replacement` is the figure against any other unit in its place.
+    Attributes:
+        format: The version of result.json.
+        name: The scenario's.
+        description: The scenario's.
+        computation: "analysis", "synthesis", or the import path of your own.
+        privacy: The guarantee, for one unit at any site against a blank. Sites' sizes are public.
+        masked: Whether the coordinator saw only sums over sites.
+        reproducible: Whether the noise follows from the seed.
+        table_names: The names of the CSV files in release/.
+        notes: What a reader should know.
+        analyses: Each [[analysis]] as it was run.
+        methods: A paragraph on the analyses, for a paper.
+        site_names: The sites that were asked.
+        sites: The names of the sites that each analysis covers.
+        folder: The run's folder.
+
+    Example:
+        >>> import fedsim
+        >>> study = {"data": {"generate": {}}, "analysis": [{"name": "rows", "kind": "count"}]}
+        >>> result = fedsim.run(study, engine="local", overrides={"report.pages": False})
+        >>> list(result.tables["rows"]), result.privacy.epsilon <= 3
+        (['estimate', 'lower', 'upper'], True)
     """
 
     format: Literal[1] = 1
     name: str
+    description: str = ""
     computation: str
-    epsilon: Epsilon
-    epsilon_replacement: Epsilon
-    delta: float
-    unit: str
-    neighbours: str = RUN_NEIGHBOURS
-    noise: str
-    colluders: int
+    privacy: AccountedGuarantee
     masked: bool
     reproducible: bool
-    events: Events
     table_names: tuple[str, ...]
     notes: tuple[str, ...]
-    description: str = ""
     analyses: tuple[AnalysisRecord, ...] = ()
     methods: str = ""
     site_names: tuple[str, ...] = ()
@@ -84,33 +95,8 @@ class ComputationResult(Record):
     _value: Any = PrivateAttr(default=None)
     _tables: Mapping[str, "pd.DataFrame"] | None = PrivateAttr(default=None)
 
-    @classmethod
-    def of(
-        cls, plan: StagedPlan, value: Any, tables: Mapping[str, "pd.DataFrame"], **facts: Any
-    ) -> Self:
-        scenario, events = plan.scenario, plan.planned_events(0)
-        result = cls(
-            name=scenario.name,
-            description=scenario.description,
-            site_names=plan.census.names,
-            computation=scenario.kind,
-            epsilon=accounting.epsilon(events, delta=plan.delta),
-            epsilon_replacement=accounting.epsilon(events, delta=plan.delta, neighbours="replace"),
-            delta=plan.delta,
-            unit=scenario.privacy.unit,
-            noise=scenario.privacy.noise,
-            colluders=scenario.privacy.colluders,
-            masked=plan.aggregation.masked,
-            reproducible=plan.reproducible,
-            events=events,
-            table_names=tuple(tables),
-            **facts,
-        )
-        result._value, result._tables = value, tables
-        return result
-
     @property
-    def value(self) -> Any:
+    def value(self) -> object:
         """What the computation's `run` returned, or None if this result was read from a folder."""
         return self._value
 
@@ -133,3 +119,27 @@ class ComputationResult(Record):
         from fedsim.report.analyses import analysis_figures
 
         return analysis_figures(self)
+
+
+def result_of(
+    plan: StagedPlan, value: Any, tables: Mapping[str, "pd.DataFrame"], **facts: Any
+) -> ComputationResult:
+    scenario, events = plan.scenario, plan.planned_events(0)
+    result = ComputationResult(
+        name=scenario.name,
+        description=scenario.description,
+        site_names=plan.census.names,
+        computation=scenario.kind,
+        privacy=AccountedGuarantee(
+            **wording.stated_terms(plan),
+            epsilon=accounting.epsilon(events, delta=plan.delta),
+            epsilon_replacement=accounting.epsilon(events, delta=plan.delta, neighbours="replace"),
+            events=events,
+        ),
+        masked=plan.aggregation.masked,
+        reproducible=plan.reproducible,
+        table_names=tuple(tables),
+        **facts,
+    )
+    result._value, result._tables = value, tables
+    return result

@@ -81,7 +81,7 @@ class Model(FittedEstimator):
         card: How the network is built, and its guarantee in brief.
 
     Example:
-        >>> import fedsim
+        >>> import fedsim, numpy as np
         >>> made_up = {"data": {"generate": {"rows": 2000, "features": 3}, "task": "survival"}}
         >>> model = fedsim.run(made_up, engine="local").model
         >>> model.predict_survival(np.zeros((2, 3)), times=[0.25, 0.5, 1]).shape
@@ -116,7 +116,7 @@ class Model(FittedEstimator):
         review_share: float | None = None,
         reading: ReadingOptions | None = None,
         allow_drift: bool = False,
-    ) -> NDArray[Any]:
+    ) -> NDArray[np.generic]:
         """Predicts the target of new rows.
 
         Args:

@@ -24,7 +24,6 @@ from fedsim.federation.statement import (
     RoundedScore,
     StatedGuarantee,
     Statement,
-    Terms,
     round_up,
 )
 from fedsim.federation.statement import Epsilon as Epsilon
@@ -51,19 +50,37 @@ Events = tuple[StoredEvent, ...]
 
 
 class RoundRecord(Record):
-    """One round. The time and counts are None where the guarantee needs the cohort kept secret."""
+    """One round. The time and counts are None where the guarantee needs the cohort kept secret.
+
+    Attributes:
+        round: Its number, from 1.
+        status: Whether it changed the model.
+        seconds: Its whole wall time, evaluation and checkpoint included.
+        participants: How many sites' updates are in the model.
+        dropped: How many sites were asked, and are not.
+        dropped_sites: Their names.
+        bytes: The payload in both directions.
+        epsilon: What is spent so far, at the site furthest through its plan.
+        loss: On held-out rows.
+        metrics: The other scores on held-out rows.
+        reason: Why the round aborted.
+
+    Example:
+        >>> def callback(record):
+        ...     print(record.round, record.epsilon)
+    """
 
     round: int
     status: Literal["completed", "aborted"]
-    seconds: float | None  # the whole wall time, evaluation and checkpoint included
-    participants: int | None  # sites whose update is in the model
+    seconds: float | None
+    participants: int | None
     dropped: int | None
     dropped_sites: tuple[str, ...] = ()
-    bytes: int | None  # payload in both directions
-    epsilon: Epsilon  # so far, at the site furthest through its plan
-    loss: float | None = None  # on held-out rows
+    bytes: int | None
+    epsilon: Epsilon
+    loss: float | None = None
     metrics: dict[str, float] = Field(default={})
-    reason: str = ""  # why the round aborted
+    reason: str = ""
 
 
 class SiteRecord(Record):
@@ -97,20 +114,24 @@ class MaskingRecord(Record):
     safe: bool = True  # False if the scenario chose too few neighbours to hide each update
 
 
-class RunPrivacy(Terms):
+class AccountedGuarantee(StatedGuarantee):
+    """With the events behind it, and the figure against any other unit in one's place."""
+
+    events: Events
+    epsilon_replacement: Epsilon
+    colluders: int
+
+
+class RunPrivacy(AccountedGuarantee):
     """The guarantee in full, for the analyst. The headline is the worst-off unit's."""
 
-    epsilon: Epsilon
     target_epsilon: Epsilon | None = None
     method: str  # the accountant that gave the bound
-    events: Events  # behind the headline
     stages: tuple[AccountingStep, ...]
-    epsilon_replacement: Epsilon
     epsilon_if_masking_fails: Epsilon | None = None  # shared noise only
     attack_advantage: float  # the most that true- can exceed false-positive rate
     attack_true_positive_rates: dict[float, float]  # the most, by false-positive rate
     clip_norm: float | None
-    colluders: int
     masking: MaskingRecord | None
     sites: tuple[SiteRecord, ...]
 
@@ -118,7 +139,8 @@ class RunPrivacy(Terms):
         """The part to share. The epsilon achieved has digits that follow from counts of rows."""
         target = self.target_epsilon
         epsilon = target if target and self.epsilon <= target else round_up(self.epsilon, figures=2)
-        return StatedGuarantee(**self.model_dump(include=set(Terms.model_fields)), epsilon=epsilon)
+        stated = self.model_dump(include=set(StatedGuarantee.model_fields))
+        return StatedGuarantee.model_validate(stated | {"epsilon": epsilon})
 
 
 class NoisedMetrics(Record):
@@ -224,7 +246,30 @@ class Decision(Record):
 
 
 class Result(Description):
-    """A finished run, for the analyst alone. `statement()` is the part that may be shared."""
+    """A finished run, for the analyst alone. `statement()` is the part that may be shared.
+
+    Attributes:
+        planned_rounds: How many rounds the plan had.
+        completed_rounds: How many changed the model.
+        privacy: The guarantee in full, with each site's events.
+        noised_score: Held-out scores that the guarantee covers, if the sites could give them.
+        format: The version of result.json.
+        metrics: The final model's scores on held-out rows.
+        groups: Those scores for each value of `data.group_column`.
+        decision: The threshold that [report] gives or chooses, and how.
+        metrics_are_exact: False in a deployment, where they are `noised_score`'s.
+        rounds: A record of each round.
+        test_sites: The sites that were held out whole.
+        notes: What the analyst should know.
+        folder: The run's folder.
+
+    Example:
+        >>> import fedsim
+        >>> study = {"data": {"generate": {"rows": 600}}, "report": {"pages": False}}
+        >>> result = fedsim.run(study, engine="local")
+        >>> "auc" in result.metrics, result.statement().privacy.epsilon
+        (True, 3.0)
+    """
 
     planned_rounds: int
     completed_rounds: int = 0
@@ -232,11 +277,11 @@ class Result(Description):
     noised_score: NoisedScore | None
     format: Literal[1] = 1
     metrics: dict[str, float]
-    groups: dict[str, dict[str, float]] = Field(default={})  # by `data.group_column`
+    groups: dict[str, dict[str, float]] = Field(default={})
     decision: Decision = Field(default_factory=Decision)
-    metrics_are_exact: bool = True  # False in a deployment, where they are `noised_score`'s
+    metrics_are_exact: bool = True
     rounds: tuple[RoundRecord, ...]
-    test_sites: tuple[str, ...] = ()  # held out whole
+    test_sites: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     folder: Path = Field(default=Path(), exclude=True)
     _held_out: "HeldOut | None" = PrivateAttr(default=None)
@@ -249,6 +294,7 @@ class Result(Description):
 
     @property
     def model(self) -> "Model":
+        """The trained model, as `load_model` gives it."""
         if self._model is None:
             from fedsim.federation.model import load_model
 
@@ -256,6 +302,12 @@ class Result(Description):
         return self._model
 
     def attach(self, model: "Model", held_out: "HeldOut | None") -> None:
+        """Keeps in memory what the run has at hand.
+
+        Args:
+            model: The trained model.
+            held_out: Its predictions, if the run holds the rows.
+        """
         self._model, self._held_out = model, held_out
 
     @property
@@ -295,17 +347,21 @@ class Result(Description):
     def figures(self, *, threshold: float | None = None) -> dict[str, "Figure"]:
         """The report's charts as new matplotlib Figures, by title. They are not private.
 
-        `threshold` is the probability that the curves mark, by default the run's. Held-out
-        predictions are never stored, so a result loaded from disk has only the curves that its
-        noised counts give.
+        Held-out predictions are never stored, so a result loaded from disk has only the curves that
+        its noised counts give.
 
-        Example: `result.figures()["Held-out score"].savefig("score.pdf")`.
+        Args:
+            threshold: The probability that the curves mark. By default the run's.
+
+        Returns:
+            The figures, as in `result.figures()["Held-out score"].savefig("score.pdf")`.
         """
         from fedsim.report.run.page import run_figures
 
         return run_figures(self, threshold=self.threshold if threshold is None else threshold)
 
     def statement(self) -> Statement:
+        """The part that may be shared with the model."""
         scores = None
         if noised := self.noised_score:
             scores = {

@@ -18,8 +18,8 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Terms(Record):
-    """Who is protected and from whom, as the scenario declares it."""
+class StatedGuarantee(Record):
+    """A run's guarantee as it is stored and shared: who is protected, and from whom."""
 
     private: bool
     not_private_because: str = ""
@@ -29,10 +29,7 @@ class Terms(Record):
     noise: Literal["local", "shared", "central"]
     holds_against: str  # in words
     max_sites_per_person: int
-
-
-class StatedGuarantee(Terms):
-    epsilon: Epsilon  # the target, or a rough upper bound where there is none
+    epsilon: Epsilon  # in `model/`: the target, or a rough upper bound where there is none
 
 
 class RoundedScore(Record):
@@ -49,23 +46,42 @@ class RoundedScore(Record):
 
 
 class Description(Record):
-    """What the scenario declares of a run, and what was found under noise."""
+    """What the scenario declares of a run, and what was found under noise.
+
+    Attributes:
+        name: The scenario's.
+        status: "failed" if every round aborted.
+        task: The kind of prediction.
+        target: The column that is predicted.
+        classes: Its classes, with the positive one last.
+        event: For survival, the column that says whether the event was seen.
+        horizon: For survival, the longest time that the model predicts for.
+        test_after: In words, which later rows were held out.
+        columns: Each feature's kind, by name.
+        declared_columns: Those whose bounds or categories were declared.
+        architecture: The model, in words.
+        parameters: How many weights it has.
+        strategy: The strategy's name.
+        partition_reads_labels: Whether the simulated sites were made from the labels, which is
+            outside the guarantee.
+        caveats: What else is not covered.
+    """
 
     name: str
-    status: Literal["completed", "diverged", "failed"]  # failed: every round aborted
+    status: Literal["completed", "diverged", "failed"]
     task: Literal["classification", "regression", "survival", "custom"]
     target: str
     classes: tuple[str, ...]
-    event: str = ""  # for survival, with the longest time that the model predicts for
+    event: str = ""
     horizon: float | None = None
-    test_after: str = ""  # in words, if the later rows were held out
-    columns: dict[str, str]  # kind by name
+    test_after: str = ""
+    columns: dict[str, str]
     declared_columns: tuple[str, ...]
-    architecture: str  # in words
+    architecture: str
     parameters: int
     strategy: str
-    partition_reads_labels: bool  # building that simulated world is outside the guarantee
-    caveats: tuple[str, ...] = ()  # what else is not covered; they are shared with the model
+    partition_reads_labels: bool
+    caveats: tuple[str, ...] = ()
 
 
 class Statement(Description):

@@ -34,6 +34,7 @@ def _path_or_callable(value: Any) -> Any:
 
 Epsilon = Annotated[float, Field(allow_inf_nan=True, gt=0), AfterValidator(_refuse_nan)]
 Plugin = Annotated[Any, AfterValidator(_path_or_callable)]
+ComputationTable = Annotated[Any, "its `kind`, as a class or an import path, and its fields"]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -320,7 +321,25 @@ _OF_TRAINING = (
 
 
 class Scenario(Settings):
-    """One study: its data, model, training, strategy and guarantee."""
+    """One study: its data, model, training, strategy and guarantee.
+
+    Attributes:
+        data: The rows, and what is declared of them.
+        partition: How one table is dealt among simulated sites.
+        model: The network.
+        training: How each site trains.
+        strategy: How the server picks sites and combines their updates.
+        privacy: The guarantee.
+        secure_aggregation: The masking.
+        faults: Dropouts and poisoning to simulate.
+        engine: Where a simulation runs.
+        report: What a run measures and writes.
+
+    Example:
+        >>> from fedsim import Scenario
+        >>> Scenario(rounds=5, privacy={"epsilon": 1}).kind
+        'training'
+    """
 
     name: str = Field(default="run", min_length=1, description="By default the file's name.")
     description: str = Field(default="", description="One line on what the scenario shows.")
@@ -340,17 +359,17 @@ class Scenario(Settings):
     callback: Plugin = Field(
         default=None, description="A function called with each round's record."
     )
-    analysis: tuple[dict[str, Any], ...] | None = Field(
+    analysis: tuple[dict[str, object], ...] | None = Field(
         default=None,
         description="Statistics to release in place of a model. Each has a `name`, a `kind`, "
         "perhaps a `share` of the budget, and that statistic's arguments.",
     )
-    synthesis: dict[str, Any] | None = Field(
+    synthesis: dict[str, object] | None = Field(
         default=None,
         description="A synthetic table to release in place of a model: its `method`, its `rows`, "
         "and that method's settings.",
     )
-    computation: Any = Field(
+    computation: ComputationTable = Field(
         default=None,
         description="Your own `Computation` in place of a model: a table of its `kind`, as "
         "package.module:Class, and its fields.",
@@ -381,10 +400,11 @@ class Scenario(Settings):
 
     @property
     def trains(self) -> bool:
+        """Whether it makes a model."""
         return not self.analysis and self.synthesis is None and self.computation is None
 
     @property
-    def site_code(self) -> tuple[Any, ...]:
+    def site_code(self) -> tuple[Plugin, ...]:
         """The user's own parts that run at the sites, each None if it is not given."""
         training = self.training
         of_datasets = (training.collate, *training.own_metrics.values())

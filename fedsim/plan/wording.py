@@ -1,8 +1,12 @@
 """A plan's guarantee in plain words, for the terminal, the result and the pages alike."""
 
+from typing import Any
+
 from fedsim.data.encoding import Encoder
 from fedsim.plan.boosted import public_facts, schedule_of
+from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 
 _UNITS = {
     "record": "one record",
@@ -11,7 +15,20 @@ _UNITS = {
 }
 
 
-def not_private_because(plan: Plan) -> str:
+def stated_terms(plan: StagedPlan) -> dict[str, Any]:
+    """The fields of a run's guarantee that follow from its settings alone."""
+    privacy = plan.scenario.privacy
+    return {
+        "private": not not_private_because(plan),
+        "not_private_because": not_private_because(plan),
+        "delta": plan.delta,
+        "neighbours": neighbours(plan),
+        "holds_against": holds_against(plan),
+        **privacy.model_dump(include={"unit", "noise", "colluders", "max_sites_per_person"}),
+    }
+
+
+def not_private_because(plan: StagedPlan) -> str:
     """Empty if the run is private."""
     if not plan.noised:
         return "Differential privacy is off: no noise was added."
@@ -20,7 +37,7 @@ def not_private_because(plan: Plan) -> str:
     return ""
 
 
-def neighbours(plan: Plan) -> str:
+def neighbours(plan: StagedPlan) -> str:
     fixed = "site" if plan.census.layout.test_after else "site and split"
     return (
         f"Neighbouring data sets differ in {_UNITS[plan.scenario.privacy.unit]}, swapped for a "
@@ -29,7 +46,7 @@ def neighbours(plan: Plan) -> str:
     )
 
 
-def holds_against(plan: Plan) -> str:
+def holds_against(plan: StagedPlan) -> str:
     privacy = plan.scenario.privacy
     if privacy.noise == "local":
         return (
@@ -45,7 +62,7 @@ def holds_against(plan: Plan) -> str:
         )
     secret = (
         " It also needs each round's sites, and their number, to stay secret."
-        if plan.cohorts.secret_rate
+        if mode_of(plan.scenario).secret_rate
         else ""
     )
     return (

@@ -69,14 +69,20 @@ def _opening(result: ComputationResult) -> list[Block]:
     if result.reproducible:
         text = "Its noise follows from the seed. The epsilon is that of a run with secret noise."
         blocks.append(Notice("Not private.", text, "warning"))
-    elif result.epsilon > guarantee.WEAK_EPSILON:
-        text = f"At epsilon {bound(result.epsilon)} the bound barely limits an attacker."
+    elif result.privacy.epsilon > guarantee.WEAK_EPSILON:
+        text = f"At epsilon {bound(result.privacy.epsilon)} the bound barely limits an attacker."
         blocks.append(Notice("A weak guarantee.", text, "warning"))
     if any(each.lacks_sites for each in result.analyses):
         text = "Each result is of the sites that answered it, and so are its intervals."
         blocks.append(Notice("Some sites dropped out.", text, "warning"))
-    epsilon = bound(result.epsilon), f"delta {bound(result.delta)}, per {result.unit}"
-    noise = result.noise.capitalize(), "with masking" if result.masked else "with no masking"
+    epsilon = (
+        bound(result.privacy.epsilon),
+        f"delta {bound(result.privacy.delta)}, per {result.privacy.unit}",
+    )
+    noise = (
+        result.privacy.noise.capitalize(),
+        "with masking" if result.masked else "with no masking",
+    )
     return [
         *blocks,
         Figures({"Epsilon": epsilon, "Noise": noise, "Analyses": len(result.analyses)}),
@@ -175,7 +181,7 @@ def _closing(result: ComputationResult) -> list[Block]:
         [each.name, each.kind, f"{each.share:.1%}", bound(each.epsilon), f"{each.name}.csv"]
         for each in result.analyses
     ]
-    replaced = bound(result.epsilon_replacement)
+    replaced = bound(result.privacy.epsilon_replacement)
     return [
         Heading("Methods"),
         Text(result.methods),
@@ -187,10 +193,10 @@ def _closing(result: ComputationResult) -> list[Block]:
         ),
         Facts(
             {
-                "What is protected": guarantee.UNITS[result.unit],
-                "Neighbouring data": f"The {result.unit}'s values are swapped for blanks. Were it "
-                f"replaced by any other instead, epsilon would be {replaced}.",
-                "Noise": guarantee.NOISE[result.noise],
+                "What is protected": guarantee.UNITS[result.privacy.unit],
+                "Neighbouring data": f"The {result.privacy.unit}'s values are swapped for blanks. "
+                f"Were it replaced by any other instead, epsilon would be {replaced}.",
+                "Noise": guarantee.NOISE[result.privacy.noise],
             }
         ),
     ]

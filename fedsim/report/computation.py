@@ -37,7 +37,7 @@ def show_stages(plan: StagedPlan, *, in_full: bool) -> None:
     for name, cost, share in zip([_UNDECLARED, *names], costs, budget_shares(plan), strict=True):
         if cost:
             epsilon = accounting.epsilon(cost, delta=plan.delta)
-            table.add_row(printable(name), f"{share:.1%}" * plan.noised, f"{epsilon:.3f}")
+            table.add_row(printable(str(name)), f"{share:.1%}" * plan.noised, f"{epsilon:.3f}")
     console.print(table, "Nothing was run or spent.", sep="\n")
 
 
@@ -74,10 +74,10 @@ def show_release(result: ComputationResult) -> None:
             console.print(printable(f"{name} lacks the rows of {', '.join(absent):.300}."))
     if (page := result.folder / "report.html").exists():
         console.print(f"The report is {page}.")
-    if result.reproducible or math.isinf(result.epsilon):
+    if result.reproducible or math.isinf(result.privacy.epsilon):
         console.print(f"NOT PRIVATE. The results are in {result.folder / RELEASE}.")
     else:
         console.print(
-            f"Spent epsilon {result.epsilon:.3f} at delta {result.delta:.3g}. "
+            f"Spent epsilon {result.privacy.epsilon:.3f} at delta {result.privacy.delta:.3g}. "
             f"Share {result.folder / RELEASE}, and nothing else of the run's folder."
         )

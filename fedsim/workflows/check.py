@@ -141,7 +141,7 @@ def _xml_text(text: str) -> str:
 
 def _released(result: ComputationResult) -> dict[str, float]:
     """Each table's rows as NAME.rows, and as NAME its estimate if it has only one."""
-    measures = {"epsilon": result.epsilon}
+    measures = {"epsilon": result.privacy.epsilon}
     for name, table in result.tables.items():
         measures[f"{name}.rows"] = len(table)
         if len(table) == 1 and "estimate" in table:

@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from fedsim.computations.planning import computation_of, plan_for
-from fedsim.computations.result import ANALYSTS_OWN, METHODS, PRIVACY, RELEASE, ComputationResult
+from fedsim.computations.result import (
+    ANALYSTS_OWN,
+    METHODS,
+    PRIVACY,
+    RELEASE,
+    ComputationResult,
+    result_of,
+)
 from fedsim.computations.rows import rows_of
 from fedsim.core.answer_log import forget_secret
 from fedsim.core.execution import Transport, execute
@@ -106,7 +113,7 @@ def release(transport: Transport, folder: Path | None) -> ComputationResult:
         facts |= _of_analyses(computation, value, plan)
     elif absent:
         facts["notes"].append(_DROPOUTS)
-    result = ComputationResult.of(plan, value, tables, **facts)
+    result = result_of(plan, value, tables, **facts)
     if result.analyses:
         from fedsim.computations.methods import methods_of
 

@@ -411,7 +411,7 @@ class FederatedRegressor(RegressorMixin, _FederatedEstimator):  # type: ignore[m
             A value for each row, in the target's units.
         """
         check_is_fitted(self)
-        return self._apply(self.model_.predict, X)
+        return np.asarray(self._apply(self.model_.predict, X), np.float64)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -39,7 +39,7 @@ def check_centres():
         assert centres[["a", "b"]].to_numpy() == pytest.approx(
             np.array([[30] * 2, [70] * 2]), abs=2
         )
-        assert 3.99 < result.epsilon <= 4
+        assert 3.99 < result.privacy.epsilon <= 4
 
     return check
 

@@ -55,7 +55,7 @@ def test_every_kind_gives_a_table_near_the_truth(scenario, patients):
         ).all()
     assert tables["by ward"]["ward"].tolist() == ["A", "B"]
     assert tables["median"]["estimate"][0] == pytest.approx(age.median(), abs=2)
-    assert len(tables) == len(EVERY_KIND) and 3.99 < result.epsilon <= 4
+    assert len(tables) == len(EVERY_KIND) and 3.99 < result.privacy.epsilon <= 4
     assert json.loads((result.folder / "release" / "privacy.json").read_text())["reproducible"]
 
 
@@ -82,7 +82,7 @@ def test_undeclared_kinds_are_paid_for_and_only_where_read(scenario):
 def test_a_persons_rows_are_capped(scenario):
     people = {"data.person_column": "who", "data.ignore": [], "privacy.max_rows_per_person": 2}
     result = fedsim.run(scenario(analysis=[{"name": "n", "kind": "count"}]), overrides=people)
-    assert result.unit == "person"
+    assert result.privacy.unit == "person"
     assert result.tables["n"]["estimate"][0] == pytest.approx(4000, abs=40)
 
 
@@ -177,7 +177,7 @@ def test_synthesis_keeps_a_link_and_resumes(scenario, method, tmp_path, monkeypa
     table = pd.read_csv(tmp_path / "run" / "release" / "synthetic.csv")
     assert len(table) == 3000 and (method == "copula" or keeps_the_link(table))
     generator = synthetic.load(tmp_path / "run" / "release" / "generator.safetensors")
-    assert generator.card.privacy.epsilon == pytest.approx(result.epsilon, rel=1e-3)
+    assert generator.card.privacy.epsilon == pytest.approx(result.privacy.epsilon, rel=1e-3)
 
 
 @pytest.mark.slow

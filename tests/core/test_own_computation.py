@@ -57,7 +57,7 @@ def test_it_carries_on_through_dropouts(clustering, noise):
     faults = {"partition.sites": 8, "faults.dropout": 0.3, "privacy.noise": noise}
     result = fedsim.run(clustering, overrides=faults, reproducible=True)
     assert 2000 < result.tables["centres"]["rows"].sum() < 6200
-    assert result.epsilon <= 4
+    assert result.privacy.epsilon <= 4
 
 
 def test_an_answer_that_was_booked_and_lost_comes_again_the_same(clustering, tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def test_each_writes_its_table_for_the_runs_epsilon(scenario):
     result = fedsim.run(scenario(LOGISTIC, HAZARDS), reproducible=True)
     for name in TRUTHS:
         check(name, pd.read_csv(result.folder / "release" / f"{name}.csv"))
-    assert 3.99 < result.epsilon <= 4
+    assert 3.99 < result.privacy.epsilon <= 4
 
 
 @pytest.mark.parametrize(

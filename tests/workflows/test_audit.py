@@ -20,8 +20,8 @@ from fedsim.data.reading import heading
 from fedsim.data.shuffling import Shuffle
 from fedsim.dp import privacy_filter
 from fedsim.dp.budget import Budget
+from fedsim.dp.queries import query as clipping
 from fedsim.dp.queries import rows as query_rows
-from fedsim.dp.queries import vector_sums
 from fedsim.dp.queries.noisy_sum import add_noise
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import cross_entropy, trainer
@@ -231,7 +231,7 @@ def test_every_release_of_a_default_run_is_measured(default_run, settings):
 
 
 def leave_calibration_sums_uncut(monkeypatch):
-    for module in (row_sums, vector_sums):
+    for module in (row_sums, clipping):
         monkeypatch.setattr(module, "cut", lambda vectors, _: vectors)
 
 

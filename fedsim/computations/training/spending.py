@@ -104,14 +104,8 @@ class Spending:
         risks = [accounting.attack_risk(unit.events) for unit in units]
         whole_weight = sum(site.weight for site in plan.sites)
         return RunPrivacy(
-            private=not wording.not_private_because(plan),
-            not_private_because=wording.not_private_because(plan),
+            **wording.stated_terms(plan),
             epsilon=guarantee.epsilon,
-            delta=plan.delta,
-            unit=settings.unit,
-            neighbours=wording.neighbours(plan),
-            noise=settings.noise,
-            holds_against=wording.holds_against(plan),
             target_epsilon=settings.epsilon,
             method=guarantee.method,
             events=worst.events if plan.noised else (),
@@ -126,8 +120,6 @@ class Spending:
                 for rate in risks[0].true_positive_rates
             },
             clip_norm=settings.clip_norm,
-            colluders=settings.colluders,
-            max_sites_per_person=settings.max_sites_per_person,
             masking=self._masking(),
             sites=tuple(self._site(site, each, whole_weight) for site, each in enumerate(spent)),
         )

@@ -20,20 +20,14 @@ from fedsim.deploy.proposal import Proposal, plan_of
 from fedsim.deploy.site.policy import Policy
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget
-from fedsim.dp.events import Event
+from fedsim.dp.guarantees import Guarantee
 from fedsim.errors import InputError
 from fedsim.plan.learner import module_of
 from fedsim.plan.plan import Plan
 from fedsim.plan.stages import StagedPlan
+from fedsim.plan.units import RUN_NEIGHBOURS
 
 MAX_CELLS = 1 << 20  # of one column's axis
-
-
-@dataclass(frozen=True)
-class RunPrice:
-    events: tuple[Event, ...]
-    epsilon: float
-    delta: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +65,7 @@ class Consent:
         self.check_encoder(plan, unmeasured_encoder(census.layout, rows=sum(census.rows)))
         return plan
 
-    def price(self, plan: StagedPlan, budget: Budget) -> RunPrice:
+    def price(self, plan: StagedPlan, budget: Budget) -> Guarantee:
         """The whole plan's cost to the site's worst-off unit, at a delta that the site accepts.
 
         Training and held-out units are disjoint within a run, so it is the greater of their costs.
@@ -82,7 +76,10 @@ class Consent:
         epsilon = max(accounting.epsilon(each, delta=delta) for each in parts)
         self.policy.check_cost(epsilon, delta=delta)
         moved = [(*parts[0], *parts[1])] if plan.census.layout.test_after else []
-        return RunPrice(dearest(budget, parts, moved=moved, delta=delta), epsilon, delta)
+        events, unit = dearest(budget, parts, moved=moved, delta=delta), plan.scenario.privacy.unit
+        return Guarantee(
+            epsilon=epsilon, delta=delta, neighbours=RUN_NEIGHBOURS, unit=unit, events=events
+        )
 
     def check_encoder(self, plan: Plan, encoder: Encoder) -> None:
         """Any encoder is private, since gradients are clipped after it. This one must also work

@@ -26,7 +26,6 @@ from fedsim.errors import BudgetExceededError, InputError, ProtocolError
 from fedsim.federation.folder import LEDGER, write_atomically
 from fedsim.plan.plan import Plan
 from fedsim.plan.stages import StagedPlan
-from fedsim.plan.units import RUN_NEIGHBOURS
 from fedsim.secagg import Identity
 
 logger = logging.getLogger(__name__)
@@ -153,8 +152,8 @@ class SiteRun:
                 self._price.events,
                 description=f"fedsim run {self.name}",
                 delta=self._price.delta,
-                neighbours=RUN_NEIGHBOURS,
-                unit=self._plan.scenario.privacy.unit,
+                neighbours=self._price.neighbours,
+                unit=self._price.unit,
                 key=self._journal.run_id if self._journal else None,
                 dry_run=dry_run,
             )

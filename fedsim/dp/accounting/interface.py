@@ -9,42 +9,13 @@ from fedsim.dp.accounting.plans import Plan, plan_of
 from fedsim.dp.events import (
     Event,
     Neighbours,
-    change_in_words,
     checked_delta,
     checked_neighbours,
     merge,
     shared_neighbours,
 )
-
-NOT_PRIVATE = "not private"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Guarantee:
-    """(epsilon, delta)-DP for one `unit` under `neighbours`, as proved by `method`.
-
-    An infinite epsilon means that the method proves nothing. `order` is the best Rényi order,
-    for the methods that have one.
-    """
-
-    epsilon: float
-    delta: float
-    neighbours: Neighbours
-    method: str
-    order: float | None = None
-    unit: str = "record"
-
-    @property
-    def private(self) -> bool:
-        return math.isfinite(self.epsilon)
-
-    def __str__(self) -> str:
-        if not self.private:
-            return NOT_PRIVATE if self.method == NOT_PRIVATE else f"no bound by {self.method}"
-        return (
-            f"epsilon {self.epsilon:.4g} at delta {self.delta:g}, "
-            f"for {change_in_words(self.neighbours, self.unit)} ({self.method})"
-        )
+from fedsim.dp.guarantees import NOT_PRIVATE as NOT_PRIVATE
+from fedsim.dp.guarantees import Guarantee as Guarantee
 
 
 class Bound(NamedTuple):

@@ -84,7 +84,10 @@ class BudgetStatement:
             "format": FORMAT,
             **asdict(replace(self, entries=())),
             "entries": [_entry_dict(entry) for entry in self.entries],
-            "if_fixed_in_advance": [asdict(each) for each in self.if_fixed_in_advance],
+            "if_fixed_in_advance": [
+                {key: value for key, value in asdict(each).items() if key != "events"}
+                for each in self.if_fixed_in_advance
+            ],
         }
 
     def __str__(self) -> str:

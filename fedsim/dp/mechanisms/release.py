@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from fedsim.dp.events import (
     ApproximateDP,
-    Event,
     Gaussian,
     Neighbours,
     PureDP,
@@ -17,6 +16,7 @@ from fedsim.dp.events import (
     checked_unit,
     sized_for,
 )
+from fedsim.dp.guarantees import Guarantee
 from fedsim.dp.mechanisms.arguments import checked_size
 from fedsim.errors import InputError
 
@@ -43,24 +43,10 @@ def checked_budget(budget: "Spendable | None") -> "Spendable | None":
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Price:
-    """A guarantee for one unit of privacy, and the events that a ledger books for it.
+class Price(Guarantee):
+    """A guarantee that is paid for. Its events are scaled to its neighbours."""
 
-    The events are scaled to `neighbours`: they describe the very guarantee stated here.
-
-    Attributes:
-        events: What a ledger books.
-        epsilon: The guarantee's epsilon.
-        delta: The guarantee's delta.
-        neighbours: Which tables count as neighbours: "add_remove", "blank" or "replace".
-        unit: What is protected: "record", "person" or "site".
-    """
-
-    events: tuple[Event, ...]
-    epsilon: float
-    delta: float
-    neighbours: Neighbours
-    unit: str = "record"
+    __eq__, __hash__ = object.__eq__, object.__hash__  # equal prices may buy unequal values
 
     def __post_init__(self) -> None:
         events = sized_for(checked_neighbours(self.neighbours), self.events)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Categories
 from fedsim.dp.queries.rows import CodedTable, Selection
 from fedsim.errors import InputError
@@ -171,7 +172,7 @@ def clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.
         amounts = amounts if values is None else _by_row(query, amounts, len(rows))[counted]
         if amounts.shape[1] != places.shape[-1]:
             raise InputError(f"{type(query).__name__}.per_row gave rows of the wrong shape.")
-        steps = _in_steps(amounts * is_inside / query.l2_bound, places)
+        steps = in_steps(amounts * is_inside / query.l2_bound, places)
     if not isinstance(found, Cells):
         return np.array([own.sum(axis=0) for own in _by_party(steps, owners[:, 0], rows.parties)])
     totals = np.zeros(rows.parties * size, np.int64)
@@ -221,11 +222,13 @@ def _by_row(query: Query, array: NDArray[Any], rows: int) -> NDArray[Any]:
     return array.reshape(rows, math.prod(array.shape[1:]))
 
 
-def _in_steps(amounts: NDArray[np.float64], places: NDArray[np.int64]) -> NDArray[np.int64]:
+def in_steps(amounts: Floats, places: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
     """Each row cut to a length of 1 and rounded towards zero."""
     lengths = np.sqrt(np.einsum("ij,ij->i", amounts, amounts))
     plain_sums = np.abs(amounts).sum(axis=1)
-    if places.ndim == 2 and places.shape[1] > 1:  # amounts in one cell add up
+    if (
+        places is not None and places.ndim == 2 and places.shape[1] > 1
+    ):  # amounts in one cell add up
         repeats = (np.diff(np.sort(places, axis=1), axis=1) == 0).any(axis=1)
         lengths = np.where(repeats, plain_sums, lengths)
     # Whole steps that add up to at most 1 are within the bound exactly, and are left as they are.
@@ -233,6 +236,32 @@ def _in_steps(amounts: NDArray[np.float64], places: NDArray[np.int64]) -> NDArra
     steps = np.trunc(amounts * (scales * STEPS_PER_UNIT)[:, None])
     steps[~np.isfinite(lengths)] = 0
     return np.asarray(steps, np.int64)
+
+
+def cut(vectors: Floats, bound: float) -> Floats:
+    """Each row shortened to at most `bound`. One whose length is not finite becomes zero."""
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+        shortened: Floats = vectors * (bound / np.maximum(lengths, bound))[:, None]
+    shortened[~np.isfinite(lengths)] = 0
+    return shortened
+
+
+def bounded_steps(vectors: Floats, shares: Floats, *, outer: bool) -> NDArray[np.int64]:
+    """The sum, in steps, of the vectors or of their `outer` products, whatever they hold.
+
+    Each is cut to a length of 1, weighted by its share and rounded towards zero, so the sum is
+    exact. The `shares` of one unit's rows must add up to at most 1.
+    """
+    vectors, scales = cut(vectors, JUST_UNDER_ONE), shares[:, None] * STEPS_PER_UNIT
+    if outer:
+        factors = np.trunc(vectors * np.sqrt(scales))
+        total = (factors.T @ factors).ravel()
+    else:
+        total = np.trunc(vectors * scales).sum(axis=0)
+    assert len(vectors) * STEPS_PER_UNIT < math.ldexp(1, 53)  # or floats would not add exactly
+    steps: NDArray[np.int64] = total.astype(np.int64)
+    return steps
 
 
 def on_grid(factor: NDArray[np.floating]) -> NDArray[np.float64]:

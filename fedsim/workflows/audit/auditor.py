@@ -80,7 +80,7 @@ class Auditor:
             found |= self._attack_training(run, result, site, canaries, shadows)
         else:
             simulation = Simulation(plan, run.population, tap=tap(self._asked))
-            epsilon, site = release(simulation, None).epsilon, 0
+            epsilon, site = release(simulation, None).privacy.epsilon, 0
             self._not_run[_BOUND] = "It needs training. The checks alone test the claim."
             self._not_run["Membership inference and inversion"] = "There is no model."
         if plan.noised:
