@@ -10,7 +10,7 @@ from fedsim.federation.result import Decision
 from fedsim.federation.thresholds import Gains
 from fedsim.plan.files import load_scenario
 from fedsim.plan.scenario import Report
-from fedsim.report.page import Table
+from fedsim.report.page import Figures, Table
 from fedsim.report.run.gains import _noise_in_caught, acting
 
 SCENARIO = {
@@ -68,7 +68,8 @@ def test_the_threshold_for_a_cost_is_near_the_cheapest(runs):
     assert cost(0.2) < 1.05 * min(map(cost, np.linspace(0, 1, 101))) < 0.9 * cost(0.5)
     page = (result.folder / "report.html").read_text()
     assert "a miss costs 4 false alarms" in page
-    assert f">{1000 * cost(0.2):.3g}" in page
+    (figures,) = (each for each in acting(result, result.held_out, 0.2) if type(each) is Figures)
+    assert figures.values["Cost of 1,000 rows"][0] == pytest.approx(1000 * cost(0.2))
 
 
 def test_a_threshold_read_from_exact_rows_does_not_reach_the_model(runs):
