@@ -32,8 +32,8 @@ from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.secagg import RoundTerms
 
 if TYPE_CHECKING:
-    from fedsim.clients.datasets import DatasetLearner
-    from fedsim.clients.learner import Learner
+    from fedsim.clients.training.datasets import DatasetLearner
+    from fedsim.clients.training.learner import Learner
 
 AnyPlan = TypeVar("AnyPlan", bound=StagedPlan)
 
@@ -74,7 +74,7 @@ class PlanGuard(Guard):
         records = (stage, *(each for name, each in message.content.items() if name != wire.MASKING))
         known, request = self._parsed or ((), None)
         if request is None or [*map(id, known)] != [*map(id, records)]:
-            request, layout = Request.of(message, stage), self._plan.census.layout
+            request, layout = Request.of(message, stage), self._plan.metadata.layout
             columns = {name for each in request.queries for name in getattr(each, "columns", ())}
             if not columns <= layout.table_columns.keys():
                 raise ProtocolError("The request's queries are not of the plan's columns.")
@@ -151,7 +151,7 @@ class Sites:
     def only(self, ids: Sequence[int]) -> Self:
         plan, datasets = for_workers(self.plan), self.datasets
         if isinstance(datasets, GivenDatasets):
-            datasets = datasets.only([plan.census.names[site] for site in ids])
+            datasets = datasets.only([plan.metadata.names[site] for site in ids])
         train, test = self.train.of_sites(ids), self.test.of_sites(ids)
         return replace(self, plan=plan, ids=ids, train=train, test=test, datasets=datasets)
 
@@ -180,14 +180,16 @@ class _Answers:
         self._learner: Learner | DatasetLearner | None = None
         self.inspect: Callable[[Any], list[Any]] = lambda _: []
         if isinstance(sites.plan, Plan) and sites.datasets is not None:
-            from fedsim.clients import datasets
+            from fedsim.clients.training import datasets
 
             self._learner = datasets.DatasetLearner(
                 sites.plan, sites.train, sites.test, ledger, sites.datasets
             )
             self.inspect = self._learner.inspect
         elif isinstance(sites.plan, Plan):
-            from fedsim.clients import learner  # so that a coordinator need not import the trainer
+            from fedsim.clients.training import (
+                learner,
+            )  # so that a coordinator need not import the trainer
 
             self._learner = learner.Learner(
                 sites.plan, sites.train, sites.test, ledger, sites.encoder
@@ -254,7 +256,7 @@ class _Answers:
             rows, plan = self._sites.train if split == "train" else self._sites.test, self._plan
             units = {"person": rows.persons, "site": rows.sites}.get(plan.scenario.privacy.unit)
             self._tables[split] = CodedTable(
-                rows.table(plan.census.layout) if isinstance(plan, Plan) else rows.frame,
+                rows.table(plan.metadata.layout) if isinstance(plan, Plan) else rows.frame,
                 np.searchsorted(self._order, rows.sites),
                 len(self._order),
                 persons=units,

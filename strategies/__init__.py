@@ -3,7 +3,7 @@
 The strategies also run under Flower's own `Strategy.start`.
 """
 
-from fedsim.clients.algorithm import ClientAlgorithm, GradientTerms, SiteReply, SiteRound
+from fedsim.clients.training.algorithm import ClientAlgorithm, GradientTerms, SiteReply, SiteRound
 from fedsim.strategies.algorithm import ServerAlgorithm, ServerRound
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.fedprox import FedProx

@@ -9,8 +9,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fedsim.clients.algorithm import ClientAlgorithm
 from fedsim.clients.messages import COUNTED_ROUND, pack, sent_key, unpack
+from fedsim.clients.training.algorithm import ClientAlgorithm
 from fedsim.errors import InputError, ProtocolError
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.mean import Total

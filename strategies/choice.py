@@ -9,8 +9,8 @@ from typing import Any
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 
-from fedsim.clients.algorithm import ClientAlgorithm
-from fedsim.clients.halves import BUILT_IN, own_half
+from fedsim.clients.training.algorithm import ClientAlgorithm
+from fedsim.clients.training.halves import BUILT_IN, own_half
 from fedsim.errors import InputError, suggest
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario

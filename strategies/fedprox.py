@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-from fedsim.clients.algorithm import Proximal
+from fedsim.clients.training.algorithm import Proximal
 from fedsim.errors import InputError
 from fedsim.strategies.algorithm import ServerAlgorithm
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flwr.app import Message
 
 from fedsim.clients import messages as wire
-from fedsim.clients.halves import halves_for
+from fedsim.clients.training.halves import halves_for
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.plan import Plan
 

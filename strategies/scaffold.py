@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fedsim.clients.algorithm import ControlVariates
+from fedsim.clients.training.algorithm import ControlVariates
 from fedsim.strategies.algorithm import ServerAlgorithm, ServerRound, Vector
 
 

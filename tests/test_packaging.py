@@ -1,6 +1,7 @@
 """fedsim as a user gets it: built, installed elsewhere, and run outside the checkout."""
 
 import os
+import re
 import shutil
 import signal
 import site
@@ -10,6 +11,7 @@ import time
 import tomllib
 import venv
 import zipfile
+from collections import Counter
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -136,3 +138,19 @@ def test_every_dependency_is_pinned_within_its_range():
         for needed in map(Requirement, metadata.requires(direct.name) or []):
             if not needed.marker or needed.marker.evaluate({"extra": ""}):
                 assert canonicalize_name(needed.name) in pins
+
+
+def test_no_two_classes_have_one_name():
+    root = Path(__file__).parents[1]
+    files = [
+        path.resolve()
+        for folder in ("fedsim", "clients", "strategies")
+        for path in (root / folder).rglob("*.py")
+    ]
+    names = Counter(
+        name
+        for path in set(files)
+        for name in re.findall(r"^class ([A-Z]\w*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    )
+    assert len(names) > 300
+    assert [name for name, count in names.items() if count > 1] == []

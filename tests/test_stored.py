@@ -34,7 +34,7 @@ def folders(request, tmp_path):
 
 
 class StoredSites:
-    """The stored deployment's sites, in this process, and the courier to them."""
+    """The stored deployment's sites, in this process, and the transport to them."""
 
     def __init__(self, folders):
         self.root = folders / "deployment"
@@ -46,7 +46,7 @@ class StoredSites:
 
     def run(self, out, **options):
         scenario, out = self.root.parent / "study.toml", self.root / out
-        return deploy(self.root / "coordinator", scenario, out=out, courier=self, **options)
+        return deploy(self.root / "coordinator", scenario, out=out, transport=self, **options)
 
     def spent(self):
         return [folder.budget().spent.epsilon for folder in self.folders]

@@ -12,30 +12,30 @@ from fedsim.dp.floats import Floats
 CLASS_EFFECT, AMOUNT_EFFECT = 1.0, 0.3  # in log odds, and in deviations of the target
 
 
-class Residuals(NamedTuple):
+class ScaledResiduals(NamedTuple):
     """[outputs, rows], each of length at most 1; and how fast each falls, from 0 to 1 / 2."""
 
     values: Floats
     slopes: Floats
 
 
-def residuals(targets: Floats, scores: Floats, *, farthest: float) -> Residuals:
+def residuals(targets: Floats, scores: Floats, *, farthest: float) -> ScaledResiduals:
     """An amount's are cut at `farthest`. A class's are divided by the most that any label gives.
 
     That keeps their mean at zero, where cutting just the long ones would understate a rare outcome.
     """
     if len(targets) == 1:
         errors = (targets - scores) / farthest
-        return Residuals(errors.clip(-1, 1), 0.5 * (np.abs(errors[0]) < 1))
+        return ScaledResiduals(errors.clip(-1, 1), 0.5 * (np.abs(errors[0]) < 1))
     if len(targets) == 2:
         chances = 1 / (1 + np.exp(-scores[0]))
         worst = np.maximum(chances, 1 - chances)
-        return Residuals((targets[1:] - chances) / worst, 1 - worst)
+        return ScaledResiduals((targets[1:] - chances) / worst, 1 - worst)
     chances = np.exp(scores - scores.max(axis=0))
     chances /= chances.sum(axis=0)
     purity = (chances**2).sum(axis=0)
     worst = np.sqrt(1 + purity - 2 * chances.min(axis=0))
-    return Residuals((targets - chances) / worst, (1 - purity) / worst / 2)
+    return ScaledResiduals((targets - chances) / worst, (1 - purity) / worst / 2)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,9 +79,9 @@ class Analysis(Settings):
             raise InputError(f"Analysis {self.name!r}: {problem}") from None
 
     def record(self, release: Release[Any], plan: StagedPlan, share: float) -> AnalysisRecord:
-        question, schema = self.question(), _schema(plan.census)
+        question, schema = self.question(), _schema(plan.metadata)
         arguments = self.model_dump(exclude={"name", "kind", "share"}, exclude_defaults=True)
-        find = partial(find_column, header=list(plan.census.layout.table_columns), context="")
+        find = partial(find_column, header=list(plan.metadata.layout.table_columns), context="")
         if question.by:
             keys = {name: schema.column(find(name), numeric=False) for name in question.by}
             arguments["by"] = {n: question.by[n] or each.categories for n, each in keys.items()}
@@ -96,7 +96,7 @@ class Analysis(Settings):
             bounds={n: each for n, each in bounds.items() if each and "bounds" not in arguments},
             measures=tuple(release.value.index) if self.kind == "compare" else (),
             covers_sampling=question.covers_sampling,
-            lacks_sites=len(release.sites) < len(plan.census.names),
+            lacks_sites=len(release.sites) < len(plan.metadata.names),
             notes=release.notes,
         )
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.core import Computation
 from fedsim.errors import InputError
-from fedsim.plan.census import Census
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import StagedPlan
 from fedsim.settings import load_object, parse
@@ -43,8 +43,12 @@ def computation_of(scenario: Scenario) -> Computation[Any]:
 
 
 def plan_for(
-    scenario: Scenario, census: Census, *, reproducible: bool = False, deployed: bool = False
+    scenario: Scenario,
+    metadata: PublicMetadata,
+    *,
+    reproducible: bool = False,
+    deployed: bool = False,
 ) -> StagedPlan:
     """The plan of any scenario. Raises InputError for whatever is wrong with its settings."""
     computation = computation_of(scenario)
-    return computation.whole_plan(scenario, census, reproducible=reproducible, deployed=deployed)
+    return computation.whole_plan(scenario, metadata, reproducible=reproducible, deployed=deployed)

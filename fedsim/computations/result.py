@@ -128,7 +128,7 @@ def result_of(
     result = ComputationResult(
         name=scenario.name,
         description=scenario.description,
-        site_names=plan.census.names,
+        site_names=plan.metadata.names,
         computation=scenario.kind,
         privacy=AccountedGuarantee(
             **wording.stated_terms(plan),

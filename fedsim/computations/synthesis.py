@@ -44,7 +44,7 @@ class Synthesis(Computation[Synthetic]):
         plan, sums, stream = aggregator.plan, aggregator.noisy_sum(_STAGE), aggregator.stream
         terms = plan.scenario.privacy
         assert terms.epsilon is not None
-        ready = replace(self._prepared(plan.census, terms.epsilon, plan.delta), stream=stream)
+        ready = replace(self._prepared(plan.metadata, terms.epsilon, plan.delta), stream=stream)
         privacy = GeneratorPrivacy.of(
             plan.planned_events(0),
             delta=plan.delta,

@@ -54,7 +54,7 @@ class Aggregator:
         log: AnswerLog,
         folder: Path | None = None,
     ) -> None:
-        self.plan, self.metadata = plan, plan.census
+        self.plan, self.metadata = plan, plan.metadata
         self.channel, self.journal, self.folder, self._log = channel, journal, folder, log
         seeded = SecretStream.from_seed(plan.scenario.seed, "coordinator")
         self._secret = seeded if plan.reproducible else SecretStream(log.key)

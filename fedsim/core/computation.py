@@ -8,7 +8,7 @@ from fedsim.core.planning import staged_plan
 from fedsim.dp.queries import Answer as Answer
 from fedsim.dp.queries import Query as Query
 from fedsim.dp.queries.query import Cells as Cells
-from fedsim.plan.census import Census
+from fedsim.plan.metadata import PublicMetadata as PublicMetadata
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import PrivacyTarget as PrivacyTarget
 from fedsim.plan.stages import Stage as Stage
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from fedsim.core.aggregator import Aggregator
 
-PublicMetadata = Census
 Value = TypeVar("Value")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.errors import InputError
-from fedsim.plan.census import Census
 from fedsim.plan.costs import DISCOVERY
 from fedsim.plan.defaults import DEFAULT_DELTA
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.resolve import DEFAULT_EPSILON, aggregation_of
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import PrivacyTarget, Stage, StagedPlan
@@ -17,26 +17,26 @@ _HELD_BACK = 1e-6  # so that rounding never takes the stages past their target
 
 
 def staged_plan(
-    stages: Callable[[Census, PrivacyTarget], tuple[Stage, ...]],
+    stages: Callable[[PublicMetadata, PrivacyTarget], tuple[Stage, ...]],
     scenario: Scenario,
-    census: Census,
+    metadata: PublicMetadata,
     *,
     reproducible: bool,
     deployed: bool,
 ) -> StagedPlan:
     """Raises InputError unless the `stages` are plain sums, within the scenario's target."""
-    census, given = census.unsplit(), scenario.privacy
-    target = target_of(scenario, census)
+    metadata, given = metadata.unsplit(), scenario.privacy
+    target = target_of(scenario, metadata)
     privacy = given.model_copy(update={"epsilon": target.epsilon, "delta": target.delta})
     plan = StagedPlan(
         scenario=scenario.model_copy(update={"privacy": privacy}),
-        census=census,
-        aggregation=aggregation_of(scenario, census, deployed=deployed),
-        stages=tuple(stages(census, target)),
+        metadata=metadata,
+        aggregation=aggregation_of(scenario, metadata, deployed=deployed),
+        stages=tuple(stages(metadata, target)),
         delta=target.delta,
         reproducible=reproducible,
         deployed=deployed,
-        central=layout_cost(scenario, census),
+        central=layout_cost(scenario, metadata),
     )
     _check_stages(plan.stages)
     if (spent := accounting.epsilon(plan.planned_events(0), delta=plan.delta)) > target.epsilon:
@@ -47,14 +47,14 @@ def staged_plan(
     return plan
 
 
-def target_of(scenario: Scenario, census: Census) -> PrivacyTarget:
-    privacy, left = scenario.privacy, 1 - LAYOUT_SHARE * bool(census.discovered) - _HELD_BACK
+def target_of(scenario: Scenario, metadata: PublicMetadata) -> PrivacyTarget:
+    privacy, left = scenario.privacy, 1 - LAYOUT_SHARE * bool(metadata.discovered) - _HELD_BACK
     return PrivacyTarget(privacy.epsilon or DEFAULT_EPSILON, privacy.delta or DEFAULT_DELTA, left)
 
 
-def layout_cost(scenario: Scenario, census: Census) -> tuple[Gaussian, ...]:
-    target = target_of(scenario, census)
-    return target.cost(LAYOUT_SHARE / target.left) if census.discovered else ()
+def layout_cost(scenario: Scenario, metadata: PublicMetadata) -> tuple[Gaussian, ...]:
+    target = target_of(scenario, metadata)
+    return target.cost(LAYOUT_SHARE / target.left) if metadata.discovered else ()
 
 
 def _check_stages(stages: tuple[Stage, ...]) -> None:

@@ -10,8 +10,8 @@ from pydantic import ConfigDict, Field
 from fedsim.computations.planning import plan_for
 from fedsim.deploy.files import read_bytes
 from fedsim.errors import InputError
-from fedsim.plan.census import Census
 from fedsim.plan.files import plain_values
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import StagedPlan
@@ -47,7 +47,7 @@ class Proposal(Settings):
     format: Literal[1, 2] = 2  # in a run of format 1, sites split their rows by the public seed
     run: str = Field(pattern=r"^[0-9a-f]{32}$")
     settings: dict[str, Any]
-    census: Census
+    census: PublicMetadata  # under its name in format 1
     weights: Digest | None = None
     plan_digest: str = ""  # so that a site whose fedsim plans otherwise notices
 
@@ -68,7 +68,7 @@ class Proposal(Settings):
         model = scenario.model
         needed = model.weights if model.frozen or model.factory else None
         digest = digest_of(needed) if needed else None
-        draft = cls(run=run, settings=settings, census=plan.census, weights=digest)
+        draft = cls(run=run, settings=settings, census=plan.metadata, weights=digest)
         return draft.model_copy(update={"plan_digest": plan_of(draft).digest})
 
     @cached_property
@@ -95,12 +95,12 @@ class Proposal(Settings):
 
 def plan_of(proposal: Proposal) -> StagedPlan:
     """The plan as every site derives it. It imports the scenario's computation, if it has one."""
-    census = proposal.census
-    counts = (*census.rows, *census.held_out_rows)
-    aligned = len(census.names) == len(census.rows) == len(census.held_out_rows)
+    metadata = proposal.census
+    counts = (*metadata.rows, *metadata.held_out_rows)
+    aligned = len(metadata.names) == len(metadata.rows) == len(metadata.held_out_rows)
     if not aligned or not all(0 <= count <= MAX_ROWS for count in counts):
         raise InputError("The proposal's row counts are impossible.")
-    return plan_for(proposal.scenario(), census, deployed=True)
+    return plan_for(proposal.scenario(), metadata, deployed=True)
 
 
 def digest_of(path: Path) -> str:

@@ -8,11 +8,11 @@ from flwr.app import Message
 
 from fedsim.clients import messages as wire
 from fedsim.clients.flattening import Form, Part
-from fedsim.clients.halves import halves_for
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Booking
 from fedsim.clients.masking import stage_of
 from fedsim.clients.requests import Request
+from fedsim.clients.training.halves import halves_for
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal
 from fedsim.plan.plan import Plan

@@ -31,7 +31,7 @@ class FaultyGrid(WrappedGrid):
         plan, stage = self._plan, stage_of(messages[0])
         if not isinstance(plan, Plan):  # each attempt at a sum is a round
             self._attempts += stage in ("keys", None)
-            number, cohort = self._attempts, tuple(range(len(plan.census.names)))
+            number, cohort = self._attempts, tuple(range(len(plan.metadata.names)))
         elif number := plan.round_of(messages[0].metadata.message_type, number_of(messages[0])):
             cohort = plan.cohorts.eligible(number)
         else:
@@ -40,7 +40,7 @@ class FaultyGrid(WrappedGrid):
             seed=plan.scenario.seed,
             number=number,
             cohort=cohort,
-            names=plan.census.names,
+            names=plan.metadata.names,
             timeout=plan.scenario.round_timeout,
         )
         delivered = [

@@ -26,7 +26,7 @@ from fedsim.federation.drift import check_drift
 from fedsim.federation.result import Epsilon, Record, RunPrivacy
 from fedsim.federation.thresholds import rule_of, threshold_of
 from fedsim.models import ModelSettings, build_model, fine_tuned, outputs_of, save_weights
-from fedsim.models.attribution import Boosted, Dense, table_network
+from fedsim.models.attribution import Boosted, DenseNetwork, table_network
 from fedsim.models.fitted import FittedEstimator
 from fedsim.plan.files import plain_values
 from fedsim.plan.scenario import Scenario
@@ -255,7 +255,7 @@ class Model(FittedEstimator):
             found = reasons_of(network, encoder, part, features, outputs, reasons)
             yield encoder.predictions(outputs), found
 
-    def table_network(self, purpose: str) -> Dense | Boosted:
+    def table_network(self, purpose: str) -> DenseNetwork | Boosted:
         """Opens up a built-in table model, and refuses any other.
 
         Args:
@@ -271,7 +271,7 @@ class Model(FittedEstimator):
             "of your own or one for images. Its torch module is the model's `module`."
         )
 
-    def _network(self) -> Dense | Boosted | None:
+    def _network(self) -> DenseNetwork | Boosted | None:
         if "factory" in self.card.model or not self.columns:
             return None
         return table_network(self.module, [np.array(each.shares) for each in self.encoder.binned])
@@ -281,7 +281,7 @@ class Model(FittedEstimator):
         rows: NewRows,
         reading: ReadingOptions | None,
         allow_drift: bool,
-        network: Dense | Boosted | None,
+        network: DenseNetwork | Boosted | None,
     ) -> Iterator[tuple[Features, NDArray[Any], NDArray[Any]]]:
         """Some rows as they were read, their features, and their outputs."""
         encoder, classes = self.encoder, len(self.encoder.layout.classes)

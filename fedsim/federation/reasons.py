@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from fedsim.data.encoding import Encoder
 from fedsim.dp.floats import Floats
 from fedsim.errors import InputError
-from fedsim.models.attribution import Boosted, Dense
+from fedsim.models.attribution import Boosted, DenseNetwork
 
 
 def reasons_of(
-    network: Dense | Boosted,
+    network: DenseNetwork | Boosted,
     encoder: Encoder,
     rows: pd.DataFrame | NDArray[np.float32],
     features: NDArray[np.float32],

@@ -34,7 +34,7 @@ class _Precise:
         return tuple(torch.from_numpy(np.array(rows, np.float64)).split(self._step))
 
 
-class Dense(_Precise):
+class DenseNetwork(_Precise):
     """A linear model or an MLP. Its reference is the row whose features are all zero."""
 
     def __init__(self, module: nn.Sequential) -> None:
@@ -172,7 +172,7 @@ class Boosted(_Precise):
         return means
 
 
-def table_network(module: nn.Module, shares: list[Floats]) -> Dense | Boosted | None:
+def table_network(module: nn.Module, shares: list[Floats]) -> DenseNetwork | Boosted | None:
     """None unless it is built as a built-in table model is. `shares` are a boosted model's."""
     if type(module) is BoostedModel:
         return Boosted(module, shares)
@@ -180,4 +180,4 @@ def table_network(module: nn.Module, shares: list[Floats]) -> Dense | Boosted | 
     is_dense = (
         len(kinds) % 2 and {*kinds[::2]} == {nn.Linear} and {*kinds[1::2]} <= {nn.ReLU, nn.Tanh}
     )
-    return Dense(module) if type(module) is nn.Sequential and is_dense else None
+    return DenseNetwork(module) if type(module) is nn.Sequential and is_dense else None

@@ -8,17 +8,17 @@ from fedsim.calibrated.method import Method
 from fedsim.errors import InputError
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import method_of
-from fedsim.plan.census import Census
 from fedsim.plan.defaults import rounded
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
 
 MOST_COLUMNS, MOST_CLASSES = 1000, 100
 
 
-def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Scenario:
+def resolve(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> Scenario:
     """Fills in the rounds and discovery's share. Neither depends on the task."""
-    _check(scenario, census)
-    method = public_facts(scenario.model_copy(update={"rounds": 1}), census, aggregation)
+    _check(scenario, metadata)
+    method = public_facts(scenario.model_copy(update={"rounds": 1}), metadata, aggregation)
     # The bins come from discovery's counts, so it gets more than it does for other models.
     share = rounded(min(0.47, max(0.2, 1.3 * (method.noise * math.sqrt(method.columns)) ** 0.25)))
     privacy = scenario.privacy
@@ -34,13 +34,13 @@ def schedule_of(scenario: Scenario, method: Method) -> Schedule:
     return Schedule.of(method, constrained=len(model.monotone), allowed=model.trees is not False)
 
 
-def public_facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Method:
+def public_facts(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> Method:
     """As calibrated training has them, with no whitening."""
-    return replace(method_of(scenario, census, aggregation), network=True)
+    return replace(method_of(scenario, metadata, aggregation), network=True)
 
 
-def _check(scenario: Scenario, census: Census) -> None:
-    layout, monotone = census.layout, scenario.model.monotone
+def _check(scenario: Scenario, metadata: PublicMetadata) -> None:
+    layout, monotone = metadata.layout, scenario.model.monotone
     for what, stands in {
         "a survival target": layout.event,
         "images or tokens": not layout.feature_columns,

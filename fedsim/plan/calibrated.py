@@ -9,11 +9,11 @@ from fedsim.dp.accounting.analytic_gaussian import gaussian_noise_for
 from fedsim.errors import InputError
 from fedsim.plan import defaults
 from fedsim.plan.aggregation import Aggregation
-from fedsim.plan.census import Census
 from fedsim.plan.cohorts import survey
 from fedsim.plan.costs import Exposure
 from fedsim.plan.defaults import StudyFacts
 from fedsim.plan.faults import Faults
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario, Strategy, Training
 
 LINEAR_ROUNDS, NETWORK_ROUNDS, PLAIN_ROUNDS, PLAIN_MULTICLASS_ROUNDS = 30, 80, 120, 250
@@ -27,9 +27,9 @@ _TAKES_LOCAL_STEPS = ("fedprox", "scaffold")
 _OWN_MOMENTUM_GAIN = {"fedavgm": 10.0, "fedadam": 5.0, "fedyogi": 5.0}
 
 
-def is_calibrated(scenario: Scenario, census: Census) -> bool:
+def is_calibrated(scenario: Scenario, metadata: PublicMetadata) -> bool:
     """By default, wherever it can be and the scenario does not say how to train."""
-    asked, obstacle = scenario.training.calibrated, _obstacle(scenario, census)
+    asked, obstacle = scenario.training.calibrated, _obstacle(scenario, metadata)
     if asked and obstacle:
         raise InputError(
             f"Calibrated training cannot go with {obstacle}. Set training.calibrated = false."
@@ -47,9 +47,9 @@ def is_calibrated(scenario: Scenario, census: Census) -> bool:
     )
 
 
-def _obstacle(scenario: Scenario, census: Census) -> str:
+def _obstacle(scenario: Scenario, metadata: PublicMetadata) -> str:
     model, training, privacy = scenario.model, scenario.training, scenario.privacy
-    layout, name = census.layout, _strategy_name(scenario)
+    layout, name = metadata.layout, _strategy_name(scenario)
     # A robust strategy must not rest on sums, which one bad site can move at will.
     strategies = ["fedavg", *_TAKES_LOCAL_STEPS]
     strategies += _OWN_MOMENTUM_GAIN if privacy.epsilon != math.inf else ()
@@ -107,30 +107,30 @@ def schedule(scenario: Scenario, facts: StudyFacts) -> tuple[int, dict[str, obje
     }
 
 
-def summed_sites(scenario: Scenario, census: Census) -> tuple[int, ...]:
+def summed_sites(scenario: Scenario, metadata: PublicMetadata) -> tuple[int, ...]:
     """The sites that answer the method's sums."""
-    return survey(census.trainers, seed=scenario.seed)
+    return survey(metadata.trainers, seed=scenario.seed)
 
 
-def sum_shares(census: Census, method: Method | None) -> tuple[float, ...]:
+def sum_shares(metadata: PublicMetadata, method: Method | None) -> tuple[float, ...]:
     """Of the sums beside training, in order. Survival has its own, however it is trained."""
-    return (*(method.shares if method else ()), *(survival.SHARES if census.layout.event else ()))
+    return (*(method.shares if method else ()), *(survival.SHARES if metadata.layout.event else ()))
 
 
-def method_of(scenario: Scenario, census: Census, aggregation: Aggregation) -> Method:
+def method_of(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> Method:
     """For a scenario whose schedule and guarantee are filled in."""
-    privacy, sites, noise = scenario.privacy, summed_sites(scenario, census), 0.0
+    privacy, sites, noise = scenario.privacy, summed_sites(scenario, metadata), 0.0
     assert scenario.rounds and privacy.epsilon and privacy.delta
     if privacy.epsilon < math.inf:
         exposure = Exposure.of(privacy)
         noise = gaussian_noise_for(epsilon=privacy.epsilon, delta=privacy.delta)
         noise *= math.sqrt(exposure.copies) * exposure.sensitivity
-        noise *= aggregation.noise_factor(len(sites)) / census.units(sites, unit=privacy.unit)
+        noise *= aggregation.noise_factor(len(sites)) / metadata.units(sites, unit=privacy.unit)
     own_gain = _OWN_MOMENTUM_GAIN.get(_strategy_name(scenario), 1.0)
-    layout = census.layout
+    layout = metadata.layout
     bounded = {name for name, column in layout.declared.items() if column.bounds}
     return Method(
-        rows=sum(census.rows),
+        rows=sum(metadata.rows),
         columns=layout.feature_count,
         noise=noise,
         network=scenario.model.kind == "mlp",
@@ -138,7 +138,7 @@ def method_of(scenario: Scenario, census: Census, aggregation: Aggregation) -> M
         survival=layout.task == "survival",
         declared_bounds=layout.declaration(layout.target).bounds is not None,
         scaled=not layout.array and bounded <= {layout.target},
-        crowded=noise > 0 and privacy.noise == "local" and len(census.trainers) >= MANY_SITES,
+        crowded=noise > 0 and privacy.noise == "local" and len(metadata.trainers) >= MANY_SITES,
         rounds=scenario.rounds,
         momentum_gain=own_gain / (1 - (scenario.training.momentum or 0.0)),
     )

@@ -47,14 +47,14 @@ def calibrated_loss(plan: Plan, scale: float) -> Loss:
 
 
 def loss_of(plan: Plan) -> Loss:
-    training, classes = plan.scenario.training, plan.census.layout.classes
+    training, classes = plan.scenario.training, plan.metadata.layout.classes
     if training.loss is not None:
         loss: Loss = load_object(training.loss)
         return loss
-    if plan.census.layout.is_dataset:
+    if plan.metadata.layout.is_dataset:
         return usual_loss
     if not classes:
-        return SurvivalLoss() if plan.census.layout.event else squared_error
+        return SurvivalLoss() if plan.metadata.layout.event else squared_error
     if not training.class_weights:
         return cross_entropy()
     weights = np.array([training.class_weights.get(name, 1.0) for name in classes])

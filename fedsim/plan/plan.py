@@ -139,7 +139,7 @@ class Plan(StagedPlan):
 
     @cached_property
     def _trainers(self) -> frozenset[int]:
-        return frozenset(self.census.trainers)
+        return frozenset(self.metadata.trainers)
 
     @cached_property
     def _scored(self) -> frozenset[int]:

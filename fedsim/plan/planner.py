@@ -11,7 +11,6 @@ from fedsim.dp.queries import Counts
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
 from fedsim.plan.calibrated import method_of, sum_shares, summed_sites
-from fedsim.plan.census import Census
 from fedsim.plan.cohorts import Cohorts, survey
 from fedsim.plan.costs import (
     BOOSTING,
@@ -24,6 +23,7 @@ from fedsim.plan.costs import (
     Workload,
     calibrate_costs,
 )
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.model_queries import CalibrationSum, HeldOutMetrics, HeldOutScore
 from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan, SitePlan
@@ -40,7 +40,7 @@ Batching = tuple[float, int]  # the sampling rate, and the steps in a round
 
 def make_plan(
     scenario: Scenario,
-    census: Census,
+    metadata: PublicMetadata,
     *,
     reproducible: bool = False,
     deployed: bool = False,
@@ -50,32 +50,32 @@ def make_plan(
 
     With `thresholds`, a simulation's column discovery gets a sliver of delta to name values by.
     """
-    aggregation = aggregation_of(scenario, census, deployed=deployed)
-    scenario = resolve(scenario, census, aggregation)
+    aggregation = aggregation_of(scenario, metadata, deployed=deployed)
+    scenario = resolve(scenario, metadata, aggregation)
     assert scenario.rounds is not None and scenario.privacy.delta is not None
-    if deployed and census.layout.test_after and scenario.privacy.max_sites_per_person > 1:
+    if deployed and metadata.layout.test_after and scenario.privacy.max_sites_per_person > 1:
         raise InputError(
             "With data.test_after, one deployed site could train on a person whom another holds "
             "out, and they would pay for both. Use data.test_fraction, or one site a person."
         )
     cohorts = Cohorts(
-        candidates=census.trainers,
-        size=cohort_size_of(scenario, census),
+        candidates=metadata.trainers,
+        size=cohort_size_of(scenario, metadata),
         seed=scenario.seed,
         secret_rate=mode_of(scenario).secret_rate,
     )
-    surveyed, discovery = _discovery(scenario, census, deployed=deployed, thresholds=thresholds)
+    surveyed, discovery = _discovery(scenario, metadata, deployed=deployed, thresholds=thresholds)
     if surveyed and deployed:
         aggregation.check(len(surveyed))
-    method = method_of(scenario, census, aggregation) if scenario.training.calibrated else None
-    shares = sum_shares(census, method)
-    summed = summed_sites(scenario, census) if method or shares else ()
+    method = method_of(scenario, metadata, aggregation) if scenario.training.calibrated else None
+    shares = sum_shares(metadata, method)
+    summed = summed_sites(scenario, metadata) if method or shares else ()
     if summed:
         aggregation.check(len(summed))
 
     rounds = cohorts.rounds_by_site(scenario.rounds)
-    batching = _batching(scenario, census)
-    costs = _costs(scenario, census, _workloads(scenario, batching, rounds), discovery, shares)
+    batching = _batching(scenario, metadata)
+    costs = _costs(scenario, metadata, _workloads(scenario, batching, rounds), discovery, shares)
     plain = mode_of(scenario).protects_sites or mode_of(scenario).boosts
     share = aggregation.site_share(cohorts.size)
 
@@ -88,24 +88,24 @@ def make_plan(
     facts = [
         SiteFacts(name, rows, *batches, cost.round.noise_multiplier)
         for name, rows, batches, cost in zip(
-            census.names, census.rows, batching, costs, strict=True
+            metadata.names, metadata.rows, batching, costs, strict=True
         )
     ]
-    weights = weigh(facts, scenario.strategy, default=_weighting(scenario, census, method))
+    weights = weigh(facts, scenario.strategy, default=_weighting(scenario, metadata, method))
     return Plan(
         scenario=scenario,
-        census=census,
+        metadata=metadata,
         sites=tuple(
             SitePlan(
-                name=census.names[site],
-                rows=census.rows[site],
-                held_out_rows=census.held_out_rows[site],
+                name=metadata.names[site],
+                rows=metadata.rows[site],
+                held_out_rows=metadata.held_out_rows[site],
                 weight=weights[site],
                 rounds=rounds[site],
                 steps=steps_of(batching[site], costs[site]),
                 costs=costs[site],
             )
-            for site in range(len(census.names))
+            for site in range(len(metadata.names))
         ),
         cohorts=cohorts,
         aggregation=aggregation,
@@ -117,12 +117,14 @@ def make_plan(
         method=method,
         summed=frozenset(summed),
         stages=_stages(
-            scenario, census, set(costs), discovers=deployed and bool(surveyed), sums=len(shares)
+            scenario, metadata, set(costs), discovers=deployed and bool(surveyed), sums=len(shares)
         ),
     )
 
 
-def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str | Weighting:
+def _weighting(
+    scenario: Scenario, metadata: PublicMetadata, method: Method | None
+) -> str | Weighting:
     privacy = scenario.privacy
     if mode_of(
         scenario
@@ -134,7 +136,12 @@ def _weighting(scenario: Scenario, census: Census, method: Method | None) -> str
 
 
 def _stages(
-    scenario: Scenario, census: Census, costs: Collection[Costs], *, discovers: bool, sums: int
+    scenario: Scenario,
+    metadata: PublicMetadata,
+    costs: Collection[Costs],
+    *,
+    discovers: bool,
+    sums: int,
 ) -> tuple[Stage, ...]:
     """Each has the cost of the strictest site, by which the coordinator paces itself."""
     strictest = max(costs, key=lambda each: each.score.noise_multiplier).of_stage
@@ -150,19 +157,19 @@ def _stages(
         most = SUMS_BEFORE + scenario.rounds + SUMS_AFTER
         stages += [Stage(BOOSTING, (ScoreSum, TableGradient, LeafSums), events, most)]
     if not mode_of(scenario).protects_sites:  # or held-out rows would be part of that same unit
-        score = HeldOutMetrics if census.layout.is_dataset else HeldOutScore
+        score = HeldOutMetrics if metadata.layout.is_dataset else HeldOutScore
         stages += [Stage(SCORE, (score,), strictest(SCORE), split="held_out")]
     return tuple(stages)
 
 
 def _discovery(
-    scenario: Scenario, census: Census, *, deployed: bool, thresholds: bool
+    scenario: Scenario, metadata: PublicMetadata, *, deployed: bool, thresholds: bool
 ) -> tuple[tuple[int, ...], Discovery]:
-    if not (census.needs_discovery or mode_of(scenario).boosts):  # bins cannot be declared
+    if not (metadata.needs_discovery or mode_of(scenario).boosts):  # bins cannot be declared
         return (), "none"
     if deployed:
-        return survey(census.trainers, seed=scenario.seed), "sums"
-    return census.trainers, "thresholds" if thresholds else "sums"
+        return survey(metadata.trainers, seed=scenario.seed), "sums"
+    return metadata.trainers, "thresholds" if thresholds else "sums"
 
 
 def _needs_one_rate(scenario: Scenario) -> bool:
@@ -171,10 +178,10 @@ def _needs_one_rate(scenario: Scenario) -> bool:
     return mode.pools_batches or mode.boosts or scenario.privacy.max_sites_per_person > 1
 
 
-def _batching(scenario: Scenario, census: Census) -> list[Batching]:
+def _batching(scenario: Scenario, metadata: PublicMetadata) -> list[Batching]:
     training = scenario.training
     if mode_of(scenario).boosts:
-        return [(1.0, 1)] * len(census.rows)
+        return [(1.0, 1)] * len(metadata.rows)
 
     @cache
     def for_rows(rows: float) -> Batching:
@@ -188,10 +195,12 @@ def _batching(scenario: Scenario, census: Census) -> list[Batching]:
         return rate, steps
 
     if not _needs_one_rate(scenario):
-        return [for_rows(rows) for rows in census.rows]
+        return [for_rows(rows) for rows in metadata.rows]
     # A batch is one site's, unless the whole cohort takes each step together.
-    sites_a_batch = cohort_size_of(scenario, census) if mode_of(scenario).pools_batches else 1
-    return [for_rows(sum(census.rows) / len(census.trainers) * sites_a_batch)] * len(census.rows)
+    sites_a_batch = cohort_size_of(scenario, metadata) if mode_of(scenario).pools_batches else 1
+    return [for_rows(sum(metadata.rows) / len(metadata.trainers) * sites_a_batch)] * len(
+        metadata.rows
+    )
 
 
 def _workloads(
@@ -209,14 +218,14 @@ def _workloads(
 
 def _costs(
     scenario: Scenario,
-    census: Census,
+    metadata: PublicMetadata,
     workloads: list[Workload],
     discovery: Discovery,
     shares: tuple[float, ...],
 ) -> list[Costs]:
     privacy = scenario.privacy
     own_targets = privacy.site_epsilon if privacy.clip_norm else {}  # none when DP is off
-    targets = [own_targets.get(name, privacy.epsilon) for name in census.names]
+    targets = [own_targets.get(name, privacy.epsilon) for name in metadata.names]
     by_target = defaultdict(list)
     for target, workload in zip(targets, workloads, strict=True):
         by_target[target].append(workload)

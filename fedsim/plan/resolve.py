@@ -11,7 +11,6 @@ from fedsim.errors import InputError, suggest
 from fedsim.plan import boosted
 from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.calibrated import is_calibrated, method_of, schedule
-from fedsim.plan.census import Census
 from fedsim.plan.defaults import (
     DEFAULT_DELTA,
     Recommendation,
@@ -20,6 +19,7 @@ from fedsim.plan.defaults import (
     recommend_for_datasets,
     rounded,
 )
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.modes import mode_of
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import Settings
@@ -29,12 +29,12 @@ Section = TypeVar("Section", bound=Settings)
 DEFAULT_EPSILON = 3.0
 
 
-def cohort_size_of(scenario: Scenario, census: Census) -> int:
-    return max(1, round(scenario.strategy.fraction * len(census.trainers)))
+def cohort_size_of(scenario: Scenario, metadata: PublicMetadata) -> int:
+    return max(1, round(scenario.strategy.fraction * len(metadata.trainers)))
 
 
-def aggregation_of(scenario: Scenario, census: Census, *, deployed: bool) -> Aggregation:
-    masking, cohort_size = scenario.secure_aggregation, cohort_size_of(scenario, census)
+def aggregation_of(scenario: Scenario, metadata: PublicMetadata, *, deployed: bool) -> Aggregation:
+    masking, cohort_size = scenario.secure_aggregation, cohort_size_of(scenario, metadata)
     is_secret = mode_of(scenario).secret_rate is not None
     if is_secret and masking.enabled:
         raise InputError(
@@ -55,34 +55,37 @@ def aggregation_of(scenario: Scenario, census: Census, *, deployed: bool) -> Agg
     return aggregation
 
 
-def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Scenario:
+def resolve(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> Scenario:
     """The scenario with every open training and privacy setting decided."""
-    if not census.trainers:
+    if not metadata.trainers:
         raise InputError("No site has a training row. Lower data.test_fraction or data.test_sites.")
-    _check_datasets(scenario, census)
-    _check_names(scenario, census)
+    _check_datasets(scenario, metadata)
+    _check_names(scenario, metadata)
     _check_privacy(scenario)
     mode_of(scenario).check()
-    facts = _facts(scenario, census, aggregation)
+    facts = _facts(scenario, metadata, aggregation)
     masking = _fill(scenario.secure_aggregation, enabled=aggregation.masked)
     scenario = scenario.model_copy(update={"secure_aggregation": masking})
     if mode_of(scenario).boosts:
         check_known(
-            "model.monotone", scenario.model.monotone, census.layout.feature_columns, noun="column"
+            "model.monotone",
+            scenario.model.monotone,
+            metadata.layout.feature_columns,
+            noun="column",
         )
         privacy = _fill(scenario.privacy, epsilon=DEFAULT_EPSILON, delta=DEFAULT_DELTA)
         return boosted.resolve(
-            scenario.model_copy(update={"privacy": privacy}), census, aggregation
+            scenario.model_copy(update={"privacy": privacy}), metadata, aggregation
         )
-    if is_calibrated(scenario, census):
-        return _calibrated(scenario, census, aggregation, facts)
-    if "classes" in census.discovered:
+    if is_calibrated(scenario, metadata):
+        return _calibrated(scenario, metadata, aggregation, facts)
+    if "classes" in metadata.discovered:
         # Events that are composed as a whole must be fixed before the first of them answers.
         fixed = recommend(replace(facts, outputs=2))
         timing = {key: getattr(fixed, key) for key in ("rounds", "local_steps", "sampling_rate")}
         facts = replace(facts, **timing)
     recipe = (
-        _for_datasets(scenario, census, facts) if census.layout.is_dataset else recommend(facts)
+        _for_datasets(scenario, metadata, facts) if metadata.layout.is_dataset else recommend(facts)
     )
     return scenario.model_copy(
         update={
@@ -93,7 +96,9 @@ def resolve(scenario: Scenario, census: Census, aggregation: Aggregation) -> Sce
     )
 
 
-def _for_datasets(scenario: Scenario, census: Census, facts: StudyFacts) -> Recommendation:
+def _for_datasets(
+    scenario: Scenario, metadata: PublicMetadata, facts: StudyFacts
+) -> Recommendation:
     training, weights = scenario.training, None
     needs_sgd = training.optimizer == "sgd" or training.momentum
     if training.learning_rate is None and not (needs_sgd or scenario.strategy.name == "scaffold"):
@@ -104,7 +109,7 @@ def _for_datasets(scenario: Scenario, census: Census, facts: StudyFacts) -> Reco
             build_model(
                 scenario.model,
                 input_shape=None,
-                outputs=census.layout.outputs,
+                outputs=metadata.layout.outputs,
                 seed=0,
                 private=False,
             )
@@ -112,9 +117,9 @@ def _for_datasets(scenario: Scenario, census: Census, facts: StudyFacts) -> Reco
     return recommend_for_datasets(facts, adam_on=weights)
 
 
-def _check_datasets(scenario: Scenario, census: Census) -> None:
+def _check_datasets(scenario: Scenario, metadata: PublicMetadata) -> None:
     training = scenario.training
-    if not census.layout.is_dataset:
+    if not metadata.layout.is_dataset:
         if training.metrics or training.metric_bounds or training.collate:
             raise InputError(
                 "metrics and collate are for a Dataset. Wrap arrays in a TensorDataset, or score "
@@ -136,14 +141,14 @@ def _check_datasets(scenario: Scenario, census: Census) -> None:
 
 
 def _calibrated(
-    scenario: Scenario, census: Census, aggregation: Aggregation, facts: StudyFacts
+    scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation, facts: StudyFacts
 ) -> Scenario:
     (rounds, open_settings), recipe = schedule(scenario, facts), recommend(facts)
     training = _fill(scenario.training, **open_settings)
     timed = scenario.model_copy(
         update={"rounds": rounds, "training": training, "privacy": _privacy(scenario, recipe)}
     )
-    clip_norm, rate = method_of(timed, census, aggregation).nominal
+    clip_norm, rate = method_of(timed, metadata, aggregation).nominal
     return timed.model_copy(
         update={
             "training": _fill(training, learning_rate=rounded(rate / (training.local_steps or 1))),
@@ -157,23 +162,25 @@ def _fill(section: Section, **defaults: object) -> Section:
     return section.model_copy(update=unset)
 
 
-def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> StudyFacts:
-    privacy, cohort = scenario.privacy, cohort_size_of(scenario, census)
+def _facts(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> StudyFacts:
+    privacy, cohort = scenario.privacy, cohort_size_of(scenario, metadata)
     training, rate = scenario.training, scenario.training.sampling_rate
     if training.batch_size is not None:
         sites_a_batch = cohort if mode_of(scenario).pools_batches else 1
         rate = min(
-            1.0, training.batch_size * len(census.trainers) / sites_a_batch / sum(census.rows)
+            1.0, training.batch_size * len(metadata.trainers) / sites_a_batch / sum(metadata.rows)
         )
     return StudyFacts(
-        rows=sum(census.rows),
-        sites=len(census.trainers),
+        rows=sum(metadata.rows),
+        sites=len(metadata.trainers),
         cohort=cohort,
-        features=census.layout.feature_count,
+        features=metadata.layout.feature_count,
         undeclared=0
-        if EVERY_OTHER_NUMBER in census.layout.declared
-        else len(census.layout.columns.keys() - _described(census.layout)),
-        outputs=2 if census.layout.event else census.layout.outputs,  # its gradients are bounded
+        if EVERY_OTHER_NUMBER in metadata.layout.declared
+        else len(metadata.layout.columns.keys() - _described(metadata.layout)),
+        outputs=2
+        if metadata.layout.event
+        else metadata.layout.outputs,  # its gradients are bounded
         model="factory" if scenario.model.factory else str(scenario.model.kind),
         epsilon=privacy.epsilon or DEFAULT_EPSILON,
         unit=privacy.unit,
@@ -186,7 +193,7 @@ def _facts(scenario: Scenario, census: Census, aggregation: Aggregation) -> Stud
         local_epochs=training.local_epochs,
         sampling_rate=rate,
         clip_norm=privacy.clip_norm,
-        survival=bool(census.layout.event),
+        survival=bool(metadata.layout.event),
         fixed_noise=privacy.noise_multiplier is not None,
     )
 
@@ -250,14 +257,14 @@ def check_known(key: str, given: Iterable[str], known: Iterable[str], *, noun: s
             raise InputError(f"{key}: there is no {noun} named {name!r}.{hint}")
 
 
-def _check_names(scenario: Scenario, census: Census) -> None:
+def _check_names(scenario: Scenario, metadata: PublicMetadata) -> None:
     for key, sites in {
         "faults.drop": [drop.site for drop in scenario.faults.drop],
         "faults.poison": [poison.site for poison in scenario.faults.poison],
         "privacy.site_epsilon": list(scenario.privacy.site_epsilon),
     }.items():
-        check_known(key, sites, census.names, noun="site")
-    classes = census.layout.classes
+        check_known(key, sites, metadata.names, noun="site")
+    classes = metadata.layout.classes
     check_known("training.class_weights", scenario.training.class_weights, classes, noun="class")
     if len(classes) != 2 and (scenario.report.miss_cost or scenario.report.review_share):
         raise InputError(

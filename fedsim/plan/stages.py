@@ -15,8 +15,8 @@ from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import Query
 from fedsim.errors import InputError
 from fedsim.plan.aggregation import Aggregation
-from fedsim.plan.census import Census
 from fedsim.plan.files import plain_values
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
 
 _NO_BEARING_ON_THE_RESULT = {
@@ -98,7 +98,7 @@ class StagedPlan:
     """
 
     scenario: Scenario
-    census: Census
+    metadata: PublicMetadata
     aggregation: Aggregation
     stages: tuple[Stage, ...]
     delta: float
@@ -111,7 +111,7 @@ class StagedPlan:
 
     def sites_in(self, stage: Stage) -> Collection[int]:
         """The sites that may answer it."""
-        return range(len(self.census.names))
+        return range(len(self.metadata.names))
 
     def cost_at(self, stage: Stage, site: int) -> tuple[Event, ...]:
         return stage.cost
@@ -152,7 +152,7 @@ class StagedPlan:
 
     def preparation_costs(self) -> dict[int, tuple[Event, ...]]:
         """What a simulation has read of each site's rows before it asks for any sum."""
-        return dict.fromkeys(range(len(self.census.names)), self.central) if self.central else {}
+        return dict.fromkeys(range(len(self.metadata.names)), self.central) if self.central else {}
 
     def held_out_events(self, site: int) -> tuple[Event, ...]:
         """What it costs a held-out unit there, where that is not among `planned_events`."""
@@ -169,9 +169,9 @@ class StagedPlan:
         for section, keys in _NO_BEARING_ON_THE_RESULT.items():
             for key in keys:
                 (settings.get(section, {}) if section else settings).pop(key, None)
-        census = plain_values(self.census, defaults=False)
+        metadata = plain_values(self.metadata, defaults=False)
         return _sha256(
-            [{key: each for key, each in settings.items() if each}, census, self.reproducible]
+            [{key: each for key, each in settings.items() if each}, metadata, self.reproducible]
         )
 
     @cached_property

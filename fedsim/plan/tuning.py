@@ -56,7 +56,7 @@ class Tuning:
                 0.0 if method.network else (1 if len(classes) > 2 or method.survival else 2) / rows
             )
             # A rare feature must not be stretched so far that one sampled row upsets a step.
-            sampled = plan.sites[plan.census.trainers[0]].steps.sampling_rate
+            sampled = plan.sites[plan.metadata.trainers[0]].steps.sampling_rate
             floor = 2 * ridge if sampled == 1 else 20 / (sampled * rows)
             found = whiten_exactly(ask, method, encoder, floor=floor)
             imbalance = _imbalance(plan) ** (1 if method.amount else 0.5) * weights.max()
@@ -118,12 +118,12 @@ def of_filled_rows(ask: Ask, target: Target) -> Ask:
 
 def gradient_noise(plan: Plan) -> float:
     """The deviation of the whole run's mean gradient, over the clip norm."""
-    sites = [plan.sites[site] for site in plan.census.trainers]
+    sites = [plan.sites[site] for site in plan.metadata.trainers]
     share, first = plan.cohorts.size / len(sites), sites[0]
     if plan.mode.pools_batches:
         noise = plan.exposure.noise_multiplier(first.costs.round)
         noise *= plan.aggregation.noise_factor(plan.cohorts.size)
-        noise /= first.steps.sampling_rate * sum(plan.census.rows) * share
+        noise /= first.steps.sampling_rate * sum(plan.metadata.rows) * share
     else:
         each = (s.weight * s.steps.noise_multiplier / s.steps.sampling_rate / s.rows for s in sites)
         noise = math.hypot(*each) / sum(site.weight for site in sites) / math.sqrt(share)
@@ -132,5 +132,5 @@ def gradient_noise(plan: Plan) -> float:
 
 def _imbalance(plan: Plan) -> float:
     """About the most that a row counts in a round, over what it counts in a mean of all rows."""
-    sites = [plan.sites[site] for site in plan.census.trainers]
+    sites = [plan.sites[site] for site in plan.metadata.trainers]
     return max(site.weight / site.rows for site in sites) * len(sites) / plan.cohorts.size

@@ -68,7 +68,7 @@ def kinds_of_unit(plan: Plan, sites: Iterable[Spent]) -> list[Spent]:
 
 def moved_units(plan: Plan, units: Sequence[Spent]) -> list[Spent]:
     """Under a split by date, a unit's replacement may be held out where it was trained on."""
-    scores = dict.fromkeys(u.score for u in units if u.score and plan.census.layout.test_after)
+    scores = dict.fromkeys(u.score for u in units if u.score and plan.metadata.layout.test_after)
     return [unit._replace(score=score) for unit in units if not unit.score for score in scores]
 
 

@@ -38,7 +38,7 @@ def not_private_because(plan: StagedPlan) -> str:
 
 
 def neighbours(plan: StagedPlan) -> str:
-    fixed = "site" if plan.census.layout.test_after else "site and split"
+    fixed = "site" if plan.metadata.layout.test_after else "site and split"
     return (
         f"Neighbouring data sets differ in {_UNITS[plan.scenario.privacy.unit]}, swapped for a "
         f"blank that contributes nothing, with all counts and {fixed} assignments fixed. "
@@ -92,11 +92,11 @@ def architecture(plan: Plan) -> str:
     if model.kind == "mlp":
         return f"a neural network with hidden layers of {', '.join(map(str, model.hidden))} units"
     if model.kind == "boosted":
-        facts = public_facts(plan.scenario, plan.census, plan.aggregation)
+        facts = public_facts(plan.scenario, plan.metadata, plan.aggregation)
         has_trees = schedule_of(plan.scenario, facts).trees
         return "an additive model with boosted trees" if has_trees else "an additive model"
     if model.kind == "cnn":
         return "a small convolutional network"
-    if plan.census.layout.event:
+    if plan.metadata.layout.event:
         return "proportional-hazards regression"
-    return "logistic regression" if plan.census.layout.classes else "linear regression"
+    return "logistic regression" if plan.metadata.layout.classes else "linear regression"

@@ -22,7 +22,7 @@ def show_stages(plan: StagedPlan, *, in_full: bool) -> None:
     guarantee = f"epsilon {privacy.epsilon:g}, delta {plan.delta:.3g} a {privacy.unit}"
     console.print(
         printable(
-            f"{scenario.name}: {scenario.kind} at {len(plan.census.names):,} sites; "
+            f"{scenario.name}: {scenario.kind} at {len(plan.metadata.names):,} sites; "
             f"{f'{guarantee}, {privacy.noise} noise' if plan.noised else 'NOT PRIVATE'}; "
             f"masking {'on' if plan.aggregation.masked else 'off'}"
         )

@@ -41,11 +41,11 @@ def headline(plan: Plan) -> str:
     )
     guarantee = f"{target}, delta {plan.delta:.3g} a {privacy.unit}, {privacy.noise} noise"
     size = f"training {units}"
-    if split := plan.census.layout.test_after:
+    if split := plan.metadata.layout.test_after:
         size = f"{units} less those with {printable(str(split))}"
     return (
-        f"{printable(scenario.name)}: {len(plan.census.trainers):,} sites, "
-        f"{sum(plan.census.rows):,} {size}, {plan.rounds} rounds; "
+        f"{printable(scenario.name)}: {len(plan.metadata.trainers):,} sites, "
+        f"{sum(plan.metadata.rows):,} {size}, {plan.rounds} rounds; "
         f"{guarantee if plan.noised else 'NOT PRIVATE'}; "
         f"masking {'on' if plan.aggregation.masked else 'off'}"
     )
@@ -59,7 +59,7 @@ def show_plan(plan: Plan, *, epsilon: float) -> None:
     for name in ("rows", "weight", "rounds", "steps", "sampling rate", "noise", "epsilon"):
         table.add_column(name, justify="right")
     whole_weight = sum(site.weight for site in plan.sites)
-    for number in plan.census.trainers[:MOST_SITES_SHOWN]:
+    for number in plan.metadata.trainers[:MOST_SITES_SHOWN]:
         site = plan.sites[number]
         spent = accounting.epsilon(plan.planned_events(number), delta=plan.delta)
         table.add_row(
@@ -73,7 +73,7 @@ def show_plan(plan: Plan, *, epsilon: float) -> None:
             f"{spent:.3f}",
         )
     console.print(headline(plan), table, sep="\n")
-    if (hidden := len(plan.census.trainers) - MOST_SITES_SHOWN) > 0:
+    if (hidden := len(plan.metadata.trainers) - MOST_SITES_SHOWN) > 0:
         console.print(f"and {hidden:,} more sites")
     how = "fitted from one noisy sum a round"
     if not plan.mode.boosts:

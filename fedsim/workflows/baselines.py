@@ -11,8 +11,8 @@ from fedsim.data.dealing import Dealing
 from fedsim.data.population import Indices, Population, Rows
 from fedsim.errors import InputError, suggest
 from fedsim.plan.calibrated import is_calibrated
-from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario, Training
@@ -73,9 +73,9 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
             f"The {name} baseline has no DP, so privacy.budget cannot pay for it. Ask for "
             "pooled_dp alone, or sweep without the budget."
         )
-    if name == "alone" and len(plan.census.trainers) > MOST_SITES_ALONE:
+    if name == "alone" and len(plan.metadata.trainers) > MOST_SITES_ALONE:
         raise InputError(
-            f"Training each of {len(plan.census.trainers):,} sites alone is past the limit of "
+            f"Training each of {len(plan.metadata.trainers):,} sites alone is past the limit of "
             f"{MOST_SITES_ALONE:,}. Name the other baselines."
         )
     epsilon = math.inf
@@ -97,17 +97,17 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
         stepwise = mode_of(scenario).pools_batches and scenario.rounds is not None
         changes |= {"privacy.epsilon": epsilon, "privacy.noise": "central" if stepwise else None}
     baseline = load_scenario(scenario, changes)
-    return _converging(baseline, plan.census) if name == "federated_no_dp" else baseline
+    return _converging(baseline, plan.metadata) if name == "federated_no_dp" else baseline
 
 
-def _converging(scenario: Scenario, census: Census) -> Scenario:
+def _converging(scenario: Scenario, metadata: PublicMetadata) -> Scenario:
     """Where the defaults take local steps, which drift, Adam on the server takes their place."""
     strategy = scenario.strategy
     is_one_sum = strategy.name == "fedavg" and strategy.weighting in (None, "size")
-    is_settled = scenario.model.is_boosted or is_calibrated(scenario, census)
+    is_settled = scenario.model.is_boosted or is_calibrated(scenario, metadata)
     if is_settled or not is_one_sum or scenario.faults.poison:
         return scenario
-    rounds = min(10_000, max(500, _EPOCHS * sum(census.rows) // _BATCH))
+    rounds = min(10_000, max(500, _EPOCHS * sum(metadata.rows) // _BATCH))
     training = {"optimizer": "adam", "learning_rate": 0.01, "decay": "cosine", "batch_size": _BATCH}
     changes = {f"training.{key}": value for key, value in training.items()}
     timing = {"rounds": rounds, "report.evaluate_every": rounds // 50}

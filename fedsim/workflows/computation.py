@@ -34,7 +34,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.durable import write_atomically
 from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.federation.folder import claim_folder
-from fedsim.plan.census import Census
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import StagedPlan
 from fedsim.workflows.outputs import RESULT, load_result
@@ -76,15 +76,15 @@ def prepare_job(
     scenario = reading_its_columns(scenario)
     narrow = partial(narrowed, columns=computation_of(scenario).columns())
     dealing = unsplit(deal(scenario, data, kept, reproducible=reproducible, narrow=narrow))
-    census, privacy = Census.of(dealing, scenario.privacy), scenario.privacy
+    metadata, privacy = PublicMetadata.of(dealing, scenario.privacy), scenario.privacy
     if kept:
-        census = census.with_layout(kept.found_layout)
-    elif census.discovered:
+        metadata = metadata.with_layout(kept.found_layout)
+    elif metadata.discovered:
         seeded = SecretStream.from_seed(scenario.seed, "discovery")
-        allowance = PrivacyFilter.of(layout_cost(scenario, census))
+        allowance = PrivacyFilter.of(layout_cost(scenario, metadata))
         stream = seeded if reproducible else SecretStream()
-        census = census.with_layout(discover_layout(dealing, privacy.unit, allowance, stream))
-    plan, layout = plan_for(scenario, census, reproducible=reproducible), census.layout
+        metadata = metadata.with_layout(discover_layout(dealing, privacy.unit, allowance, stream))
+    plan, layout = plan_for(scenario, metadata, reproducible=reproducible), metadata.layout
     rows = rows_of(dealing, layout)
     population = Population(dealing.site_names, rows, rows.take(np.arange(0)), layout)
     preparation = Preparation.of(dealing.shuffle, layout=layout)

@@ -12,16 +12,16 @@ from fedsim.computations.planning import plan_for
 from fedsim.core.aggregator import StageSum
 from fedsim.core.execution import opened
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
-from fedsim.deploy.coordinator.sites import Courier
+from fedsim.deploy.coordinator.sites import MessageTransport
 from fedsim.dp.mechanisms.release import Price
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import Answer, Measurement
 from fedsim.errors import InputError
-from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario, plain_values
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import RUN_NEIGHBOURS
-from fedsim.workflows.deployment import PATIENCE, flower_courier, propose
+from fedsim.workflows.deployment import PATIENCE, flower_transport, propose
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +43,10 @@ class Connection:
         self._sums: tuple[StageSum, float] | None = None
         self.site_names, layout = coordinator.federation.names, coordinator.federation.terms.layout
         ones = (1,) * len(self.site_names)
-        census = Census(names=self.site_names, rows=ones, held_out_rows=ones, layout=layout)
-        plan = plan_for(self._scenario("sums"), census, deployed=True)
+        metadata = PublicMetadata(
+            names=self.site_names, rows=ones, held_out_rows=ones, layout=layout
+        )
+        plan = plan_for(self._scenario("sums"), metadata, deployed=True)
         self.unit, self.columns = plan.scenario.privacy.unit, list(layout.table_columns)
         self.noise_factor = plan.noise_scale * plan.aggregation.noise_factor(len(ones))
         self.rows_per_unit = plan.rows_per_unit * plan.scenario.privacy.max_sites_per_person
@@ -108,7 +110,7 @@ def connect(
     max_rows_per_person: int = 1,
     max_sites_per_person: int = 1,
     patience: float = PATIENCE,
-    courier: Courier | None = None,
+    transport: MessageTransport | None = None,
 ) -> Iterator[Connection]:
     """A deployment's sites, to pass to `fedsim.dp`'s statistics in place of a table.
 
@@ -120,7 +122,7 @@ def connect(
         max_rows_per_person: How many of a person's rows count at a site, if it has people.
         max_sites_per_person: How many sites may hold rows of one person.
         patience: How many seconds to wait for sites.
-        courier: Carries the messages in place of Flower.
+        transport: Carries the messages in place of Flower.
 
     Yields:
         The sites. Each charges each statistic's epsilon and delta to its own budget.
@@ -134,7 +136,9 @@ def connect(
     privacy = {"noise": noise, "colluders": colluders, "max_rows_per_person": max_rows_per_person}
     privacy |= {"max_sites_per_person": max_sites_per_person}
     with ExitStack() as stack:
-        courier = courier or stack.enter_context(flower_courier(coordinator))
-        connection = Connection(coordinator, privacy, threshold, patience=patience, courier=courier)
+        transport = transport or stack.enter_context(flower_transport(coordinator))
+        connection = Connection(
+            coordinator, privacy, threshold, patience=patience, transport=transport
+        )
         stack.callback(connection.close)
         yield connection

@@ -26,8 +26,8 @@ def dataset_lengths(scenario: Scenario) -> dict[str, int]:
 
 def check_examples(plan: Plan, rows: Rows) -> None:
     """Raises InputError if the model, the loss or a metric fits none of a few training `rows`."""
-    from fedsim.clients.datasets import try_examples  # which needs torch
     from fedsim.clients.site import for_workers
+    from fedsim.clients.training.datasets import try_examples  # which needs torch
 
     factory = plan.scenario.data.factory
     assert factory is not None

@@ -15,7 +15,7 @@ from fedsim.core.execution import ledger_in
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.pipeline import PipelinedGrid
-from fedsim.deploy.coordinator.sites import Courier, RemoteSites
+from fedsim.deploy.coordinator.sites import MessageTransport, RemoteSites
 from fedsim.deploy.files import exclusively, read_json
 from fedsim.deploy.proposal import FILE_NAME, Proposal
 from fedsim.errors import InputError, TrainingError
@@ -45,7 +45,7 @@ def deploy(
     resume: bool = False,
     patience: float = PATIENCE,
     on_round: OnRound | None = None,
-    courier: Courier | None = None,
+    transport: MessageTransport | None = None,
 ) -> Result | ComputationResult:
     """Runs a scenario at the sites of a federation, whose SuperLink must be running.
 
@@ -56,7 +56,7 @@ def deploy(
         resume: Whether to carry on the run in `out`, or else the latest of its name.
         patience: How many seconds to wait for sites that the run cannot go on without.
         on_round: Called with the record of each round of training.
-        courier: Carries the messages in place of Flower.
+        transport: Carries the messages in place of Flower.
 
     Returns:
         A `Result` if the scenario trains, or else a `ComputationResult`.
@@ -68,7 +68,7 @@ def deploy(
     folder, loaded = CoordinatorFolder(Path(federation)), load_scenario(scenario)
     where = None if out is None else Path(out)
     with propose(
-        folder, loaded, out=where, resume=resume, patience=patience, courier=courier
+        folder, loaded, out=where, resume=resume, patience=patience, transport=transport
     ) as deployment:
         return deployment.execute(on_round)
 
@@ -105,7 +105,7 @@ class Deployment:
         yield Channel(
             grid,
             plan.aggregation,
-            names=plan.census.names,
+            names=plan.metadata.names,
             timeout=plan.scenario.round_timeout,
             secure=lambda inner, _: PipelinedGrid(inner, grid),
         )
@@ -122,7 +122,7 @@ def propose(
     out: Path | None = None,
     resume: bool = False,
     patience: float = PATIENCE,
-    courier: Courier | None = None,
+    transport: MessageTransport | None = None,
 ) -> Iterator[Deployment]:
     """A new run needs every site to be there and to agree. A resumed one needs only enough."""
     federation = coordinator.federation
@@ -140,17 +140,17 @@ def propose(
         if folder and (folder / FILE_NAME).exists():
             earlier = read_json(Proposal, folder / FILE_NAME)
             scenario = with_earlier_choices(scenario, earlier.settings)
-        courier = courier or stack.enter_context(flower_courier(coordinator))
-        sites = RemoteSites(federation, coordinator.signing_key, courier, patience=patience)
-        census = earlier.census if earlier else sites.census(layout)
-        plan = plan_for(scenario, census, deployed=True)
+        transport = transport or stack.enter_context(flower_transport(coordinator))
+        sites = RemoteSites(federation, coordinator.signing_key, transport, patience=patience)
+        metadata = earlier.census if earlier else sites.metadata(layout)
+        plan = plan_for(scenario, metadata, deployed=True)
         if isinstance(plan, Plan):
             preflight(plan)
         check_start(plan, out=folder or out, resume=resume)
         proposal = Proposal.of(plan, run=earlier.run if earlier else uuid.uuid4().hex)
         if earlier is None:
             sites.propose(proposal)
-        elif (proposal.plan_digest, layout) != (earlier.plan_digest, census.layout):
+        elif (proposal.plan_digest, layout) != (earlier.plan_digest, metadata.layout):
             raise InputError(
                 f"{folder} is a run with other settings. Resume it with the same ones (its "
                 "scenario.toml has them), or start a new run."
@@ -175,11 +175,11 @@ def deployable(scenario: Scenario) -> Scenario:
 
 
 @contextmanager
-def flower_courier(coordinator: CoordinatorFolder) -> Iterator[Courier]:
-    from fedsim.deploy.flower.courier import FlowerCourier, flower_run
+def flower_transport(coordinator: CoordinatorFolder) -> Iterator[MessageTransport]:
+    from fedsim.deploy.flower.transport import FlowerTransport, flower_run
 
     with flower_run(coordinator.control_address, coordinator.federation.authority) as run:
-        yield FlowerCourier(run, coordinator.node_keys)
+        yield FlowerTransport(run, coordinator.node_keys)
 
 
 class _StopIfStuck:

@@ -29,8 +29,8 @@ from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
-from fedsim.plan.census import Census
 from fedsim.plan.costs import LAYOUT_SHARE
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Engine, Scenario
@@ -70,14 +70,14 @@ def cast(
             "Give it fewer, as with --set partition.sites=5."
         )
     # The rows may be real, so what they must tell of the layout is paid for, as in a simulation.
-    census, shared = Census.of(dealing, scenario.privacy), deployable(scenario)
+    metadata, shared = PublicMetadata.of(dealing, scenario.privacy), deployable(scenario)
     if scenario.trains:
-        whole = allowance_of(make_plan(before_discovery(shared), census, deployed=True))
+        whole = allowance_of(make_plan(before_discovery(shared), metadata, deployed=True))
         allowance = PrivacyFilter(rho=whole.rho * LAYOUT_SHARE)
     else:
-        allowance = PrivacyFilter.of(layout_cost(shared, census))
+        allowance = PrivacyFilter.of(layout_cost(shared, metadata))
     layout = discover_layout(dealing, scenario.privacy.unit, allowance, SecretStream())
-    plan = plan_for(shared, census.with_layout(layout), deployed=True)
+    plan = plan_for(shared, metadata.with_layout(layout), deployed=True)
     population = dealing.population(layout)
     if isinstance(plan, Plan):
         preflight(plan)
@@ -92,7 +92,7 @@ def cast(
         data = _data_for_copies(data, population, dealing)
         scenario = scenario.model_copy(update={"data": data, "partition": None})
         tables = _copies(dealing, population, folder)
-    terms = DataTerms.of(scenario, layout).model_copy(update={"discovered": census.discovered})
+    terms = DataTerms.of(scenario, layout).model_copy(update={"discovered": metadata.discovered})
     spent = planned_epsilon(plan) if isinstance(plan, Plan) else 0
     sites = [
         SiteFolder.create(

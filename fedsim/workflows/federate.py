@@ -25,7 +25,7 @@ from fedsim.dp.queries.rows import within_site_cap
 from fedsim.dp.statistics.queries import STATISTIC_QUERIES
 from fedsim.dp.statistics.reading import WORD, is_mostly
 from fedsim.plan.aggregation import Aggregation, NoiseMode
-from fedsim.plan.census import Census
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Privacy, Scenario
 from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.settings import Settings, parse
@@ -122,7 +122,7 @@ def federated_sum(
     layout = Layout(columns=dict.fromkeys(map(str, table), "number"), target="", task="regression")
     plan = StagedPlan(
         scenario=scenario.model_copy(update={"privacy": privacy, "seed": seed or 0}),
-        census=Census(names=sites.names, rows=(), held_out_rows=(), layout=layout),
+        metadata=PublicMetadata(names=sites.names, rows=(), held_out_rows=(), layout=layout),
         aggregation=aggregation,
         stages=(_STAGE,),
         delta=0.0,

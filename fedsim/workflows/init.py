@@ -19,7 +19,7 @@ _DECLARATIONS = {
 
 def starter_scenario(given: Scenario, plan: Plan, *, folder: Path) -> str:
     """TOML that makes `plan` again when saved in `folder`. Defaults are shown as comments."""
-    chosen, layout, data = plan.scenario, plan.census.layout, given.data
+    chosen, layout, data = plan.scenario, plan.metadata.layout, given.data
     training, privacy = chosen.training, chosen.privacy
     files = [os.path.relpath(path, folder) for path in data.files]
     others = {
@@ -76,7 +76,7 @@ def _partition(given: Scenario, plan: Plan) -> list[str]:
 
 
 def _describe_target(plan: Plan) -> str:
-    classes = plan.census.layout.classes
+    classes = plan.metadata.layout.classes
     if len(classes) == 2:
         return f"{_value(classes[1])} is positive, against {_value(classes[0])}"
     return f"{len(classes)} classes" if classes else "a number to predict"

@@ -41,13 +41,13 @@ def preflight(plan: Plan) -> None:
     }.items():
         if plugin is not None and not callable(load_object(plugin)):
             raise InputError(f"{key} must name a function, not {plugin!r}.")
-    layout = plan.census.layout
+    layout = plan.metadata.layout
     if model.weights and {*undeclared_columns(layout)} - {layout.event and layout.target}:
         raise InputError(
             "model.weights fit one encoding of the columns, but undeclared columns are encoded "
             "anew in each run. Declare bounds or categories for all in [data.columns]."
         )
-    widest = unmeasured_encoder(plan.census.layout, rows=sum(plan.census.rows))
+    widest = unmeasured_encoder(plan.metadata.layout, rows=sum(plan.metadata.rows))
     model.dense_weights(math.prod(widest.input_shape), widest.outputs)
     unusual = scenario.engine.device != "cpu" or scenario.training.gradients == "opacus"
     own_parts = (model.factory, model.weights, model.frozen, scenario.training.loss)

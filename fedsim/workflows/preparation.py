@@ -32,8 +32,8 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, PREPARATION, SCENARIO, write_atomically
 from fedsim.federation.result import Record
-from fedsim.plan.census import Census
 from fedsim.plan.files import with_earlier_choices
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Privacy, Scenario
@@ -128,25 +128,25 @@ def prepare(
         check_training(rows)
     thresholds = _may_threshold(scenario) and not (kept and kept.format == 1)
     plan_for = partial(make_plan, reproducible=reproducible, thresholds=thresholds)
-    census = Census.of(rows, scenario.privacy)
+    metadata = PublicMetadata.of(rows, scenario.privacy)
     stream = SecretStream.from_seed(scenario.seed, "discovery") if reproducible else SecretStream()
 
-    if kept and census.discovered:
-        census = census.with_layout(kept.found_layout)
-    if kept or not census.discovered:
-        plan = plan_for(scenario, census)
+    if kept and metadata.discovered:
+        metadata = metadata.with_layout(kept.found_layout)
+    if kept or not metadata.discovered:
+        plan = plan_for(scenario, metadata)
         allowance = allowance_of(plan)
     else:
-        booked = plan_for(before_discovery(scenario), census)
+        booked = plan_for(before_discovery(scenario), metadata)
         allowance = allowance_of(booked)
         layout = discover_layout(rows, scenario.privacy.unit, allowance, stream)
-        plan = plan_for(scenario, census.with_layout(layout))
+        plan = plan_for(scenario, metadata.with_layout(layout))
         assert [site.costs for site in plan.sites] == [site.costs for site in booked.sites]
     preflight(plan)
 
     shuffle, population = None, rows
     if isinstance(rows, Dealing):
-        shuffle, population = rows.shuffle, rows.population(plan.census.layout)
+        shuffle, population = rows.shuffle, rows.population(plan.metadata.layout)
     population = within_site_cap(population, scenario.privacy)
     if population.layout.is_dataset:
         check_examples(plan, population.train)
@@ -218,14 +218,14 @@ def discover_layout(
 def _encoder(
     plan: Plan, population: Population, allowance: PrivacyFilter, stream: SecretStream
 ) -> Encoder:
-    layout, unit, rows = plan.census.layout, plan.scenario.privacy.unit, population.train
+    layout, unit, rows = plan.metadata.layout, plan.scenario.privacy.unit, population.train
     if not (undeclared_columns(layout) or plan.mode.boosts):
         return unmeasured_encoder(layout)
     if unit != "record":
         rows = rows.take(rows.one_a_unit(unit, stream))
     counts = TableCounts(rows.table(layout), allowance, stream)
     find = find_binned_encoder if plan.mode.boosts else find_encoder
-    return find(layout, counts, rows=plan.census.units(plan.census.trainers, unit=unit))
+    return find(layout, counts, rows=plan.metadata.units(plan.metadata.trainers, unit=unit))
 
 
 def within_site_cap(population: Population, privacy: Privacy) -> Population:

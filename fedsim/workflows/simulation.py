@@ -38,7 +38,7 @@ class Simulation:
 
     @contextmanager
     def open(self, journal: Journal, key: bytes) -> Iterator[Channel]:
-        plan, rows, names = self.plan, self.population, self.plan.census.names
+        plan, rows, names = self.plan, self.population, self.plan.metadata.names
         held = rows.train, rows.test, key, self.encoder, plan.scenario.data.factory
         sites = Sites(plan, range(len(names)), *held)
         with (_trainers if isinstance(plan, Plan) else _engine)(sites, journal) as grid:

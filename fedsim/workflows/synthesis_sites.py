@@ -198,7 +198,7 @@ def _train_tvae(
     own = {name: (cells[rows], np.zeros(len(rows))) for name, rows in places.items() if len(rows)}
     reproducible = agreed.reproducible_seed is not None
     study = prepare_study(*assemble(None, data=own, overrides=terms), reproducible=reproducible)
-    planned = {study.plan.planned_events(site) for site in study.plan.census.trainers}
+    planned = {study.plan.planned_events(site) for site in study.plan.metadata.trainers}
     if cost.training and planned != {sized_for(cost.neighbours, plan.event())}:
         raise ProtocolError(f"The run would spend {planned}, but {plan.event()} was booked.")
     result = execute(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from fedsim.clients.scorecard import CELL, scorecard_for
+from fedsim.clients.training.scorecard import CELL, scorecard_for
 from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.baseline import Baseline
 from fedsim.data.encoding.columns import Scale

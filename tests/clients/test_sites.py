@@ -216,7 +216,7 @@ def test_malformed_arrays_and_forms_raise_only_protocol_errors(dtype, junk, cut)
 def test_training_a_dense_model_leaves_opacus_unloaded():
     program = """
 import sys
-import fedsim.clients.training
+import fedsim.clients.training.rounds
 assert "opacus" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

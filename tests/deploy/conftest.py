@@ -8,7 +8,7 @@ from flwr.app import Message, RecordDict
 from fedsim.clients import messages as wire
 from fedsim.clients import requests
 from fedsim.clients.journal import Journal
-from fedsim.clients.scorecard import scorecard_for
+from fedsim.clients.training.scorecard import scorecard_for
 from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.sites import RemoteSites
@@ -53,7 +53,7 @@ def write_study(folder, *, sites=4, rows=300, **overrides):
 
 
 class Local:
-    """A federation whose sites are objects of this process. It is their courier too.
+    """A federation whose sites are objects of this process. It is their transport too.
 
     `before(site, number)` is called ahead of each envelope, and `after` may swap each reply.
     """
@@ -86,7 +86,7 @@ class Local:
         scenario = load_scenario(self.cast.scenario, {"report.pages": False, **(overrides or {})})
         out = self.folder / (out or uuid.uuid4().hex)
         options = {"patience": 0, **options}
-        return deploy(self.cast.coordinator.path, scenario, out=out, courier=self, **options)
+        return deploy(self.cast.coordinator.path, scenario, out=out, transport=self, **options)
 
     def released(self, site):
         """What the site's own ledger holds of its latest run."""
@@ -99,12 +99,12 @@ class Local:
 class Coordinator:
     """A coordinator with the real key, whose every message a test can choose."""
 
-    def __init__(self, parties, courier, overrides=None, *, run=None):
+    def __init__(self, parties, transport, overrides=None, *, run=None):
         folder, scenario = parties.coordinator, load_scenario(parties.scenario, overrides)
         self.federation = folder.federation
-        self.sites = RemoteSites(folder.federation, folder.signing_key, courier, patience=120)
-        census = self.sites.census(self.federation.terms.layout_for(scenario))
-        self.plan = make_plan(scenario, census, deployed=True)
+        self.sites = RemoteSites(folder.federation, folder.signing_key, transport, patience=120)
+        metadata = self.sites.metadata(self.federation.terms.layout_for(scenario))
+        self.plan = make_plan(scenario, metadata, deployed=True)
         self.proposal = Proposal.of(self.plan, run=run or uuid.uuid4().hex)
 
     def refusal(self, **changes):
@@ -123,7 +123,7 @@ class Coordinator:
         return reply.error.reason
 
     def questions(self, number=1, *, purpose=wire.TRAIN, cohort=None):
-        layout, content = self.plan.census.layout, RecordDict()
+        layout, content = self.plan.metadata.layout, RecordDict()
         encoder = unmeasured_encoder(layout)
         content[wire.ARRAYS] = wire.pack({wire.VALUES: get_weights(module_of(self.plan, encoder))})
         if purpose == wire.SCORE:

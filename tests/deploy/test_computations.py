@@ -17,7 +17,7 @@ ANY = {"computations": BUILT_IN}
 def deploy(local, out, *, resume=False, **settings):
     data = local.cast.scenario.data.model_dump(exclude={"target", "classes"}, exclude_none=True)
     scenario = load_scenario({"data": data, "privacy": {"epsilon": 2}, **settings})
-    options = {"out": local.folder / out, "patience": 0, "courier": local, "resume": resume}
+    options = {"out": local.folder / out, "patience": 0, "transport": local, "resume": resume}
     return fedsim.deploy(local.cast.coordinator.path, scenario, **options)
 
 
@@ -75,7 +75,7 @@ def test_a_blank_row_at_a_site_adds_nothing(federate):
 def test_a_statistic_that_lacks_a_site_says_so(federate, caplog):
     local = federate(policy=ANY)
     local.after = lambda site, reply: None if site == 3 and local.released(3) else reply
-    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+    with fedsim.connect(local.cast.coordinator.path, transport=local, patience=0) as sites:
         assert fedsim.dp.count(sites, epsilon=1, delta=1e-7).value == pytest.approx(900, abs=60)
     assert "lacks the rows of west" in caplog.text
 
@@ -103,7 +103,7 @@ def test_a_coordinator_and_a_site_that_die_mid_sum_resume_at_no_cost(federate):
 
 def test_each_statistic_over_a_connection_is_priced_by_the_sites(federate):
     local = federate(policy=ANY, rows=3000)
-    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+    with fedsim.connect(local.cast.coordinator.path, transport=local, patience=0) as sites:
         mean = fedsim.dp.mean(sites, "age", bounds=(20, 90), epsilon=1, delta=1e-7)
         assert mean.value == pytest.approx(everyone(local)["age"].mean(), abs=3 * mean.error)
         assert 0 < (spent := local.spent(0)) <= 1.1
@@ -123,7 +123,7 @@ def test_a_connection_gives_a_studys_tables_and_names_the_sites_that_they_cover(
         {"epsilon": 1, "delta": 1e-7, "schema": {"age": {"bounds": (20, 90)}}},
     )
     arms = {"ill": sorted(rows["ill"].unique())}
-    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+    with fedsim.connect(local.cast.coordinator.path, transport=local, patience=0) as sites:
         table = fedsim.dp.describe(sites, ["age"], by=arms, **terms).value
         curves = fedsim.dp.kaplan_meier(sites, time="age", event="ill", horizon=60, **terms).value
         before = local.spent(3)
@@ -155,7 +155,7 @@ def test_a_regression_resumes_mid_fit_and_runs_over_a_connection(federate):
     spent, local.after = local.spent(0), lambda site, reply: reply
     resumed = deploy(local, "run", analysis=analysis, resume=True).tables["fit"].set_index("term")
     assert local.spent(0) == spent
-    with fedsim.connect(local.cast.coordinator.path, courier=local, patience=0) as sites:
+    with fedsim.connect(local.cast.coordinator.path, transport=local, patience=0) as sites:
         asked_again = fedsim.dp.glm(sites, **asked, epsilon=2, delta=1e-7).value
     slope = everyone(local).pulse.cov(everyone(local).age) / everyone(local).age.var()
     for table in (resumed, asked_again):
@@ -170,7 +170,7 @@ def test_a_rehearsal_spends_nothing_on_columns_that_no_analysis_reads(files, fed
     data = {"files": paths, "columns": {"age": {"bounds": [18, 100]}, "days": {"bounds": [0, 730]}}}
     settings = {"data": data, "analysis": [{"name": "age", "kind": "mean", "column": "age"}]}
     local = federate(load_scenario(settings, {"partition.sites": 3} if files == 1 else {}))
-    options = {"out": tmp_path / "run", "patience": 0, "courier": local}
+    options = {"out": tmp_path / "run", "patience": 0, "transport": local}
     result = fedsim.deploy(local.cast.coordinator.path, local.cast.scenario, **options)
     assert result.analyses[0].share == 1
     assert result.tables["age"]["estimate"][0] == pytest.approx(66, abs=4)
@@ -178,7 +178,7 @@ def test_a_rehearsal_spends_nothing_on_columns_that_no_analysis_reads(files, fed
 
 def test_three_sites_can_share_the_noise_over_a_connection(federate):
     local = federate(sites=3, policy=ANY | {"noise": ["shared"]})
-    terms = {"noise": "shared", "threshold": 3, "courier": local, "patience": 0}
+    terms = {"noise": "shared", "threshold": 3, "transport": local, "patience": 0}
     with fedsim.connect(local.cast.coordinator.path, **terms) as sites:
         count = fedsim.dp.count(sites, epsilon=1, delta=1e-7)
     assert count.value == pytest.approx(900, abs=3 * count.error)

@@ -20,7 +20,7 @@ from fedsim.clients.messages import (
     SCORE,
     TRAIN,
 )
-from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.training.scorecard import Scorecard
 from fedsim.data.encoding.baseline import Baseline
 from fedsim.deploy import envelopes
 from fedsim.deploy.envelopes import Reply, SiteQuestion, SiteRequest, sign_request
@@ -131,7 +131,7 @@ def test_shared_noise_must_stand_the_policys_colluders(federate, coordinator):
     ],
 )
 def test_a_false_census_is_refused(hostile, changes, complaint):
-    assert complaint in hostile.refusal(census=hostile.plan.census.model_copy(update=changes))
+    assert complaint in hostile.refusal(census=hostile.plan.metadata.model_copy(update=changes))
 
 
 @pytest.mark.parametrize(
@@ -148,9 +148,9 @@ def test_a_false_census_is_refused(hostile, changes, complaint):
     ids=str,
 )
 def test_no_proposal_makes_a_site_read_its_rows_another_way(hostile, changes):
-    census = hostile.plan.census
-    census = census.model_copy(update={"layout": census.layout.model_copy(update=changes)})
-    assert "joined" in hostile.refusal(census=census)
+    metadata = hostile.plan.metadata
+    metadata = metadata.model_copy(update={"layout": metadata.layout.model_copy(update=changes)})
+    assert "joined" in hostile.refusal(census=metadata)
 
 
 def test_shared_noise_must_cover_the_sites_that_a_person_may_be_at(federate, coordinator):
@@ -211,7 +211,7 @@ def test_a_score_that_costs_more_than_the_training_sets_the_price(federate, coor
 
 
 def test_the_seed_moves_no_row_and_changes_no_count(local, hostile, coordinator):
-    assert coordinator(local.cast, local, {"seed": 7}).plan.census == hostile.plan.census
+    assert coordinator(local.cast, local, {"seed": 7}).plan.metadata == hostile.plan.metadata
 
 
 def test_nothing_is_charged_until_data_is_asked_for(federate, coordinator):

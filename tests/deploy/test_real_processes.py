@@ -14,7 +14,7 @@ import tomli_w
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsim.clients.messages import SCORE, TRAIN
-from fedsim.deploy.flower.courier import FlowerCourier, flower_run
+from fedsim.deploy.flower.transport import FlowerTransport, flower_run
 from fedsim.deploy.keys import new_node_key, save_key
 from fedsim.deploy.site.node_folder import NodeFolder
 from fedsim.deploy.site.review import releases
@@ -39,8 +39,8 @@ def stage(study, tmp_path_factory):
 def hostile(stage, coordinator):
     folder = stage.cast.coordinator
     with flower_run(folder.control_address, folder.federation.authority) as run:
-        courier = FlowerCourier(run, folder.node_keys)
-        yield lambda overrides=None: coordinator(stage.cast, courier, overrides)
+        transport = FlowerTransport(run, folder.node_keys)
+        yield lambda overrides=None: coordinator(stage.cast, transport, overrides)
 
 
 def run(stage, out, **overrides):
@@ -191,7 +191,7 @@ def test_flowers_own_supernode_relays_through_the_bundle(stage, hostile):
     stage.processes.stop("node2", signal.SIGTERM)
     stage.start_node(2, stock=True)
     try:
-        assert hostile().plan.census.rows == (480, 480, 480)
+        assert hostile().plan.metadata.rows == (480, 480, 480)
         assert "Sent successfully" in stage.processes.log("node2")
     finally:
         stage.processes.stop("node2", signal.SIGTERM)

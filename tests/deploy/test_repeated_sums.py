@@ -5,9 +5,9 @@ import shutil
 from flwr.app import ConfigRecord
 
 from fedsim.clients import site as site_module
-from fedsim.clients.learner import Learner
 from fedsim.clients.messages import ARRAYS, ENCODER, SCALES, SCORE, VALUES
 from fedsim.clients.requests import Request
+from fedsim.clients.training.learner import Learner
 from fedsim.deploy.site.site import FAILED
 from fedsim.dp.queries import Counts
 

@@ -13,7 +13,7 @@ from fedsim.data.loading import load_population
 from fedsim.deploy import envelopes
 from fedsim.deploy.flower.records import records_from_bytes, records_to_bytes
 from fedsim.deploy.proposal import SHARED_KEYS, Proposal, plan_of
-from fedsim.deploy.site.holdings import Holdings
+from fedsim.deploy.site.data import SiteData
 from fedsim.deploy.site.policy import Policy
 from fedsim.dp import accounting
 from fedsim.dp.sgd import get_weights
@@ -57,7 +57,7 @@ def test_a_study_runs_unchanged_at_the_cost_that_the_simulation_states(federate,
     scenario = load_scenario(local.cast.scenario, {"engine.name": "local"})
     # A deployment takes the kinds as declared, and has no thresholds to name values by.
     study = prepare(scenario, load_population(scenario.data, None, seed=0))
-    study = replace(study, plan=make_plan(scenario, study.plan.census, thresholds=False))
+    study = replace(study, plan=make_plan(scenario, study.plan.metadata, thresholds=False))
     simulated = execute(study, save=False)
     assert {record.status for record in deployed.rounds} == {"completed"}
     assert [r.participants for r in deployed.rounds] == [r.participants for r in simulated.rounds]
@@ -103,7 +103,7 @@ def test_a_client_half_runs_only_where_it_is_listed_and_outlives_a_restart(feder
 def test_a_deployments_noised_score_is_that_of_its_held_out_rows(federate):
     local = federate(**{"privacy.noise_multiplier": 0.02, "training.sampling_rate": 1.0})
     deployed = local.run()
-    held = [site._holdings.test for site in local.sites.values()]
+    held = [site._site_data.test for site in local.sites.values()]
     right = [deployed.model.predict_proba(rows.features).argmax(1) == rows.targets for rows in held]
     assert deployed.metrics["accuracy"] == pytest.approx(np.concatenate(right).mean(), abs=0.03)
 
@@ -127,7 +127,7 @@ def test_a_sites_split_follows_from_its_own_key_and_stays(federate, data):
     local = federate(scenario)
     federation, table = local.cast.coordinator.federation, local.cast.sites[1].table
     first, again, other = (
-        Holdings.read(table, federation, site=1, policy=Policy(), key=key * 32).test.features
+        SiteData.read(table, federation, site=1, policy=Policy(), key=key * 32).test.features
         for key in (b"a", b"a", b"b")
     )
     assert np.array_equal(first, again)

@@ -79,7 +79,7 @@ def test_sites_that_split_by_date_count_each_row_once_in_an_analysis(federation)
     policy = {"computations": ["training", "analysis"]}
     local = federation(patients(900), policy=policy, target="ill", classes=[0, 1], test_after=SPLIT)
     scenario = {"data": local.cast.scenario.data, "analysis": [{"name": "n", "kind": "count"}]}
-    options = {"out": local.folder / "count", "patience": 0, "courier": local}
+    options = {"out": local.folder / "count", "patience": 0, "transport": local}
     result = fedsim.deploy(local.cast.coordinator.path, load_scenario(scenario), **options)
     assert result.tables["n"]["estimate"][0] == pytest.approx(900, abs=20)
 

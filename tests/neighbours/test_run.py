@@ -26,7 +26,7 @@ def read(monkeypatch):
 
 
 def rows_of(study):
-    layout, population = study.plan.census.layout, study.population
+    layout, population = study.plan.metadata.layout, study.population
     parts = [rows.table(layout).astype(object) for rows in (population.train, population.test)]
     return pd.concat(parts).astype({"id": int}).set_index("id").sort_index()
 
@@ -40,10 +40,10 @@ def test_one_row_changes_no_public_fact_and_no_other_row(neighbours, read):
         if first is None or second is None:
             continue
         compared += 1
-        assert first.plan.census.layout == second.plan.census.layout, seed
+        assert first.plan.metadata.layout == second.plan.metadata.layout, seed
         assert first.plan.delta == second.plan.delta
-        added = pair.changed == sum(first.plan.census.rows)
-        assert sum(second.plan.census.rows) == sum(first.plan.census.rows) + added, seed
+        added = pair.changed == sum(first.plan.metadata.rows)
+        assert sum(second.plan.metadata.rows) == sum(first.plan.metadata.rows) + added, seed
         others = (rows_of(each).drop(pair.changed, errors="ignore") for each in (first, second))
         pd.testing.assert_frame_equal(*others, obj=f"seed {seed}")
     assert compared >= 33
@@ -94,13 +94,13 @@ def test_rows_with_no_target_are_counted_and_add_nothing(tmp_path):
 def test_a_small_table_with_a_rare_outcome_needs_no_setting(read):
     for seed in range(10):
         table = patients(800, y=[0] * 750 + [1] * 50, **{f"x{n}": range(800) for n in range(12)})
-        assert read(table, overrides={"seed": seed}).plan.census.layout.classes == ("0", "1")
+        assert read(table, overrides={"seed": seed}).plan.metadata.layout.classes == ("0", "1")
 
 
 def test_what_is_found_never_changes_what_is_spent(read):
     targets = [["yes", "no"] * 450, np.arange(900) % 6, np.arange(900) / 7]
     studies = [read(patients(y=each, ward=each[::-1])) for each in targets]
-    assert [study.plan.census.layout.outputs for study in studies] == [2, 6, 1]
+    assert [study.plan.metadata.layout.outputs for study in studies] == [2, 6, 1]
     assert len({study.plan.planned_events(0) for study in studies}) == 1
 
 
@@ -109,13 +109,13 @@ def test_one_site_cannot_add_a_class_when_sites_are_the_unit(read):
     table.loc[table.site == 0, "y"] = "transferred"
     settings = {"privacy.unit": "site", "privacy.noise": "central"}
     study = read(table, site_column="site", overrides=settings)
-    assert study.plan.census.layout.classes == ("no", "yes")
+    assert study.plan.metadata.layout.classes == ("no", "yes")
 
 
 @pytest.mark.parametrize("labels", [("-", "+"), ("-", "A", "B"), ("None", "Mild"), ("NA", "ZA")])
 def test_a_mark_is_a_class_where_it_can_be_one(read, labels):
     study = read(patients(y=np.resize(labels, 900)))
-    assert {*study.plan.census.layout.classes} == {*labels}
+    assert {*study.plan.metadata.layout.classes} == {*labels}
     assert len(study.population.train) + len(study.population.test) == 900
 
 
@@ -149,4 +149,4 @@ def test_a_persons_label_is_found_on_whichever_of_their_rows_has_it(read):
     table = patients(3000, who=np.arange(3000) // 3)
     table.loc[table.id % 3 < 2, "y"] = None
     study = read(table, overrides={"data.person_column": "who"})
-    assert study.plan.census.layout.classes == ("no", "yes")
+    assert study.plan.metadata.layout.classes == ("no", "yes")

@@ -11,8 +11,8 @@ from fedsim.core.execution import spend
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget
 from fedsim.dp.sgd import get_weights
-from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.planner import make_plan
 from fedsim.workflows.preparation import prepare
 from fedsim.workflows.study import execute
@@ -43,12 +43,12 @@ def test_one_rows_date_changes_no_public_fact_and_moves_no_other_row(cell):
     table = visits()
     other = table.assign(seen=table.seen.where(table.id != 7, cell))
     first, second = study_of(table), study_of(other)
-    assert first.plan.census == second.plan.census and first.plan.digest == second.plan.digest
-    assert first.plan.census.rows == first.plan.census.held_out_rows == (180,) * 5
+    assert first.plan.metadata == second.plan.metadata and first.plan.digest == second.plan.digest
+    assert first.plan.metadata.rows == first.plan.metadata.held_out_rows == (180,) * 5
     assert [each - {7} for each in ids(first)] == [each - {7} for each in ids(second)]
     train, test = ids(second)
     assert (7 in train, 7 in test) == (cell == "2023-01-02", cell in ("2023-12-30", "9999-12-31"))
-    assert not train & test and "seen" not in second.plan.census.layout.columns
+    assert not train & test and "seen" not in second.plan.metadata.layout.columns
 
 
 def test_the_plan_is_the_same_wherever_the_date_falls_among_the_rows():
@@ -109,19 +109,22 @@ def test_a_person_is_never_in_both_parts_and_moves_no_one_else():
     train, test = ids(study)
     assert train == set(table.id[table.seen <= "2023-09-30"])
     assert test == set(table.id[table.groupby("who").seen.transform("min") > "2023-09-30"])
-    assert study.plan.census.rows == study.plan.census.held_out_rows == (90,) * 5
+    assert study.plan.metadata.rows == study.plan.metadata.held_out_rows == (90,) * 5
     assert any("same person" in note for note in study.population.notes)
     with pytest.raises(fedsim.InputError, match='cannot be "record"'):
         study_of(table, data__person_column="who", privacy__unit="record")
     several = load_scenario(study.plan.scenario, {"privacy.max_sites_per_person": 2})
     with pytest.raises(fedsim.InputError, match="pay for both"):
-        make_plan(several, study.plan.census, deployed=True)
+        make_plan(several, study.plan.metadata, deployed=True)
 
 
 def test_a_computation_counts_each_row_once():
     study = study_of(visits(), data__test_sites=["site-2"])
-    assert study.plan.census.rows[1] == 0 and study.population.test.counts(5)[1] == 180
-    assert isinstance(census := study.plan.census.unsplit(), Census) and census.rows == (180,) * 5
+    assert study.plan.metadata.rows[1] == 0 and study.population.test.counts(5)[1] == 180
+    assert (
+        isinstance(metadata := study.plan.metadata.unsplit(), PublicMetadata)
+        and metadata.rows == (180,) * 5
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from fedsim.data.population import ArrayForm, Layout
 from fedsim.dp import accounting
 from fedsim.dp.events import sized_for
 from fedsim.errors import InputError
-from fedsim.plan.census import Census
 from fedsim.plan.files import load_scenario
+from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.planner import make_plan
 
 LAYOUT = Layout(array=ArrayForm(shape=(3,)), target="y", task="classification", classes=("a", "b"))
@@ -17,9 +17,9 @@ FIVE = [1000, 500, 200, 100, 50]
 
 def plan_for(rows, **settings):
     names = tuple(f"s{number}" for number in range(len(rows)))
-    census = Census(names=names, rows=rows, held_out_rows=[0] * len(rows), layout=LAYOUT)
+    metadata = PublicMetadata(names=names, rows=rows, held_out_rows=[0] * len(rows), layout=LAYOUT)
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
-    return make_plan(load_scenario({"rounds": 10}, overrides), census)
+    return make_plan(load_scenario({"rounds": 10}, overrides), metadata)
 
 
 def shares(plan):

@@ -6,7 +6,7 @@ import torch
 from flwr.serverapp import strategy as flower
 
 from fedsim.clients import messages as wire
-from fedsim.clients.algorithm import ControlVariates, SiteRound
+from fedsim.clients.training.algorithm import ControlVariates, SiteRound
 from fedsim.engines.grid import WrappedGrid
 from fedsim.errors import InputError
 from fedsim.strategies import FedAvg

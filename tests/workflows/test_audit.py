@@ -13,7 +13,7 @@ from fedsim.cli.main import main
 from fedsim.clients import messages, site
 from fedsim.clients.journal import Journal
 from fedsim.clients.messages import TRAIN
-from fedsim.clients.scorecard import Scorecard
+from fedsim.clients.training.scorecard import Scorecard
 from fedsim.core import Computation, PrivacyTarget, Query, Stage
 from fedsim.data.discovery import exact_layout
 from fedsim.data.reading import heading

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import fedsim
-from fedsim.clients.metric_sums import MetricSums
+from fedsim.clients.training.metric_sums import MetricSums
 from fedsim.dp import sgd
 from fedsim.dp.queries.query import STEPS_PER_UNIT
 

@@ -23,7 +23,7 @@ from fedsim.data.population import ArrayForm, Layout
 from fedsim.errors import InputError
 from fedsim.federation.model import Model, ModelCard
 from fedsim.models import BoostedModel, builtin
-from fedsim.models.attribution import Boosted, Dense
+from fedsim.models.attribution import Boosted, DenseNetwork
 
 STORED = Path(__file__).parent.parent / "stored" / "0.1.0"
 TOWNS = (
@@ -552,7 +552,7 @@ def test_one_hidden_layers_effects_are_integrated_gradients(activation):
     module, row = builtin.mlp((4,), 1, hidden=(6,), activation=activation), torch.randn(1, 4) * 3
     path = ((torch.arange(5000)[:, None] + 0.5) / 5000 * row).requires_grad_()
     integral = torch.autograd.grad(module(path).sum(), path)[0].mean(0) * row
-    found = Dense(module).effects(row.numpy(), np.ones((1, 1)))
+    found = DenseNetwork(module).effects(row.numpy(), np.ones((1, 1)))
     np.testing.assert_allclose(found, integral, atol=2e-4)
 
 

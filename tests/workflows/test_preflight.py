@@ -70,7 +70,7 @@ def test_no_encoder_is_wider_than_the_model_was_checked_for(small_study, simulat
     )
     settings = {"data__target": "y", "privacy__epsilon": float("inf"), "rounds": 1}
     (width,) = simulate(rows, **settings).model.encoder.input_shape
-    layout = small_study(rows, **settings).plan.census.layout
+    layout = small_study(rows, **settings).plan.metadata.layout
     (widest,) = unmeasured_encoder(layout, rows=count).input_shape
     assert widest / 2 < width <= widest
 

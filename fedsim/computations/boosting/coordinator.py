@@ -61,7 +61,7 @@ class _Run:
         self._log = Checkpoints(folder, plan=plan.settings_digest) if folder else None
         self._booster = Booster(
             encoder,
-            public_facts(plan.scenario, plan.census, plan.aggregation),
+            public_facts(plan.scenario, plan.metadata, plan.aggregation),
             self.sums,
             directions={name: 1 if way == "increasing" else -1 for name, way in monotone.items()},
             random=np.random.default_rng(aggregator.stream.words(4)),
@@ -159,9 +159,9 @@ class _Sums:
 
     def record(self, number: int) -> RoundRecord:
         """Of the round that the last sum was, less its time, bytes, epsilon and scores."""
-        census, counted = self._plan.census, set(self._counted)
-        silent = set(census.trainers) if counted else self._aggregator.channel.watch.silent
-        dropped = tuple(census.names[site] for site in sorted(silent - counted))
+        metadata, counted = self._plan.metadata, set(self._counted)
+        silent = set(metadata.trainers) if counted else self._aggregator.channel.watch.silent
+        dropped = tuple(metadata.names[site] for site in sorted(silent - counted))
         return RoundRecord(
             round=number,
             status="completed" if counted else "aborted",

@@ -51,12 +51,12 @@ class Calibration:
         method, progress, tuning = self.plan.method, self.progress, self.progress.tuning
         trained = any(record.status == "completed" for record in progress.rounds)
         if (first := progress.encoder.baseline) and trained and not self._finished:
-            census, unit = self.plan.census, self.plan.scenario.privacy.unit
+            metadata, unit = self.plan.metadata, self.plan.scenario.privacy.unit
             progress.baseline = refit_baseline(
                 self._asker(self._before, {WEIGHTS: progress.released_weights}),
                 first,
-                units=census.units(sorted(self.plan.summed), unit=unit),
-                columns=census.layout.feature_count,
+                units=metadata.units(sorted(self.plan.summed), unit=unit),
+                columns=metadata.layout.feature_count,
             )
             self._finished = True
             return True
@@ -73,7 +73,7 @@ class Calibration:
 
     def _asker(self, first: int, model: Arrays) -> Ask:
         plan, numbers = self.plan, count(first)
-        planned = sum_shares(plan.census, plan.method)
+        planned = sum_shares(plan.metadata, plan.method)
         shares = np.divide(planned, sum(planned) or 1).tolist()
         self.aggregator.skip(CALIBRATION, first)
 
@@ -87,7 +87,7 @@ class Calibration:
             except ProtocolError:
                 self.lost += 1
                 return None
-            rows = plan.census.units(total.sites, unit=plan.scenario.privacy.unit)
+            rows = plan.metadata.units(total.sites, unit=plan.scenario.privacy.unit)
             return query.means(Mean(total.values / rows, total.deviation / rows))
 
         return ask

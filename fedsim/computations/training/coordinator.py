@@ -126,7 +126,7 @@ def result_of(
     divergence: str,
     lost: int,
 ) -> Result:
-    scenario, layout = plan.scenario, plan.census.layout
+    scenario, layout = plan.scenario, plan.metadata.layout
     privacy = spending.privacy(progress.rounds)
     weights = progress.released_weights
     held_out = evaluator.held_out(weights) if isinstance(evaluator, Evaluator) else None

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.clients.datasets import Findings, Inspection
-from fedsim.clients.metric_sums import MetricSums
+from fedsim.clients.training.datasets import Findings, Inspection
+from fedsim.clients.training.metric_sums import MetricSums
 from fedsim.dp.floats import Floats
 from fedsim.plan.plan import Plan
 
@@ -21,7 +21,7 @@ class DatasetEvaluator:
         self._plan, self._inspect, self._names = plan, inspect, [*MetricSums.of(plan).bounds]
         scored = -(-plan.rounds // plan.scenario.report.evaluate_every)
         wanted = max(_LEAST_A_ROUND, _EXAMPLES_A_RUN / scored)
-        self._share = min(1.0, wanted / max(1, sum(plan.census.held_out_rows)))
+        self._share = min(1.0, wanted / max(1, sum(plan.metadata.held_out_rows)))
 
     def values(self, weights: NDArray[np.float32], *, share: float = 1.0) -> Floats:
         """[examples, metrics], with NaN where one fails."""
@@ -38,7 +38,7 @@ class DatasetEvaluator:
             first = min(failed, key=lambda each: each.site)
             notes.append(
                 f"{sum(each.failures for each in failed):,} times an example could not be used, "
-                f"and counted as zero. The first, at {self._plan.census.names[first.site]}: "
+                f"and counted as zero. The first, at {self._plan.metadata.names[first.site]}: "
                 f"{first.first_failure:.300}"
             )
         return self._means(self._joined(found)), notes

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Booking, Entries
 from fedsim.clients.messages import MONITOR
-from fedsim.clients.metric_sums import MetricSums
-from fedsim.clients.scorecard import scorecard_for
+from fedsim.clients.training.metric_sums import MetricSums
+from fedsim.clients.training.scorecard import scorecard_for
 from fedsim.computations.training.dataset_scores import DatasetEvaluator
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.surveys import server_stream

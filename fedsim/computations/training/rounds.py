@@ -93,7 +93,7 @@ class RoundLoop:
         if isinstance(self._evaluator, Evaluator):
             self._evaluator.encoder = progress.released_encoder
             metrics = self._evaluator.round_scores(progress.released_weights)
-        epsilon = self._spending.so_far(self._plan.census.trainers)
+        epsilon = self._spending.so_far(self._plan.metadata.trainers)
         changes = {"epsilon": epsilon, "loss": metrics.pop("loss", None), "metrics": metrics}
         progress.rounds[-1] = progress.rounds[-1].model_copy(update=changes)
 
@@ -124,7 +124,7 @@ class RoundLoop:
         if self._evaluator and due:
             metrics = self._evaluator.round_scores(progress.released_weights)
         counted = {site for reply in replies for site in senders_of(reply)}
-        dropped = [plan.census.names[site] for site in sorted(watch.silent - counted)]
+        dropped = [plan.metadata.names[site] for site in sorted(watch.silent - counted)]
         public = plan.cohorts.secret_rate is None
         return RoundRecord(
             round=number,

@@ -43,7 +43,7 @@ _as_a_run = lru_cache(maxsize=4096)(partial(sized_for, RUN_NEIGHBOURS))
 class Spending:
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self._plan, self._journal = plan, journal
-        self._leader = plan.census.trainers[0]
+        self._leader = plan.metadata.trainers[0]
         self._surveyed = frozenset(plan.surveyed)
         self._epsilons: dict[Spent, float] = {}
         strategy = plan.scenario.strategy.name

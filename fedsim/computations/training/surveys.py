@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fedsim.clients.metric_sums import MetricSums
-from fedsim.clients.scorecard import (
+from fedsim.clients.training.metric_sums import MetricSums
+from fedsim.clients.training.scorecard import (
     CELL,
     BinaryScorecard,
     Scorecard,
@@ -40,15 +40,15 @@ def server_stream(plan: Plan, *labels: str | int) -> SecretStream:
 
 def agree_on_encoder(plan: Plan, aggregator: Aggregator) -> Encoder:
     """A deployment's encoder, from what is declared and from the sites' noisy counts."""
-    layout, sites = plan.census.layout, sorted(plan.surveyed)
+    layout, sites = plan.metadata.layout, sorted(plan.surveyed)
     if not sites:
         return unmeasured_encoder(layout)
     total = aggregator.noisy_sum(DISCOVERY)
     counts = NoisyCounts(total, total.allowance(), sites=len(sites))
-    if plan.census.discovered:
+    if plan.metadata.discovered:
         counts.filter.pay([LAYOUT_SHARE])
     try:
-        rows = plan.census.units(sites, unit=plan.scenario.privacy.unit)
+        rows = plan.metadata.units(sites, unit=plan.scenario.privacy.unit)
         return (find_binned_encoder if plan.mode.boosts else find_encoder)(
             layout, counts, rows=rows
         )
@@ -162,7 +162,7 @@ def _bins(plan: Plan, *, parts: float) -> int:
     noise = max((site.costs.score.noise_multiplier for site in sites), default=0.0)
     noise *= plan.exposure.sensitivity * plan.aggregation.noise_factor(max(2, len(sites)))
     rows = sum(site.held_out_rows for site in sites) / parts
-    if plan.census.layout.test_after:  # how many of them are later is not public
+    if plan.metadata.layout.test_after:  # how many of them are later is not public
         rows *= USUAL_LATER_SHARE
     pairs = math.sqrt(rows / noise) / 2 if noise else math.inf
     return 2 * int(min(MOST_BINS // 2, max(1, pairs)))

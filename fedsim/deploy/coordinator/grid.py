@@ -42,7 +42,7 @@ class SiteGrid(ExchangeGrid):
         self._carried_replies: list[Message] = []
 
     def get_node_ids(self) -> Sequence[int]:
-        return range(len(self.plan.census.names))
+        return range(len(self.plan.metadata.names))
 
     def was_asked(self, message: Message) -> bool:
         """Whether a coordinator that has since died asked for this sum, and it cannot repeat."""

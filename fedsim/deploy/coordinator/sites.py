@@ -12,14 +12,14 @@ from fedsim.deploy.envelopes import Reply, SiteRequest, plain, sign_request, unp
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal
 from fedsim.errors import InputError, ProtocolError
-from fedsim.plan.census import Census
+from fedsim.plan.metadata import PublicMetadata
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.5
 
 
-class Courier(Protocol):
+class MessageTransport(Protocol):
     def deliver(
         self, envelopes: Mapping[int, bytes], *, timeout: float, optional: Collection[int] = ()
     ) -> dict[int, bytes]:
@@ -30,18 +30,23 @@ class RemoteSites:
     """`patience` is how many seconds to wait for sites that the run cannot go on without."""
 
     def __init__(
-        self, federation: Federation, key: Ed25519PrivateKey, courier: Courier, *, patience: float
+        self,
+        federation: Federation,
+        key: Ed25519PrivateKey,
+        transport: MessageTransport,
+        *,
+        patience: float,
     ) -> None:
         self.federation, self.patience = federation, patience
-        self._key, self._courier = key, courier
+        self._key, self._transport = key, transport
 
-    def census(self, layout: Layout) -> Census:
+    def metadata(self, layout: Layout) -> PublicMetadata:
         replies = self._ask_all(SiteRequest())
         counts = [reply.counts or (0, 0) for reply in replies]
         rows, held_out_rows = zip(*counts, strict=True)
         names = self.federation.names
         found = self.federation.terms.discovered
-        return Census(
+        return PublicMetadata(
             names=names, rows=rows, held_out_rows=held_out_rows, layout=layout, discovered=found
         )
 
@@ -58,7 +63,7 @@ class RemoteSites:
             for site, request in requests.items()
         }
         replies = {}
-        for site, data in self._courier.deliver(
+        for site, data in self._transport.deliver(
             envelopes, timeout=timeout, optional=optional
         ).items():
             try:

@@ -42,16 +42,16 @@ class Consent:
     device: str
 
     def plan(self, proposal: Proposal) -> StagedPlan:
-        census, site = proposal.census, self.site
-        if census.names != self.federation.names:
+        metadata, site = proposal.census, self.site
+        if metadata.names != self.federation.names:
             raise InputError("The proposal's sites are not those of the federation.")
-        self.federation.terms.check(census.layout)
+        self.federation.terms.check(metadata.layout)
         self.policy.check_scenario(proposal.scenario())
         plan = plan_of(proposal)
-        if census.layout.is_dataset and not isinstance(plan, Plan):
+        if metadata.layout.is_dataset and not isinstance(plan, Plan):
             raise InputError("The site holds a Dataset, which has no columns to analyse.")
         counts = self.counts if isinstance(plan, Plan) else (self._units, 0)
-        if (census.rows[site], census.held_out_rows[site]) != counts:
+        if (metadata.rows[site], metadata.held_out_rows[site]) != counts:
             raise InputError("The proposal misstates the site's counts, or its table has changed.")
         self.policy.check_plan(plan, site)
         if plan.digest != proposal.plan_digest:
@@ -62,7 +62,7 @@ class Consent:
             return plan
         plan = self._localised(plan, proposal.weights)
         # The widest that it can be: by the time that the true one arrives, the site has paid.
-        self.check_encoder(plan, unmeasured_encoder(census.layout, rows=sum(census.rows)))
+        self.check_encoder(plan, unmeasured_encoder(metadata.layout, rows=sum(metadata.rows)))
         return plan
 
     def price(self, plan: StagedPlan, budget: Budget) -> Guarantee:
@@ -75,7 +75,7 @@ class Consent:
         parts = (plan.planned_events(self.site), plan.held_out_events(self.site))
         epsilon = max(accounting.epsilon(each, delta=delta) for each in parts)
         self.policy.check_cost(epsilon, delta=delta)
-        moved = [(*parts[0], *parts[1])] if plan.census.layout.test_after else []
+        moved = [(*parts[0], *parts[1])] if plan.metadata.layout.test_after else []
         events, unit = dearest(budget, parts, moved=moved, delta=delta), plan.scenario.privacy.unit
         return Guarantee(
             epsilon=epsilon, delta=delta, neighbours=RUN_NEIGHBOURS, unit=unit, events=events
@@ -84,7 +84,7 @@ class Consent:
     def check_encoder(self, plan: Plan, encoder: Encoder) -> None:
         """Any encoder is private, since gradients are clipped after it. This one must also work
         on any rows, and fit in memory."""
-        layout = plan.census.layout
+        layout = plan.metadata.layout
         fits = encoder.layout == layout and bool(encoder.columns) != bool(
             layout.is_dataset or (layout.array and not encoder.binned)
         )

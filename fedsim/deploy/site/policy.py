@@ -128,7 +128,7 @@ class Policy(Settings):
         if not plan.noised:
             raise InputError("The run adds no noise, and nothing leaves a site without it.")
         if masked or self.masking:
-            self.check_cohort(plan.aggregation.cohort_size or len(plan.census.names))
+            self.check_cohort(plan.aggregation.cohort_size or len(plan.metadata.names))
         self._require("masking", masked or not self.masking, "is not masked")
         if not isinstance(plan, Plan):
             return

@@ -5,15 +5,15 @@ from contextlib import closing
 from fedsim.clients.messages import ROW_SUM, SCALES, SCORE, TRAIN
 from fedsim.deploy.envelopes import plain
 from fedsim.deploy.federation import Federation
+from fedsim.deploy.site.data import SiteData
 from fedsim.deploy.site.folder import SiteFolder
-from fedsim.deploy.site.holdings import Holdings
 
 
 def review(folder: SiteFolder, federation: Federation) -> str:
     """Raises InputError if the site is not on the roster, or its table does not fit the terms."""
     policy, terms, layout = folder.settings.policy, federation.terms, federation.terms.layout
     site, key = folder.place_in(federation), folder.signing_key().private_bytes_raw()
-    holdings = Holdings.read(folder.table, federation, site=site, policy=policy, key=key)
+    site_data = SiteData.read(folder.table, federation, site=site, policy=policy, key=key)
     facts = {
         "SuperLink": federation.address,
         "Sites": ", ".join(federation.names),
@@ -27,13 +27,13 @@ def review(folder: SiteFolder, federation: Federation) -> str:
         "Persons by": terms.data.person_column,
         "Scores groups by": terms.data.group_column,
         "Holds out": layout.test_after,
-        "Public counts": f"{max(holdings.counts):,} in all"
+        "Public counts": f"{max(site_data.counts):,} in all"
         if layout.test_after
-        else "{:,} to train on and {:,} held out".format(*holdings.counts),
+        else "{:,} to train on and {:,} held out".format(*site_data.counts),
         "Fingerprint": federation.fingerprint,
     }
     lines = [f"{label}: {value}" for label, value in facts.items() if value]
-    return "\n".join(map(plain, [*(f"Note: {note}" for note in holdings.notes), *lines]))
+    return "\n".join(map(plain, [*(f"Note: {note}" for note in site_data.notes), *lines]))
 
 
 def releases(folder: SiteFolder) -> dict[str, dict[str, int]]:

@@ -15,9 +15,9 @@ from fedsim.deploy.envelopes import MAX_REASON, SiteAnswer, SiteQuestion, conten
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.proposal import FILE_NAME, Proposal
 from fedsim.deploy.site.consent import Consent
+from fedsim.deploy.site.data import SiteData
 from fedsim.deploy.site.folder import TALLIES
 from fedsim.deploy.site.guard import SiteGuard
-from fedsim.deploy.site.holdings import Holdings
 from fedsim.deploy.sums import Contexts, release_for
 from fedsim.dp.budget import Budget
 from fedsim.dp.randomness import SecretStream
@@ -47,7 +47,7 @@ class SiteRun:
         proposal: Proposal,
         *,
         consent: Consent,
-        holdings: Holdings,
+        site_data: SiteData,
         identity: Identity,
         key: bytes,
         budget: Budget,
@@ -63,7 +63,7 @@ class SiteRun:
         self.name = f"{self._plan.scenario.name!r:.80} ({proposal.run[:8]})"
         # With another file, a row could be trained on in one round and held out in another.
         self._binding = " ".join(
-            [consent.federation.fingerprint, proposal.plan_digest, holdings.digest]
+            [consent.federation.fingerprint, proposal.plan_digest, site_data.digest]
         )
         self._journal = self._open_journal() if (self._folder / LEDGER).exists() else None
         history = self._journal.history([self._site]) if self._journal else Entries()
@@ -83,12 +83,12 @@ class SiteRun:
 
         plan, layout, encoder = self._plan, proposal.census.layout, None
         if isinstance(plan, Plan):
-            parts = holdings.parts(layout)
+            parts = site_data.parts(layout)
             encoder = None if plan.surveyed else unmeasured_encoder(layout)
         else:
-            parts = holdings.whole(layout)
+            parts = site_data.whole(layout)
         noise_key = SecretStream(key).derive("sums", proposal.text, self._binding).bytes(32)
-        sites = Sites(plan, [self._site], *parts, noise_key, encoder, holdings.datasets)
+        sites = Sites(plan, [self._site], *parts, noise_key, encoder, site_data.datasets)
         self._host = sites.host(history, guard)
         logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
 

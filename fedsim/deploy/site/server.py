@@ -21,7 +21,7 @@ def serve(folder: SiteFolder) -> NoReturn:
     with exclusively(folder.path, holder="Another `fedsim site serve`"):
         path.unlink(missing_ok=True)
         site = Site(folder)
-        import_module("fedsim.clients.training")  # so that no round waits for torch
+        import_module("fedsim.clients.training.rounds")  # so that no round waits for torch
         with socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(str(path))

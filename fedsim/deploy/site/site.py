@@ -11,8 +11,8 @@ from fedsim.deploy.files import read_json
 from fedsim.deploy.keys import public_text
 from fedsim.deploy.proposal import FILE_NAME, Proposal, digest_of
 from fedsim.deploy.site.consent import Consent
+from fedsim.deploy.site.data import SiteData
 from fedsim.deploy.site.folder import SiteFolder
-from fedsim.deploy.site.holdings import Holdings
 from fedsim.deploy.site.run import SiteRun
 from fedsim.dp.sgd.devices import find_device
 from fedsim.engines.flower_internals import adopt_run
@@ -38,13 +38,13 @@ class Site:
         find_device(settings.device)
         self._budget, self._runs = folder.budget(), folder.runs
         self._identity = Identity(key, federation.roster)
-        self._read = partial(Holdings.read, folder.table, federation, site=site, policy=policy)
+        self._read = partial(SiteData.read, folder.table, federation, site=site, policy=policy)
         self._key = key.private_bytes_raw()
-        self._holdings = self._read(key=self._key)
+        self._site_data = self._read(key=self._key)
         self._consent = Consent(
             federation=federation,
             site=site,
-            counts=self._holdings.counts,
+            counts=self._site_data.counts,
             policy=policy,
             weights={digest_of(folder.path / each): folder.path / each for each in policy.weights},
             device=settings.device,
@@ -79,7 +79,7 @@ class Site:
 
     def _reply(self, request: SiteRequest) -> Reply:
         if not request.proposal:
-            return Reply(counts=self._holdings.counts)
+            return Reply(counts=self._site_data.counts)
         if self._run is None or self._run[0] != request.proposal:
             run = self._start(request.proposal)
             self.close()
@@ -91,16 +91,16 @@ class Site:
             proposal = Proposal.model_validate_json(text)
         except ValidationError:
             raise ProtocolError("The proposal is malformed, or from another version.") from None
-        holdings = self._holdings
+        site_data = self._site_data
         if proposal.format == 1 and (agreed := self._runs / proposal.run / FILE_NAME).exists():
             # That reading has other counts, which only the run that already knows them may test.
             if read_json(Proposal, agreed) != proposal:
                 raise ProtocolError("The site began a run with this id under another plan.")
-            holdings = self._read(key=None)
+            site_data = self._read(key=None)
         return SiteRun(
             proposal,
-            consent=replace(self._consent, counts=holdings.counts),
-            holdings=holdings,
+            consent=replace(self._consent, counts=site_data.counts),
+            site_data=site_data,
             identity=self._identity,
             key=self._key,
             budget=self._budget,

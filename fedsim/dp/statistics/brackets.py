@@ -19,7 +19,7 @@ from fedsim.dp.queries import Arrays, Cells, CodedTable
 from fedsim.dp.statistics.groups import Groups
 from fedsim.dp.statistics.regression.design import Number
 from fedsim.dp.statistics.summaries.estimates import z_for
-from fedsim.dp.statistics.summaries.sums import Tally
+from fedsim.dp.statistics.summaries.sums import GroupCounts
 from fedsim.dp.statistics.survey import Survey
 
 SHARES = (0.12, 0.18, 0.7)  # of each round
@@ -28,7 +28,7 @@ _FIRST_PARTS, _HALVINGS, _PARTS = 16, 8, 8
 _REACH, _SPARE = 2.0, 5.0
 
 
-class Ranks(Tally):
+class Ranks(GroupCounts):
     """A histogram in which each group has `edges` of its own. Missing adds nothing."""
 
     number: Number

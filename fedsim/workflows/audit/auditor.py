@@ -226,7 +226,7 @@ class Auditor:
 
 def _worst_off_site(study: Study, result: Result) -> int:
     """Among those with about the largest epsilon, the one that an attack comes closest to."""
-    sites, trainers = result.privacy.sites, study.plan.census.trainers
+    sites, trainers = result.privacy.sites, study.plan.metadata.trainers
     worst = max(sites[site].epsilon for site in trainers)
     near = [site for site in trainers if sites[site].epsilon >= 0.98 * worst]
     return max(near, key=lambda site: sites[site].sampling_rate)

@@ -29,7 +29,7 @@ from fedsim.federation.result import Result
 from fedsim.plan.plan import Plan, SitePlan
 from fedsim.plan.units import planned_epsilon
 from fedsim.workflows.audit.adversary import MOST_MASKED_SITES, Adversary, Roles
-from fedsim.workflows.audit.noise import COMPARED, ROUNDING, Noise
+from fedsim.workflows.audit.noise import COMPARED, ROUNDING, NoiseSample
 from fedsim.workflows.audit.record import CONFIDENCE, Check, WhiteBox
 from fedsim.workflows.audit.runs import Send, is_request, tap, trial, values_in
 from fedsim.workflows.preparation import Study
@@ -59,7 +59,7 @@ class CanaryRun:
 
     def __init__(self, like: Plan, site: int, count: int | None, rng: np.random.Generator) -> None:
         privacy, self._like, self._site = like.scenario.privacy, like, like.sites[site]
-        homes = min(privacy.max_sites_per_person, len(like.census.trainers), MOST_MASKED_SITES)
+        homes = min(privacy.max_sites_per_person, len(like.metadata.trainers), MOST_MASKED_SITES)
         self._roles = Roles.against(
             like.aggregation, like.cohorts.size, most=MOST_MASKED_SITES, homes=homes
         )
@@ -84,7 +84,7 @@ class CanaryRun:
         plan, deviation = study.plan, self._deviation(study.plan.sites[0])
         guesses = self._guesses(plan, signal * math.sqrt(plan.rounds) / (deviation or 1))
         log_ratio = _log_ratio(self._tries, self._chance, deviation or 1.0)
-        noise, totals, log_ratios = Noise(), np.zeros(len(members)), np.zeros(len(members))
+        noise, totals, log_ratios = NoiseSample(), np.zeros(len(members)), np.zeros(len(members))
         untouched = np.r_[len(members) + np.arange(COMPARED), np.flatnonzero(~members)]
         seen = 0
 

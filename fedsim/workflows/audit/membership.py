@@ -99,9 +99,9 @@ def _shuffled_within_sites(rows: Rows, rng: np.random.Generator) -> Indices:
 
 def affordable_shadows(plan: Plan, result: Result) -> int:
     """0 if too few for the attack could be trained in seconds."""
-    steps, array = _pooled_steps(plan), plan.census.layout.array
+    steps, array = _pooled_steps(plan), plan.metadata.layout.array
     reuse = _USES_OF_A_FILTER if array and len(array.shape) > 1 else 1
-    batch = steps.sampling_rate * sum(plan.census.rows)
+    batch = steps.sampling_rate * sum(plan.metadata.rows)
     work = steps.steps * (_A_STEP + batch * (_A_ROW + reuse * result.parameters))
     count = min(USUAL_SHADOWS, int(_SHADOW_WORK / work))
     return count if count >= LEAST_SHADOWS else 0
@@ -109,10 +109,10 @@ def affordable_shadows(plan: Plan, result: Result) -> int:
 
 def _pooled_steps(plan: Plan) -> StepPlan:
     """Training on all the rows in one place, with as much noise a step as the sites' mean has."""
-    sites = [plan.sites[site] for site in plan.census.trainers]
+    sites = [plan.sites[site] for site in plan.metadata.trainers]
     typical, share = max(sites, key=lambda site: site.weight).steps, plan.cohorts.size / len(sites)
     rate, steps = typical.sampling_rate * share, typical.steps * plan.rounds
     if typical.clip_norm is None:
         return StepPlan(rate, steps)
-    noise = gradient_noise(plan) * math.sqrt(steps) * rate * sum(plan.census.rows)
+    noise = gradient_noise(plan) * math.sqrt(steps) * rate * sum(plan.metadata.rows)
     return StepPlan(rate, steps, noise, typical.clip_norm)

@@ -15,7 +15,7 @@ COMPARED = 2048  # values of each release
 _RELEASES_COMPARED = 64
 
 
-class Noise:
+class NoiseSample:
     """Releases that hold noise alone, which should be fresh and have a deviation of 1."""
 
     def __init__(self) -> None:

@@ -71,6 +71,6 @@ def reopened(
     run: Prepared, plan: StagedPlan, rows: Rows, intercept: Intercept = lambda m, send: send(m)
 ) -> AbstractContextManager[Aggregator]:
     """The run's sites with a new ledger, and these rows as both training and held-out rows."""
-    population = Population(plan.census.names, rows, rows, plan.census.layout)
+    population = Population(plan.metadata.names, rows, rows, plan.metadata.layout)
     encoder = run.encoder if isinstance(run, Study) else None
     return opened(Simulation(plan, population, encoder, tap(intercept)), folder=None)

@@ -30,7 +30,7 @@ from fedsim.plan.faults import Faults
 from fedsim.plan.plan import Plan
 from fedsim.plan.stages import StagedPlan
 from fedsim.workflows.audit.adversary import MOST_MASKED_SITES, Adversary, Roles
-from fedsim.workflows.audit.noise import Noise
+from fedsim.workflows.audit.noise import NoiseSample
 from fedsim.workflows.audit.record import Check
 from fedsim.workflows.audit.runs import NO_ROWS, Prepared, Send, is_request, reopened
 
@@ -80,10 +80,10 @@ class _Wide(Query):
 
 def check_sums(run: Prepared, asked: Requests) -> list[Check]:
     """The worst stage's result for each check."""
-    checks, errors, every = [], [], Noise()
+    checks, errors, every = [], [], NoiseSample()
     for stage, numbered in asked.sums.items():
         requests = list(numbered.values())
-        few, own, wide = _spread(requests, MOST_FOR_NOISE), Noise(), Noise()
+        few, own, wide = _spread(requests, MOST_FOR_NOISE), NoiseSample(), NoiseSample()
         try:
             checks.append(_bound(run, stage, _spread(requests, MOST_FOR_BOUNDS)))
             _draw(run, stage, few, own)
@@ -127,7 +127,7 @@ def check_discovery(plan: StagedPlan, stream: SecretStream) -> Iterator[Check]:
         counts = TableCounts(pd.DataFrame({"x": [None]}).iloc[:0], PrivacyFilter.of(events), stream)
         axes = [Categories(column="x", values=tuple(map(str, range(math.isqrt(CELLS // 2)))))] * 2
         by_value = counts.filter.perturb(np.zeros((1, CELLS // 2), int), share=0.5, stream=stream)
-        noise = Noise()
+        noise = NoiseSample()
         for answer in (by_value, *counts([(axes, 0.5)])):
             noise.add(answer.values.ravel() * math.sqrt(0.5) / _multiplier(events))
         floor = LEAST_NOISE / _multiplier(events)
@@ -175,7 +175,7 @@ def _neighbours(rows: Rows, site: int, plan: StagedPlan) -> Iterator[Rows]:
         yield rows.take(np.r_[others, len(others) + np.flatnonzero(units == unit)])
 
 
-def _draw(run: Prepared, stage: Stage, requests: Sequence[Request], *tests: Noise) -> None:
+def _draw(run: Prepared, stage: Stage, requests: Sequence[Request], *tests: NoiseSample) -> None:
     """Gives the `tests` each request's noise, over what the site's ledger books for it."""
     plan, blanks = run.plan, run.population.train.take(NO_ROWS)
     answers, booked = _ask_again(run, plan, stage, requests, blanks, sites=MOST_MASKED_SITES)

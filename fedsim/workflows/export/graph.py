@@ -22,7 +22,7 @@ def _operator(name: str) -> Callable[["Value", object], "Value"]:
 class Value:
     """A tensor in a graph. Beside it, a Python float is a double and an int is an int64."""
 
-    graph: "Graph"
+    graph: "OnnxGraph"
     name: str
 
     __add__, __sub__, __mul__ = _operator("Add"), _operator("Sub"), _operator("Mul")
@@ -79,7 +79,7 @@ class Value:
     ) -> "Value":
         """Applies `step` to the result so far and each column in turn. Both are of this `kind`."""
         # Not a Scan: it reuses buffers, and ONNX Runtime's StringConcat appends to what they hold.
-        body = Graph(self.graph.names)
+        body = OnnxGraph(self.graph.names)
         column = body.op("Gather", self, body.input(INT64, []), axis=1)
         goes_on = body.input(BOOL, []).op("Identity")
         result = step(body.input(kind, [None]), column)
@@ -87,7 +87,7 @@ class Value:
         return self.op("Shape").op("Gather", 1).op("Loop", True, start, body=steps)
 
 
-class Graph:
+class OnnxGraph:
     """Nodes in order. `names` gives unused names, and a subgraph shares its parent's."""
 
     def __init__(self, names: Iterator[str]) -> None:

@@ -30,7 +30,7 @@ from fedsim.dp.queries.axes import (
 )
 from fedsim.errors import InputError
 from fedsim.federation.model import Model
-from fedsim.models.attribution import Boosted, Dense
+from fedsim.models.attribution import Boosted, DenseNetwork
 from fedsim.workflows.export.graph import (
     BOOL,
     DOUBLE,
@@ -39,7 +39,7 @@ from fedsim.workflows.export.graph import (
     INT64,
     OPSETS,
     STRING,
-    Graph,
+    OnnxGraph,
     Value,
 )
 from fedsim.workflows.export.terms import Curve, Lookup, read_cells
@@ -51,20 +51,20 @@ _PLAIN_NUMBER = r"0|-?[1-9]\d{0,14}"
 _ANY_NUMBER = r"(\PL|usd|eur|gbp|chf)*\d(\PL|e|usd|eur|gbp|chf)*"
 
 
-def onnx_model(model: Model, network: Dense | Boosted, terms: list[Curve | Lookup]) -> bytes:
+def onnx_model(model: Model, network: DenseNetwork | Boosted, terms: list[Curve | Lookup]) -> bytes:
     """The serialised model. A row with a cell that it cannot be sure of comes out as NaN."""
     encoder, layout = model.encoder, model.encoder.layout
     names, output = layout.feature_columns, "probabilities" if layout.classes else "prediction"
     if output in names:
         raise InputError(f"ONNX cannot have an input named {output!r}. Rename it and train again.")
     prefix = "_" * (1 + max(len(name) - len(name.lstrip("_")) for name in names))
-    graph = Graph(f"{prefix}{number}" for number in count())
+    graph = OnnxGraph(f"{prefix}{number}" for number in count())
     kinds = {name: DOUBLE if _kind(encoder, name) == "number" else STRING for name in names}
     inputs = {name: graph.input(kind, ["rows", 1], name) for name, kind in kinds.items()}
     rows = inputs[names[0]].op("Shape", end=1)
     shape = [len(layout.classes)] if layout.classes else []
 
-    body = Graph(graph.names)
+    body = OnnxGraph(graph.names)
     start = body.input(INT64, []).op("Unsqueeze", [0]) * _ROWS_AT_ONCE
     goes_on, end = body.input(BOOL, []).op("Identity"), start + _ROWS_AT_ONCE
     part = {
@@ -132,7 +132,7 @@ class _Batch:
             known = (value for each in terms if isinstance(each, Lookup) for value in each.values)
             self._texts = Texts(distinct, [*known, *(m for n in texts for m in self._marks(n))])
 
-    def outputs(self, network: Dense | Boosted) -> Value:
+    def outputs(self, network: DenseNetwork | Boosted) -> Value:
         rows = {each.column: self._rows(each) for each in self._terms if isinstance(each, Lookup)}
         parts = (
             rows[term.column].pick(term.table)
@@ -141,7 +141,7 @@ class _Batch:
             for term in self._terms
         )
         outputs = reduce(Value.__add__, parts)
-        if isinstance(network, Dense):
+        if isinstance(network, DenseNetwork):
             outputs += network.weights[0][1]
             for layer, (weights, bias) in zip(
                 network.layers[1::2], network.weights[1:], strict=True

@@ -12,7 +12,7 @@ from fedsim.data.encoding.columns import CALENDAR, MOST_DEVIATIONS, NumberEncodi
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Bins
 from fedsim.errors import InputError
-from fedsim.models.attribution import Boosted, Dense
+from fedsim.models.attribution import Boosted, DenseNetwork
 from fedsim.workflows.export.terms import Curve, Lookup
 
 COLUMNS = ("column", "rule", "value", "from", "to", "points", "points_per_unit", "within")
@@ -27,10 +27,10 @@ Line = dict[str, object]
 
 
 def scorecard(
-    network: Dense | Boosted, encoder: Encoder, terms: list[Curve | Lookup]
+    network: DenseNetwork | Boosted, encoder: Encoder, terms: list[Curve | Lookup]
 ) -> pd.DataFrame:
     """A row has the base's points, and one line's for each column, or each part of a date."""
-    if isinstance(network, Dense) and len(network.weights) > 1:
+    if isinstance(network, DenseNetwork) and len(network.weights) > 1:
         raise InputError("An MLP's columns interact, so it has no scorecard. Export it as .onnx.")
     if isinstance(network, Boosted) and len(network.leaves):
         raise InputError(
@@ -38,7 +38,7 @@ def scorecard(
             ".onnx, or train with model.trees = false."
         )
     layout, (unit, offset) = encoder.layout, encoder.score_scale
-    intercept = network.weights[0][1] if isinstance(network, Dense) else network.intercept
+    intercept = network.weights[0][1] if isinstance(network, DenseNetwork) else network.intercept
     per_log, classes = POINTS_TO_DOUBLE / math.log(2), layout.classes
 
     def card(weights: Floats, base: float, meaning: str, tolerance: float) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from fedsim.dp.cells import RawTable
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Bins, Categories, Hashed, spelling_of
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Schema
-from fedsim.models.attribution import Boosted, Dense
+from fedsim.models.attribution import Boosted, DenseNetwork
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ class Lookup:
         return self.rows[self.axis.codes(pd.DataFrame({self.column: cells}))]
 
 
-def terms_of(network: Dense | Boosted, encoder: Encoder, listed: Schema) -> list[Curve | Lookup]:
+def terms_of(
+    network: DenseNetwork | Boosted, encoder: Encoder, listed: Schema
+) -> list[Curve | Lookup]:
     """In the order of the encoder's columns. Those with no feature are left out."""
     names = encoder.layout.feature_columns
     further = {

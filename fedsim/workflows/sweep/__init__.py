@@ -201,9 +201,9 @@ def _design(
             setting.labels.get(LEFT_OUT),
         )
         plan = prepare(scenario, bench.dealing(first), reproducible=reproducible).plan
-        if not any(plan.census.held_out_rows):
+        if not any(plan.metadata.held_out_rows):
             raise InputError("A sweep compares held-out scores. Set data.test_fraction above 0.")
-        classes = len(plan.census.layout.classes)
+        classes = len(plan.metadata.layout.classes)
         variants = {name: baseline_scenario(name, scenario, plan) for name in baselines}
         for training, variant in {FEDERATED: scenario, **variants}.items():
             for seed in range(scenario.seed, scenario.seed + seeds):

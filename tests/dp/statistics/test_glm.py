@@ -14,7 +14,7 @@ from fedsim import dp
 from fedsim.dp.queries import Answer, CodedTable
 from fedsim.dp.statistics.regression.design import Design, Number
 from fedsim.dp.statistics.regression.families import Linear, Point
-from fedsim.dp.statistics.regression.sums import Model, Residuals
+from fedsim.dp.statistics.regression.sums import ResidualCounts, Specification
 from fedsim.errors import InputError
 
 bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/coverage.py")))
@@ -350,6 +350,8 @@ def test_a_row_that_lacks_a_feature_has_no_residual_even_where_the_coefficients_
     design, family = Design(features=(Number(column="x"),)), Linear(outcome=Number(column="y"))
     bounds = dict.fromkeys(["reach", "most_curvature", "clip", "follow_up"], 1.0)
     point = Point(coefficients=(0, 0), whitening=((1, 0), (0, 1)), **bounds)
-    query = Residuals(model=Model(design=design, family=family), point=point, edges=(0,))
+    query = ResidualCounts(
+        model=Specification(design=design, family=family), point=point, edges=(0,)
+    )
     table = pd.DataFrame({"x": [1, np.nan, np.nan], "y": 1.0})
     assert query.steps(CodedTable(table)).sum() == query.steps(CodedTable(table[:1])).sum() > 0

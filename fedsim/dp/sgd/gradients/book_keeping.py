@@ -108,7 +108,7 @@ class Explicit:
 
 
 @dataclass(slots=True)
-class Factored:
+class FactoredTerm:
     """A unit's gradient is the sum over its positions of backprop times input.
 
     Both are [jobs, units * positions, width]. Positions are a person's rows, the places of a
@@ -186,7 +186,7 @@ def dense_terms(
     positions, outputs = rows // units, backprops.shape[2]
     cheaper = not clipped or positions == 1 or 2 * positions * (width + outputs) < width * outputs
     if weight_sums is not None and cheaper:
-        return [Factored(inputs, backprops, units, weight_sums, bias_sums)]
+        return [FactoredTerm(inputs, backprops, units, weight_sums, bias_sums)]
     terms: list[Term] = []
     by_unit = backprops.reshape(jobs * units, positions, outputs)
     if weight_sums is not None:

@@ -16,13 +16,19 @@ from fedsim.dp.statistics.regression.first_looks import Start, first_looks
 from fedsim.dp.statistics.regression.rounds import Request, Rounds
 from fedsim.dp.statistics.regression.sandwich import Fit, Round, conclude, denoised
 from fedsim.dp.statistics.regression.sizes import Sizes, sizes_for
-from fedsim.dp.statistics.regression.sums import Curvature, Model, Residuals, Score, ScoreProducts
+from fedsim.dp.statistics.regression.sums import (
+    Curvature,
+    ResidualCounts,
+    Score,
+    ScoreProducts,
+    Specification,
+)
 from fedsim.dp.statistics.regression.tails import Tails
 
 _LONGEST_STEP = 1.5  # in the linear predictor, where the link is curved
 
 
-def fit(model: Model, rounds: Rounds) -> Fit:
+def fit(model: Specification, rounds: Rounds) -> Fit:
     """Spends all that `rounds` has left, in at most 12 of them."""
     start = first_looks(model, rounds)
     search = _Search(start, sizes_for(start, rounds), rounds)
@@ -94,7 +100,7 @@ class _Search:
             units[2] = units[0] ** 2 * self.rounds.rows_per_unit
         elif self.tails:
             edges = self.tails.edges
-            requests.append((Residuals(model=model, point=point, edges=edges), shares[2]))
+            requests.append((ResidualCounts(model=model, point=point, edges=edges), shares[2]))
         score, curvature, *third = (
             Answer(each.values * unit, each.deviation * unit, each.sites)
             for each, unit in zip(self.rounds(requests), units, strict=False)

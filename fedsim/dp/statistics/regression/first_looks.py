@@ -14,7 +14,7 @@ from fedsim.dp.queries import Answer, Axis, Bins, Categories, Counts
 from fedsim.dp.statistics.regression.design import Feature, Levels, Number
 from fedsim.dp.statistics.regression.families import Hazards, Linear, Poisson
 from fedsim.dp.statistics.regression.rounds import Request, Rounds
-from fedsim.dp.statistics.regression.sums import Model, Tally
+from fedsim.dp.statistics.regression.sums import OutcomeCounts, Specification
 
 TALLY_SHARE = 0.012
 LEAST_SHARE, MOST_SHARE = 0.025, 0.06  # of each look at the columns
@@ -30,7 +30,7 @@ class Start:
     `left_out` counts the other rows, and is zero unless noise cannot explain it.
     """
 
-    model: Model
+    model: Specification
     rows: float
     mean: float
     left_out: float
@@ -41,9 +41,9 @@ class Start:
         return self.model.family.link(self.mean)
 
 
-def first_looks(model: Model, rounds: Rounds) -> Start:
+def first_looks(model: Specification, rounds: Rounds) -> Start:
     family, design, tilts = model.family, model.design, rounds.tilts
-    (tally,) = rounds([(Tally(model=model), TALLY_SHARE * tilts.get("count", 1))])
+    (tally,) = rounds([(OutcomeCounts(model=model), TALLY_SHARE * tilts.get("count", 1))])
     noise, left_out = tally.deviation, tally.values[2:]
     rows = max(tally.values[:2].sum(), noise, 1)
     fewest = min(noise + 0.5, rows / 2)
@@ -99,11 +99,13 @@ def first_looks(model: Model, rounds: Rounds) -> Start:
         mean *= values[values > 0].mean() if values.max() > 0 else 1
     design = design.model_copy(update={"features": tuple(scaled[: len(design.features)])})
     doubts = _doubts(model, tally, {columns[p].column: each for p, each in found.items()})
-    model = Model(design=design, family=family, where=model.where)
+    model = Specification(design=design, family=family, where=model.where)
     return Start(model, rows, mean, left_out.sum(), doubts)
 
 
-def _doubts(model: Model, tally: Answer, found: Mapping[str, Distribution]) -> tuple[str, ...]:
+def _doubts(
+    model: Specification, tally: Answer, found: Mapping[str, Distribution]
+) -> tuple[str, ...]:
     """Reasons to give no intervals, whatever the fit finds."""
     rows, clear = tally.values[:2].sum(), CERTAIN * tally.deviation + 0.5
     if tally.values[3] > max(clear, rows / 20):

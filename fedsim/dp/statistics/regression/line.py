@@ -18,7 +18,7 @@ from fedsim.dp.statistics.regression.engine import fit
 from fedsim.dp.statistics.regression.families import Linear
 from fedsim.dp.statistics.regression.models import notes_on
 from fedsim.dp.statistics.regression.rounds import LEAST_SHARE, Rounds
-from fedsim.dp.statistics.regression.sums import Model
+from fedsim.dp.statistics.regression.sums import Specification
 from fedsim.dp.statistics.source import Columns, Data, Source
 from fedsim.dp.statistics.survey import Options, Survey
 from fedsim.errors import InputError
@@ -116,7 +116,7 @@ def linear_regression(
         Number(column=name, bounds=pair) for name, pair in zip(survey.columns, pairs, strict=True)
     )
     design = Design(features=tuple(numbers))
-    model = Model(design=design, family=Linear(outcome=outcome), where=survey.where)
+    model = Specification(design=design, family=Linear(outcome=outcome), where=survey.where)
     survey.begin("linear regression", least_share=LEAST_SHARE * min(tilts.values()))
     found = fit(model, Rounds(survey, tilts))
     errors = np.where(found.is_sound, found.errors, np.inf)

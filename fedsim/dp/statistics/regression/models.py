@@ -27,7 +27,7 @@ from fedsim.dp.statistics.regression.families import (
 )
 from fedsim.dp.statistics.regression.rounds import LEAST_SHARE, Rounds
 from fedsim.dp.statistics.regression.sandwich import Fit
-from fedsim.dp.statistics.regression.sums import Model
+from fedsim.dp.statistics.regression.sums import Specification
 from fedsim.dp.statistics.source import Data, Source, listed
 from fedsim.dp.statistics.survey import Options, Survey
 from fedsim.errors import InputError, suggest
@@ -207,7 +207,7 @@ def _model(
     family: Family,
     features: str | Sequence[str],
     interactions: Interactions,
-) -> Model:
+) -> Specification:
     names = survey.source.columns(listed(features), numeric=False)
     outcomes = [family.outcome.column, *([family.time.column] if family.kind == "hazards" else [])]
     if {*names} & {*outcomes} or len({*outcomes}) < len(outcomes):
@@ -227,7 +227,7 @@ def _model(
     if len({*design.names}) < design.width:
         raise InputError("Two of the model's terms would have one name. Rename a column.")
     survey.columns = [*outcomes, *names]
-    return Model(design=design, family=family, where=survey.where)
+    return Specification(design=design, family=family, where=survey.where)
 
 
 def _release(survey: Survey, found: Fit) -> Release[pd.DataFrame]:

@@ -16,7 +16,7 @@ from fedsim.dp.statistics.regression.families import UNREADABLE, Family, Point, 
 from fedsim.settings import Settings
 
 
-class Model(Settings):
+class Specification(Settings):
     """What is fitted, and to which rows."""
 
     design: Design
@@ -44,7 +44,7 @@ class Model(Settings):
 
 
 class _OfModel(Query):
-    model: Model
+    model: Specification
 
     @property
     def filters(self) -> tuple[Categories, ...]:
@@ -61,7 +61,7 @@ class _Counting(_OfModel):
         return BETWEEN_CELLS
 
 
-class Tally(_Counting):
+class OutcomeCounts(_Counting):
     """Complete rows with an outcome up to 0, and above; incomplete rows; unreadable outcomes."""
 
     @property
@@ -140,7 +140,7 @@ class ScoreProducts(_Square):
         return Outer([self.scores(rows)], by_person=True)
 
 
-class Residuals(_AtPoint, _Counting):
+class ResidualCounts(_AtPoint, _Counting):
     """The number of residuals below each of the `edges` in turn, and then above them all."""
 
     edges: tuple[float, ...] = Field(max_length=200)
@@ -159,4 +159,4 @@ class Residuals(_AtPoint, _Counting):
         return Cells(np.where(np.isnan(residuals), -1, cells), np.full(cells.shape, 1 / len(blur)))
 
 
-REGRESSION_QUERIES = (Tally, Score, Curvature, ScoreProducts, Residuals)
+REGRESSION_QUERIES = (OutcomeCounts, Score, Curvature, ScoreProducts, ResidualCounts)

@@ -17,7 +17,7 @@ from fedsim.dp.statistics.regression.families import Truths
 from fedsim.dp.statistics.source import Data
 from fedsim.dp.statistics.summaries.estimates import Limits, Means, Shares, freedom_of, t_for
 from fedsim.dp.statistics.summaries.layout import effects
-from fedsim.dp.statistics.summaries.study import REMEDY, Study
+from fedsim.dp.statistics.summaries.study import REMEDY, DeclaredSurvey
 from fedsim.dp.statistics.summaries.sums import Spread
 from fedsim.dp.statistics.survey import Options
 from fedsim.errors import InputError
@@ -70,7 +70,7 @@ def compare(
         >>> round(float(table.estimate["risk ratio"]), 1)
         0.5
     """
-    study = Study(data, epsilon=epsilon, by=by, schema=schema, options=options)
+    study = DeclaredSurvey(data, epsilon=epsilon, by=by, schema=schema, options=options)
     if len(study.groups.axes) != 1 or len(study.groups) != 2:
         raise InputError(
             "by must list two groups, control first, as in {'arm': ['placebo', 'drug']}."
@@ -99,7 +99,7 @@ def compare(
     return study.tabulate(table, limits, layout=partial(effects, groups=groups))
 
 
-def _means(study: Study, number: Number) -> Found:
+def _means(study: DeclaredSurvey, number: Number) -> Found:
     query = Spread(groups=study.groups.axes, where=study.where, number=number)
     (noisy,) = study.ask([(query, study.filter.left)])
     means = Means.of(number, noisy, sampling=study.sampling)
@@ -117,7 +117,7 @@ def _means(study: Study, number: Number) -> Found:
     return {**figures, **_of_groups(means.estimates, means.rows)}, limits
 
 
-def _risks(study: Study, truths: Truths) -> Found | None:
+def _risks(study: DeclaredSurvey, truths: Truths) -> Found | None:
     (noisy,) = study.measure([study.cells(truths.axis)])
     study.note_event(truths)
     if study.misreads(truths.column, noisy.values[:, 2], noisy.noise.deviation):

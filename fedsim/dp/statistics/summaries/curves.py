@@ -30,7 +30,7 @@ from fedsim.dp.statistics.summaries.estimates import (
     z_for,
 )
 from fedsim.dp.statistics.summaries.layout import CURVES, survival_summary
-from fedsim.dp.statistics.summaries.study import Study
+from fedsim.dp.statistics.summaries.study import DeclaredSurvey
 from fedsim.dp.statistics.summaries.sums import LifeTable
 from fedsim.dp.statistics.survey import Options
 from fedsim.errors import InputError
@@ -82,7 +82,7 @@ def kaplan_meier(
         >>> curve.time.tolist(), round(float(curve.survival[2]), 1)
         ([0.0, 180.0, 360.0], 0.5)
     """
-    study = Study(data, epsilon=epsilon, by=by, schema=schema, options=options)
+    study = DeclaredSurvey(data, epsilon=epsilon, by=by, schema=schema, options=options)
     ends = _times(times, checked_size("horizon", horizon, within=1e15))
     study.choose([time, event], numeric=False)
     study.refuse_groups_as_outcomes()
@@ -104,7 +104,7 @@ def kaplan_meier(
         cells = np.full_like(cells, np.nan)
     if (lost := cells[:, -2].sum()) > CERTAIN * math.sqrt(covariance[-2, -2] * len(cells)) + 0.5:
         study.notes.append(f"About {lost:,.0f} rows with no time or no event are left out.")
-    curves = _Curves.of(cells, covariance, sampling=study.sampling)
+    curves = _LifeTable.of(cells, covariance, sampling=study.sampling)
     study.note_unclear(np.isnan(curves.raw[:, -1]) & (not is_misread), "a curve up to the horizon")
 
     keys = study.group_columns(besides=["time", *CURVES])
@@ -159,7 +159,7 @@ def _counts(cells: Floats) -> tuple[Floats, Floats]:
 
 
 @dataclass(frozen=True)
-class _Curves:
+class _LifeTable:
     """Arrays are by group and interval. `at_risk` is NaN from where it is too small to divide by.
 
     Counts that noise took below zero stay in, since cutting them would bias the curve.

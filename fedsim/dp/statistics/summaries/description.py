@@ -20,7 +20,7 @@ from fedsim.dp.statistics.regression.families import Truths
 from fedsim.dp.statistics.source import Columns, Data, listed
 from fedsim.dp.statistics.summaries.estimates import Limits, Means, Shares, z_for
 from fedsim.dp.statistics.summaries.layout import DESCRIBED, ROUGH, table_one
-from fedsim.dp.statistics.summaries.study import Study
+from fedsim.dp.statistics.summaries.study import DeclaredSurvey
 from fedsim.dp.statistics.summaries.sums import TO_POWERS, Spread
 from fedsim.dp.statistics.survey import Options
 from fedsim.errors import InputError
@@ -80,7 +80,7 @@ def describe(
         >>> round(table.estimate[0]), table.estimate[1:].round(1).tolist()
         (60, [0.5, 0.5])
     """
-    study = Study(data, epsilon=epsilon, by=by, schema=schema, options=options)
+    study = DeclaredSurvey(data, epsilon=epsilon, by=by, schema=schema, options=options)
     study.choose(columns, numeric=False)
     declared = {name: _declared(study, name) for name in study.columns}
     numbers = [each for each in declared.values() if isinstance(each, Number)]
@@ -119,7 +119,7 @@ def describe(
     return _release(study, parts, sizes)
 
 
-def _declared(study: Study, name: str) -> Number | Grouped:
+def _declared(study: DeclaredSurvey, name: str) -> Number | Grouped:
     """Categories have a cell each, then one for other values and one for missing."""
     column = study.schema.column(name, numeric=False)
     if not column.categories:
@@ -130,13 +130,13 @@ def _declared(study: Study, name: str) -> Number | Grouped:
     return Grouped(fine=fine, groups=groups)
 
 
-def _query(study: Study, column: Number | Truths | Grouped) -> Query:
+def _query(study: DeclaredSurvey, column: Number | Truths | Grouped) -> Query:
     if isinstance(column, Number):
         return Spread(groups=study.groups.axes, where=study.where, number=column)
     return study.cells(column.axis if isinstance(column, Truths) else column)
 
 
-def _sizes(study: Study, tallies: Sequence[Noisy]) -> tuple[Floats, float]:
+def _sizes(study: DeclaredSurvey, tallies: Sequence[Noisy]) -> tuple[Floats, float]:
     """Each group's rows, from all the tallies that count them, and the variance of that."""
     cells = [study.groups.rows_of(each.values) for each in tallies]
     cells = [each[:, None] if each.ndim == 1 else each for each in cells]
@@ -147,7 +147,7 @@ def _sizes(study: Study, tallies: Sequence[Noisy]) -> tuple[Floats, float]:
 
 
 def _numbers(
-    study: Study,
+    study: DeclaredSurvey,
     number: Number,
     noisy: Noisy,
     ranks: tuple[Brackets, Noisy] | None,
@@ -179,7 +179,7 @@ def _numbers(
     return _Part([None], {name: each[:, None] for name, each in figures.items()}, limits)
 
 
-def _shares(study: Study, column: Truths | Grouped, noisy: Noisy) -> _Part | None:
+def _shares(study: DeclaredSurvey, column: Truths | Grouped, noisy: Noisy) -> _Part | None:
     cells, deviation = study.groups.rows_of(noisy.values), noisy.noise.deviation
     if study.misreads(column.column, cells[:, -2], deviation):
         return None
@@ -207,7 +207,9 @@ def _blank(groups: int) -> _Part:
     return _Part([None], {"estimate": blank}, lambda _: (blank, blank))
 
 
-def _release(study: Study, parts: dict[str, _Part], sizes: Floats) -> Release[pd.DataFrame]:
+def _release(
+    study: DeclaredSurvey, parts: dict[str, _Part], sizes: Floats
+) -> Release[pd.DataFrame]:
     def limits(miss: float) -> Limits:
         lower, upper = np.hstack(
             [np.array(part.limits(miss)).mT.reshape(2, -1) for part in parts.values()]

@@ -25,7 +25,7 @@ _SORT_SHARE = 0.05
 REMEDY = "Raise epsilon, use fewer groups, or with local noise share it."
 
 
-class Study(Survey):
+class DeclaredSurvey(Survey):
     """A survey whose groups and columns are as a `schema` declares them."""
 
     def __init__(

@@ -68,7 +68,7 @@ class Spread(ByGroup):
         return Cells(3 * self.group_of(rows)[:, None] + np.arange(3), amounts)
 
 
-class Tally(ByGroup):
+class GroupCounts(ByGroup):
     """A row splits at most one unit among its group's cells."""
 
     @property
@@ -80,7 +80,7 @@ class Tally(ByGroup):
         return BETWEEN_CELLS
 
 
-class LifeTable(Tally):
+class LifeTable(GroupCounts):
     """How each row's follow-up ends, over the intervals from 0 up to each of the `times`.
 
     An event adds 1 to its interval, which includes its end. A row that is censored a fraction f of

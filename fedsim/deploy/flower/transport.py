@@ -93,7 +93,7 @@ def _submit(control: ControlHttpClient, app: bytes) -> int:
             pause(started)
 
 
-class FlowerCourier:
+class FlowerTransport:
     """Takes envelopes to the SuperNodes whose public keys are `node_keys`, in the sites' order."""
 
     def __init__(self, run: FlowerRun, node_keys: list[bytes]) -> None:

@@ -14,7 +14,7 @@ from fedsim.plan.scenario import Privacy
 from fedsim.settings import Settings
 
 
-class Census(Settings):
+class PublicMetadata(Settings):
     """Site names and sizes, and the form of the rows. Sizes count people if they are the unit.
 
     Args:

@@ -13,7 +13,9 @@ from flwr.app import Message, RecordDict
 from numpy.typing import NDArray
 
 from fedsim.clients import messages as wire
-from fedsim.clients.algorithm import (
+from fedsim.clients.ledger import Ledger, State
+from fedsim.clients.masking import field_of
+from fedsim.clients.training.algorithm import (
     ClientAlgorithm,
     ControlVariates,
     GradientTerms,
@@ -21,8 +23,6 @@ from fedsim.clients.algorithm import (
     SiteRound,
     Vector,
 )
-from fedsim.clients.ledger import Ledger, State
-from fedsim.clients.masking import field_of
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object

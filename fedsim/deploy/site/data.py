@@ -24,7 +24,7 @@ from fedsim.errors import InputError
 
 
 @dataclass(frozen=True)
-class Holdings:
+class SiteData:
     """`counts`, of training and held-out units, are all that a site reveals without noise.
 
     `digest` is of the file, and `notes` are for the site's own operator.

@@ -11,11 +11,11 @@ from flwr.app import Message
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
-from fedsim.clients.examples import span_of
-from fedsim.clients.learner import with_weights
 from fedsim.clients.ledger import Ledger
-from fedsim.clients.metric_sums import MetricSums
-from fedsim.clients.training import LocalTraining
+from fedsim.clients.training.examples import span_of
+from fedsim.clients.training.learner import with_weights
+from fedsim.clients.training.metric_sums import MetricSums
+from fedsim.clients.training.rounds import LocalTraining
 from fedsim.data.datasets import Factory, open_dataset
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
@@ -51,12 +51,12 @@ class DatasetExamples:
         return self.shards[site]
 
 
-class Scorer:
+class ExampleScorer:
     """The plan's loss and metrics, of one example at a time."""
 
     def __init__(self, plan: Plan, *, device: str) -> None:
         self._device, given = find_device(device), plan.scenario.training.own_metrics
-        self.module = module_of(plan, Encoder(layout=plan.census.layout)).to(self._device).eval()
+        self.module = module_of(plan, Encoder(layout=plan.metadata.layout)).to(self._device).eval()
         self.metrics: dict[str, Loss] = {name: load_object(each) for name, each in given.items()}
         self.metrics = self.metrics or {"accuracy": accuracy}
         self.runner = ExampleRunner(self.module, loss_of(plan), self.metrics)
@@ -90,15 +90,15 @@ class DatasetLearner:
     def __init__(
         self, plan: Plan, train: Rows, test: Rows, ledger: Ledger, factory: Factory
     ) -> None:
-        self._plan, names, datasets = plan, plan.census.names, {}
+        self._plan, names, datasets = plan, plan.metadata.names, {}
         for site in np.union1d(train.sites, test.sites).tolist():
             datasets[site] = open_dataset(factory, names[site])
             numbers = (np.asarray(rows.features)[span_of(rows, site)] for rows in (train, test))
             if max(each.max(initial=0) for each in numbers) >= len(datasets[site]):
                 raise InputError(f"The Dataset of {names[site]} has shrunk since it was counted.")
         self._train, self._test = (DatasetExamples(plan, rows, datasets) for rows in (train, test))
-        self._scorer = Scorer(plan, device=plan.scenario.engine.device)
-        encoder = Encoder(layout=plan.census.layout)
+        self._scorer = ExampleScorer(plan, device=plan.scenario.engine.device)
+        encoder = Encoder(layout=plan.metadata.layout)
         self._training = LocalTraining(plan, self._train, encoder, ledger)
 
     def round(
@@ -161,11 +161,11 @@ def try_examples(plan: Plan, factory: Factory, rows: Rows) -> None:
     A simulation does this before anything is charged. It tells the analyst of a mistake that would
     leave only noise to train on, and decides nothing else.
     """
-    scorer, problem = Scorer(plan, device="cpu"), ""
+    scorer, problem = ExampleScorer(plan, device="cpu"), ""
     wanted = set(plan.scenario.training.own_metrics)
     picked = rows.take(np.unique(np.linspace(0, len(rows) - 1, MOST_TRIED).astype(np.int64)))
     for site in np.unique(picked.sites).tolist():
-        name = plan.census.names[site]
+        name = plan.metadata.names[site]
         shard = DatasetExamples(plan, picked, {site: open_dataset(factory, name)}).shard(site)
         for unit in range(len(shard)):
             part = "Reading it"

@@ -9,10 +9,10 @@ from flwr.app import Message
 from numpy.typing import NDArray
 
 from fedsim.clients import messages as wire
-from fedsim.clients.algorithm import Vector
-from fedsim.clients.examples import Examples, SiteExamples
-from fedsim.clients.halves import HalvesAtWork, halves_for
 from fedsim.clients.ledger import Ledger
+from fedsim.clients.training.algorithm import Vector
+from fedsim.clients.training.examples import Examples, SiteExamples
+from fedsim.clients.training.halves import HalvesAtWork, halves_for
 from fedsim.data.encoding import Encoder
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Trainer, get_weights
@@ -38,7 +38,8 @@ class LocalTraining:
         self._correction = load_object(scenario.training.correction)
         self._use_loss(1.0)
         self._poison = {
-            plan.census.names.index(poison.site): poison.scale for poison in scenario.faults.poison
+            plan.metadata.names.index(poison.site): poison.scale
+            for poison in scenario.faults.poison
         }
 
     def _use_loss(self, scale: float) -> None:

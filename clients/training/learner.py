@@ -9,11 +9,11 @@ from torch import nn
 
 from fedsim.calibrated.row_sums import Seen
 from fedsim.clients import messages as wire
-from fedsim.clients.examples import Examples, span_of
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import field_of
-from fedsim.clients.scorecard import scorecard_for
-from fedsim.clients.training import LocalTraining
+from fedsim.clients.training.examples import Examples, span_of
+from fedsim.clients.training.rounds import LocalTraining
+from fedsim.clients.training.scorecard import scorecard_for
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.queries import Arrays
@@ -78,7 +78,7 @@ class Learner:
         return self._scores(query, public, list(streams))
 
     def _use(self, encoder: Encoder) -> None:
-        if encoder.layout != self._plan.census.layout:
+        if encoder.layout != self._plan.metadata.layout:
             raise ProtocolError("The request's encoder is for other columns than the plan's.")
         self._encoder = encoder
         if not self._plan.mode.boosts:  # or it gives nothing but the score

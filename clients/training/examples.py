@@ -70,7 +70,7 @@ class Examples:
         self._shards = {}
         for poison in plan.scenario.faults.poison:
             if poison.flip_labels:
-                span = span_of(rows, plan.census.names.index(poison.site))
+                span = span_of(rows, plan.metadata.names.index(poison.site))
                 self._targets[span] = max(classes - 1, 0) - self._targets[span]
 
     def shard(self, site: int) -> Shard:
