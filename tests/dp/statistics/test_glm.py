@@ -71,7 +71,7 @@ def test_the_errors_cover_sampling_and_noise_within_twelve_rounds(case):
 def test_intervals_cover_and_tests_reject_as_often_as_they_say(case):
     found = bench.summary(bench.simulate(case, 2000, [(1, "shared"), (3, "local")], 200, seed=2))
     assert 0.93 < found["coverage"] < 0.97 and found["refused"] < 0.2
-    assert 0.025 < found["null rejected"] < 0.075
+    assert 0.015 < found["null rejected"] < 0.085  # 200 trials give this a deviation of 0.014
 
 
 def test_the_columns_agree_with_each_other_and_with_the_release(random):
