@@ -1,6 +1,7 @@
 """Writes scenario-reference.md from the schema: python docs/scenario_reference.py"""
 
 import json
+import re
 import types
 from collections.abc import Callable
 from inspect import cleandoc
@@ -69,7 +70,7 @@ def row(name, field):
 def sections(model, path="", form=""):
     inner = {name: inner_model(field.annotation) for name, field in model.model_fields.items()}
     yield f"## `{form.format(path)}`" if path else "## Top level"
-    yield cleandoc(model.__doc__).partition("\n\nExample:")[0]
+    yield re.split(r"\n\n(?:Attributes|Example):", cleandoc(model.__doc__))[0]
     rows = [row(name, field) for name, field in model.model_fields.items() if not inner[name]]
     yield "\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows])
     for name, found in inner.items():

@@ -75,7 +75,9 @@ def loans(rows, sites):
     return table.assign(y=np.where(rng.random(rows) < risk, "yes", "no")), risk
 
 
-@pytest.mark.parametrize(("rows", "sites"), [(8000, 50), (2500, 5)])
+@pytest.mark.parametrize(
+    ("rows", "sites"), [pytest.param(8000, 50, marks=pytest.mark.slow), (2500, 5)]
+)
 def test_a_rare_outcome_under_heavy_local_noise_keeps_its_ranking(rows, sites):
     table, risk = loans(rows, sites)
     found = [logit(chances(train(table, seed=seed), table)) for seed in range(3)]

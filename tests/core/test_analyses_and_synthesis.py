@@ -74,7 +74,7 @@ def test_undeclared_kinds_are_paid_for_and_only_where_read(scenario):
     declared = fedsim.run(plain, overrides={"data.ignore": []})
     plain["data"] = {"files": plain["data"]["files"]}
     found = fedsim.run(plain)
-    assert (len(declared.events), len(found.events)) == (1, 2)
+    assert (len(declared.privacy.events), len(found.privacy.events)) == (1, 2)
     assert 3.99 < found.epsilon <= 4
     assert found.tables["age"]["estimate"][0] == pytest.approx(50, abs=1)
 
@@ -112,7 +112,8 @@ def test_the_release_says_when_sites_are_missing_but_never_counts_them(scenario)
         shared = json.loads((result.folder / "release" / "privacy.json").read_text())
         assert any("dropped out" in note for note in shared["notes"]) == bool(dropout)
         assert 13 not in shared.values()
-    assert 2 * shared["epsilon"] < shared["epsilon_replacement"] < 2.5 * shared["epsilon"]
+    stated = shared["privacy"]
+    assert 2 * stated["epsilon"] < stated["epsilon_replacement"] < 2.5 * stated["epsilon"]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_a_rehearsal_matches_the_simulation(scenario, settings, tmp_path):
     command = [sys.executable, "-m", "fedsim", "deploy", "rehearse", "s.toml", "--out", "run"]
     subprocess.run(command, check=True)
     deployed, simulated = fedsim.load_result("run"), fedsim.run("s.toml")
-    assert deployed.events == simulated.events
+    assert deployed.privacy.events == simulated.privacy.events
     if "synthesis" in settings:
         assert keeps_the_link(deployed.tables["synthetic"])
         return

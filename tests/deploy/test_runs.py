@@ -155,7 +155,7 @@ def test_keys_and_shares_cost_no_exchange_after_the_first_round(federate, noise,
 def test_every_key_that_bears_on_a_site_is_shared_with_it():
     """A new key must be listed for the sites, or here as the coordinator's own."""
     coordinators_own = {
-        "model": {"weights"},
+        "model": {"weights", "monotone", "trees"},
         "strategy": {"mu", "server_learning_rate", "server_momentum", "options", "needs_only_mean"},
         "privacy": {"budget"},
         "secure_aggregation": {"neighbours"},

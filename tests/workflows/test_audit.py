@@ -181,6 +181,7 @@ def test_a_fault_in_clipping_the_scenarios_own_layers_is_caught(audited, monkeyp
     ],
     ids=lambda settings: ",".join(settings),
 )
+@pytest.mark.slow
 def test_other_scenarios_pass_and_the_attack_has_teeth(audited, settings):
     found = audited({"rounds": 2, **settings}, canaries=5000)
     assert found.passed and found.epsilon_lower_bound > 0.3
@@ -220,7 +221,10 @@ def default_run(audited):
     return run
 
 
-@pytest.mark.parametrize("settings", [{}, {"data.person_column": "who", "model.hidden": [8]}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, pytest.param({"data.person_column": "who", "model.hidden": [8]}, marks=pytest.mark.slow)],
+)
 def test_every_release_of_a_default_run_is_measured(default_run, settings):
     found = default_run(**settings)
     measured = {check.name: check.measured for check in found.checks}
@@ -266,11 +270,11 @@ def leave_calibration_out_of_the_report(monkeypatch):
     ("plant", "failure"),
     [
         (leave_calibration_sums_uncut, "sum bound"),
-        (count_held_out_rows_twice, "sum bound"),
-        (understate_the_worst_label, "model clipping"),
+        pytest.param(count_held_out_rows_twice, "sum bound", marks=pytest.mark.slow),
+        pytest.param(understate_the_worst_label, "model clipping", marks=pytest.mark.slow),
         (shorten_the_noise_on_sums, "sum noise"),
-        (shorten_the_noise_on_discovery, "discovery noise"),
-        (leave_calibration_out_of_the_report, "spending"),
+        pytest.param(shorten_the_noise_on_discovery, "discovery noise", marks=pytest.mark.slow),
+        pytest.param(leave_calibration_out_of_the_report, "spending", marks=pytest.mark.slow),
     ],
 )
 def test_a_fault_in_any_release_of_a_default_run_is_named(default_run, monkeypatch, plant, failure):
