@@ -75,7 +75,7 @@ def test_undeclared_kinds_are_paid_for_and_only_where_read(scenario):
     plain["data"] = {"files": plain["data"]["files"]}
     found = fedsim.run(plain)
     assert (len(declared.privacy.events), len(found.privacy.events)) == (1, 2)
-    assert 3.99 < found.epsilon <= 4
+    assert 3.99 < found.privacy.epsilon <= 4
     assert found.tables["age"]["estimate"][0] == pytest.approx(50, abs=1)
 
 
