@@ -177,7 +177,7 @@ def _train_tvae(
         "privacy.colluders": agreed.colluders,
         "rounds": rounds,
         "data.task": "regression",
-        "data.columns": {"y": {"bounds": [0, 1]}},  # a blank target, so nothing to measure
+        "data.columns": {"y": {"bounds": [0, 1]}},  # it only marks blanks, so needs no measuring
         "data.test_fraction": 0.0,
         "model.factory": partial(Autoencoder, domain.sizes, cell_shares(domain).tolist(), **shape),
         "training.loss": own_loss,
@@ -195,9 +195,13 @@ def _train_tvae(
         terms["privacy.epsilon"] = math.inf
     cells = domain.encode(table).T  # each row by itself, as its site would
     places = {name: np.flatnonzero(sites.owners == site) for site, name in enumerate(sites.names)}
-    own = {name: (cells[rows], np.zeros(len(rows))) for name, rows in places.items() if len(rows)}
+    is_blank = np.zeros(len(cells)) if sites.blanks is None else sites.blanks.astype(float)
+    own = {name: (cells[rows], is_blank[rows]) for name, rows in places.items() if len(rows)}
     reproducible = agreed.reproducible_seed is not None
     study = prepare_study(*assemble(None, data=own, overrides=terms), reproducible=reproducible)
+    dealt = study.population.train  # the plan has counted the blanks, which must add nothing
+    filled = replace(study.population, train=dealt.take(np.flatnonzero(dealt.targets == 0)))
+    study = replace(study, population=filled)
     planned = {study.plan.planned_events(site) for site in study.plan.metadata.trainers}
     if cost.training and planned != {sized_for(cost.neighbours, plan.event())}:
         raise ProtocolError(f"The run would spend {planned}, but {plan.event()} was booked.")

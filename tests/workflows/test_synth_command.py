@@ -162,3 +162,21 @@ def test_an_ignored_column_is_not_read_and_need_not_be_at_every_site():
         assert synth(f"{tables} {options} --ignore Dose").exit_code == 0
         assert list(pd.read_csv("made.csv")) == list(REAL)
     assert synth(f"real.csv {options} --site-column ward --ignore Ward").exit_code == 0
+
+
+def test_a_row_with_only_its_site_adds_nothing_to_a_tvae(monkeypatch):
+    from fedsim.workflows import study
+
+    class Seen(BaseException):
+        pass
+
+    def look(prepared, **options):
+        raise Seen(sum(prepared.plan.metadata.rows), len(prepared.population.train))
+
+    monkeypatch.setattr(study, "execute", look)
+    table = pd.read_csv("real.csv")
+    table.loc[:299, list(REAL)] = None
+    table.to_csv("real.csv", index=False)
+    with pytest.raises(Seen) as seen:
+        synth("real.csv --site-column ward --epsilon 9 --method tvae --out a.csv")
+    assert seen.value.args == (4000, 3700)
