@@ -96,7 +96,7 @@ def test_it_survives_being_killed(clustering, tmp_path):
     subprocess.run(command, check=True)
     expected = [(site, number, number == 0) for site in range(3) for number in range(400)]
     assert sorted(booked(tmp_path / "run")) == expected
-    assert fedsim.load_result(tmp_path / "run").epsilon <= 4
+    assert fedsim.load_result(tmp_path / "run").privacy.epsilon <= 4
 
 
 @pytest.mark.slow
