@@ -179,12 +179,13 @@ class Release(Price, Generic[Value]):
     sites: tuple[str, ...] = ()
     _limits: Callable[[float], Any] | None = field(default=None, repr=False)
     _layout: Callable[[Any], str] = field(default=str, repr=False)
+    _covers: str = field(default=NOISE_ONLY, repr=False)  # for a value that is not a table
 
     def error_bound(self, confidence: float = 0.95) -> Any:
         """How far the noise may have moved each entry from the exact answer.
 
         The exact answer is that of the clamped and capped data. For a table with `lower` and
-        `upper`, it is the population's, and the bound covers sampling too.
+        `upper`, and for a fitted line, it is the population's, and the bound covers sampling too.
 
         Args:
             confidence: The least probability with which each entry is within its bound.
@@ -230,12 +231,12 @@ class Release(Price, Generic[Value]):
             head = f"{self._layout(value)}\n{WITH_SAMPLING}"
         elif hasattr(value, "to_frame"):
             table = value.to_frame("value").assign(**{f"± {self.error_unit}".strip(): error})
-            head = f"{table}\n{NOISE_ONLY}"
+            head = f"{table}\n{self._covers}"
         else:
             error = max(error.values()) if isinstance(error, dict) else error
             head = (
                 f"{_brief(value, 6)} ± {_brief(error, 3)} {self.error_unit}".strip()
-                + f" ({NOISE_ONLY})"
+                + f" ({self._covers})"
             )
         return "\n".join([f"{head}; {self.guarantee}", *self.notes])
 

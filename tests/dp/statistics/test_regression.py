@@ -17,6 +17,11 @@ def test_with_little_noise_it_is_least_squares_on_the_complete_rows():
     assert line.predict([0, 1]).tolist() == [line.intercept, line.intercept + line.slope]
 
 
+def test_the_printed_error_says_that_it_covers_sampling():
+    printed = str(dp.linear_regression(X, Y, epsilon=1, **BOUNDS))
+    assert "cover sampling and noise" in printed and "noise alone" not in printed
+
+
 def test_several_features_of_a_table(stream):
     table = pd.DataFrame({"x": X, "z": X[::-1] - 50, "y": Y + X[::-1]})
     bounds = {"x": (10, 30), "z": (-40, -20), "y": (0, 120)}

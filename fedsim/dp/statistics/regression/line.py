@@ -1,7 +1,7 @@
 """`linear_regression`: the linear family's fit, as a line."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.special import ndtri
 
 from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import Bounds, checked_bounds
-from fedsim.dp.mechanisms.release import Release
+from fedsim.dp.mechanisms.release import WITH_SAMPLING, Release
 from fedsim.dp.privacy_filter import shares_of
 from fedsim.dp.statistics.ranges import Declared, declared_ranges
 from fedsim.dp.statistics.regression.design import MOST_TERMS, Design, Number
@@ -127,6 +127,7 @@ def linear_regression(
     refused = [name for name, error in zip(design.names, errors, strict=True) if error == np.inf]
     survey.notes += notes_on(found, refused)
     survey.covered = found.sites
-    return survey.finish(
+    release = survey.finish(
         line(found.coefficients), bound=lambda miss: line(errors * -ndtri(miss / 2 / len(errors)))
     )
+    return replace(release, _covers=WITH_SAMPLING)
