@@ -144,6 +144,7 @@ def summary(found):
     return {
         "refused": 1 - len(given) / len(found),
         "coverage": ((given.lower <= given.truth) & (given.truth <= given.upper)).mean(),
+        "nulls": (given.truth == 0).sum(),
         "null rejected": (given.p_value[given.truth == 0] < 0.05).mean(),
         "rounds": found.rounds.max(),
     }

@@ -68,10 +68,20 @@ def test_the_errors_cover_sampling_and_noise_within_twelve_rounds(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", bench.CASES)
-def test_intervals_cover_and_tests_reject_as_often_as_they_say(case):
+def test_intervals_cover_as_often_as_they_say(case):
     found = bench.summary(bench.simulate(case, 2000, [(1, "shared"), (3, "local")], 200, seed=2))
     assert 0.93 < found["coverage"] < 0.97 and found["refused"] < 0.2
-    assert 0.015 < found["null rejected"] < 0.085  # 200 trials give this a deviation of 0.014
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_term_with_no_effect_is_rejected_as_often_as_the_test_says(family):
+    cases = [case for case in bench.CASES if case.startswith(family)]
+    settings = {"settings": [(1, "shared"), (3, "local")], "seed": 2, "tests": 5}
+    fits = [bench.simulate(case, 2000, fits=240 // len(cases), **settings) for case in cases]
+    found = bench.summary(pd.concat(fits))
+    assert found["nulls"] > 2000  # two on each table's term, for a deviation of at most 0.007
+    assert 0.03 < found["null rejected"] < 0.07
 
 
 def test_the_columns_agree_with_each_other_and_with_the_release(random):
