@@ -21,7 +21,7 @@ from fedsim.dp.queries import (
     TableNoisySum,
 )
 from fedsim.dp.queries.noisy_sum import add_noise
-from fedsim.dp.queries.query import Outer
+from fedsim.dp.queries.query import Beside, Outer
 from fedsim.dp.queries.rows import within_cap
 from fedsim.dp.queries.sums import STEPS_PER_UNIT
 
@@ -182,6 +182,29 @@ class Products(Query):
 def test_a_rows_outer_products_are_cut_to_the_bound_whatever_they_hold(a, b):
     steps = Products().steps(CodedTable(pd.DataFrame({"a": [a], "b": [b]})))
     assert 0 <= steps[0, 0] + steps[0, 3] <= STEPS_PER_UNIT >= np.linalg.norm(steps)
+
+
+class VectorsAndProducts(Query):
+    @property
+    def shape(self):
+        return 3, 2
+
+    def per_row(self, rows, public):
+        a, b, c = map(rows.numbers, "abc")
+        return Beside(np.column_stack([a, a]), [np.column_stack([b, c]), np.column_stack([b, b])])
+
+
+@given(st.lists(st.floats() | st.floats(-1, 1), min_size=3, max_size=3))
+def test_a_vector_and_the_products_beside_it_keep_within_one_bound(row):
+    steps = VectorsAndProducts().steps(CodedTable(pd.DataFrame([row], columns=list("abc"))))
+    assert sum(int(each) ** 2 for each in steps[0]) <= STEPS_PER_UNIT**2
+
+
+def test_products_get_only_what_the_vector_beside_them_leaves():
+    table = pd.DataFrame({"a": [0.25, 0.18**0.5, 5], "b": 0.0, "c": [0.5, 1, 1]})
+    steps = VectorsAndProducts().steps(CodedTable(table, np.arange(3), 3)) / STEPS_PER_UNIT
+    assert steps[:, 0] == pytest.approx([0.25, 0.18**0.5, 0.5**0.5])
+    assert steps[:, -1] == pytest.approx([0.25, 0.8, 0], abs=1e-3)
 
 
 def test_outer_products_add_up_by_party_and_by_person():

@@ -55,6 +55,16 @@ class Outer(NamedTuple):
     by_person: bool = False
 
 
+class Beside(NamedTuple):
+    """A row adds a vector to the sum's first line, and as for `Outer` to the square below that.
+
+    The two share one bound. The vector is cut to it, and the square to what the vector leaves.
+    """
+
+    vectors: NDArray[np.float64]
+    factors: Sequence[NDArray[np.float64]]
+
+
 class Factored(NamedTuple):
     """For each factor, a row picks one of its rows, and adds that times each of its own weights.
 
@@ -75,7 +85,7 @@ class Factored(NamedTuple):
     reach: NDArray[np.floating] | float = 0.0
 
 
-Contributions = NDArray[Any] | Cells | Outer | Factored
+Contributions = NDArray[Any] | Cells | Outer | Beside | Factored
 
 
 class Query(Settings):
@@ -129,8 +139,8 @@ class Query(Settings):
             public: The arrays that came with the request.
 
         Returns:
-            An array of the query's shape for each row, or their `Cells`, `Outer` or `Factored`
-            form. A contribution that is not finite counts as zero.
+            An array of the query's shape for each row, or their `Cells`, `Outer`, `Beside` or
+            `Factored` form. A contribution that is not finite counts as zero.
         """
         raise NotImplementedError
 
@@ -155,7 +165,9 @@ def clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.
     with np.errstate(all="ignore"):  # a warning would tell of a private value
         found = query.per_row(rows, public)
         if isinstance(found, Outer):
-            return _outer_steps(query, found, rows, counted)
+            return _outer_steps(query, found, rows, counted, size)
+        if isinstance(found, Beside):
+            return _beside_steps(query, found, rows, counted)
         if isinstance(found, Factored):
             return _factored_steps(query, found, rows)
         where, values = found if isinstance(found, Cells) else (np.arange(size), found)
@@ -180,22 +192,42 @@ def clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.
     return totals.reshape(rows.parties, size)
 
 
-def _outer_steps(
-    query: Query, found: Outer, rows: CodedTable, counted: Selection
+def _beside_steps(
+    query: Query, found: Beside, rows: CodedTable, counted: Selection
 ) -> NDArray[np.int64]:
-    """The vectors are made whole, so that their products add up exactly in floats."""
-    width, owners = math.isqrt(query.size), rows.owners[counted]
+    vectors = _by_row(query, np.asarray(found.vectors, np.float64), len(rows))
+    steps = in_steps(vectors[counted] / query.l2_bound)
+    left = np.sqrt(STEPS_PER_UNIT**2 - np.einsum("ij,ij->i", steps, steps))  # whole, and so exact
+    size = query.size - steps.shape[1]
+    squares = _outer_steps(query, Outer(found.factors), rows, counted, size, left)
+    lines = [own.sum(axis=0) for own in _by_party(steps, rows.owners[counted], rows.parties)]
+    return np.hstack([lines, squares])
+
+
+def _outer_steps(
+    query: Query,
+    found: Outer,
+    rows: CodedTable,
+    counted: Selection,
+    size: int,
+    most: Floats | int = STEPS_PER_UNIT,
+) -> NDArray[np.int64]:
+    """A square of `size` cells, to which each row adds a length of at `most` so many steps.
+
+    The vectors are made whole, so that their products add up exactly in floats.
+    """
+    width, owners = math.isqrt(max(size, 0)), rows.owners[counted]
     factors = [_by_row(query, np.asarray(each, np.float64), len(rows)) for each in found.factors]
-    if any(each.shape[1] ** 2 != query.size for each in factors):
+    if any(each.shape[1] ** 2 != size for each in factors):
         raise InputError(f"{type(query).__name__}.per_row gave rows of the wrong shape.")
     factors = [each[counted] for each in factors]
-    root = math.sqrt(STEPS_PER_UNIT)
-    longest = max(root * JUST_UNDER_ONE - math.sqrt(width * len(factors)) / 2, 0)  # room to round
+    rounding = math.sqrt(width * len(factors)) / 2
+    longest = np.maximum(np.sqrt(most) * JUST_UNDER_ONE - rounding, 0)
     lengths = np.sqrt(sum(line * line for each in factors for line in each.T))
-    scales = np.minimum(root / math.sqrt(query.l2_bound), longest / lengths)[:, None]
+    scales = np.fmin(math.sqrt(STEPS_PER_UNIT / query.l2_bound), longest / lengths)[:, None]
     persons = rows.persons_at_parties(counted) if found.by_person else None
     assert len(rows) * STEPS_PER_UNIT < 2**53
-    totals = np.zeros((rows.parties, query.size), np.int64)
+    totals = np.zeros((rows.parties, size), np.int64)
     for factor in factors:
         vectors, holders = factor * scales, owners
         vectors[~np.isfinite(lengths)] = 0

@@ -6,6 +6,7 @@ variance is a sandwich with the noise in its middle.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from fedsim.dp.statistics.regression.families import FOLLOW_UP, Point
 from fedsim.dp.statistics.regression.first_looks import Start, first_looks
 from fedsim.dp.statistics.regression.rounds import Request, Rounds
 from fedsim.dp.statistics.regression.sandwich import Fit, Round, conclude, denoised
-from fedsim.dp.statistics.regression.sizes import Sizes, sizes_for
+from fedsim.dp.statistics.regression.sizes import Sizes, overlapping, sizes_for
 from fedsim.dp.statistics.regression.sums import (
     Curvature,
     ResidualCounts,
     Score,
+    ScoreAndCurvature,
     ScoreProducts,
     Specification,
 )
@@ -94,16 +96,25 @@ class _Search:
             (Score(model=model, point=point), shares[0]),
             (Curvature(model=model, point=point, exact=is_last), shares[1]),
         ]
-        units = [point.reach * point.clip, point.most_curvature, 1]
+        units = np.array([point.reach * point.clip, point.most_curvature, 1])
         if is_last:
             requests.append((ScoreProducts(model=model, point=point), shares[2]))
             units[2] = units[0] ** 2 * self.rounds.rows_per_unit
         elif self.tails:
             edges = self.tails.edges
             requests.append((ResidualCounts(model=model, point=point, edges=edges), shares[2]))
+        if self.sizes.overlaps:
+            whole = shares[:2].sum()
+            parts = np.sqrt(overlapping(shares)[:2] / whole)
+            query = ScoreAndCurvature(model=model, point=point, exact=is_last, parts=tuple(parts))
+            both, *answers = self.rounds([(query, whole), *requests[2:]])
+            answers[:0] = (replace(both, values=v) for v in (both.values[0], both.values[1:]))
+            units[:2] /= parts
+        else:
+            answers = self.rounds(requests)
         score, curvature, *third = (
             Answer(each.values * unit, each.deviation * unit, each.sites)
-            for each, unit in zip(self.rounds(requests), units, strict=False)
+            for each, unit in zip(answers, units, strict=False)
         )
         return Round(self.coefficients, self.clip, score, curvature, next(iter(third), None))
 

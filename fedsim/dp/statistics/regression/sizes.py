@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.dp.floats import Floats
-from fedsim.dp.statistics.regression.families import Hazards
+from fedsim.dp.statistics.regression.families import Hazards, Logistic
 from fedsim.dp.statistics.regression.first_looks import Start
 from fedsim.dp.statistics.regression.rounds import Rounds
 from fedsim.dp.statistics.regression.tails import LEAST_CLIP
@@ -23,6 +23,7 @@ SCHEDULE = (
 SHORT_SCHEDULE = ((9, 8, 3), (9, 5, 4), (9, 4, 5)), ((28, 14, 4),)  # for heavy Laplace noise
 _SHORT_BELOW = 10_000  # rows a term, over the noise that the whole charge would buy
 
+OVERLAP = 1.7  # how much further a share goes where scores and curvature have one bound
 REACH = 0.85  # over a usual row's length
 WIDEST = 8.0  # how many times it may grow
 _NOISE_TO_WIDEN = 0.55  # as a share of the sampling error
@@ -37,7 +38,8 @@ class Sizes:
 
     `reach` bounds a row's score, and has grown by `widening`. `room` times the intercept's
     curvature, of which `information` is a first guess, bounds a row's curvature. `noise` is what a
-    clip of 1 would put on the sum of the residuals.
+    clip of 1 would put on the sum of the residuals. `overlaps` is whether a round's scores and
+    curvature are one sum.
     """
 
     pilot_shares: Floats
@@ -48,6 +50,12 @@ class Sizes:
     information: float
     padding: float
     noise: float
+    overlaps: bool
+
+
+def overlapping(shares: Floats) -> Floats:
+    """What a round's shares are worth, when its scores and curvature are one sum."""
+    return np.append(np.minimum(OVERLAP * shares[:2], shares[:2].sum()), shares[2])
 
 
 def sizes_for(start: Start, rounds: Rounds) -> Sizes:
@@ -57,13 +65,16 @@ def sizes_for(start: Start, rounds: Rounds) -> Sizes:
     slack = np.clip(slope / start.mean, 1, 3) if isinstance(family, Hazards) else 1
     information = start.rows * slope / slack
     is_short = rounds.is_pure and start.rows < _SHORT_BELOW * width * rounds.deviation(1)
+    # Laplace noise follows the sum of the bounds. A logistic score is too often at its own.
+    overlaps = not rounds.is_pure and not isinstance(family, Logistic)
     pilot, last = SHORT_SCHEDULE if is_short else SCHEDULE
     tilts = [rounds.tilts.get(kind, 1.0) for kind in ("xy", "xx", "y")]
     shares = np.array([*pilot, *last]) * tilts
     shares[: len(pilot), 2] *= not family.bounded
 
     def deviation(column: int, cells: int) -> float:
-        share = rounds.left * shares[-1, column] / shares.sum()
+        worth = overlapping(shares[-1]) if overlaps else shares[-1]
+        share = rounds.left * worth[column] / shares.sum()
         return float(rounds.deviation(share, cells=cells) / len(last) ** 0.5)
 
     # A row's bound over a usual row's curvature: wide where that is cheap, and never below 1.
@@ -91,4 +102,5 @@ def sizes_for(start: Start, rounds: Rounds) -> Sizes:
         information=information * _USUAL_WEIGHT,
         padding=1 / (width * room),
         noise=noise * widening / _USUAL_WEIGHT,
+        overlaps=overlaps,
     )

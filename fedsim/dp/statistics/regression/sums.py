@@ -1,7 +1,7 @@
 """The sums that a regression asks for. A row that lacks a cell of the model adds nothing."""
 
 import math
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -9,11 +9,13 @@ from scipy.linalg import block_diag
 
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Arrays, Categories, Cells, CodedTable, Query
-from fedsim.dp.queries.query import Outer, Sensitivity
+from fedsim.dp.queries.query import Beside, Outer, Sensitivity, cut
 from fedsim.dp.queries.sums import BETWEEN_CELLS, ONE_ROW
 from fedsim.dp.statistics.regression.design import Design
 from fedsim.dp.statistics.regression.families import UNREADABLE, Family, Point, Scored, lengths_of
 from fedsim.settings import Settings
+
+Part = Annotated[float, Field(gt=0, le=1)]
 
 
 class Specification(Settings):
@@ -93,6 +95,14 @@ class _AtPoint(_OfModel):
     def scores(self, rows: CodedTable) -> Floats:
         return self.scored(rows).scores.T / (self.point.reach * self.point.clip)
 
+    def factors(self, rows: CodedTable, *, exact: bool, part: float = 1.0) -> list[Floats]:
+        """Those of `Curvature`, or of a `part` of it."""
+        kept = np.ones(len(rows))
+        if not self.model.family.bounded:
+            kept = np.minimum(1, 1 / lengths_of(self.scores(rows).T))
+        roots = np.sqrt((np.floor(kept) if exact else kept) * part / self.point.most_curvature)
+        return [(each * roots).T for each in self.scored(rows).factors]
+
 
 class Score(_AtPoint):
     """The weighted scores, in units of their bound."""
@@ -126,11 +136,26 @@ class Curvature(_Square):
         return Sensitivity(2 * self.sensitivity.l1, math.sqrt(2))
 
     def per_row(self, rows: CodedTable, public: Arrays) -> Outer:
-        kept = np.ones(len(rows))
-        if not self.model.family.bounded:
-            kept = np.minimum(1, 1 / lengths_of(self.scores(rows).T))
-        roots = np.sqrt((np.floor(kept) if self.exact else kept) / self.point.most_curvature)
-        return Outer([(each * roots).T for each in self.scored(rows).factors])
+        return Outer(self.factors(rows, exact=self.exact))
+
+
+class ScoreAndCurvature(_AtPoint):
+    """`Score` above `Curvature`, each times its one of the `parts`, under a single bound.
+
+    Most scores are far shorter than their bound, so the curvature fits in what they leave. The few
+    rows with no such room lose some curvature, and none of their score.
+    """
+
+    exact: bool
+    parts: tuple[Part, Part]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.model.width + 1, self.model.width
+
+    def per_row(self, rows: CodedTable, public: Arrays) -> Beside:
+        factors = self.factors(rows, exact=self.exact, part=self.parts[1])
+        return Beside(cut(self.scores(rows), 1) * self.parts[0], factors)
 
 
 class ScoreProducts(_Square):
@@ -159,4 +184,11 @@ class ResidualCounts(_AtPoint, _Counting):
         return Cells(np.where(np.isnan(residuals), -1, cells), np.full(cells.shape, 1 / len(blur)))
 
 
-REGRESSION_QUERIES = (OutcomeCounts, Score, Curvature, ScoreProducts, ResidualCounts)
+REGRESSION_QUERIES = (
+    OutcomeCounts,
+    Score,
+    Curvature,
+    ScoreAndCurvature,
+    ScoreProducts,
+    ResidualCounts,
+)
