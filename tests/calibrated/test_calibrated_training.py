@@ -50,7 +50,7 @@ def chances(model, table):
         {},
         {"data__columns": {"*": {"bounds": [0, 160]}}},
         {"privacy__noise": "central"},
-        {"model__kind": "mlp"},
+        pytest.param({"model__kind": "mlp"}, marks=pytest.mark.slow),
         {"strategy__name": "scaffold"},
         {"strategy__fraction": 0.5, "faults__dropout": 0.1},
     ],

@@ -187,6 +187,7 @@ def test_a_second_run_past_the_cap_is_refused(stage, tmp_path):
     assert budget.spent == spent
 
 
+@pytest.mark.slow
 def test_flowers_own_supernode_relays_through_the_bundle(stage, hostile):
     stage.processes.stop("node2", signal.SIGTERM)
     stage.start_node(2, stock=True)

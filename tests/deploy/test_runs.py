@@ -191,7 +191,7 @@ def test_a_restarted_site_answers_no_round_again(federate, coordinator):
 
 
 @pytest.mark.parametrize("dies_at", [3, 5, 6, 7, 8, 13])
-@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("masked", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_coordinator_killed_and_resumed_has_booked_all_that_was_spent(federate, dies_at, masked):
     local = federate(**{"secure_aggregation.enabled": masked})
     dies_at = dies_at if masked else min(dies_at, 7)

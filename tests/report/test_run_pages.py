@@ -229,6 +229,7 @@ def test_466_sites_are_all_listed(hospitals, tmp_path, open_page):
     assert "AUC by size of site" in page.locator("figcaption").all_inner_texts()
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_sites_make_small_pages(hospitals, tmp_path):
     result, held_out = spread_over(hospitals, 100_000)
     path = rewrite(tmp_path / "report.html", result, held_out)

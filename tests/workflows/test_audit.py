@@ -128,7 +128,9 @@ def test_the_product_passes_with_a_bound_of_at_least_half_its_claim(audited, noi
     assert found.passed and {check.name for check in found.checks} == OF_TRAINING | OF_ANY_RUN
 
 
-@pytest.mark.parametrize("noise", [LOCAL, SHARED], ids=["local", "shared"])
+@pytest.mark.parametrize(
+    "noise", [LOCAL, SHARED], ids=["local", pytest.param("shared", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("plant", "check"),
     [
@@ -145,6 +147,7 @@ def test_a_planted_fault_lifts_the_bound_past_the_claim(audited, monkeypatch, pl
     assert check in found.failures and not found.passed
 
 
+@pytest.mark.slow
 def test_the_attack_stays_sharp_when_canaries_are_rarely_sampled(audited):
     found = audited(SHARED | {"rounds": 20, "training.sampling_rate": 0.02}, canaries=50_000)
     assert found.passed and found.epsilon_lower_bound > 0.8
@@ -416,6 +419,7 @@ def test_site_level_privacy_is_tested_by_the_checks(audited, monkeypatch, tmp_pa
     assert audited(settings, out=tmp_path / "again").failures == ("noise",)
 
 
+@pytest.mark.slow
 def test_a_secret_cohort_of_sites_is_audited_with_sites_as_canaries(audited):
     settings = {"privacy.unit": "site", "privacy.noise": "central", "strategy.fraction": 0.5}
     found = audited({"rounds": 3, **settings})

@@ -265,6 +265,7 @@ def test_commands_that_read_rows_themselves_say_so(own_code):
         fedsim.audit(own_code)
 
 
+@pytest.mark.slow
 def test_a_factory_is_called_only_on_rays_workers_and_gives_the_local_model(own_code, tmp_path):
     on_ray = fedsim.run(own_code, engine="ray", reproducible=True, overrides={"engine.workers": 1})
     calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]

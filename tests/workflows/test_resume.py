@@ -158,6 +158,7 @@ def test_a_damaged_checkpoint_is_a_clear_error(small_study, run, tmp_path):
     load_damaged()
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_200_rounds_of_dropouts(simulate, tmp_path):
     memory = []
 

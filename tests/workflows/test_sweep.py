@@ -283,6 +283,7 @@ def test_a_ray_worker_keeps_its_bench_and_finds_the_users_module(tmp_path, monke
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core runs a sweep in process")
+@pytest.mark.slow
 def test_ray_gives_the_same_runs_and_outlives_a_worker(swept, tmp_path):
     parent = os.getpid()
 
