@@ -129,7 +129,7 @@ def test_the_product_passes_with_a_bound_of_at_least_half_its_claim(audited, noi
 
 
 @pytest.mark.parametrize(
-    "noise", [LOCAL, SHARED], ids=["local", pytest.param("shared", marks=pytest.mark.slow)]
+    "noise", [LOCAL, pytest.param(SHARED, marks=pytest.mark.slow)], ids=["local", "shared"]
 )
 @pytest.mark.parametrize(
     ("plant", "check"),
