@@ -32,13 +32,15 @@ Discovery = Literal["none", "sums", "thresholds"]
 class Costs:
     """What one site books for a round, for column discovery, and for its held-out score.
 
-    Calibrated training also books each of its `row_sums`.
+    Calibrated training also books each of its `row_sums`. Correlated noise makes all the rounds
+    one release, so `round` is then booked `once`.
     """
 
     round: Gaussian
     discovery: tuple[Event, ...]
     score: Gaussian
     row_sums: tuple[Gaussian, ...] = ()
+    once: bool = False
 
     def __post_init__(self) -> None:  # a run shows each site's exact counts
         for name in ("round", "score"):
@@ -58,6 +60,10 @@ class Costs:
             clip_norm=privacy.clip_norm,
         )
 
+    def of_round(self, *, first: bool) -> tuple[Gaussian, ...]:
+        """What the site books for a round, by whether it is the first that it answers."""
+        return (self.round,) if first or not self.once else ()
+
     def of_stage(self, name: str) -> tuple[Event, ...]:
         return {DISCOVERY: self.discovery, CALIBRATION: merge(self.row_sums), SCORE: (self.score,)}[
             name
@@ -65,6 +71,7 @@ class Costs:
 
     def training_events(self, rounds: int, *, discovery: bool) -> tuple[Event, ...]:
         measured = self.discovery if discovery else ()
+        rounds = min(rounds, 1) if self.once else rounds
         return merge([*measured, replace(self.round, count=self.round.count * rounds)])
 
 
