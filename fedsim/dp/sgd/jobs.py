@@ -89,8 +89,6 @@ class Job:
         offset: Added to every gradient after clipping and noise, so it must not depend on private
             data except through earlier releases.
         public_size: Stands for the number of units, where that is not public.
-        start: The job's own starting weights, in place of those that the trainer is given. Its
-            update and its proximal term are measured from them.
 
     Example:
         >>> import numpy as np
@@ -107,7 +105,6 @@ class Job:
     learning_rate: float | NDArray[np.floating] = 1.0
     offset: NDArray[np.floating] | None = None
     public_size: int | None = None
-    start: NDArray[np.floating] | None = None
 
     def __post_init__(self) -> None:
         rates, steps = self.learning_rate, self.plan.steps

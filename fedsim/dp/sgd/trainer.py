@@ -235,7 +235,7 @@ class Trainer:
         """Takes every job's steps.
 
         Args:
-            weights: Where jobs with no `start` begin: one flat vector, or one for each job.
+            weights: Where to start: one flat vector, or one for each job.
             jobs: The parties' rows and plans.
             proximal_mu: FedProx's pull towards the start.
             correction: A function of (current, start), shown one job at a time, whose result is
@@ -330,25 +330,16 @@ class Trainer:
         for places in group_jobs(jobs):
             group = [jobs[place] for place in places]
             backend = self._backend(group[0].shard, clipped=group[0].plan.clip_norm is not None)
-            dtype, count = torch.float32, jobs_a_stack(group, backend, self._size, self._device)
+            start, count = starts, jobs_a_stack(group, backend, self._size, self._device)
             if self._batch_invariant:
                 if backend.is_perceptron and self._size <= _SMALL_MODEL:
-                    dtype = torch.float64
+                    start = starts.double()
                 else:
                     count = 1
             for first in range(0, len(group), count):
                 part = slice(first, first + count)
                 stack = Stack(places[part], group[part], backend, self._size, self._device)
-                yield stack, self._start(stack, starts).to(dtype)
-
-    def _start(self, stack: Stack, starts: Tensor) -> Tensor:
-        start = starts if starts.ndim == 1 else starts[stack.places]
-        if any(job.start is not None for job in stack.jobs):
-            start = start.expand(len(stack.jobs), -1).clone()
-            for row, job in zip(start, stack.jobs, strict=True):
-                if job.start is not None:
-                    row.copy_(self._tensor(job.start, jobs=1).view(-1))
-        return start
+                yield stack, start if start.ndim == 1 else start[places[part]]
 
     def _backend(self, shard: Shard | DatasetShard, *, clipped: bool) -> Backend:
         if isinstance(shard, DatasetShard):

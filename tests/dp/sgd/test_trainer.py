@@ -1,6 +1,5 @@
 import copy
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -155,23 +154,6 @@ def test_stacking_changes_a_jobs_update_by_no_more_than_rounding(monkeypatch, se
         (expected,) = alone.train(start, [job], proximal_mu=0.1)
         np.testing.assert_allclose(update, expected, atol=2e-3 * np.abs(expected).max())
         assert update.any() == bool(job.plan.steps)
-
-
-def test_a_job_with_its_own_start_is_measured_and_pulled_from_there():
-    module = make_mlp()
-    trainer, shared = Trainer(module, cross_entropy()), get_weights(module)
-    starts = shared + np.arange(9, dtype=np.float32)[:, None] % 3 / 10
-
-    def jobs():
-        pairs = enumerate(zip(unlike_jobs(), starts, strict=True))
-        return [replace(job, start=start) if k % 3 else job for k, (job, start) in pairs]
-
-    found = trainer.train(shared, jobs(), proximal_mu=1.0)
-    np.testing.assert_allclose(found, trainer.train(starts, unlike_jobs(), proximal_mu=1.0), 1e-3)
-    assert np.abs(found - trainer.train(shared, unlike_jobs(), proximal_mu=1.0)).max() > 0.01
-    np.testing.assert_allclose(
-        trainer.noisy_sums(shared, jobs()), trainer.noisy_sums(starts, unlike_jobs()), 1e-3
-    )
 
 
 @pytest.mark.parametrize("middle", [(), (nn.GELU(),), (nn.Dropout(0.5),), (nn.AlphaDropout(0.5),)])
