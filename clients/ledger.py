@@ -74,6 +74,10 @@ class Ledger:
     def state(self, site: int, number: int) -> bytes | None:
         return self._states.get(site, {}).get(number)
 
+    def last_state(self, site: int) -> bytes | None:
+        known = self._states.get(site)
+        return known[max(known)] if known else None
+
     def keep(self, state: State) -> None:
         known = self._states.get(state.site, {})
         kept = {number: data for number, data in known.items() if number == state.builds_on}

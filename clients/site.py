@@ -211,7 +211,9 @@ class _Answers:
         if plan.noised and plan.cohorts.secret_rate is None:  # or the server books all alike
             for message in messages:
                 site, number = message.metadata.dst_node_id, wire.number_of(message)
-                self._ledger.book(site, wire.TRAIN, number, [plan.sites[site].costs.round])
+                first = self._ledger.last(site, wire.TRAIN) is None
+                events = plan.sites[site].costs.of_round(first=first)
+                self._ledger.book(site, wire.TRAIN, number, events)
         return train()
 
     def _sums(self, messages: Sequence[Message], stage: Stage) -> list[Message]:

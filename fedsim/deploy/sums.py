@@ -57,7 +57,7 @@ def release_for(plan: StagedPlan, request: Message, journal: Journal) -> Booking
         events = () if journal.count(site, purpose) else plan.cost_at(stage, site)
     else:
         assert isinstance(plan, Plan)
-        events = (plan.sites[site].costs.round,)
+        events = plan.sites[site].costs.of_round(first=not journal.count(site, purpose))
     return Booking(site, purpose, wire.number_of(request), events)
 
 
