@@ -5,6 +5,7 @@ The checks read the exact rows, as the reader does. They may stop a run, and nev
 
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from fedsim.dp.discovery import OTHER
 from fedsim.dp.events import Event
 from fedsim.errors import InputError
 from fedsim.vertical.holder import DISCOVERY_SHARE, exact_encoder, targets_of, too_many_classes
+from fedsim.vertical.intersection import Join
 from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.parts import Party
 from fedsim.vertical.tables import named_errors
@@ -79,6 +81,12 @@ def check_enough(
             f"{holder} has too few people to find the target's classes at this epsilon. "
             "List them with --classes, or for a quantity pass --task regression."
         )
+
+
+def checked_join(join: Join) -> Join:
+    if join not in get_args(Join):
+        raise InputError(f'join must be "private" or "plain", not {join!r}.')
+    return join
 
 
 def check_private(budget: Budget | Reservation | None, *, private: bool) -> None:

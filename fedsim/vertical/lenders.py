@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from flwr.app import Array, Message, RecordDict
 from numpy.typing import NDArray
 
@@ -14,15 +13,17 @@ from fedsim.clients.ledger import Entries, Ledger, State
 from fedsim.clients.masking import field_of
 from fedsim.clients.messages import ARRAYS, Failure, failure, number_of, pack, secret_stream, unpack
 from fedsim.data.population import Indices
-from fedsim.data.splits import Keys, Mask
+from fedsim.data.splits import Mask
 from fedsim.errors import InputError, ProtocolError
 from fedsim.vertical import mechanisms
+from fedsim.vertical.intersection import Aliases, Blinding, Join
 from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.parts import ABSENT, Party, PartyModel, fit_part, places_of, unit_rows
 
-JOIN, FIT, QUOTE, SCORE = "query.join", "train.fit", "query.quote", "query.level"
+BLIND, JOIN, COUNT = "query.blind", "query.join", "query.count"
+FIT, QUOTE, SCORE = "train.fit", "query.quote", "query.level"
 PART, ACCOUNTS = 0, 1  # the numbers of a party's two states, each of which keeps the other
-PAST_CAP = "would pass the cap"
+PAST_CAP, NOT_JOINED = "would pass the cap", "has no join under way"
 
 _ACCOUNT = np.dtype([("key", "<u8"), ("uses", "<i4"), ("level", "i1")])
 
@@ -42,6 +43,7 @@ class Lenders:
     parts: dict[int, PartyModel]
     terms: PartyTerms
     seed: int | None = None
+    join: Join = "private"
 
     @property
     def ids(self) -> Sequence[int]:
@@ -63,33 +65,59 @@ class Lenders:
 
 
 class _Lender:
-    """Keeps an account for each person, and trusts nothing in a request to protect them."""
+    """Keeps an account for each person, and trusts nothing in a request to protect them.
+
+    A join lives only in memory. Every step may be asked for again, and then releases nothing new.
+    """
 
     def __init__(self, site: int, lenders: Lenders, ledger: Ledger) -> None:
         self._site, self._ledger, self._terms = site, ledger, lenders.terms
         self._party, self._part = lenders.parties[site], lenders.parts.get(site)
         self._seed = lenders.seed
+        self._blinding: Blinding | None = None
+        self._aliases = Aliases.plain(self._party.keys) if lenders.join == "plain" else None
 
     def answer(self, message: Message) -> Message:
-        steps = {JOIN: self._join, FIT: self._fit, QUOTE: self._quote, SCORE: self._score}
+        """Only a refusal's reason is made from no value in the table."""
+        steps = {BLIND: self._blind, JOIN: self._join, COUNT: self._count}
+        steps |= {FIT: self._fit, QUOTE: self._quote, SCORE: self._score}
         try:
             if message.metadata.message_type not in steps:
                 raise ProtocolError("A party only joins, fits and scores.")
             arrays = steps[message.metadata.message_type](message)
-        except (InputError, ProtocolError) as error:
+        except ProtocolError as error:
             return failure(message, Failure.REFUSED, str(error))
+        except InputError as error:
+            return failure(message, Failure.CRASHED, str(error))
         return Message(RecordDict({ARRAYS: pack(arrays)}), reply_to=message)
 
+    def _blind(self, message: Message) -> dict[str, NDArray[Any]]:
+        self._blinding, self._aliases = Blinding(self._party.keys), None
+        return {"points": self._blinding.points}
+
     def _join(self, message: Message) -> dict[str, NDArray[Any]]:
-        return {"held": places_of(array_of(message, "keys", np.uint64), self._party.keys) != ABSENT}
+        blinding, self._blinding = self._blinding, None
+        if blinding is None:
+            raise ProtocolError(f"The party {NOT_JOINED}.")
+        self._aliases = blinding.aliases(array_of(message, "points", np.uint8))
+        return {}
+
+    def _count(self, message: Message) -> dict[str, NDArray[Any]]:
+        return {"shared": np.array([len(self._people(message)[1])], np.int64)}
 
     def _fit(self, message: Message) -> dict[str, NDArray[Any]]:
-        keys, people = self._people(message)
-        signal = array_of(message, "signal", np.float64, len(keys))
+        if self._part and self._repeats(message):
+            return {}
+        named, people = self._people(message)
+        padded = array_of(message, "signal", np.uint64, len(_tags(message)))[named]
+        assert self._aliases is not None
+        signal = (padded ^ self._aliases.pads[people]).view(np.float64)
         if self._ledger.state(self._site, ACCOUNTS) is not None:
             raise ProtocolError("The party has fitted its part already, and fits only once.")
-        accounts = np.zeros(len(keys), _ACCOUNT)
-        accounts["key"], accounts["uses"], accounts["level"] = keys, 1, ABSENT
+        if not len(people):
+            raise ProtocolError("The party holds none of the people whom it is to fit on.")
+        accounts = np.zeros(len(people), _ACCOUNT)
+        accounts["key"], accounts["uses"], accounts["level"] = self._party.keys[people], 1, ABSENT
         self._ledger.book(self._site, FIT, number_of(message), self._terms.fit_events())
         self._ledger.keep(State(self._site, ACCOUNTS, accounts.tobytes(), PART))
         stream = secret_stream(self._seed, message)
@@ -98,17 +126,20 @@ class _Lender:
         return {}
 
     def _quote(self, message: Message) -> dict[str, NDArray[Any]]:
-        """Who would be scored anew. It follows from the keys asked about so far, and is free."""
-        return {"due": self._accounts(message)[2]}
+        """Whether anyone would be scored anew. It follows from who was asked about, and is free."""
+        due = self._accounts(message, self._people(message)[1])[2]
+        return {"due": np.array([due.any()])}
 
     def _score(self, message: Message) -> dict[str, NDArray[Any]]:
         """A level that was told before is told again for nothing, unless asked for afresh."""
-        accounts, places, due = self._accounts(message)
+        named, people = self._people(message)
+        accounts, places, due = self._accounts(message, people)
         accounts["uses"][places[due]] += 1
-        events = [self._terms.level_event()] if due.any() else []
-        self._ledger.book(self._site, SCORE, number_of(message), events)
+        if due.any() or not self._repeats(message):
+            events = [self._terms.level_event()] if due.any() else []
+            self._ledger.book(self._site, SCORE, number_of(message), events)
         if due.any():
-            part, people = self._part, self._people(message)[1]
+            part = self._part
             assert part is not None
             rows = unit_rows(part.encoder, self._party.table(part.encoder.layout).take(people[due]))
             levels = np.array(part.levels)[mechanisms.score_bins(rows, np.array(part.weights))]
@@ -116,13 +147,16 @@ class _Lender:
                 levels, self._terms.score_levels, self._terms, secret_stream(self._seed, message)
             )
             self._ledger.keep(State(self._site, ACCOUNTS, accounts.tobytes(), PART))
-        return {"levels": accounts["level"][places]}
+        told = np.full(len(_tags(message)), ABSENT, np.int8)
+        told[named] = accounts["level"][places]
+        return {"levels": told}
 
-    def _accounts(self, message: Message) -> tuple[NDArray[Any], Indices, Mask]:
-        """A copy of the accounts, each named person's place in it, and who is due a new level."""
-        keys, _ = self._people(message)
-        afresh = array_of(message, "afresh", np.bool_, len(keys))
-        optional = array_of(message, "optional", np.bool_, len(keys))
+    def _accounts(self, message: Message, people: Indices) -> tuple[NDArray[Any], Indices, Mask]:
+        """A copy of the accounts, each person's place in it, and who is due a new level."""
+        keys, (afresh, optional) = (
+            self._party.keys[people],
+            array_of(message, "wishes", np.bool_, 2),
+        )
         stored = self._ledger.state(self._site, ACCOUNTS)
         if self._part is None or stored is None:
             raise ProtocolError("The party has no fitted part on its ledger.")
@@ -132,18 +166,35 @@ class _Lender:
         opened["key"], opened["level"] = unseen, ABSENT
         accounts = np.concatenate([accounts, opened])
         places = places_of(keys, accounts["key"])
-        wanted = afresh | (accounts["level"][places] == ABSENT)
+        wanted = (afresh and not self._repeats(message)) | (accounts["level"][places] == ABSENT)
         allowed = self._terms.allows(accounts["uses"][places] + 1)
-        if over := (wanted & ~allowed & ~optional).sum():
+        if not optional and (over := (wanted & ~allowed).sum()):
             raise ProtocolError(
                 f"A new score for {over:,} of these {len(keys):,} people {PAST_CAP} of epsilon "
                 f"{self._terms.cap:g}: they were used in the fit, or scored before."
             )
         return accounts, places, wanted & allowed
 
-    def _people(self, message: Message) -> tuple[Keys, Indices]:
-        keys = array_of(message, "keys", np.uint64)
-        places = places_of(keys, self._party.keys)
-        if not len(keys) or (places == ABSENT).any() or not pd.Index(keys).is_unique:
-            raise ProtocolError("A request must name people whom the party holds, each once.")
-        return keys, places
+    def _repeats(self, message: Message) -> bool:
+        purpose = FIT if message.metadata.message_type == FIT else SCORE
+        last = self._ledger.last(self._site, purpose)
+        return last is not None and last.number == number_of(message)
+
+    def _people(self, message: Message) -> tuple[Indices, Indices]:
+        """For each person who is named and held: their place in the request, and their row.
+
+        They come in the order of their keys, so that no result depends on the join's secrets.
+        """
+        if self._aliases is None:
+            raise ProtocolError(f"The party {NOT_JOINED}.")
+        named = places_of(self._aliases.tags, _tags(message))
+        people = np.flatnonzero(named != ABSENT)
+        people = people[np.argsort(self._party.keys[people])]
+        return named[people], people
+
+
+def _tags(message: Message) -> NDArray[np.uint64]:
+    tags = array_of(message, "tags", np.uint64)
+    if not (tags[1:] > tags[:-1]).all():
+        raise ProtocolError("A request must name people in order, each once.")
+    return tags

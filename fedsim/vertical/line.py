@@ -22,76 +22,95 @@ from fedsim.errors import BudgetExceededError, TrainingError
 from fedsim.federation.folder import LEDGER
 from fedsim.plan.scenario import Engine
 from fedsim.vertical.holder import HolderPart, evidence_of, fit_alone, make_signal, targets_of
-from fedsim.vertical.lenders import FIT, JOIN, PAST_CAP, QUOTE, SCORE, Lenders, array_of
+from fedsim.vertical.intersection import Aliases, HolderSecret, Join
+from fedsim.vertical.lenders import (
+    BLIND,
+    COUNT,
+    FIT,
+    JOIN,
+    PAST_CAP,
+    QUOTE,
+    SCORE,
+    Lenders,
+    array_of,
+)
 from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.parts import ABSENT, Party
 
+FIT_NUMBER, FIRST_SCORE = 2, 3  # of the requests that parties book
+
 
 class PartyLine:
-    """A mask or a table of levels has a row for each key, and a column for each other party."""
+    """Once joined, a mask is over the label holder's rows, and levels have a column a party."""
 
     def __init__(
-        self, grid: Grid, journal: Journal, names: Sequence[str], ids: Sequence[int]
+        self, grid: Grid, journal: Journal, names: Sequence[str], join: Join = "private"
     ) -> None:
-        self._grid, self.journal, self._names, self._ids = grid, journal, names, ids
-        self._number = max((each.number for each in journal.history(ids).releases), default=0)
+        self._grid, self.journal, self._names, self._join = grid, journal, names, join
+        self.ids = tuple(grid.get_node_ids())
 
-    def join(self, keys: Keys) -> Mask:
-        held = np.zeros((len(keys), len(self._ids)), bool)
-        for column, rows, reply in self._ask(JOIN, keys, ~held):
-            held[rows, column] = array_of(reply, "held", np.bool_, len(rows))
-        return held
+    def join(self, keys: Keys) -> None:
+        """Tells each party what its own people are called from now on. It reveals no key."""
+        if self._join == "plain":
+            self._aliases = Aliases.plain(keys)
+        else:
+            secret, replies = HolderSecret(), self._ask(BLIND, [{}] * len(self.ids))
+            blinded = [array_of(reply, "points", np.uint8) for reply in replies]
+            self._ask(JOIN, [{"points": secret.evaluate(each)} for each in blinded])
+            self._aliases = secret.aliases(keys)
+        # People travel in the order of their tags: a table's own order may follow its target.
+        self._order = np.argsort(self._aliases.tags)
 
-    def fit(self, keys: Keys, held: Mask, signal: Floats) -> None:
-        self._ask(FIT, keys, held, signal=signal)
+    def count(self, people: Mask) -> list[int]:
+        """How many of these people each party holds, and not which."""
+        replies = self._ask_about(COUNT, self._rows(people))
+        return [int(array_of(reply, "shared", np.int64, 1)[0]) for reply in replies]
 
-    def quote(self, keys: Keys, held: Mask, *, afresh: bool, skip_spent: bool) -> int:
-        """How many parties `score` would draw new levels from. If any would refuse, this does."""
-        replies = self._ask(QUOTE, keys, held, **_wishes(keys, afresh, skip_spent))
-        return sum(bool(array_of(reply, "due", np.bool_).any()) for _, _, reply in replies)
+    def fit(self, people: Mask, signal: Floats) -> None:
+        """A party can read the signal of a person whom it holds, and of no other."""
+        padded, rows = self._aliases.pads.copy(), self._rows(people)
+        padded[people] ^= signal.view(np.uint64)
+        self._ask_about(FIT, rows, FIT_NUMBER, signal=padded[rows])
+
+    def quote(self, number: int, *, afresh: bool, skip_spent: bool) -> int:
+        """How many parties would draw new levels for everyone. If any would refuse, this does."""
+        replies = self._ask_about(QUOTE, self._order, number, wishes=np.array([afresh, skip_spent]))
+        return sum(bool(array_of(reply, "due", np.bool_, 1)[0]) for reply in replies)
 
     def score(
-        self, keys: Keys, held: Mask, *, afresh: bool = False, skip_spent: bool = False
+        self, people: Mask, number: int, *, afresh: bool = False, skip_spent: bool = False
     ) -> Indices:
-        levels = np.full(held.shape, ABSENT)
-        wishes = _wishes(keys, afresh, skip_spent)
-        for column, rows, reply in self._ask(SCORE, keys, held, **wishes):
+        levels, rows = np.full((len(people), len(self.ids)), ABSENT), self._rows(people)
+        replies = self._ask_about(SCORE, rows, number, wishes=np.array([afresh, skip_spent]))
+        for column, reply in enumerate(replies):
             levels[rows, column] = array_of(reply, "levels", np.int8, len(rows))
         return levels
 
+    def _rows(self, people: Mask) -> Indices:
+        return self._order[people[self._order]]
+
+    def _ask_about(
+        self, purpose: str, rows: Indices, number: int = 0, **arrays: NDArray[Any]
+    ) -> list[Message]:
+        arrays["tags"] = self._aliases.tags[rows]
+        return self._ask(purpose, [arrays] * len(self.ids), number)
+
     def _ask(
-        self, purpose: str, keys: Keys, wanted: Mask, **arrays: NDArray[Any]
-    ) -> list[tuple[int, Indices, Message]]:
-        """For each party that is asked about anyone: its column, those rows, and its reply."""
-        self._number += 1
-        # People travel in the order of their keys: a table's own order may follow its target.
-        order = np.argsort(keys)
-        asked = {site: order[rows[order]] for site, rows in zip(self._ids, wanted.T, strict=True)}
-        arrays["keys"] = keys
+        self, purpose: str, requests: Sequence[dict[str, NDArray[Any]]], number: int = 0
+    ) -> list[Message]:
+        """A request and a reply for each party, in the order of `ids`."""
         replies = self._grid.send_and_receive(
-            Message(
-                RecordDict({ARRAYS: pack({name: each[rows] for name, each in arrays.items()})}),
-                site,
-                purpose,
-                group_id=str(self._number),
-            )
-            for site, rows in asked.items()
-            if len(rows)
+            Message(RecordDict({ARRAYS: pack(arrays)}), site, purpose, group_id=str(number))
+            for site, arrays in zip(self.ids, requests, strict=True)
         )
-        answers = []
-        for reply in replies:
-            site = reply.metadata.src_node_id
-            if reply.has_error():
-                reason = f"{self._names[site]} gave no answer. {reply.error.reason}"
+        by_site = {reply.metadata.src_node_id: reply for reply in replies}
+        for site in self.ids:
+            if by_site[site].has_error():
+                reason = f"{self._names[site]} gave no answer. {by_site[site].error.reason}"
                 if PAST_CAP in reason:
                     raise BudgetExceededError(f"{reason} Pass --skip-spent to do without it.")
                 raise TrainingError(reason)
-            answers.append((self._ids.index(site), asked[site], reply))
-        return answers
-
-
-def _wishes(keys: Keys, afresh: bool, skip_spent: bool) -> dict[str, Mask]:
-    return {"afresh": np.full(len(keys), afresh), "optional": np.full(len(keys), skip_spent)}
+        return [by_site[site] for site in self.ids]
 
 
 @contextmanager
@@ -104,14 +123,13 @@ def open_line(
         closing(Journal(folder / LEDGER, plan=plan)) as journal,
         open_engine(engine, lenders, journal) as grid,
     ):
-        yield PartyLine(grid, journal, names, lenders.ids)
+        yield PartyLine(grid, journal, names, lenders.join)
 
 
 def train_parts(
     line: PartyLine,
     home: int,
     holder: Party,
-    held: Mask,
     test: Mask,
     told: Mask,
     terms: PartyTerms,
@@ -124,6 +142,6 @@ def train_parts(
     layout, signal = make_signal(holder, fitted=rest, told=told, terms=terms, stream=stream)
     table, targets = holder.table(layout), targets_of(holder.pool, layout)
     part = fit_alone(layout, table[~test], targets[~test])
-    line.fit(holder.keys[told], held[told], signal)
-    evidence = evidence_of(line.score(holder.keys, held & ~told[:, None]), terms)
+    line.fit(told, signal)
+    evidence = evidence_of(line.score(~told, FIRST_SCORE), terms)
     return part.blended(table[rest], targets[rest], evidence[rest]), evidence

@@ -9,18 +9,28 @@ from pydantic import Field
 
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
 from fedsim.settings import Settings
+from fedsim.vertical.intersection import Join
 from fedsim.vertical.mechanisms import PartyTerms
 
 RESULT, REPORT, PARTS = "result.json", "report.html", "parts"
 SCORE_NAMES = {"auc": "AUC", "accuracy": "Accuracy", "r2": "R²", "rmse": "RMSE", "loss": "Loss"}
 
-JOIN_NOTICE = Notice(
-    "The join is not private.",
-    "Every other party learns the label holder's whole list of people, and the label holder learns "
-    "which of them each party holds. Keys travel as hashes, which hide nothing from anyone who can "
-    "guess a key. If being a customer or a patient is itself the secret, do not use this.",
-    "warning",
-)
+JOIN_NOTICES = {
+    "private": Notice(
+        "The join shows who is shared, and nobody else.",
+        "By private set intersection, each party learns which of its own people the label holder "
+        "has. The label holder learns whom a party holds among the people that it asks scores "
+        "for. Each learns how many rows the other has. Epsilon covers none of this, and a party "
+        "that adds a key to its table learns about that person too.",
+    ),
+    "plain": Notice(
+        "The join is not private.",
+        "Every other party learns the label holder's whole list of people, and the label holder "
+        "learns whom each party holds. Keys travel as hashes, which hide nothing from anyone who "
+        "can guess a key.",
+        "warning",
+    ),
+}
 
 
 class PartyRecord(Settings):
@@ -46,6 +56,7 @@ class VerticalResult(Settings):
     label_holder: str
     terms: PartyTerms
     reproducible_seed: int | None
+    join: Join = "plain"  # as in runs that do not say
     parties: tuple[PartyRecord, ...]
     test_people: int
     metrics: dict[str, float]
@@ -84,7 +95,7 @@ class VerticalResult(Settings):
             "Predictions": f"Each new score costs its person epsilon {terms.epsilon:g} at the "
             f"party that gives it. A party refuses past {terms.cap:g} a person, training included, "
             f"so the most at all parties is {terms.epsilon + (count - 1) * terms.cap:g}.",
-            "Public": "What was declared, each file's format and header, and who is in each table.",
+            "Public": "What was declared, each file's format and header, and what the join shows.",
             "Not covered": "The label holder's part of the model, its predictions and the "
             f"held-out scores are exact in its own data, and must stay at {self.label_holder}.",
         }
@@ -92,6 +103,8 @@ class VerticalResult(Settings):
 
 def write_vertical_page(result: VerticalResult) -> Path:
     holder = result.label_holder
+    keys = "blinded keys" if result.join == "private" else "list of people"
+    lent = "Its blinded keys" if result.join == "private" else "Whom it holds"
     holders = Counter(column for party in result.parties for column in party.columns)
     headline = {
         SCORE_NAMES[name]: (score, f"{result.alone[name]:.3f} for {holder} alone")
@@ -104,15 +117,15 @@ def write_vertical_page(result: VerticalResult) -> Path:
             party.people,
             len(party.columns),
             sum(holders[column] > 1 for column in party.columns),
-            f"Its keys, and one label signal of {result.terms.signal_levels} levels a person"
+            f"Its {keys}, and one label signal of {result.terms.signal_levels} levels a person"
             if party.name == holder
-            else f"Whom it holds, and one score of {result.terms.score_levels} levels a person",
+            else f"{lent}, and one score of {result.terms.score_levels} levels a shared person",
         )
         for party in result.parties
     ]
     blocks: list[Block] = [
         Figures({**headline, "Held-out people": result.test_people}),
-        JOIN_NOTICE,
+        JOIN_NOTICES[result.join],
         Heading("The guarantee"),
         Facts(result.guarantee()),
         Heading("The parties"),

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from fedsim.report.page import Figures, Heading, LineChart, Series, Table, Text, write_page
 from fedsim.scenarios.catalogue import StudyResult
-from fedsim.vertical.result import JOIN_NOTICE
+from fedsim.vertical.result import JOIN_NOTICES
 from fedsim.workflows.vertical import train_vertical
 
 FEATURES = 140
@@ -49,6 +49,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
                 columns={"*": {"bounds": (-3, 3)}},
                 out=folder,
                 reproducible=True,  # so that every model is scored on the same held-out people
+                join="plain",  # the model is the same
             )
             return [found.metrics["auc"], found.alone["auc"]]
 
@@ -90,7 +91,8 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
                 rows,
                 note=f"Means over {seeds} made-up populations, which the band spans. Every feature "
                 "has public bounds of -3 and 3. The split and the noise follow from a seed, as "
-                "only made-up people allow.",
+                "only made-up people allow. For speed the study joins by plain hashes, "
+                "which gives the same models as the default join below.",
             ),
             Heading("What it costs"),
             Text(
@@ -99,7 +101,7 @@ def run(out: Path, *, quick: bool = False) -> StudyResult:
                 "the same noise. Epsilon covers a person at all three banks, and each gets a "
                 "third. The lender's own model and its predictions are exact, and stay with it."
             ),
-            JOIN_NOTICE,
+            JOIN_NOTICES["private"],
         ],
     )
     return StudyResult(

@@ -19,7 +19,7 @@ def observe(cli):
 
     def vertical(*words):
         out = Path(f"out-{next(numbers)}" + ".csv" * (words[0] == "predict"))
-        said = cli("vertical", *words, "--out", str(out))
+        said = cli("vertical", *words, "--join", "plain", "--out", str(out))
         assert said.exit_code in (0, 2), said.output
         return None if said.exit_code else out
 

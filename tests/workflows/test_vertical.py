@@ -4,6 +4,8 @@ import copy
 import json
 import math
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,10 +20,14 @@ from fedsim.dp import Budget
 from fedsim.engines.local import LocalGrid
 from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.metrics import scores
-from fedsim.vertical.lenders import FIT, SCORE, Lenders
+from fedsim.vertical.lenders import BLIND, COUNT, FIT, JOIN, SCORE, Lenders
 from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.tables import party_files, read_parties
-from fedsim.workflows.vertical import predict_vertical, train_vertical
+from fedsim.workflows import vertical
+
+# The plain join gives the same model sooner. Tests of the join itself ask for the private one.
+train_vertical = partial(vertical.train_vertical, join="plain")
+predict_vertical = partial(vertical.predict_vertical, join="plain")
 
 
 def banks(count=3000, start=0):
@@ -122,23 +128,70 @@ def test_a_label_holder_with_no_features_and_gaps_in_everything_still_learns(tmp
     assert predicted["scores_used"].value_counts().to_dict() == {1: 15, 2: 5}
 
 
-def test_only_keys_and_levels_travel_and_each_person_is_used_once(wire, tmp_path):
-    train(banks(600), tmp_path)
+def overlapping():
+    """Each party lacks people whom the others hold, and one spells its keys otherwise."""
+    tables = {name: table.sort_index() for name, table in banks(400).items()}
+    cards = tables["cards"][100:].assign(id=lambda table: " " + table["id"].str.upper())
+    return {"lender": tables["lender"][:300], "cards": cards, "savings": tables["savings"][50:350]}
+
+
+def test_the_private_join_gives_the_same_model_and_predictions_as_the_plain_one(tmp_path):
+    plain, hidden = (train(overlapping(), tmp_path / j, join=j) for j in ("plain", "private"))
+    assert [party.people for party in hidden.parties] == [300, 200, 250]
+    assert all(plain.part_path(s).read_text() == hidden.part_path(s).read_text() for s in range(3))
+    new = banks(30, start=5000)
+    new["cards"] = new["cards"][:10]
+    predicted = vertical.predict_vertical(hidden.folder, new)
+    assert predicted.equals(predict_vertical(plain.folder, new))
+    assert set(predicted["id"][predicted["scores_used"] == 2]) == set(new["cards"]["id"])
+
+
+def test_by_default_no_message_names_a_person_and_none_recurs_in_the_next_join(wire, tmp_path):
+    tables, options = overlapping(), {"key": "id", "target": "default", "reproducible": True}
+    result = vertical.train_vertical(tables, epsilon=9, out=tmp_path, **options)
+    trained = len(wire)
+    vertical.predict_vertical(tmp_path, tables, skip_spent=True)
+    assert "The join shows who is shared, and nobody else" in result.report.read_text()
+
+    def words(messages):
+        found = set()
+        for arrays in (arrays for each in messages for arrays in each[2:]):
+            found |= {*arrays.get("tags", ()), *arrays.get("signal", ())}
+            found |= set(np.array(arrays.get("points", ()), np.uint8).view(np.uint64).tolist())
+        return found
+
+    first, second = words(wire[:trained]), words(wire[trained:])
+    assert len(second) == 300 + 2 * 2 * 4 * 300  # tags, and points there and back
+    assert not first & second
+    assert not (first | second) & set(keys_of(banks(400)["lender"]["id"]).tolist())
+    # In the clear, the signals of people whom a party lacks would be three values.
+    signal = next(each[2]["signal"] for each in wire if each[0] == FIT)
+    assert len(set(signal)) == len(signal) > 100
+
+
+def test_only_tags_and_levels_travel_and_each_person_is_used_once(wire, tmp_path):
+    train(overlapping(), tmp_path, join="private")
     for site in (1, 2):
-        join, fit, score = (each[2:] for each in wire if each[1] == site)
-        assert (set(join[1]), fit[1], set(score[1])) == ({"held"}, {}, {"levels"})
-        assert set(fit[0]["signal"]) == {-1, 0, 1}
-        assert set(score[1]["levels"]) == {0, 1, 2}
-        assert sorted(fit[0]["keys"] + score[0]["keys"]) == join[0]["keys"]
+        steps = {each[0]: each[2:] for each in wire if each[1] == site}
+        assert {step: (set(asked), set(said)) for step, (asked, said) in steps.items()} == {
+            BLIND: (set(), {"points"}),
+            JOIN: ({"points"}, set()),
+            COUNT: ({"tags"}, {"shared"}),
+            FIT: ({"tags", "signal"}, set()),
+            SCORE: ({"tags", "wishes"}, {"levels"}),
+        }
+        assert set(steps[SCORE][1]["levels"]) == {-1, 0, 1, 2}
+        assert sorted(steps[FIT][0]["tags"] + steps[SCORE][0]["tags"]) == steps[COUNT][0]["tags"]
     first, second = (each[2] for each in wire if each[0] == FIT)
     assert first == second  # one release, however many parties hear it
 
 
-def test_a_table_sorted_by_its_target_does_not_show_it_in_the_order_of_keys(wire, tmp_path):
+def test_a_table_sorted_by_its_target_shows_only_three_levels_in_the_order_of_tags(wire, tmp_path):
     tables = banks(600)
     train(tables | {"lender": tables["lender"].sort_values("default")}, tmp_path)
     assert len(wire) == 6
-    assert all(asked["keys"] == sorted(asked["keys"]) for _, _, asked, _ in wire)
+    assert all(asked["tags"] == sorted(asked["tags"]) for _, _, asked, _ in wire)
+    assert set(np.array(wire[2][2]["signal"], np.uint64).view(float)) == {-1, 0, 1}
 
 
 def test_scores_carry_the_booked_noise_and_depend_on_one_persons_row(trained, wire, tmp_path):
@@ -225,27 +278,36 @@ def test_a_ledger_that_has_lost_scores_does_not_reset_the_cap(run, lose):
 def test_a_party_refuses_requests_that_would_use_a_person_twice():
     data = DataSettings(target="default")
     parties = read_parties(party_files(banks(200)), data, key="id", label_holder=None)[0]
-    terms, keys = PartyTerms(epsilon=3, delta=1e-5, cap=3), parties["cards"].keys
+    terms, keys = PartyTerms(epsilon=3, delta=1e-5, cap=6), np.sort(parties["cards"].keys)
     lenders = Lenders(parties={1: parties["cards"], 2: parties["savings"]}, parts={}, terms=terms)
     grid, numbers = LocalGrid(copy.deepcopy(lenders.only([1]))), iter(range(1, 99))
 
-    def refusal(purpose, keys, **changes):
-        no = np.zeros(len(keys), bool)
-        arrays = {"keys": keys, "signal": no * 1.0, "afresh": no, "optional": no} | changes
-        content = RecordDict({ARRAYS: pack(arrays)})
-        [reply] = grid.send_and_receive([Message(content, 1, purpose, group_id=str(next(numbers)))])
-        return reply.error.reason if reply.has_error() else None
+    def ask(purpose, keys, number=None, afresh=False, **changes):
+        arrays = {"tags": keys, "signal": keys * 0, "wishes": np.array([afresh, False])} | changes
+        content, number = RecordDict({ARRAYS: pack(arrays)}), number or next(numbers)
+        [reply] = grid.send_and_receive([Message(content, 1, purpose, group_id=str(number))])
+        if reply.has_error():
+            return reply.error.reason
+        return [unpack(each).tolist() for each in reply.content[ARRAYS].values()]
 
-    assert "no fitted part" in refusal(SCORE, keys)
-    assert "each once" in refusal(FIT, keys[[0, 0, 1]])
-    assert "wrong type or length" in refusal(FIT, keys, signal=np.zeros(3))
-    assert refusal(FIT, keys[:100], signal=np.r_[np.nan, np.inf, np.zeros(98)]) is None
-    assert "only once" in refusal(FIT, keys[100:])
-    assert "each once" in refusal(SCORE, keys[[150, 150]])
-    assert "whom the party holds" in refusal(SCORE, keys + 1)
-    assert "cap" in refusal(SCORE, keys[99:])
-    assert refusal(SCORE, keys[100:]) is None
-    assert "only joins" in refusal("train", keys)
+    assert "no join" in ask(COUNT, keys)  # so a label holder cannot choose the plain join
+    assert "no join" in ask(JOIN, keys)
+    grid = LocalGrid(replace(lenders.only([1]), join="plain"))
+    assert "no fitted part" in ask(SCORE, keys)
+    assert "each once" in ask(FIT, keys[[0, 0, 1]])
+    assert "wrong type or length" in ask(FIT, keys, signal=keys[:3])
+    assert "holds none" in ask(FIT, keys + 1)
+    wild = np.r_[np.nan, np.inf, np.zeros(98)].view(np.uint64)
+    assert ask(FIT, keys[:100], 50, signal=wild) == ask(FIT, keys[100:], 50) == []
+    assert "only once" in ask(FIT, keys[100:])
+    assert "each once" in ask(SCORE, keys[[150, 150]])
+    assert ask(SCORE, keys + 1) == [[-1] * 200]
+    first = ask(SCORE, keys[99:], 60, afresh=True)
+    assert set(first[0]) == {0, 1, 2}
+    assert ask(SCORE, keys[99:], 60, afresh=True) == first  # a repeat draws nothing
+    assert "never answers again" in ask(SCORE, keys[:5], 60)
+    assert "1 of these 101 people would pass the cap" in ask(SCORE, keys[99:], 61, afresh=True)
+    assert "only joins" in ask("train", keys)
 
 
 def altered(name, **columns):
@@ -275,6 +337,7 @@ def altered(name, **columns):
         (dict, {"epsilon": 0.1}, "too few people to find the target's classes"),
         (dict, {"epsilon": math.nan}, "epsilon"),
         (dict, {"epsilon": 0}, "epsilon"),
+        (dict, {"join": "psi"}, "join must be"),
         (dict, {"cap": 2}, "cap must be at least epsilon"),
         (dict, {"test_fraction": 1}, "test_fraction"),
     ],
@@ -310,7 +373,7 @@ def test_the_command_trains_and_predicts_from_files(cli, tmp_path):
     tables = ["cards.csv", "<b>/../bank=lender.csv", "savings.csv"]
     said = cli("vertical", "train", *tables, *options, "--out", "run").output
     assert "Not private" in said
-    assert "The join is not private" in said
+    assert "The join shows who is shared, and nobody else" in said
     assert "<b>" not in (tmp_path / "run/report.html").read_text()
     parts = sorted(path.name for path in (tmp_path / "run/parts").iterdir())
     assert parts == ["1-cards.json", "2--b-bank.json", "3-savings.json"]
@@ -424,6 +487,7 @@ def test_each_file_is_read_by_its_own_options_and_the_model_keeps_none(cli):
     write_files(tables := banks(600))
     write_cards(tables["cards"])
     options = ["--key", "id", "--target", "default", "--epsilon", "inf", "--out", "run"]
+    options += ["--join", "plain"]
     assert cli("vertical", "train", *russian, *options).exit_code == 0
     plain = write_files(new := banks(50, start=5000))
     write_cards(new["cards"])
@@ -438,7 +502,7 @@ def test_each_file_is_read_by_its_own_options_and_the_model_keeps_none(cli):
 def test_the_split_is_secret_unless_the_run_is_reproducible(wire, tmp_path):
     for name, reproducible in zip("abcd", (True, True, False, False), strict=True):
         train(banks(600), tmp_path / name, reproducible=reproducible)
-    a, b, c, d = (each[2]["keys"] for each in wire if each[:2] == (FIT, 1))
+    a, b, c, d = (each[2]["tags"] for each in wire if each[:2] == (FIT, 1))
     assert a == b
     assert c != a != d != c
 
@@ -492,6 +556,8 @@ def test_the_default_delta_does_not_follow_the_count_of_rows(tmp_path):
 
 @pytest.mark.slow
 def test_ray_workers_give_the_same_model_and_keep_the_same_ledger(trained, tmp_path):
-    assert train(banks(), tmp_path, engine="ray").metrics == pytest.approx(trained.metrics)
+    assert train(banks(), tmp_path, engine="ray", join="private").metrics == pytest.approx(
+        trained.metrics
+    )
     with pytest.raises(BudgetExceededError):
         predict_vertical(tmp_path, banks(), engine="ray")

@@ -45,6 +45,12 @@ def shared_options(command: Command) -> Command:
             default="local",
             help="One process (the default), or Ray workers.",
         ),
+        click.option(
+            "--join",
+            type=click.Choice(["private", "plain"]),
+            default="private",
+            help="Set intersection (the default), or hashed keys: quicker, but they hide nobody.",
+        ),
     ):
         command = option(command)
     return command
@@ -77,7 +83,7 @@ def train(tables: tuple[str, ...], schema: Path | None, **given: Any) -> None:
     """Train on a table for each party. The one that has the target is the label holder."""
     from fedsim.dp.schema import read_schema
     from fedsim.report.terminal import printable
-    from fedsim.vertical.result import JOIN_NOTICE, SCORE_NAMES
+    from fedsim.vertical.result import JOIN_NOTICES, SCORE_NAMES
     from fedsim.workflows.vertical import train_vertical
 
     given["positive"] = given["positive"] or None
@@ -90,7 +96,8 @@ def train(tables: tuple[str, ...], schema: Path | None, **given: Any) -> None:
         for name, score in result.metrics.items()
     ]
     lines += [f"{title}: {text}" for title, text in result.guarantee().items()]
-    for line in (*lines, f"{JOIN_NOTICE.title} {JOIN_NOTICE.text}", f"Report: {result.report}"):
+    notice = JOIN_NOTICES[result.join]
+    for line in (*lines, f"{notice.title} {notice.text}", f"Report: {result.report}"):
         click.echo(printable(line))
 
 

@@ -14,9 +14,10 @@ from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, claim_folder
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
-from fedsim.vertical.checks import charge, check_private
+from fedsim.vertical.checks import charge, check_private, checked_join
 from fedsim.vertical.holder import HolderPart, evidence_of
-from fedsim.vertical.lenders import Lenders
+from fedsim.vertical.intersection import Join
+from fedsim.vertical.lenders import SCORE, Lenders
 from fedsim.vertical.line import open_line
 from fedsim.vertical.parts import ABSENT, PartyModel
 from fedsim.vertical.result import RESULT, VerticalResult
@@ -35,6 +36,7 @@ def predict_vertical(
     budget: Budget | Reservation | None = None,
     reading: Reading | None = None,
     party_reading: Mapping[str, Reading] | None = None,
+    join: Join = "private",
 ) -> pd.DataFrame:
     """Predicts for the label holder's people. The predictions are for the label holder alone.
 
@@ -43,8 +45,8 @@ def predict_vertical(
 
     Args:
         run: The folder that `train_vertical` wrote.
-        tables, engine, reading, party_reading: As for `train_vertical`. How the training files were
-            spelt does not carry over.
+        tables, engine, reading, party_reading, join: As for `train_vertical`. How the training
+            files were spelt or joined does not carry over.
         afresh: Draws new scores, at the same cost again.
         skip_spent: Takes the last score, or none, of a person who is past the run's cap. Otherwise
             the party refuses, with BudgetExceededError.
@@ -76,16 +78,17 @@ def predict_vertical(
     holder = read_party(files[names[home]], result.key, own.encoder.layout)
     parties = {s: read_party(files[names[s]], result.key, parts[s].encoder.layout) for s in parts}
     terms, seed = result.terms, result.reproducible_seed
-    lenders = Lenders(parties=parties, parts=parts, terms=terms, seed=seed)
+    lenders = Lenders(parties=parties, parts=parts, terms=terms, seed=seed, join=checked_join(join))
     with (
         claim_folder(folder, name="vertical", resume=True),
         open_line(folder, names, lenders, runs_on) as line,
     ):
-        held = line.join(holder.keys)
-        if scoring := line.quote(holder.keys, held, afresh=afresh, skip_spent=skip_spent):
+        number, everyone = line.journal.last(SCORE) + 1, np.ones(len(holder.keys), bool)
+        line.join(holder.keys)
+        if scoring := line.quote(number, afresh=afresh, skip_spent=skip_spent):
             cost = replace(terms.level_event(), count=scoring)
             charge(budget, cost, f"Vertical prediction of {result.target}")
-        levels = line.score(holder.keys, held, afresh=afresh, skip_spent=skip_spent)
+        levels = line.score(everyone, number, afresh=afresh, skip_spent=skip_spent)
     rows = holder.table(own.encoder.layout)
     predicted = own.predict(rows, evidence_of(levels, terms))
     columns = {"prediction": predicted}

@@ -18,8 +18,16 @@ from fedsim.federation.metrics import scores
 from fedsim.plan.defaults import DEFAULT_DELTA
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
-from fedsim.vertical.checks import charge, check_columns, check_enough, check_private, notes_on
+from fedsim.vertical.checks import (
+    charge,
+    check_columns,
+    check_enough,
+    check_private,
+    checked_join,
+    notes_on,
+)
 from fedsim.vertical.holder import HolderPart, targets_of
+from fedsim.vertical.intersection import Join
 from fedsim.vertical.lenders import FIT, PART, SCORE, Lenders
 from fedsim.vertical.line import open_line, train_parts
 from fedsim.vertical.mechanisms import PartyTerms
@@ -52,11 +60,12 @@ def train_vertical(
     budget: Budget | Reservation | None = None,
     reading: Reading | None = None,
     party_reading: Mapping[str, Reading] | None = None,
+    join: Join = "private",
 ) -> VerticalResult:
     """Trains on a table a party, joined on `key`, and saves each party's part under `out`.
 
     All that leaves the parties is together (`epsilon`, `delta`)-DP for replacing one person's
-    values at all of them. Who is in each table is public.
+    values at all of them. That does not cover who is in each table, which the join protects.
 
     Args:
         tables: Files or DataFrames, in a list or by their parties' names.
@@ -78,6 +87,8 @@ def train_vertical(
         budget: Charged (`epsilon`, `delta`) for one person, once every check has passed.
         reading: Reading options, such as `encoding`, for every table.
         party_reading: Those of single parties, by name.
+        join: "private" is set intersection. "plain" sends hashed keys: it is quicker, gives the
+            same model, and hides nobody.
 
     Returns:
         The held-out scores with the other parties (`metrics`) and `alone`, and the run's `folder`.
@@ -120,17 +131,23 @@ def train_vertical(
     telling = ~test & hold_out_persons(holder.keys, fraction=SIGNAL_SHARE, shuffle=for_signal)
     exact = [check_columns(name, each, is_holder=each is holder) for name, each in parties.items()]
     check_enough(parties, holder_name, terms, telling=telling)
-    lenders = Lenders(parties=others, parts={}, terms=terms, seed=seed if reproducible else None)
+    lenders = Lenders(
+        parties=others,
+        parts={},
+        terms=terms,
+        seed=seed if reproducible else None,
+        join=checked_join(join),
+    )
     stream = SecretStream.from_seed(seed, "signal") if reproducible else SecretStream()
     _charge(budget, whole, exact[home].target, dry_run=True)
     with (
         claim_folder(Path(out) if out else None, name="vertical", resume=False) as folder,
         open_line(folder, names, lenders, runs_on) as line,
     ):
+        line.join(holder.keys)
+        shared = dict(zip(line.ids, line.count(np.ones_like(test)), strict=True))
         _charge(budget, whole, exact[home].target)
-        held = line.join(holder.keys)
-        told = telling & held.any(axis=1)
-        part, evidence = train_parts(line, home, holder, held, test, told, terms, stream)
+        part, evidence = train_parts(line, home, holder, test, telling, terms, stream)
         states = line.journal.history(lenders.ids).states
         parts: dict[int, PartyModel | HolderPart] = {home: part}
         parts |= {
@@ -140,7 +157,6 @@ def train_vertical(
         targets = targets_of(holder.pool, layout)
         known = test & ~np.isnan(targets)
         rows, truth = holder.table(layout)[known], targets[known]
-        shared = dict(zip(others, held.sum(axis=0).tolist(), strict=True))
         result = VerticalResult(
             folder=folder,
             key=key,
@@ -148,6 +164,7 @@ def train_vertical(
             label_holder=holder_name,
             terms=terms,
             reproducible_seed=lenders.seed,
+            join=join,
             parties=tuple(
                 PartyRecord(
                     name=names[site],
