@@ -1,11 +1,12 @@
 """Sites whose examples are a Dataset. Only its length is read, and a row is an item's number."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from fedsim.data.hugging_face import ColumnExamples, is_partitioner, partitions_of
 from fedsim.data.pool import Pool
 from fedsim.data.population import Layout
 from fedsim.data.settings import DataSettings, PartitionSettings
@@ -35,14 +36,20 @@ def is_dataset(value: object) -> bool:
 
 @dataclass(frozen=True)
 class GivenDatasets:
-    """The factory of datasets that were passed as objects: one a site, or one `pooled` to deal."""
+    """The factory of datasets that were passed as objects: one a site, or one `pooled` to deal.
+
+    `partitioned` says that a partitioner made the sites, perhaps from the records' values.
+    """
 
     by_site: Mapping[str, Any]
     pooled: Any = None
+    partitioned: bool = False
 
     @classmethod
     def of(cls, data: object) -> "GivenDatasets | None":
         """None if the data is of another kind. A site's list of items is a Dataset too."""
+        if is_partitioner(data):
+            return cls(partitions_of(data), partitioned=True)
         if is_dataset(data):
             return cls({}, data)
         if isinstance(data, list):
@@ -64,7 +71,16 @@ class GivenDatasets:
         return self.by_site.get(site, self.pooled)
 
     def only(self, sites: Sequence[str]) -> "GivenDatasets":
-        return GivenDatasets({n: self.by_site[n] for n in sites if n in self.by_site}, self.pooled)
+        return replace(self, by_site={n: self.by_site[n] for n in sites if n in self.by_site})
+
+    def as_examples(self, target: str | None) -> "GivenDatasets":
+        """With those that have named columns read by `ColumnExamples`."""
+
+        def adapted(dataset: Any) -> Any:
+            return ColumnExamples(dataset, target) if hasattr(dataset, "column_names") else dataset
+
+        by_site = {name: adapted(each) for name, each in self.by_site.items()}
+        return replace(self, by_site=by_site, pooled=adapted(self.pooled))
 
 
 def _is_sites_dataset(value: object) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from fedsim.data.datasets import Factory, GivenDatasets, dataset_names, open_dataset
+from fedsim.data.hugging_face import TABLES, ColumnExamples
 from fedsim.data.population import Rows
 from fedsim.errors import InputError
 from fedsim.plan.plan import Plan
@@ -13,6 +14,17 @@ from fedsim.plan.scenario import Scenario
 from fedsim.workflows.preflight import check_cluster
 
 Found = TypeVar("Found")
+
+
+def with_examples(scenario: Scenario) -> Scenario:
+    """The scenario with Hugging Face's Datasets made fit for a model, unless it collates them."""
+    data = scenario.data
+    if not isinstance(data.factory, GivenDatasets) or scenario.training.collate:
+        return scenario
+    if data.factory.partitioned and not scenario.model.factory:
+        raise InputError(f"A partitioner's sites are Datasets, which need your own model. {TABLES}")
+    adapted = data.model_copy(update={"factory": data.factory.as_examples(data.target)})
+    return scenario.model_copy(update={"data": adapted})
 
 
 def dataset_lengths(scenario: Scenario) -> dict[str, int]:
@@ -31,7 +43,13 @@ def check_examples(plan: Plan, rows: Rows) -> None:
 
     factory = plan.scenario.data.factory
     assert factory is not None
-    _at_the_sites(plan.scenario, partial(try_examples, for_workers(plan), factory, rows))
+    try:
+        _at_the_sites(plan.scenario, partial(try_examples, for_workers(plan), factory, rows))
+    except InputError as error:
+        first = factory(plan.metadata.names[0]) if isinstance(factory, GivenDatasets) else None
+        if isinstance(first, ColumnExamples):
+            raise InputError(f"{error}\n{first.advice}") from None
+        raise
 
 
 def _lengths(factory: Factory, names: tuple[str, ...]) -> dict[str, int]:
