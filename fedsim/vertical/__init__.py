@@ -1,5 +1,6 @@
 """Vertical learning: parties that hold different columns of the same people.
 
-`mechanisms`, `parts` and `holder` are the mathematics, and `lenders` and `line` carry it between
-the parties. `fedsim.workflows.vertical` has the two calls that a user makes.
+`intersection`, `mechanisms`, `parts` and `holder` are the mathematics. `leading` and `lenders` are
+the two sides of the conversation, which `line` carries, and `deployed` between machines.
+`fedsim.workflows.vertical` has the calls that a user makes.
 """

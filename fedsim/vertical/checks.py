@@ -64,21 +64,20 @@ def _check_labels(holder: Party, layout: Layout) -> None:
         raise too_many_classes(layout.target, len(layout.classes))
 
 
-def check_enough(
-    parties: dict[str, Party], holder: str, terms: PartyTerms, *, telling: Mask
-) -> None:
-    """Stops where the keys alone show that too few people take part."""
-    for name, party in parties.items():
-        shared = np.isin(parties[holder].keys, party.keys)
-        if name != holder and (shared.sum() < LEAST_SHARED or not (shared & telling).any()):
-            raise InputError(
-                f"{name} and {holder} have {shared.sum():,} people in common, and need at least "
-                f"{LEAST_SHARED} to train on. Check that both write the key alike: 007 is not 7."
-            )
-    noise = terms.fit_filter().noise_multiplier(DISCOVERY_SHARE * CLASSES_SHARE / 2)
-    if "classes" in parties[holder].pool.doubts and (~telling).sum() < _DEVIATIONS_TO_FIND * noise:
+def check_shared(name: str, holder: str, *, shared: int, fitted: int) -> None:
+    """`fitted` counts those of the shared people who are in the signal group."""
+    if shared < LEAST_SHARED or not fitted:
         raise InputError(
-            f"{holder} has too few people to find the target's classes at this epsilon. "
+            f"{name} and {holder} have {shared:,} people in common, and need at least "
+            f"{LEAST_SHARED} to train on. Check that both write the key alike: 007 is not 7."
+        )
+
+
+def check_classes(name: str, holder: Party, terms: PartyTerms, *, told: Mask) -> None:
+    noise = terms.fit_filter().noise_multiplier(DISCOVERY_SHARE * CLASSES_SHARE / 2)
+    if "classes" in holder.pool.doubts and (~told).sum() < _DEVIATIONS_TO_FIND * noise:
+        raise InputError(
+            f"{name} has too few people to find the target's classes at this epsilon. "
             "List them with --classes, or for a quantity pass --task regression."
         )
 
@@ -95,7 +94,12 @@ def check_private(budget: Budget | Reservation | None, *, private: bool) -> None
 
 
 def charge(
-    budget: Budget | Reservation | None, cost: Event, purpose: str, *, dry_run: bool = False
+    budget: Budget | Reservation | None,
+    cost: Event,
+    purpose: str,
+    *,
+    key: str | None = None,
+    dry_run: bool = False,
 ) -> None:
     """Charges `cost` for one person, whose values are replaced at every party.
 
@@ -104,7 +108,7 @@ def charge(
     if budget is None:
         return
     spend = partial(
-        budget.spend, description=f"{purpose}, taking the keys as public", unit="person"
+        budget.spend, description=f"{purpose}, taking the keys as public", unit="person", key=key
     )
     try:
         spend(replace(cost, neighbours="replace"), dry_run=dry_run)
@@ -112,21 +116,21 @@ def charge(
         spend(replace(cost, neighbours="blank"), dry_run=dry_run)
 
 
-def notes_on(party: Party, exact: Layout, found: Layout) -> list[str]:
+def notes_on(name: str, party: Party, exact: Layout, found: Layout) -> tuple[str, ...]:
     """What was skipped in a party's table, and where discovery differs from the exact rows."""
     raw = party.pool.raw_features
     assert raw is not None
     raw.notes.clear()  # of the kinds that were only tried
     party.table(found)
     notes = [*party.pool.notes, *raw.notes]
-    for name, kind in exact.columns.items():
-        if kind != found.columns[name]:
+    for column, kind in exact.columns.items():
+        if kind != found.columns[column]:
             notes.append(
-                f"{name!r} looks like {kind}, but under noise was found to be "
-                f"{found.columns[name]}. Declare its kind in --schema."
+                f"{column!r} looks like {kind}, but under noise was found to be "
+                f"{found.columns[column]}. Declare its kind in --schema."
             )
     if blank := np.isnan(targets_of(party.pool, found)).sum():
         notes.append(f"{blank:,} rows have no {found.target!r} to learn from, and count as blank.")
     if OTHER in found.classes:
         notes.append(f"Labels too rare to find are called {OTHER}. Name them with --classes.")
-    return notes
+    return tuple(f"{name}: {note}" for note in notes)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from flwr.app import Array, Message, RecordDict
 from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 
 from fedsim.clients.host import Host
 from fedsim.clients.ledger import Entries, Ledger, State
@@ -16,16 +17,24 @@ from fedsim.data.population import Indices
 from fedsim.data.splits import Mask
 from fedsim.errors import InputError, ProtocolError
 from fedsim.vertical import mechanisms
-from fedsim.vertical.intersection import Aliases, Blinding, Join
+from fedsim.vertical.intersection import POINT_BYTES, Aliases, Blinding, Join
 from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.parts import ABSENT, Party, PartyModel, fit_part, places_of, unit_rows
 
-BLIND, JOIN, COUNT = "query.blind", "query.join", "query.count"
+HEADER, BLIND, JOIN, COUNT = "query.header", "query.blind", "query.join", "query.count"
 FIT, QUOTE, SCORE = "train.fit", "query.quote", "query.level"
 PART, ACCOUNTS = 0, 1  # the numbers of a party's two states, each of which keeps the other
 PAST_CAP, NOT_JOINED = "would pass the cap", "has no join under way"
 
 _ACCOUNT = np.dtype([("key", "<u8"), ("uses", "<i4"), ("level", "i1")])
+_NAMES = TypeAdapter(list[str])
+
+
+class Wishes(NamedTuple):
+    """Whether known people get new scores, and whether those past the cap are passed over."""
+
+    afresh: bool = False
+    skip_spent: bool = False
 
 
 def array_of(message: Message, name: str, dtype: type, length: int | None = None) -> NDArray[Any]:
@@ -33,6 +42,13 @@ def array_of(message: Message, name: str, dtype: type, length: int | None = None
     if values.dtype != dtype or values.ndim != 1 or length not in (None, len(values)):
         raise ProtocolError(f"The message's {name!r} has the wrong type or length.")
     return values
+
+
+def header_of(reply: Message) -> list[str]:
+    try:
+        return _NAMES.validate_json(array_of(reply, "names", np.uint8).tobytes())
+    except ValidationError:
+        raise ProtocolError("A party's header is malformed.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +89,15 @@ class _Lender:
     def __init__(self, site: int, lenders: Lenders, ledger: Ledger) -> None:
         self._site, self._ledger, self._terms = site, ledger, lenders.terms
         self._party, self._part = lenders.parties[site], lenders.parts.get(site)
-        self._seed = lenders.seed
+        if self._part is None and (stored := ledger.state(site, PART)):
+            self._part = PartyModel.model_validate_json(stored)
+        self._seed, self._join_id = lenders.seed, b""
         self._blinding: Blinding | None = None
         self._aliases = Aliases.plain(self._party.keys) if lenders.join == "plain" else None
 
     def answer(self, message: Message) -> Message:
         """Only a refusal's reason is made from no value in the table."""
-        steps = {BLIND: self._blind, JOIN: self._join, COUNT: self._count}
+        steps = {HEADER: self._header, BLIND: self._blind, JOIN: self._join, COUNT: self._count}
         steps |= {FIT: self._fit, QUOTE: self._quote, SCORE: self._score}
         try:
             if message.metadata.message_type not in steps:
@@ -91,15 +109,19 @@ class _Lender:
             return failure(message, Failure.CRASHED, str(error))
         return Message(RecordDict({ARRAYS: pack(arrays)}), reply_to=message)
 
+    def _header(self, message: Message) -> dict[str, NDArray[Any]]:
+        return {"names": np.frombuffer(_NAMES.dump_json(list(self._party.header)), np.uint8)}
+
     def _blind(self, message: Message) -> dict[str, NDArray[Any]]:
         self._blinding, self._aliases = Blinding(self._party.keys), None
+        self._join_id = self._blinding.points[:POINT_BYTES].tobytes()
         return {"points": self._blinding.points}
 
     def _join(self, message: Message) -> dict[str, NDArray[Any]]:
-        blinding, self._blinding = self._blinding, None
-        if blinding is None:
+        if self._blinding is None or not self._is_current(message):
             raise ProtocolError(f"The party {NOT_JOINED}.")
-        self._aliases = blinding.aliases(array_of(message, "points", np.uint8))
+        self._aliases = self._blinding.aliases(array_of(message, "points", np.uint8))
+        self._blinding = None
         return {}
 
     def _count(self, message: Message) -> dict[str, NDArray[Any]]:
@@ -153,9 +175,9 @@ class _Lender:
 
     def _accounts(self, message: Message, people: Indices) -> tuple[NDArray[Any], Indices, Mask]:
         """A copy of the accounts, each person's place in it, and who is due a new level."""
-        keys, (afresh, optional) = (
+        keys, wishes = (
             self._party.keys[people],
-            array_of(message, "wishes", np.bool_, 2),
+            Wishes(*array_of(message, "wishes", np.bool_, 2)),
         )
         stored = self._ledger.state(self._site, ACCOUNTS)
         if self._part is None or stored is None:
@@ -166,14 +188,19 @@ class _Lender:
         opened["key"], opened["level"] = unseen, ABSENT
         accounts = np.concatenate([accounts, opened])
         places = places_of(keys, accounts["key"])
-        wanted = (afresh and not self._repeats(message)) | (accounts["level"][places] == ABSENT)
+        afresh = wishes.afresh and not self._repeats(message)
+        wanted = afresh | (accounts["level"][places] == ABSENT)
         allowed = self._terms.allows(accounts["uses"][places] + 1)
-        if not optional and (over := (wanted & ~allowed).sum()):
+        if not wishes.skip_spent and (over := (wanted & ~allowed).sum()):
             raise ProtocolError(
                 f"A new score for {over:,} of these {len(keys):,} people {PAST_CAP} of epsilon "
                 f"{self._terms.cap:g}: they were used in the fit, or scored before."
             )
         return accounts, places, wanted & allowed
+
+    def _is_current(self, message: Message) -> bool:
+        """A late message of an earlier join would match nobody, and seem to have worked."""
+        return array_of(message, "join", np.uint8).tobytes() == self._join_id
 
     def _repeats(self, message: Message) -> bool:
         purpose = FIT if message.metadata.message_type == FIT else SCORE
@@ -185,7 +212,7 @@ class _Lender:
 
         They come in the order of their keys, so that no result depends on the join's secrets.
         """
-        if self._aliases is None:
+        if self._aliases is None or not self._is_current(message):
             raise ProtocolError(f"The party {NOT_JOINED}.")
         named = places_of(self._aliases.tags, _tags(message))
         people = np.flatnonzero(named != ABSENT)

@@ -1,6 +1,6 @@
 """A party's rows, and the private part of the model that it fits on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,6 +33,7 @@ class Party:
 
     keys: Keys
     rows: Pool | pd.DataFrame
+    header: Sequence[str] = ()  # without the key
 
     @property
     def pool(self) -> Pool:

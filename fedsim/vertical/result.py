@@ -2,13 +2,16 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from fedsim.errors import InputError
+from fedsim.federation.folder import LEDGER, write_atomically
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
-from fedsim.settings import Settings
+from fedsim.settings import Model, Settings
 from fedsim.vertical.intersection import Join
 from fedsim.vertical.mechanisms import PartyTerms
 
@@ -31,6 +34,15 @@ JOIN_NOTICES = {
         "warning",
     ),
 }
+
+
+def load_stored(model: type[Model], path: Path) -> Model:
+    try:
+        return model.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Name a vertical run.") from None
+    except ValidationError:
+        raise InputError(f"{path} is not of a vertical run that this version can read.") from None
 
 
 class PartyRecord(Settings):
@@ -57,11 +69,30 @@ class VerticalResult(Settings):
     terms: PartyTerms
     reproducible_seed: int | None
     join: Join = "plain"  # as in runs that do not say
+    deployed: bool = False
     parties: tuple[PartyRecord, ...]
     test_people: int
     metrics: dict[str, float]
     alone: dict[str, float]
     notes: tuple[str, ...] = Field(default=(), exclude=True)  # exact in every party's data
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        result = load_stored(cls, folder / RESULT).model_copy(update={"folder": folder})
+        if not (folder / LEDGER).is_file():
+            raise InputError(
+                f"{folder / LEDGER} is missing, and no party scores without its ledger."
+            )
+        return result
+
+    @property
+    def names(self) -> list[str]:
+        return [party.name for party in self.parties]
+
+    @property
+    def home(self) -> int:
+        """The label holder's place among the parties."""
+        return self.names.index(self.label_holder)
 
     @property
     def private(self) -> bool:
@@ -79,6 +110,14 @@ class VerticalResult(Settings):
     def part_path(self, site: int) -> Path:
         name = re.sub(r"\W+", "-", self.parties[site].name)[:40]
         return self.folder / PARTS / f"{site + 1}-{name}.json"
+
+    def save(self, parts: Mapping[int, Settings]) -> None:
+        """`result.json` comes after the parts, so it marks a run as finished."""
+        for site, part in parts.items():
+            self.part_path(site).parent.mkdir(exist_ok=True)
+            write_atomically(self.part_path(site), part.model_dump_json().encode())
+        _write_page(self)
+        write_atomically(self.folder / RESULT, self.model_dump_json(indent=1).encode())
 
     def guarantee(self) -> dict[str, str]:
         if not self.private:
@@ -101,7 +140,7 @@ class VerticalResult(Settings):
         }
 
 
-def write_vertical_page(result: VerticalResult) -> Path:
+def _write_page(result: VerticalResult) -> Path:
     holder = result.label_holder
     keys = "blinded keys" if result.join == "private" else "list of people"
     lent = "Its blinded keys" if result.join == "private" else "Whom it holds"

@@ -97,7 +97,7 @@ def named_errors(party: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Keyed:
+class KeyedTable:
     """Each row's key, as its digest and as it is `written`, and the other columns' cells."""
 
     keys: Keys
@@ -105,7 +105,7 @@ class _Keyed:
     raw: RawTable
 
 
-def _read_keyed(file: PartyFile, key: str, **hints: object) -> _Keyed:
+def read_keyed(file: PartyFile, key: str, **hints: object) -> KeyedTable:
     """Keys are matched as a run matches persons. A row whose key is in doubt stops the reading."""
     given = Hints.of(file.reading, expected=[key], verbatim=[key], **hints)
     with named_errors(file.name):
@@ -123,12 +123,12 @@ def _read_keyed(file: PartyFile, key: str, **hints: object) -> _Keyed:
                 f"{file.name}: {faulty.sum():,} rows {fault}, the first being data row "
                 f"{faulty.argmax() + 1:,}. {remedy}."
             )
-    return _Keyed(keys, written, raw.without([column]))
+    return KeyedTable(keys, written, raw.without([column]))
 
 
 def read_party(file: PartyFile, key: str, layout: Layout) -> Party:
     """A party's rows as a saved model reads them, with their keys as the table's index."""
-    read = _read_keyed(file, key, columns=layout.fixed_columns(), only=[key, *layout.columns])
+    read = read_keyed(file, key, columns=layout.fixed_columns(), only=[key, *layout.columns])
     found = {each: find_column(each, read.raw.names, context=file.name) for each in layout.columns}
     table = read.raw.select(found).typed(layout.columns).set_axis(pd.Index(read.written, name=key))
     table.attrs = {PREPARED: True}
@@ -139,34 +139,49 @@ def read_parties(
     files: Mapping[str, PartyFile], data: DataSettings, *, key: str, label_holder: str | None
 ) -> tuple[dict[str, Party], str]:
     """The parties, with nothing but declarations in their layouts, and the label holder's name."""
-    tables = {name: _read_keyed(each, key, columns=data.columns) for name, each in files.items()}
+    tables = {name: read_keyed(each, key, columns=data.columns) for name, each in files.items()}
     headers = {name: read.raw.names for name, read in tables.items()}
+    check_named(data, headers)
+    holder = _label_holder(headers, str(data.target), label_holder)
+    target = find_column(str(data.target), headers[holder], context=holder)
+    data = data.model_copy(update={"target": target})
+    parties = {n: party_of(n, read, data, is_holder=n == holder) for n, read in tables.items()}
+    return parties, holder
+
+
+def check_named(data: DataSettings, headers: Mapping[str, Sequence[str]]) -> None:
     everything = [column for header in headers.values() for column in header]
     for column in (*data.ignore, *(each for each in data.columns if each != EVERY_OTHER_NUMBER)):
         if not any(match_column(column, header) for header in headers.values()):
             raise InputError(f"No party has a column {column!r}.{suggest(column, everything)}")
-    holder = _label_holder(headers, str(data.target), label_holder)
-    target = find_column(str(data.target), headers[holder], context=holder)
-    parties = {}
-    for name, read in tables.items():
-        unused = {match_column(each, headers[name]) for each in (target, *data.ignore)}
-        features = [each for each in headers[name] if each not in unused]
-        if len(features) > MOST_COLUMNS or not (features or name == holder):
-            raise InputError(
-                f"{name} has {len(features):,} columns to learn from, and a party needs 1 to "
-                f"{MOST_COLUMNS:,}. Leave the party out, or ignore some columns."
-            )
-        declared = renamed(data.columns, partial(match_column, header=headers[name]))
-        own, notes = data.model_copy(update={"columns": declared}), tuple(read.raw.notes)
-        kinds = {each: read.raw.declared_kind(each) or "number" for each in features}
-        facts: dict[str, Any] = {"target": target, "columns": kinds, "declared": declared}
-        if name == holder:
-            pool = Pool(read.raw, read.raw, declared_layout(own, **facts), own, notes=notes)
-        else:  # it learns a label signal, which needs no classes found and no scale
-            layout = Layout(task="classification", classes=("below", "above"), **facts)
-            pool = Pool(read.raw, np.zeros(len(read.raw), np.int64), layout, own, notes=notes)
-        parties[name] = Party(keys=read.keys, rows=pool)
-    return parties, holder
+
+
+def features_of(header: Sequence[str], unused: Iterable[str]) -> tuple[str, ...]:
+    left_out = {match_column(each, header) for each in unused}
+    return tuple(each for each in header if each not in left_out)
+
+
+def party_of(name: str, read: KeyedTable, data: DataSettings, *, is_holder: bool) -> Party:
+    """Only the header can make this fail."""
+    header, target = read.raw.names, str(data.target)
+    if is_holder:
+        target = find_column(target, header, context=name)
+    features = features_of(header, (target, *data.ignore))
+    if len(features) > MOST_COLUMNS or not (features or is_holder):
+        raise InputError(
+            f"{name} has {len(features):,} columns to learn from, and a party needs 1 to "
+            f"{MOST_COLUMNS:,}. Leave the party out, or ignore some columns."
+        )
+    declared = renamed(data.columns, partial(match_column, header=header))
+    own, notes = data.model_copy(update={"columns": declared}), tuple(read.raw.notes)
+    kinds = {each: read.raw.declared_kind(each) or "number" for each in features}
+    facts: dict[str, Any] = {"target": target, "columns": kinds, "declared": declared}
+    if is_holder:
+        pool = Pool(read.raw, read.raw, declared_layout(own, **facts), own, notes=notes)
+    else:  # it learns a label signal, which needs no classes found and no scale
+        layout = Layout(task="classification", classes=("below", "above"), **facts)
+        pool = Pool(read.raw, np.zeros(len(read.raw), np.int64), layout, own, notes=notes)
+    return Party(keys=read.keys, rows=pool, header=header)
 
 
 def _label_holder(headers: Mapping[str, Sequence[str]], target: str, named: str | None) -> str:

@@ -20,7 +20,7 @@ from fedsim.dp import Budget
 from fedsim.engines.local import LocalGrid
 from fedsim.errors import BudgetExceededError, InputError
 from fedsim.federation.metrics import scores
-from fedsim.vertical.lenders import BLIND, COUNT, FIT, JOIN, SCORE, Lenders
+from fedsim.vertical.lenders import BLIND, COUNT, FIT, HEADER, JOIN, SCORE, Lenders
 from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.tables import party_files, read_parties
 from fedsim.workflows import vertical
@@ -173,7 +173,10 @@ def test_only_tags_and_levels_travel_and_each_person_is_used_once(wire, tmp_path
     train(overlapping(), tmp_path, join="private")
     for site in (1, 2):
         steps = {each[0]: each[2:] for each in wire if each[1] == site}
-        assert {step: (set(asked), set(said)) for step, (asked, said) in steps.items()} == {
+        assert {
+            step: (set(asked) - {"join"}, set(said)) for step, (asked, said) in steps.items()
+        } == {
+            HEADER: (set(), {"names"}),
             BLIND: (set(), {"points"}),
             JOIN: ({"points"}, set()),
             COUNT: ({"tags"}, {"shared"}),
@@ -181,17 +184,18 @@ def test_only_tags_and_levels_travel_and_each_person_is_used_once(wire, tmp_path
             SCORE: ({"tags", "wishes"}, {"levels"}),
         }
         assert set(steps[SCORE][1]["levels"]) == {-1, 0, 1, 2}
-        assert sorted(steps[FIT][0]["tags"] + steps[SCORE][0]["tags"]) == steps[COUNT][0]["tags"]
-    first, second = (each[2] for each in wire if each[0] == FIT)
+        used = steps[FIT][0]["tags"] + steps[SCORE][0]["tags"]
+        assert len(used) == len(set(used)) == 300
+    first, second = (each[2] | {"join": ""} for each in wire if each[0] == FIT)
     assert first == second  # one release, however many parties hear it
 
 
 def test_a_table_sorted_by_its_target_shows_only_three_levels_in_the_order_of_tags(wire, tmp_path):
     tables = banks(600)
     train(tables | {"lender": tables["lender"].sort_values("default")}, tmp_path)
-    assert len(wire) == 6
-    assert all(asked["tags"] == sorted(asked["tags"]) for _, _, asked, _ in wire)
-    assert set(np.array(wire[2][2]["signal"], np.uint64).view(float)) == {-1, 0, 1}
+    assert len(wire) == 10
+    assert all(asked["tags"] == sorted(asked["tags"]) for _, _, asked, _ in wire[2:])
+    assert set(np.array(wire[6][2]["signal"], np.uint64).view(float)) == {-1, 0, 1}
 
 
 def test_scores_carry_the_booked_noise_and_depend_on_one_persons_row(trained, wire, tmp_path):
@@ -283,7 +287,8 @@ def test_a_party_refuses_requests_that_would_use_a_person_twice():
     grid, numbers = LocalGrid(copy.deepcopy(lenders.only([1]))), iter(range(1, 99))
 
     def ask(purpose, keys, number=None, afresh=False, **changes):
-        arrays = {"tags": keys, "signal": keys * 0, "wishes": np.array([afresh, False])} | changes
+        arrays = {"tags": keys, "signal": keys * 0, "wishes": np.array([afresh, False])}
+        arrays |= {"join": np.zeros(0, np.uint8)} | changes
         content, number = RecordDict({ARRAYS: pack(arrays)}), number or next(numbers)
         [reply] = grid.send_and_receive([Message(content, 1, purpose, group_id=str(number))])
         if reply.has_error():
@@ -292,6 +297,11 @@ def test_a_party_refuses_requests_that_would_use_a_person_twice():
 
     assert "no join" in ask(COUNT, keys)  # so a label holder cannot choose the plain join
     assert "no join" in ask(JOIN, keys)
+    earlier, later = (np.array(ask(BLIND, keys)[0], np.uint8) for _ in range(2))
+    assert "no join" in ask(JOIN, keys, points=earlier, join=earlier[:32])
+    assert ask(JOIN, keys, points=later, join=later[:32]) == []
+    assert "no join" in ask(COUNT, keys, join=earlier[:32])
+    assert ask(COUNT, keys, join=later[:32]) == [[0]]
     grid = LocalGrid(replace(lenders.only([1]), join="plain"))
     assert "no fitted part" in ask(SCORE, keys)
     assert "each once" in ask(FIT, keys[[0, 0, 1]])

@@ -6,36 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.settings import DataSettings, Task
-from fedsim.data.shuffling import Shuffle
-from fedsim.data.splits import hold_out_persons
+from fedsim.data.settings import Task
 from fedsim.dp.budget.budget import Budget, Reservation
-from fedsim.dp.events import ApproximateDP
-from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column, Value
-from fedsim.federation.folder import claim_folder, write_atomically
-from fedsim.federation.metrics import scores
-from fedsim.plan.defaults import DEFAULT_DELTA
+from fedsim.federation.folder import claim_folder
 from fedsim.plan.scenario import Engine
 from fedsim.settings import parse
 from fedsim.vertical.checks import (
-    charge,
     check_columns,
-    check_enough,
     check_private,
+    check_shared,
     checked_join,
     notes_on,
 )
-from fedsim.vertical.holder import HolderPart, targets_of
 from fedsim.vertical.intersection import Join
-from fedsim.vertical.lenders import FIT, PART, SCORE, Lenders
-from fedsim.vertical.line import open_line, train_parts
-from fedsim.vertical.mechanisms import PartyTerms
+from fedsim.vertical.leading import Leader
+from fedsim.vertical.lenders import PART, Lenders
+from fedsim.vertical.line import open_line
 from fedsim.vertical.parts import PartyModel
-from fedsim.vertical.result import RESULT, PartyRecord, VerticalResult, write_vertical_page
+from fedsim.vertical.result import VerticalResult
+from fedsim.vertical.study import SECTION, VerticalStudy
 from fedsim.vertical.tables import Reading, Tables, party_files, read_parties
-
-SIGNAL_SHARE = 0.65  # of the training people; the rest teach the label holder to use the scores
 
 
 def train_vertical(
@@ -103,99 +94,36 @@ def train_vertical(
         >>> result.metrics["auc"] > 0.8 > result.alone["auc"]
         True
     """
-    given: dict[str, Any] = {
-        "target": target,
-        "ignore": ignore,
-        "columns": columns or {},
-        "positive": positive,
-    }
-    given |= {"task": task, "classes": classes, "test_fraction": test_fraction}
-    data = parse(DataSettings, given, source="vertical")
-    asked = {
-        "epsilon": epsilon,
-        "delta": DEFAULT_DELTA if delta is None else delta,
-        "cap": epsilon if cap is None else cap,
-    }
-    whole = parse(PartyTerms, asked, source="vertical")
-    check_private(budget, private=whole.private and not reproducible)
-    runs_on = parse(Engine, {"name": engine}, source="engine")
-    parties, holder_name = read_parties(
-        party_files(tables, reading, party_reading), data, key=key, label_holder=label_holder
+    given: dict[str, Any] = {"key": key, "target": target, "test_fraction": test_fraction}
+    given |= {"epsilon": epsilon, "delta": delta, "cap": cap, "ignore": ignore}
+    given |= {"columns": columns or {}, "positive": positive, "task": task, "classes": classes}
+    study = parse(VerticalStudy, given, source=SECTION)
+    check_private(budget, private=study.whole.private and not reproducible)
+    runs_on, fixed = (
+        parse(Engine, {"name": engine}, source="engine"),
+        seed if reproducible else None,
     )
-    terms = whole.at_each_of(len(parties))
-    names, holder = list(parties), parties[holder_name]
-    home = names.index(holder_name)
-    others = {site: party for site, party in enumerate(parties.values()) if site != home}
-    for_test, for_signal = (Shuffle.fresh(seed + n, reproducible=reproducible) for n in (0, 1))
-    test = hold_out_persons(holder.keys, fraction=test_fraction, shuffle=for_test)
-    telling = ~test & hold_out_persons(holder.keys, fraction=SIGNAL_SHARE, shuffle=for_signal)
-    exact = [check_columns(name, each, is_holder=each is holder) for name, each in parties.items()]
-    check_enough(parties, holder_name, terms, telling=telling)
-    lenders = Lenders(
-        parties=others,
-        parts={},
-        terms=terms,
-        seed=seed if reproducible else None,
-        join=checked_join(join),
-    )
-    stream = SecretStream.from_seed(seed, "signal") if reproducible else SecretStream()
-    _charge(budget, whole, exact[home].target, dry_run=True)
+    files = party_files(tables, reading, party_reading)
+    parties, name = read_parties(files, study.data, key=key, label_holder=label_holder)
+    names, holder = list(parties), parties[name]
+    leader = Leader(name, holder, study, parties=len(names), budget=budget, seed=fixed)
+    others = {site: party for site, party in enumerate(parties.values()) if party is not holder}
+    exact = {site: check_columns(names[site], others[site], is_holder=False) for site in others}
+    for site, party in others.items():  # the join would find this too, but not at once
+        shared = np.isin(holder.keys, party.keys)
+        check_shared(names[site], name, shared=shared.sum(), fitted=(shared & leader.told).sum())
+    terms, join = leader.terms, checked_join(join)
+    lenders = Lenders(parties=others, parts={}, terms=terms, seed=fixed, join=join)
+    leader.charge(dry_run=True)
     with (
-        claim_folder(Path(out) if out else None, name="vertical", resume=False) as folder,
-        open_line(folder, names, lenders, runs_on) as line,
+        claim_folder(Path(out) if out else None, name=SECTION, resume=False) as folder,
+        open_line(folder, names, holder.keys, lenders, runs_on) as line,
     ):
-        line.join(holder.keys)
-        shared = dict(zip(line.ids, line.count(np.ones_like(test)), strict=True))
-        _charge(budget, whole, exact[home].target)
-        part, evidence = train_parts(line, home, holder, test, telling, terms, stream)
+        result, own = leader.train(line, folder)
         states = line.journal.history(lenders.ids).states
-        parts: dict[int, PartyModel | HolderPart] = {home: part}
-        parts |= {
-            s.site: PartyModel.model_validate_json(s.data) for s in states if s.number == PART
-        }
-        layout = part.encoder.layout
-        targets = targets_of(holder.pool, layout)
-        known = test & ~np.isnan(targets)
-        rows, truth = holder.table(layout)[known], targets[known]
-        result = VerticalResult(
-            folder=folder,
-            key=key,
-            target=exact[home].target,
-            label_holder=holder_name,
-            terms=terms,
-            reproducible_seed=lenders.seed,
-            join=join,
-            parties=tuple(
-                PartyRecord(
-                    name=names[site],
-                    columns=tuple(party.pool.layout.columns),
-                    people=shared.get(site, len(holder.keys)),
-                    fit_events=[each.to_dict() for each in line.journal.events(site, FIT)],
-                    level_events=[each.to_dict() for each in line.journal.events(site, SCORE)],
-                )
-                for site, party in enumerate(parties.values())
-            ),
-            test_people=int(known.sum()),
-            metrics=scores(part.predict(rows, evidence[known]), truth),
-            alone=scores(part.predict(rows), truth),
-            notes=tuple(
-                f"{name}: {note}"
-                for site, name in enumerate(names)
-                for note in notes_on(parties[name], exact[site], parts[site].encoder.layout)
-            ),
-        )
-        for site, stored in parts.items():
-            result.part_path(site).parent.mkdir(exist_ok=True)
-            write_atomically(result.part_path(site), stored.model_dump_json().encode())
-        write_atomically(folder / RESULT, result.model_dump_json(indent=1).encode())
-        write_vertical_page(result)
-    return result
-
-
-def _charge(
-    budget: Budget | Reservation | None, whole: PartyTerms, target: str, *, dry_run: bool = False
-) -> None:
-    """Each party uses a person in its fit or for a level, never both, so the shares add up."""
-    if whole.private:
-        cost = ApproximateDP(epsilon=whole.epsilon, delta=whole.delta)
-        charge(budget, cost, f"Vertical training to predict {target}", dry_run=dry_run)
+        parts = {s.site: PartyModel.model_validate_json(s.data) for s in states if s.number == PART}
+        result.save({result.home: own, **parts})
+    notes = result.notes
+    for site, party in others.items():
+        notes += notes_on(names[site], party, exact[site], parts[site].encoder.layout)
+    return result.model_copy(update={"notes": notes})
