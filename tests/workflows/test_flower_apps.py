@@ -298,7 +298,7 @@ def test_a_site_that_fails_is_left_out_and_its_state_goes_back(run, masked, caps
     assert first_array(ran) == pytest.approx([2 / 3 + (2 * 2 + 3 * 2) / 6] * 2)
     assert ran.failures == {"train": 1}
     shown = capsys.readouterr().err
-    assert "Site 2 failed to answer 'train'" in shown and 'raise OSError("no disk")' in shown
+    assert "(node 1002) failed to answer 'train'" in shown and 'raise OSError("no disk")' in shown
 
 
 @each_way

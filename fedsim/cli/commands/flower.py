@@ -39,5 +39,5 @@ def command(app: Path, **options: Any) -> None:
     from fedsim.workflows.flower import NO_NOISE, run_flower
 
     for kind, count in run_flower(app, **options).failures.items():
-        click.echo(f"{count:,} {kind!r} messages were answered by an error.", err=True)
+        click.echo(f"Errors in reply to {kind!r}: {count:,}.", err=True)
     click.echo(f"Finished. {NO_NOISE}")

@@ -101,8 +101,8 @@ class _ClientAppRunner:
         node, kind = message.metadata.dst_node_id, message.metadata.message_type
         if (kind, type(error)) not in self._shown:
             self._shown.add((kind, type(error)))
-            trace = self._nodes.app.explain(error)
-            print(f"Site {node - FIRST_NODE} failed to answer {kind!r}:\n{trace}", file=sys.stderr)
+            site, trace = f"Site {node - FIRST_NODE} (node {node})", self._nodes.app.explain(error)
+            print(f"{site} failed to answer {kind!r}:\n{trace}", file=sys.stderr)
         reason = f"{type(error).__name__}: {error}"
         return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
