@@ -10,6 +10,7 @@ from .errors import TrainingError as TrainingError
 from .federation.model import Model as Model
 from .federation.model import load_model as load_model
 from .federation.personalised import PersonalisedModel as PersonalisedModel
+from .federation.result import LiveRound as LiveRound
 from .federation.result import Result as Result
 from .federation.result import RoundRecord as RoundRecord
 from .federation.thresholds import choose_threshold as choose_threshold
@@ -20,6 +21,8 @@ from .workflows.connection import connect as connect
 from .workflows.estimators import FederatedClassifier as FederatedClassifier
 from .workflows.estimators import FederatedRegressor as FederatedRegressor
 from .workflows.export import export as export
+from .workflows.flower import FlowerRun as FlowerRun
+from .workflows.flower import run_flower as run_flower
 from .workflows.outputs import load_result as load_result
 from .workflows.personalising import personalise as personalise
 from .workflows.query import open_sites as open_sites

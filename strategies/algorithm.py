@@ -1,7 +1,7 @@
 """The server half of a federated algorithm, as a Flower strategy."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -28,6 +28,7 @@ class ServerRound:
         mean: The weighted mean of the models of the sites that counted.
         sent: The weighted mean of each of the client half's `sends`.
         weight: Those sites' total weight.
+        reported: The weighted mean of each of the client half's `reports`.
     """
 
     number: int
@@ -35,6 +36,7 @@ class ServerRound:
     mean: Vector
     sent: Mapping[str, Vector]
     weight: float
+    reported: Mapping[str, float] = field(default_factory=dict)
 
 
 class ServerAlgorithm(FedAvg):
@@ -86,6 +88,10 @@ class ServerAlgorithm(FedAvg):
         """
         return replies.mean
 
+    @property
+    def _client_keeps_state(self) -> bool:
+        return bool(self.client.state or self.client.local_layers)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
@@ -98,9 +104,9 @@ class ServerAlgorithm(FedAvg):
         config.update({name: float(given[name]) for name in client.numbers})
         records = {name: _shaped(given[name], arrays, "float32") for name in client.vectors}
         messages = list(super().configure_train(server_round, arrays, config, grid))
-        for message in messages if records or client.state else ():
+        for message in messages if records or self._client_keeps_state else ():
             own = config
-            if client.state:
+            if self._client_keeps_state:
                 counted = self.counted.get(message.metadata.dst_node_id, 0)
                 own = ConfigRecord({**config, COUNTED_ROUND: counted})
             message.content = RecordDict(
@@ -114,11 +120,12 @@ class ServerAlgorithm(FedAvg):
         for key in {key for each in keys.values() for key in each} - {*mean}:
             raise ProtocolError(f"The sites' replies lack {key!r}.")
         sent = {name: _flat(mean, each) for name, each in keys.items()}
-        if self.client.state:
+        if self._client_keeps_state:
             self.counted |= dict.fromkeys(total.sites, server_round)
         start = _flat(self._arrays, self._arrays)
+        reported = {name: total.metric(name) for name in self.client.reports}
         weights = self.combine(
-            ServerRound(server_round, start, _flat(mean, model), sent, total.weight)
+            ServerRound(server_round, start, _flat(mean, model), sent, total.weight, reported)
         )
         return _shaped(weights, ArrayRecord({name: mean[name] for name in model}))
 

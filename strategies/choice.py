@@ -6,26 +6,36 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 
-from fedsim.clients.training.algorithm import ClientAlgorithm
-from fedsim.clients.training.halves import BUILT_IN, own_half
+from fedsim.clients.training.algorithm import ClientAlgorithm, Proximal
+from fedsim.clients.training.halves import BUILT_IN, declared_by, own_half
 from fedsim.errors import InputError, suggest
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
 from fedsim.settings import load_object
 from fedsim.strategies.algorithm import ServerAlgorithm
 from fedsim.strategies.fedavg import FedAvg
+from fedsim.strategies.fedbuff import FedBuff
+from fedsim.strategies.feddyn import FedDyn
+from fedsim.strategies.fednova import FedNova
 from fedsim.strategies.fedprox import FedProx
 from fedsim.strategies.mean_only import needs_only_mean
 from fedsim.strategies.reuse import begin_run
 from fedsim.strategies.scaffold import Scaffold
 
+# FedDyn's alpha times the length of a round's steps. With much less, noise builds up.
+FEDDYN_PULL = 1.0
+
 BY_NAME: dict[str, type[Strategy]] = {
     "fedavg": FedAvg,
     "fedprox": FedProx,
     "scaffold": Scaffold,
+    "fednova": FedNova,
+    "feddyn": FedDyn,
+    "fedbuff": FedBuff,
     "fedavgm": flower.FedAvgM,
     "fedadam": flower.FedAdam,
     "fedyogi": flower.FedYogi,
@@ -49,18 +59,20 @@ def quiet_flower() -> Iterator[None]:
 
 def strategy_of(plan: Plan) -> Strategy:
     """A fresh strategy. Raises InputError if it cannot work with the plan."""
+    strategy = None
+    if plan.mode.sends_models or plan.scenario.strategy.built_in != "fedavg":
+        with quiet_flower():
+            strategy = _build(plan)
+        _check(strategy, plan)
     if plan.mode.protects_sites:
         from fedsim.strategies.dp_fedavg import DpFedAvg
 
-        return DpFedAvg(plan)
+        return DpFedAvg(plan, strategy)
     if plan.mode.pools_batches:
         from fedsim.strategies.pooled_sgd import PooledSgd
 
-        return PooledSgd(plan)
-    with quiet_flower():
-        strategy = _build(plan)
-    _check(strategy, plan)
-    return strategy
+        return PooledSgd(plan, strategy)
+    return strategy or FedAvg()
 
 
 def with_client(scenario: Scenario) -> Scenario:
@@ -79,11 +91,14 @@ def with_client(scenario: Scenario) -> Scenario:
 def describe(plan: Plan) -> str:
     if plan.mode.boosts:
         return "noisy sums over all sites"
-    if not plan.mode.sends_models:
-        return "DP-FedAvg" if plan.mode.protects_sites else "DP-SGD over all sites"
-    name = plan.scenario.strategy.name
-    chosen = BY_NAME.get(name, name) if isinstance(name, str) else name
-    return chosen if isinstance(chosen, str) else getattr(chosen, "__name__", type(chosen).__name__)
+    settings = plan.scenario.strategy
+    chosen = BY_NAME.get(settings.built_in, settings.name)
+    name = chosen if isinstance(chosen, str) else getattr(chosen, "__name__", type(chosen).__name__)
+    if plan.mode.sends_models:
+        return name
+    own = "DP-FedAvg" if plan.mode.protects_sites else "DP-SGD over all sites"
+    own = "DP-FTRL" if plan.is_correlated else own
+    return own if settings.built_in in ("fedavg", "fedprox") else f"{own}, with {name}"
 
 
 def _build(plan: Plan) -> Strategy:
@@ -120,6 +135,10 @@ def _options(chosen: object, plan: Plan) -> dict[str, Any]:
         }
     elif chosen in (flower.FedAdam, flower.FedYogi):
         options = {"eta": rate or 0.1, "beta_1": momentum}
+    elif chosen is FedBuff and momentum is None:
+        return {"plan": plan, "server_learning_rate": rate}
+    elif chosen is FedProx and plan.mode.protects_sites:  # DP-FedAvg has the rate and momentum
+        options = {"mu": settings.mu}
     elif rate is not None or momentum is not None:
         raise InputError(
             "strategy.server_learning_rate and server_momentum are for fedavgm, fedadam and "
@@ -127,8 +146,12 @@ def _options(chosen: object, plan: Plan) -> dict[str, Any]:
         )
     elif chosen is FedProx:
         options = {"mu": settings.mu}
-    elif chosen is Scaffold:
+    elif chosen in (Scaffold, FedDyn):
         options = {"total_weight": sum(site.weight for site in plan.sites)}
+        if chosen is FedDyn:
+            longest = max(site.steps.steps for site in plan.sites)
+            length = np.broadcast_to(plan.learning_rates(1, longest), longest).sum()
+            options["alpha"] = FEDDYN_PULL / float(length)
     elif chosen is flower.Krum:
         options = {"num_malicious_nodes": max(0, (plan.cohorts.size - 3) // 2)}
     if chosen in BY_NAME.values():
@@ -140,6 +163,16 @@ def _check(strategy: Strategy, plan: Plan) -> None:
     scenario, name = plan.scenario, type(strategy).__name__
     if scenario.strategy.needs_only_mean:
         vars(strategy)["needs_only_mean"] = True  # where `SecureGrid` finds it too
+    if not plan.mode.sends_models:
+        has_half = getattr(strategy, "client", Proximal) not in (ClientAlgorithm, Proximal)
+        if has_half or not needs_only_mean(strategy):
+            raise InputError(
+                f"Here the server gets one noised sum a round, so {name} can only be its "
+                "optimiser, with no client half. If the mean is all that it needs, set "
+                "strategy.needs_only_mean = true."
+            )
+        for key in {"min_train_nodes", "min_available_nodes"} & vars(strategy).keys():
+            vars(strategy)[key] = 1  # it is shown one site
     if plan.aggregation.masked and not needs_only_mean(strategy):
         own = (
             ""
@@ -154,7 +187,7 @@ def _check(strategy: Strategy, plan: Plan) -> None:
         )
     half = own_half(scenario.strategy.client) if scenario.strategy.client else ClientAlgorithm
     is_served = getattr(strategy, "client", None) is half
-    if (half.numbers or half.vectors or half.state or half.sends) and not is_served:
+    if any(declared_by(half)) and not is_served:
         raise InputError(
             f"{half.__name__} keeps or exchanges values, so it needs a ServerAlgorithm whose "
             f"client it is, not {name}."
@@ -166,6 +199,8 @@ def _check(strategy: Strategy, plan: Plan) -> None:
                 f"has {plan.cohorts.size} sites."
             )
     optimizer = plan.strategy_optimizer
+    if isinstance(strategy, FedNova) and optimizer.kind != "sgd":
+        raise InputError("FedNova measures steps of SGD. Remove training.optimizer.")
     if isinstance(strategy, Scaffold) and (optimizer.momentum or optimizer.kind != "sgd"):
         raise InputError(
             "SCAFFOLD's control variates assume plain SGD. Remove training.momentum and "

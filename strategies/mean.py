@@ -7,7 +7,7 @@ import numpy as np
 from flwr.app import Message, RecordDict
 from numpy.typing import NDArray
 
-from fedsim.clients.flattening import Form, check_alike, flatten, mean_reply
+from fedsim.clients.flattening import METRIC, Form, check_alike, flatten, length_of, mean_reply
 from fedsim.clients.messages import SURVIVORS, WEIGHT
 from fedsim.errors import InputError, ProtocolError
 
@@ -28,6 +28,13 @@ class Total:
     def values(self) -> NDArray[np.float64]:
         """The weighted sum of every value."""
         return self.vector[1:]
+
+    def metric(self, name: str) -> float:
+        """The weighted mean of one number among the replies' metrics."""
+        for place, part in enumerate(self.form):
+            if (part.key, part.dtype, part.shape) == (name, METRIC, ()):
+                return float(self.vector[length_of(self.form[:place])]) / self.weight
+        raise ProtocolError(f"The sites' replies lack {name!r}.")
 
     def mean(self, weight_key: str = WEIGHT) -> RecordDict:
         return mean_reply(self.form, self.vector, weight_key=weight_key)

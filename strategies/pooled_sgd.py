@@ -1,10 +1,7 @@
 """DP-SGD over all sites' rows at once, one step a round, with the optimizer on the server."""
 
-from collections.abc import Iterable
-
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
+from flwr.app import ConfigRecord
 from numpy.typing import NDArray
 
 from fedsim.clients.messages import LEARNING_RATES
@@ -15,18 +12,15 @@ from fedsim.strategies.noised_sum import NoisedSumStrategy
 class PooledSgd(NoisedSumStrategy):
     """For shared and central noise. The divisor is public, whoever dropped out."""
 
-    server_state = ("optimiser_state",)
+    server_state = ()  # beyond its base's
 
     @property
     def _unit(self) -> float:
         return PooledStep(self.plan.scenario).gradient_unit
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        rate = config.get(LEARNING_RATES[0]) or self.plan.learning_rates(server_round, 1)
-        self._rate = float(np.sum(rate))
-        return super().configure_train(server_round, arrays, config, grid)
+    def begin(self, server_round: int, config: ConfigRecord) -> None:
+        given = (config[key] for key in LEARNING_RATES if key in config)
+        self._rate = float(np.sum(next(given, self.plan.learning_rates(server_round, 1))))
 
     @property
     def contribution_bound(self) -> float:

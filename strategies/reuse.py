@@ -34,6 +34,8 @@ def begin_run(strategy: Strategy) -> None:
 
 
 def end_run(strategy: Strategy) -> None:
+    if isinstance(optimiser := vars(strategy).get("optimiser"), Strategy):
+        end_run(optimiser)
     if use := vars(strategy).get(ATTRIBUTE):
         use.after = {name: value for name, value in vars(strategy).items() if name != ATTRIBUTE}
 

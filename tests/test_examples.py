@@ -60,6 +60,7 @@ def run(study, out, settings=FEW_STEPS):
     result = fedsim.run(**study | {"overrides": overrides}, epsilon=3, engine="local", out=out)
     assert not [note for note in result.notes if "could not be used" in note]
     for site in result.privacy.sites:
+        assert len(site.events) == 1
         accountant = PRVAccountant()
         accountant.history = [(site.noise_multiplier, site.sampling_rate, site.rounds * site.steps)]
         theirs = accountant.get_epsilon(result.privacy.delta, eps_error=0.005)
@@ -123,6 +124,39 @@ def test_distilbert_saves_a_small_adapter_that_peft_loads(real, tmp_path):
     for loaded in (theirs, ours):
         assert torch.allclose(loaded(input_ids=tokens).logits, trained, atol=1e-6)
     assert_one_unit_moves_the_sum_by_the_clip_norm(study, study["data"]["north"])
+
+
+def test_personal_heads_learn_what_one_shared_head_cannot(tmp_path):
+    study = example("personal_heads")["study"](rows=800)
+    shared = study | {"overrides": study["overrides"] | {"strategy.client": None}}
+    settings = {"rounds": 6, "training.local_steps": 10}
+    own, one = (run(each, tmp_path / str(id(each)), settings) for each in (study, shared))
+    assert own.metrics["accuracy"] > 0.75 > 0.65 > one.metrics["accuracy"]
+
+
+@pytest.mark.parametrize("name", ["quantised_updates", "new_algorithm"])
+def test_an_algorithm_in_halves_learns(name, tmp_path):
+    result = run(example(name)["study"](), tmp_path, {"rounds": 6, "training.local_steps": 4})
+    assert result.metrics["auc"] > 0.8
+
+
+@pytest.mark.parametrize("name", ["personal_heads", "quantised_updates", "new_algorithm"])
+def test_an_algorithm_takes_under_sixty_lines(name):
+    assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 60
+
+
+def test_tensorboard_reads_each_rounds_noised_scores_and_weights(tmp_path):
+    script = example("tensorboard_log", "tensorboard")
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    with script["SummaryWriter"](tmp_path / "log") as writer:
+        result = run(script["study"](writer), tmp_path / "run")
+    logged = EventAccumulator(str(tmp_path / "log")).Reload()
+    assert [each.value for each in logged.Scalars("epsilon")] == pytest.approx(
+        [each.epsilon for each in result.rounds]
+    )
+    assert logged.Scalars("loss")[-1].value != pytest.approx(result.rounds[-1].loss)
+    assert len(logged.Tags()["histograms"]) == 2
 
 
 def tiny_gpt(folder):

@@ -19,11 +19,12 @@ class SiteRound:
 
     Args:
         number: The round, from 1.
-        weights: The global model, from which the site starts.
+        weights: The model from which the site starts: the global one, with any layers of its own.
         learning_rates: The rate of each of the site's steps.
         numbers: What the server sent for each of the half's `numbers`.
         vectors: What the server sent for each of the half's `vectors`.
         state: The half's `state`, as the site's last round that counted left it. At first it is 0.
+        momentum: That of the site's SGD.
     """
 
     number: int
@@ -32,6 +33,7 @@ class SiteRound:
     numbers: Mapping[str, float]
     vectors: Mapping[str, Vector]
     state: Mapping[str, Vector]
+    momentum: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -55,18 +57,22 @@ class SiteReply:
         update: The change in the weights that the server is sent.
         sent: A vector for each of the half's `sends`. The server gets their weighted mean.
         state: A vector for each of the half's `state`.
+        reported: A number for each of the half's `reports`. The server gets their weighted mean.
     """
 
     update: Vector
     sent: Mapping[str, Vector] = field(default_factory=dict)
     state: Mapping[str, Vector] = field(default_factory=dict)
+    reported: Mapping[str, float] = field(default_factory=dict)
 
 
 class ClientAlgorithm:
     """The base of client halves. A subclass declares what it gets, keeps and sends, by name.
 
-    `numbers` and `vectors` come from the server's half, and `sends` go to it. `state` is stored in
-    the run's ledger, so it outlives a crash. One object serves many sites: keep nothing on it.
+    `numbers` and `vectors` come from the server's half, and `reports` and `sends` go to it. `state`
+    is stored in the run's ledger, so it outlives a crash. So are the `local_layers`, which are
+    clipped and noised with the others, but stay at the site: their part of the update is 0. One
+    object serves many sites: keep nothing on it.
 
     Example:
         >>> from fedsim.strategies import ClientAlgorithm, SiteReply
@@ -79,6 +85,8 @@ class ClientAlgorithm:
     vectors: ClassVar[tuple[str, ...]] = ()
     state: ClassVar[tuple[str, ...]] = ()
     sends: ClassVar[tuple[str, ...]] = ()
+    reports: ClassVar[tuple[str, ...]] = ()
+    local_layers: ClassVar[tuple[str, ...]] = ()
 
     def before(self, site: SiteRound) -> GradientTerms:
         """Called before the site's steps.
@@ -124,3 +132,37 @@ class ControlVariates(ClientAlgorithm):
     def after(self, site: SiteRound, update: Vector) -> SiteReply:
         change = -site.vectors["control"] - update / np.float32(site.learning_rates.sum())
         return SiteReply(update, {"control": change}, {"control": site.state["control"] + change})
+
+
+class NormalisedSteps(ClientAlgorithm):
+    """FedNova (Wang et al. 2020): the update is scaled to a common total weight of gradients."""
+
+    numbers, reports = ("common-length",), ("length",)
+
+    def after(self, site: SiteRound, update: Vector) -> SiteReply:
+        steps = np.arange(1, len(site.learning_rates) + 1)
+        length = float(site.learning_rates @ (1 - site.momentum**steps)) / (1 - site.momentum)
+        factor = np.float32(site.numbers["common-length"] / length)
+        return SiteReply(update * factor, reported={"length": length})
+
+
+class DynamicRegulariser(ClientAlgorithm):
+    """FedDyn (Acar et al. 2021): steps are pulled to the global model, less the site's past."""
+
+    numbers, state = ("dynamic-alpha",), ("moved",)
+
+    def before(self, site: SiteRound) -> GradientTerms:
+        alpha = site.numbers["dynamic-alpha"]
+        return GradientTerms(np.float32(alpha) * site.state["moved"], proximal_mu=alpha)
+
+    def after(self, site: SiteRound, update: Vector) -> SiteReply:
+        return SiteReply(update, state={"moved": site.state["moved"] + update})
+
+
+class Discounted(ClientAlgorithm):
+    """FedBuff (Nguyen et al. 2022): a stale update counts for less."""
+
+    numbers = ("staleness-discount",)
+
+    def after(self, site: SiteRound, update: Vector) -> SiteReply:
+        return SiteReply(update * np.float32(site.numbers["staleness-discount"]))

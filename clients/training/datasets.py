@@ -121,7 +121,8 @@ class DatasetLearner:
         totals = []
         for site, stream in streams.items():
             shard, seeds = self._test.shard(site), stream.derive("examples")
-            totals.append(sums.steps(self._scorer.values(weights, shard, seeds, count=len(shard))))
+            own = self._training.weights_at(site, weights)
+            totals.append(sums.steps(self._scorer.values(own, shard, seeds, count=len(shard))))
         return np.stack(totals)
 
     def inspect(self, asked: "Inspection") -> list["Findings"]:
@@ -131,7 +132,8 @@ class DatasetLearner:
             count, own = math.ceil(asked.share * len(shard)), self._train.shard(site)
             stream = SecretStream.from_seed(self._plan.scenario.seed, site, "held out")
             shard.failures = 0
-            values = self._scorer.values(asked.weights, shard, stream, count=count)
+            weights = self._training.weights_at(site, asked.weights)
+            values = self._scorer.values(weights, shard, stream, count=count)
             failure = own.first_failure or shard.first_failure
             found.append(Findings(site, values, own.failures + shard.failures, failure))
         return found

@@ -18,17 +18,23 @@ from fedsim.clients.masking import field_of
 from fedsim.clients.training.algorithm import (
     ClientAlgorithm,
     ControlVariates,
+    Discounted,
+    DynamicRegulariser,
     GradientTerms,
+    NormalisedSteps,
     Proximal,
+    SiteReply,
     SiteRound,
     Vector,
 )
+from fedsim.clients.training.local_layers import LocalLayers
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
 
-BUILT_IN = (Proximal, ControlVariates)
+BUILT_IN = (Proximal, ControlVariates, DynamicRegulariser, NormalisedSteps, Discounted)
 _RESERVED = {wire.ARRAYS, wire.CONFIG, wire.COUNTED_ROUND, wire.CLIP_NORM, *wire.LEARNING_RATES}
+_RESERVED |= {wire.WEIGHT}
 
 
 def halves_for(plan: Plan, request: RecordDict) -> list[type[ClientAlgorithm]]:
@@ -41,12 +47,21 @@ def halves_for(plan: Plan, request: RecordDict) -> list[type[ClientAlgorithm]]:
     return [half for half in offered if given >= {*half.numbers, *half.vectors}] + own
 
 
+def declared_by(half: type[ClientAlgorithm]) -> tuple[tuple[str, ...], ...]:
+    return half.numbers, half.vectors, half.state, half.sends, half.reports, half.local_layers
+
+
+def local_layers_of(plan: Plan) -> tuple[str, ...]:
+    named = plan.scenario.strategy.client
+    return own_half(named).local_layers if named else ()
+
+
 @cache
 def own_half(reference: object) -> type[ClientAlgorithm]:
     half = load_object(reference)
     if not (isinstance(half, type) and issubclass(half, ClientAlgorithm)):
         raise InputError(f"strategy.client must be a ClientAlgorithm class, not {reference!r}.")
-    for names in (half.numbers, half.vectors, half.state, half.sends):
+    for names in declared_by(half):
         if not isinstance(names, tuple) or _RESERVED & {*names} or len({*names}) < len(names):
             raise InputError(
                 f"{half.__name__} must declare tuples of distinct names, other than "
@@ -67,28 +82,33 @@ class HalvesAtWork:
         weights: Vector,
         vectors: Mapping[str, Vector],
         learning_rates: NDArray[np.float64],
+        momentum: float,
+        local: LocalLayers,
     ) -> None:
+        self._local, self.start = local, weights
         self._ledger, self._site = ledger, message.metadata.dst_node_id
         self._number, self._counted = wire.number_of(message), 0
         stored = np.zeros((sum(len(half.state) for half in halves), weights.size), np.float32)
-        if len(stored):
+        if len(stored) or local:
             self._counted = field_of(message, wire.COUNTED_ROUND, int, record=wire.CONFIG)
         if self._counted:
             data = ledger.state(self._site, self._counted)
-            if data is None or len(data) != stored.nbytes:
+            if data is None or len(data) != stored.nbytes + 4 * local.places.size:
                 raise ProtocolError(f"The site no longer has its state of round {self._counted}.")
-            stored = np.frombuffer(data, np.float32).reshape(stored.shape)
+            stored = np.frombuffer(data, np.float32, stored.size).reshape(stored.shape)
+            self.start = local.within(weights, data)
         kept = iter(stored)
         self._rounds = [
             (
                 half,
                 SiteRound(
                     self._number,
-                    weights,
+                    self.start,
                     learning_rates,
                     {name: _number(message, name) for name in half.numbers},
                     {name: vectors[name] for name in half.vectors},
                     {name: next(kept) for name in half.state},
+                    momentum,
                 ),
             )
             for half in halves
@@ -100,26 +120,31 @@ class HalvesAtWork:
             raise ProtocolError("The proximal term must be finite, and not negative.")
         self.terms = GradientTerms(sum(offsets[1:], offsets[0]) if offsets else None, mu)
 
-    def finish(self, update: Vector) -> tuple[Vector, dict[str, Vector]]:
-        """Stores the new state, and gives the update and the other vectors to send."""
-        sent: dict[str, Vector] = {}
-        state: list[Vector] = []
+    def finish(self, update: Vector) -> SiteReply:
+        """Stores the new state, and gives what is to be sent."""
+        sent, reported, state = dict[str, Vector](), dict[str, float](), list[Vector]()
+        places = self._local.places
+        own_layers = self.start[places] + update[places]
+        update[places] = 0
         for half, site in self._rounds:
             reply = half.after(site, update)
             found = [reply.update, *reply.sent.values(), *reply.state.values()]
-            declared = ({*reply.sent}, {*reply.state}) == ({*half.sends}, {*half.state})
+            given = [{*each} for each in (reply.sent, reply.state, reply.reported)]
+            declared = given == [{*half.sends}, {*half.state}, {*half.reports}]
             if not declared or any(np.shape(each) != update.shape for each in found):
                 raise InputError(
                     f"{type(half).__name__}.after must give a vector of {update.size} values for "
-                    "the update, and for just the names that it declares in `sends` and `state`."
+                    "the update, and for just the names that it declares in `sends` and `state`; "
+                    "and a number for each of its `reports`."
                 )
             update = np.asarray(reply.update, np.float32)
             sent |= {name: np.asarray(reply.sent[name], np.float32) for name in half.sends}
+            reported |= {name: float(reply.reported[name]) for name in half.reports}
             state += [reply.state[name] for name in half.state]
-        if state:
-            data = np.asarray(state, np.float32).tobytes()
+        if state or self._local:
+            data = np.concatenate([*state, own_layers], dtype=np.float32).tobytes()
             self._ledger.keep(State(self._site, self._number, data, self._counted))
-        return update, sent
+        return SiteReply(update, sent, reported=reported)
 
 
 def _number(message: Message, name: str) -> float:

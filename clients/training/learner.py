@@ -12,10 +12,13 @@ from fedsim.clients import messages as wire
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.masking import field_of
 from fedsim.clients.training.examples import Examples, span_of
+from fedsim.clients.training.halves import local_layers_of
+from fedsim.clients.training.metric_sums import LossSum
 from fedsim.clients.training.rounds import LocalTraining
 from fedsim.clients.training.scorecard import scorecard_for
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Arrays
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Shard, get_weights, set_weights
@@ -27,6 +30,7 @@ from fedsim.plan.model_queries import (
     BASIS,
     WEIGHTS,
     CalibrationSum,
+    HeldOutLoss,
     HeldOutScore,
     ModelQuery,
 )
@@ -74,8 +78,13 @@ class Learner:
         self._receive_encoder(message)
         if isinstance(query, CalibrationSum):
             return self._calibration_sums(query, public, streams)
-        assert isinstance(query, HeldOutScore)
-        return self._scores(query, public, list(streams))
+        encoder, sites = self._scored_encoder(public), list(streams)
+        if isinstance(query, HeldOutScore):
+            return self._scores(query, encoder, public, sites)
+        assert isinstance(query, HeldOutLoss)
+        rows, predictions = self._held_out(encoder, public, sites)
+        spans = (span_of(rows, site) for site in sites)
+        return np.stack([LossSum(encoder).steps(predictions[s], rows.targets[s]) for s in spans])
 
     def _use(self, encoder: Encoder) -> None:
         if encoder.layout != self._plan.metadata.layout:
@@ -97,24 +106,39 @@ class Learner:
             return sent_boosted_model(self._encoder, public)
         return with_weights(module_of(self._plan, self._encoder), public)
 
-    def _scores(self, query: HeldOutScore, public: Arrays, sites: list[int]) -> NDArray[np.int64]:
-        plan, encoder = self._plan, self._encoder
-        if encoder.baseline:
-            try:
-                encoder = encoder.with_baseline(encoder.baseline.with_fitted(public[BASELINE]))
-            except (KeyError, ValueError):
-                raise ProtocolError("The request's baseline does not fit the model.") from None
-        scorecard = scorecard_for(encoder, bins=query.bins, threshold=query.threshold)
-        if query.cells != scorecard.size:
-            raise ProtocolError("The request's score is not the plan's.")
+    def _scored_encoder(self, public: Arrays) -> Encoder:
+        if not (baseline := self._encoder.baseline):
+            return self._encoder
+        try:
+            return self._encoder.with_baseline(baseline.with_fitted(public[BASELINE]))
+        except (KeyError, ValueError):
+            raise ProtocolError("The request's baseline does not fit the model.") from None
+
+    def _held_out(self, encoder: Encoder, public: Arrays, sites: list[int]) -> tuple[Rows, Floats]:
+        """One row for each unit, and what its site's model predicts for it."""
         rows = self._test.of_sites(sites)
-        if plan.scenario.privacy.unit == "person" and rows.persons is not None:
+        if self._plan.scenario.privacy.unit == "person" and rows.persons is not None:
             starts = (np.diff(rows.sites, prepend=-1) != 0) | (
                 np.diff(rows.persons, prepend=-1) != 0
             )
             rows = rows.take(np.flatnonzero(starts))  # a person's first row stands for them all
-        outputs = self._outputs(self._module(public), encoder.features(rows.features))
-        predictions, parts = encoder.predictions(outputs), np.zeros(len(rows), np.int64)
+        module, features = self._module(public), encoder.features(rows.features)
+        if not local_layers_of(self._plan):
+            return rows, encoder.predictions(self._outputs(module, features))
+        shared, outputs = get_weights(module), []
+        for site in sorted(sites):
+            set_weights(module, self._training.weights_at(site, shared))
+            outputs.append(self._outputs(module, features[span_of(rows, site)]))
+        return rows, encoder.predictions(np.concatenate(outputs))
+
+    def _scores(
+        self, query: HeldOutScore, encoder: Encoder, public: Arrays, sites: list[int]
+    ) -> NDArray[np.int64]:
+        scorecard = scorecard_for(encoder, bins=query.bins, threshold=query.threshold)
+        if query.cells != scorecard.size:
+            raise ProtocolError("The request's score is not the plan's.")
+        rows, predictions = self._held_out(encoder, public, sites)
+        parts = np.zeros(len(rows), np.int64)
         if query.groups:
             parts = rows.group_numbers(encoder.layout, query.group_column, query.groups)
         totals = np.zeros((len(sites), *query.shape), np.int64)

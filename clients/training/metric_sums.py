@@ -1,25 +1,28 @@
-"""A Dataset's held-out metrics as one sum over examples, to be noised, masked and then read."""
+"""Held-out means as one sum over examples, to be noised, masked and then read."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.data.encoding import Encoder
+from fedsim.data.row_losses import row_losses
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries.query import bounded_steps
+from fedsim.dp.queries.query import STEPS_PER_UNIT, bounded_steps
 from fedsim.plan.plan import Plan
 
 METRIC_BOUNDS, LOSS_BOUNDS = (0.0, 1.0), (0.0, 10.0)
+MOST_LOSS = 4.0  # that a table's row counts for: in nats, or in squared deviations of the target
 _Z95 = 1.96
 _LEAST_CLIPPED = 0.01
 
 
 @dataclass(frozen=True)
 class MetricSums:
-    """For each metric, an example splits one count between the two `bounds`, by its value.
+    """For each of a Dataset's metrics, an example splits one count between the two `bounds`.
 
     A value beyond them counts in a cell for that side, and one that is not finite nowhere. So the
     sum gives each mean, its own count of examples, and whether the bounds were too narrow.
@@ -68,3 +71,27 @@ class MetricSums:
             if cells[1::2].sum() > max(5 * deviation, _LEAST_CLIPPED * count):
                 clipped.append(name)
         return means, margins, tuple(clipped)
+
+
+@dataclass(frozen=True)
+class LossSum:
+    """A table's row splits its one count between its loss and the rest, which counts the rows."""
+
+    encoder: Encoder
+
+    def steps(self, predictions: NDArray[Any], targets: NDArray[Any]) -> NDArray[np.int64]:
+        with np.errstate(all="ignore"):  # a warning would tell of a private value
+            places = np.nan_to_num(row_losses(predictions, targets) / self._most, nan=1).clip(0, 1)
+        lost = np.rint(places * STEPS_PER_UNIT).astype(np.int64).sum()
+        return np.array([lost, len(places) * STEPS_PER_UNIT - lost])
+
+    def read(self, total: Floats, *, deviation: float) -> tuple[float, float]:
+        """The mean loss, and its 95% margin from the noise."""
+        count = max(float(total.sum()), 1)
+        place = float(np.clip(total[0] / count, 0, 1))
+        spread = math.hypot(place, 1 - place) * deviation / count
+        return self._most * place, _Z95 * self._most * spread
+
+    @property
+    def _most(self) -> float:
+        return MOST_LOSS * self.encoder.target.deviation**2

@@ -1,5 +1,6 @@
 """A round of training at a host's sites: from the server's weights to what each site replies."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 
 from fedsim.clients import messages as wire
 from fedsim.clients.ledger import Ledger
-from fedsim.clients.training.algorithm import Vector
+from fedsim.clients.training.algorithm import SiteReply, Vector
 from fedsim.clients.training.examples import Examples, SiteExamples
-from fedsim.clients.training.halves import HalvesAtWork, halves_for
+from fedsim.clients.training.halves import HalvesAtWork, halves_for, local_layers_of
+from fedsim.clients.training.local_layers import LocalLayers
 from fedsim.data.encoding import Encoder
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Trainer, get_weights
@@ -22,7 +24,7 @@ from fedsim.settings import load_object
 
 
 class LocalTraining:
-    """Trains together all the sites that were sent the same model."""
+    """Trains a host's sites together."""
 
     def __init__(
         self,
@@ -35,12 +37,17 @@ class LocalTraining:
         self._plan, self._ledger = plan, ledger
         self._examples, self._module = examples, module_of(plan, encoder)
         self._size = get_weights(self._module).size
+        self._local = LocalLayers.of(self._module, local_layers_of(plan))
         self._correction = load_object(scenario.training.correction)
         self._use_loss(1.0)
         self._poison = {
             plan.metadata.names.index(poison.site): poison.scale
             for poison in scenario.faults.poison
         }
+
+    def weights_at(self, site: int, weights: Vector) -> Vector:
+        """The site's own model: these weights, but for any layers that stay there."""
+        return self._local.within(weights, self._ledger.last_state(site))
 
     def _use_loss(self, scale: float) -> None:
         plan, self._loss_scale = self._plan, scale
@@ -65,12 +72,12 @@ class LocalTraining:
         return partial(self._train, works)
 
     def _train(self, works: Sequence["_SiteWork"]) -> list[Message]:
-        groups: dict[tuple[int, float], list[_SiteWork]] = {}
+        groups: dict[float, list[_SiteWork]] = {}
         for work in works:
             mu = work.halves.terms.proximal_mu if work.halves else 0.0
-            groups.setdefault((id(work.weights), mu), []).append(work)
+            groups.setdefault(mu, []).append(work)
         replies = {}
-        for (_, mu), group in groups.items():
+        for mu, group in groups.items():
             cohort = _Cohort(self._trainer, group, mu, self._correction, self._poison)
             released = self._plan.mode.release(self._plan, cohort)
             for work, values in zip(group, released, strict=True):
@@ -99,6 +106,8 @@ class LocalTraining:
                 weights=weights,
                 vectors={name: vector(name) for kind in kinds for name in kind.vectors},
                 learning_rates=np.broadcast_to(rate, steps.steps),
+                momentum=plan.strategy_optimizer.momentum,
+                local=self._local,
             )
         job = Job(
             self._examples.shard(site),
@@ -111,15 +120,19 @@ class LocalTraining:
         return _SiteWork(message, weights, job, halves)
 
     def _reply(self, work: "_SiteWork", values: NDArray[Any]) -> Message:
-        arrays, weight = {wire.VALUES: values}, 1.0
+        arrays, weight, given = {wire.VALUES: values}, 1.0, SiteReply(values)
         if self._plan.mode.sends_models:
-            update, sent = work.halves.finish(values) if work.halves else (values, {})
-            arrays = {wire.VALUES: work.weights + update}
-            arrays |= {wire.sent_key(name): each for name, each in sent.items()}
+            given = work.halves.finish(values) if work.halves else given
+            arrays = {wire.VALUES: work.weights + given.update}
+            arrays |= {wire.sent_key(name): each for name, each in given.sent.items()}
             weight = self._plan.sites[work.message.metadata.dst_node_id].weight
-        if not all(np.isfinite(each).all() for each in arrays.values()):
+        finite = all(np.isfinite(each).all() for each in arrays.values())
+        if not (finite and math.isfinite(sum(given.reported.values()))):
             return wire.failure(work.message, wire.Failure.DIVERGED, "Its update is not finite.")
-        return wire.weighted_reply(work.message, arrays, weight)
+        reply = wire.weighted_reply(work.message, arrays, weight)
+        if given.reported:
+            reply.content.metric_records[wire.METRICS].update(given.reported)
+        return reply
 
 
 class _SiteWork(NamedTuple):
@@ -130,7 +143,7 @@ class _SiteWork(NamedTuple):
 
 
 class _Cohort:
-    """A `CohortRound` of sites that start from the same model."""
+    """A `CohortRound` of sites that are pulled alike towards where they start."""
 
     def __init__(
         self,
@@ -140,7 +153,9 @@ class _Cohort:
         correction: Any,
         poison: Mapping[int, float],
     ) -> None:
-        self._trainer, self._weights, self._poison = trainer, group[0].weights, poison
+        starts = [work.halves.start if work.halves else work.weights for work in group]
+        self._weights = starts[0] if len({*map(id, starts)}) == 1 else np.stack(starts)
+        self._trainer, self._poison = trainer, poison
         self._proximal_mu, self._correction = proximal_mu, correction
         self.sites: Sequence[int] = [work.message.metadata.dst_node_id for work in group]
         self.jobs: Sequence[Job] = [work.job for work in group]

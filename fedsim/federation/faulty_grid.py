@@ -1,5 +1,6 @@
 """A network that fails as a scenario's [faults] say."""
 
+import math
 from collections.abc import Sequence
 
 from flwr.app import Message
@@ -36,12 +37,14 @@ class FaultyGrid(WrappedGrid):
             cohort = plan.cohorts.eligible(number)
         else:
             return self.forward(messages, timeout)
-        fates = plan.scenario.faults.fates(
-            seed=plan.scenario.seed,
+        scenario = plan.scenario
+        fates = scenario.faults.fates(
+            seed=scenario.seed,
             number=number,
             cohort=cohort,
             names=plan.metadata.names,
-            timeout=plan.scenario.round_timeout,
+            # Among buffered updates a straggler's is stale, and never too late.
+            timeout=math.inf if scenario.strategy.built_in == "fedbuff" else scenario.round_timeout,
         )
         delivered = [
             message

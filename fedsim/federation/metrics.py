@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.follow_up import expected_and_seen
+from fedsim.data.row_losses import LEAST_PROBABILITY, row_losses
 from fedsim.federation import survival_metrics
 
 Array = NDArray[Any]
@@ -19,7 +20,6 @@ Floats = NDArray[np.float64]
 
 CALIBRATION_BINS = 10
 LOWER_IS_BETTER = frozenset({"loss", "rmse", "calibration_error", "brier"})
-_LEAST_PROBABILITY = 1e-15
 # Below this share, always naming the other class is right so often that accuracy says little.
 _RARE_SHARE = 0.2
 
@@ -38,7 +38,7 @@ def scores(predictions: Array, targets: Array) -> dict[str, float]:
     if not len(targets) or not np.isfinite(predictions).all():
         return {}
     with np.errstate(all="ignore"):
-        loss = float(losses(predictions, targets).mean())
+        loss = float(row_losses(predictions, targets).mean())
         if predictions.ndim == 1:
             spread = np.var(targets, dtype=np.float64) if np.ptp(targets) else np.nan
             found = {"r2": float(1 - loss / spread), "rmse": math.sqrt(loss)}
@@ -113,7 +113,7 @@ def scores_by(
 
     with np.errstate(all="ignore"):
         loss, (claimed, happened) = (
-            mean(losses(predictions, targets)),
+            mean(row_losses(predictions, targets)),
             forecasts(predictions, targets),
         )
         means = {"mean_predicted": mean(claimed), "mean_observed": mean(happened)}
@@ -150,16 +150,6 @@ def scores_by(
             "calibration_error": np.abs(gaps).reshape(count, CALIBRATION_BINS).sum(axis=1) / rows,
             **(rates | means if has_one_mean(predictions) else {}),
         }
-
-
-def losses(predictions: Array, targets: Array) -> Floats:
-    """Each row's squared error, or log loss."""
-    if predictions.ndim == 3:
-        return survival_metrics.losses(predictions, targets)
-    if predictions.ndim == 1:
-        return np.square(predictions.astype(np.float64) - targets)
-    given = predictions[np.arange(len(targets)), targets.astype(np.intp)].astype(np.float64)
-    return -np.log(np.maximum(given, _LEAST_PROBABILITY))
 
 
 def one_against_rest(predictions: Array, targets: Array) -> list[tuple[Array, Array]]:
@@ -219,7 +209,7 @@ def calibration_slope(predictions: Array, targets: Array) -> tuple[float, Floats
         exposure = expected / np.exp(claimed)
         exposure *= happened.sum() / max(exposure.sum(), 1e-300)
     if kind == 2:
-        claimed = logit(claimed.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+        claimed = logit(claimed.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY))
     if kind > 1:
         hits, misses = claimed[happened == 1], claimed[happened == 0]
         misses = claimed if kind == 3 else misses  # an event's row was at risk until then

@@ -58,6 +58,7 @@ class ModelCard(Record):
     unit: str
     # Where only trained weights are saved: the factory's seed, and the frozen ones' digest.
     base: tuple[int, str] | None = None
+    local_layers: tuple[str, ...] | None = None  # which stayed at the sites, and are untrained here
 
     @classmethod
     def of(cls, settings: ModelSettings, privacy: RunPrivacy) -> "ModelCard":
@@ -272,6 +273,11 @@ class Model(FittedEstimator):
         )
 
     def _network(self) -> DenseNetwork | Boosted | None:
+        if self.card.local_layers:
+            raise InputError(
+                f"{', '.join(self.card.local_layers)} stayed at the sites, so this is only the "
+                "shared part. Open a site's whole model with fedsim.load_model(RUN, site=NAME)."
+            )
         if "factory" in self.card.model or not self.columns:
             return None
         return table_network(self.module, [np.array(each.shares) for each in self.encoder.binned])
@@ -355,7 +361,10 @@ def _typed(names: tuple[str, ...]) -> NDArray[Any]:
 
 
 def load_model(
-    folder: str | PathLike[str], *, factory: str | Callable[..., nn.Module] | None = None
+    folder: str | PathLike[str],
+    *,
+    factory: str | Callable[..., nn.Module] | None = None,
+    site: str | PathLike[str] | None = None,
 ) -> Model:
     """Opens a trained model.
 
@@ -363,6 +372,8 @@ def load_model(
         folder: A run's folder, its `model/`, or a personalised model's folder.
         factory: For a model of your own design, the function that built it, or its name as
             `package.module:function`. A file never chooses code to run.
+        site: Where layers stayed at the sites, whose to put in: a site's name, with a simulation's
+            run as `folder`; or the `Path` of a deployed site's own ledger of that run.
 
     Returns:
         The model, ready to predict.
@@ -413,6 +424,11 @@ def load_model(
                 "that they were trained beside. Give the factory that the run had."
             )
         fine_tuned.load_trained(module, path)
+    if site is not None:
+        from fedsim.federation.site_layers import put_in_site_layers
+
+        put_in_site_layers(module, card.local_layers or (), run=path.parent, site=site)
+        card = card.model_copy(update={"local_layers": None})
     return Model(module.eval() if of_dataset else module, encoder, card)
 
 

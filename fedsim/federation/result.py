@@ -1,7 +1,8 @@
 """What a run found and what it cost. `Result` is `result.json`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -64,6 +65,7 @@ class RoundRecord(Record):
         loss: On held-out rows.
         metrics: The other scores on held-out rows.
         reason: Why the round aborted.
+        simulated_seconds: When it ended by the scenario's [clock], if that is kept.
 
     Example:
         >>> def callback(record):
@@ -81,6 +83,32 @@ class RoundRecord(Record):
     loss: float | None = None
     metrics: dict[str, float] = Field(default={})
     reason: str = ""
+    simulated_seconds: float | None = Field(default=None, exclude_if=lambda value: value is None)
+
+
+class LiveRound(RoundRecord):
+    """What a callback is given. Its scores are noised, or missing, unless the run has no noise.
+
+    Example:
+        >>> def callback(record):
+        ...     print(record.round, record.model.module)
+    """
+
+    _make_model: "Callable[[], Model]" = PrivateAttr()
+
+    @cached_property
+    def model(self) -> "Model":
+        """A copy of the model that this round left, under the whole run's guarantee."""
+        return self._make_model()
+
+
+class StoppingCheck(Record):
+    """One of [stopping]'s checks. `margin` covers its noise 19 times in 20."""
+
+    round: int
+    score: float | None  # None if the sites could not give one
+    margin: float
+    failed: bool
 
 
 class SiteRecord(Record):
@@ -259,6 +287,8 @@ class Result(Description):
         decision: The threshold that [report] gives or chooses, and how.
         metrics_are_exact: False in a deployment, where they are `noised_score`'s.
         rounds: A record of each round.
+        checks: The noised scores by which [stopping] judged them.
+        kept_round: The round whose model this is, if [stopping] went back to an earlier one.
         test_sites: The sites that were held out whole.
         notes: What the analyst should know.
         folder: The run's folder.
@@ -281,11 +311,18 @@ class Result(Description):
     decision: Decision = Field(default_factory=Decision)
     metrics_are_exact: bool = True
     rounds: tuple[RoundRecord, ...]
+    checks: tuple[StoppingCheck, ...] = ()
+    kept_round: int | None = None
     test_sites: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     folder: Path = Field(default=Path(), exclude=True)
     _held_out: "HeldOut | None" = PrivateAttr(default=None)
     _model: "Model | None" = PrivateAttr(default=None)
+
+    @property
+    def simulated_seconds(self) -> float | None:
+        """How long the rounds took by the scenario's [clock], if that is kept."""
+        return self.rounds[-1].simulated_seconds if self.rounds else None
 
     @property
     def held_out(self) -> "HeldOut | None":

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.data.follow_up import expected_and_seen, hazard_at, unsigned
+from fedsim.data.follow_up import hazard_at, unsigned
 from fedsim.dp.floats import Floats
 
 Array = NDArray[Any]
@@ -24,15 +24,6 @@ def log_risks(curves: Array) -> Floats:
     if not len(curves) or not np.ptp(curves[:, 0, -1]):
         return np.log(curves[:, 1, -1])
     return np.log(hazard_at(curves[:, 0], curves[:, 1], curves[:, 0, -1].min()))
-
-
-def losses(curves: Floats, targets: Array) -> Floats:
-    """Each row's negative log likelihood, with time in horizons."""
-    (expected, seen), knots = expected_and_seen(curves, targets), curves[:, 0]
-    rates = np.diff(curves[:, 1], prepend=0) / np.diff(knots, prepend=0) * knots[:, -1:]
-    interval = (np.abs(targets)[:, None] > knots[:, :-1]).sum(axis=1)
-    own: Floats = rates[np.arange(len(rates)), interval]
-    return expected - seen * np.log(np.maximum(own, 1e-300))
 
 
 def constant_curves(knots: Floats, targets: Array, *, rows: int) -> Floats:

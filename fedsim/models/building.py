@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -94,15 +95,21 @@ def _from_factory(reference: Any, input_shape: tuple[int, ...] | None, outputs: 
         ) from error
 
 
-def _freeze(module: nn.Module, prefixes: tuple[str, ...]) -> None:
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    for prefix in prefixes:
+def parameters_of(module: nn.Module, layers: Sequence[str], *, setting: str) -> list[nn.Parameter]:
+    """Those of the named layers. Raises InputError, naming the `setting`, if one has none."""
+    parameters, found = dict(module.named_parameters(remove_duplicate=False)), []
+    for prefix in layers:
         names = [name for name in parameters if f"{name}.".startswith(f"{prefix.rstrip('.')}.")]
         if not names:
-            layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters))
-            hint = suggest(prefix, layers) or f" Its layers include: {', '.join(layers[:12])}."
-            raise InputError(f"model.frozen: the model has no layer {prefix!r} with weights.{hint}")
-        for name in names:
-            parameters[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
+            known = list(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters))
+            hint = suggest(prefix, known) or f" Its layers include: {', '.join(known[:12])}."
+            raise InputError(f"{setting}: the model has no layer {prefix!r} with weights.{hint}")
+        found += [parameters[name] for name in names]
+    return found
+
+
+def _freeze(module: nn.Module, layers: tuple[str, ...]) -> None:
+    for parameter in parameters_of(module, layers, setting="model.frozen"):
+        parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("The model has no trainable weights. Take a layer out of model.frozen.")

@@ -49,7 +49,7 @@ def is_calibrated(scenario: Scenario, metadata: PublicMetadata) -> bool:
 
 def _obstacle(scenario: Scenario, metadata: PublicMetadata) -> str:
     model, training, privacy = scenario.model, scenario.training, scenario.privacy
-    layout, name = metadata.layout, _strategy_name(scenario)
+    layout, name = metadata.layout, scenario.strategy.built_in
     # A robust strategy must not rest on sums, which one bad site can move at will.
     strategies = ["fedavg", *_TAKES_LOCAL_STEPS]
     strategies += _OWN_MOMENTUM_GAIN if privacy.epsilon != math.inf else ()
@@ -72,16 +72,11 @@ def _obstacle(scenario: Scenario, metadata: PublicMetadata) -> str:
     return next((what for what, stands in obstacles.items() if stands), "")
 
 
-def _strategy_name(scenario: Scenario) -> str:
-    name = scenario.strategy.name
-    return name.lower() if isinstance(name, str) else ""
-
-
 def schedule(scenario: Scenario, facts: StudyFacts) -> tuple[int, dict[str, object]]:
     """The rounds, and [training] but for its rate. No cost among them depends on the task."""
     private, network = facts.epsilon < math.inf, facts.model == "mlp"
     wanted = NETWORK_ROUNDS if network else LINEAR_ROUNDS if private else PLAIN_ROUNDS
-    name, steps = _strategy_name(scenario), 1
+    name, steps = scenario.strategy.built_in, 1
     if name in _TAKES_LOCAL_STEPS and private:
         steps = defaults.local_steps(facts, LOCAL_STEPS)
     rounds = facts.rounds or defaults.affordable_rounds(facts, wanted)
@@ -126,7 +121,7 @@ def method_of(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggrega
         noise = gaussian_noise_for(epsilon=privacy.epsilon, delta=privacy.delta)
         noise *= math.sqrt(exposure.copies) * exposure.sensitivity
         noise *= aggregation.noise_factor(len(sites)) / metadata.units(sites, unit=privacy.unit)
-    own_gain = _OWN_MOMENTUM_GAIN.get(_strategy_name(scenario), 1.0)
+    own_gain = _OWN_MOMENTUM_GAIN.get(scenario.strategy.built_in, 1.0)
     layout = metadata.layout
     bounded = {name for name, column in layout.declared.items() if column.bounds}
     return Method(

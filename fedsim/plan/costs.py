@@ -120,6 +120,7 @@ def calibrate_costs(
     target: float | None,
     discovery: Discovery,
     sum_shares: Sequence[float] = (),
+    score_share: float = SCORE_SHARE,
 ) -> dict[Workload, Costs]:
     """The least noise at which each workload, with discovery, stays within `target`.
 
@@ -162,7 +163,7 @@ def calibrate_costs(
         found += (
             ApproximateDP(epsilon=0, delta=min(THRESHOLD_SHARE * delta, MOST_THRESHOLD_DELTA)),
         )
-    score = unsampled(SCORE_SHARE)
+    score = unsampled(score_share)
     noises = [given] * len(distinct)
     if target is not None and target < math.inf:
         noises = accounting.calibrate_many(
@@ -177,6 +178,7 @@ def calibrate_costs(
             found,
             score,
             sums,
+            once=privacy.correlation is not None,
         )
         for each, (rate, _), noise in zip(distinct, requests, noises, strict=True)
     }

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
+from fedsim.dp.floats import Floats
 from fedsim.settings import Settings
 
 DropStage = Literal["keys", "shares", "input", "unmask"]
@@ -56,17 +58,27 @@ class Faults(Settings):
     )
     poison: tuple[Poison, ...] = Field(default=(), description="Poisoning sites.")
 
+    def delays(self, rng: np.random.Generator, count: int) -> Floats:
+        """The seconds for which each of so many updates straggles."""
+        seconds = rng.exponential(self.straggler_seconds, count)
+        return np.where(rng.random(count) < self.stragglers, seconds, 0.0)
+
+    def draw(
+        self, *, seed: int, number: int, count: int
+    ) -> tuple[NDArray[np.bool_], NDArray[np.int64], Floats]:
+        """For each site of a round's cohort: whether it drops, at which stage, and its delay."""
+        rng = np.random.default_rng([seed, _FAULT_STREAM, number])
+        drops, stages = rng.random(count) < self.dropout, rng.integers(4, size=count)
+        return drops, stages, self.delays(rng, count)
+
     def fates(
         self, *, seed: int, number: int, cohort: Sequence[int], names: Sequence[str], timeout: float
     ) -> dict[int, Fate]:
         """What befalls the unlucky sites of one round's cohort."""
         fates: dict[int, Fate] = {}
         if self.dropout or self.stragglers:
-            rng = np.random.default_rng([seed, _FAULT_STREAM, number])
-            sites, count = np.asarray(cohort), len(cohort)
-            drops, stages = rng.random(count) < self.dropout, rng.integers(4, size=count)
-            delays = rng.exponential(self.straggler_seconds, count)
-            late = (rng.random(count) < self.stragglers) & (delays > timeout)
+            drops, stages, delays = self.draw(seed=seed, number=number, count=len(cohort))
+            sites, late = np.asarray(cohort), delays > timeout
             for site, stage in zip(sites[drops].tolist(), stages[drops], strict=True):
                 fates[site] = _DROP_STAGES[stage]
             for site in sites[late].tolist():

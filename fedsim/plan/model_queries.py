@@ -34,6 +34,14 @@ class HeldOutScore(ModelQuery):
         return (len(self.groups) or 1, self.cells)
 
 
+class HeldOutLoss(ModelQuery):
+    """The sums behind a table's held-out loss."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (2,)
+
+
 class HeldOutMetrics(ModelQuery):
     """The sums behind a Dataset's metrics."""
 

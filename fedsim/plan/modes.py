@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from fedsim.dp.sgd import Job
     from fedsim.plan.plan import Plan
 
+SERVER_OPTIMISERS = ("fedavgm", "fedadam", "fedyogi")
+
 
 class CohortRound(Protocol):
     """Some sites' round, ready to run. Each result has a row for each site."""
@@ -54,19 +56,18 @@ class Mode:
         """What each site gives for a round: a row, with the site's part of the noise in it."""
         raise NotImplementedError
 
-    def _check_strategy(self, cause: str, allowed: Sequence[str], momentum: str) -> None:
+    def _check_strategy(self, cause: str, *others: str) -> None:
         """A noised sum is only as private as its sensitivity, so nothing may reshape it."""
-        strategy = self.scenario.strategy
-        if strategy.name not in allowed:
+        strategy, allowed = self.scenario.strategy, ("fedavg", *others, *SERVER_OPTIMISERS)
+        if strategy.built_in not in ("", *allowed):
             raise InputError(
                 f"With {cause} the server gets one noised sum a round, so strategy.name must be "
-                f"{' or '.join(allowed)}. For momentum on the server set {momentum}."
+                f"{', '.join(allowed)} or a server optimiser of your own."
             )
-        for key in ("options", "client"):
-            if getattr(strategy, key):
-                raise InputError(
-                    f"With {cause} the strategy is fedsim's own: remove strategy.{key}."
-                )
+        if strategy.client:
+            raise InputError(f"With {cause} no client half can run: remove strategy.client.")
+        if strategy.options and strategy.built_in == "fedavg":
+            raise InputError(f"With {cause} fedavg is fedsim's own: remove strategy.options.")
 
 
 class LocalSteps(Mode):
@@ -91,14 +92,15 @@ class PooledStep(Mode):
     def check(self) -> None:
         scenario, cause = self.scenario, f"{self.scenario.privacy.noise} noise"
         training, strategy = scenario.training, scenario.strategy
-        self._check_strategy(cause, ["fedavg"], "training.momentum")
+        self._check_strategy(cause)
+        is_plain = strategy.built_in == "fedavg"
         for key, refused in {
             "training.local_epochs": training.local_epochs is not None,
             "training.local_steps": training.local_steps not in (None, 1),
             "training.correction": training.correction is not None,
             "strategy.weighting": strategy.weighting not in (None, "size"),
-            "strategy.server_learning_rate": strategy.server_learning_rate is not None,
-            "strategy.server_momentum": strategy.server_momentum is not None,
+            "strategy.server_learning_rate": is_plain and strategy.server_learning_rate is not None,
+            "strategy.server_momentum": is_plain and strategy.server_momentum is not None,
             "a scale in faults.poison": any(poison.scale != 1 for poison in scenario.faults.poison),
         }.items():
             if refused:
@@ -119,15 +121,13 @@ class SiteUpdates(Mode):
 
     @property
     def secret_rate(self) -> float | None:
-        fraction, trusted = (
-            self.scenario.strategy.fraction,
-            self.scenario.privacy.noise == "central",
-        )
-        return fraction if trusted and fraction < 1 else None  # only a trusted server can draw one
+        strategy, privacy = self.scenario.strategy, self.scenario.privacy
+        is_public = privacy.correlation or strategy.sampling == "cyclic" or strategy.fraction == 1
+        # Only a trusted server can draw one.
+        return strategy.fraction if privacy.noise == "central" and not is_public else None
 
     def check(self) -> None:
-        cause = 'privacy.unit = "site"'
-        self._check_strategy(cause, ["fedavg", "fedprox"], "strategy.server_momentum")
+        self._check_strategy('privacy.unit = "site"', "fedprox")
 
     def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
         from fedsim.dp.sgd.noise import gaussians, round_to_noise_grid  # which needs torch
@@ -167,6 +167,8 @@ class BoostingSums(Mode):
             "model": ("hidden", "activation", "weights", "frozen"),
             "privacy": ("noise_multiplier", "clip_norm", "site_epsilon"),
             "faults": ("poison",),
+            "stopping": type(scenario.stopping).model_fields,
+            "clock": type(scenario.clock).model_fields,
         }.items():
             given = getattr(scenario, section)
             for key in keys:
@@ -206,6 +208,8 @@ class SiteContribution:
             return cls(clip_norm, 0.0)
         cohort = plan.cohorts.size
         noise = plan.sites[0].costs.round.noise_multiplier * plan.aggregation.noise_factor(cohort)
+        if plan.is_correlated:  # that multiplier is the whole run's
+            noise *= math.sqrt(plan.most_rounds)
         # Enough for the share of votes to have a deviation of 0.05, where that is cheap.
         return cls(clip_norm, min(0.3, max(0.05, 10 * noise / cohort)))
 

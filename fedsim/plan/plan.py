@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 
 from fedsim.boosting.schedule import SUMS_BEFORE
 from fedsim.calibrated.method import Method
+from fedsim.dp.correlated import Blt, best_blt
 from fedsim.dp.events import Event, merge
+from fedsim.dp.floats import Floats
 from fedsim.dp.sgd.settings import OptimizerSettings, StepPlan, learning_rates
+from fedsim.plan.clock import Clock
 from fedsim.plan.cohorts import Cohorts
 from fedsim.plan.costs import BOOSTING, CALIBRATION, DISCOVERY, Costs, Exposure
 from fedsim.plan.modes import Mode, mode_of
@@ -68,6 +71,37 @@ class Plan(StagedPlan):
     @cached_property
     def largest_weight(self) -> float:
         return max(site.weight for site in self.sites)
+
+    @cached_property
+    def most_rounds(self) -> int:
+        return max(site.rounds for site in self.sites)
+
+    @property
+    def is_correlated(self) -> bool:
+        return self.noised and self.sites[0].costs.once
+
+    @cached_property
+    def correlation(self) -> tuple[Blt, float]:
+        """The mechanism for these cohorts, and the most that one site can move its release."""
+        patterns = self.cohorts.patterns(self.rounds)
+        blt = best_blt(patterns, self.rounds)
+        return blt, blt.sensitivity(patterns, self.rounds)
+
+    def simulated_seconds(self, number: int, *, before: float) -> float | None:
+        """When a round ends that began at `before`, if the scenario keeps simulated time."""
+        scenario, cohorts = self.scenario, self.cohorts
+        if cohorts.buffers:
+            return cohorts.buffers[number - 1].seconds
+        if scenario.clock == Clock() or cohorts.secret_rate is not None:
+            return None
+        cohort = [*cohorts.eligible(number)]
+        *_, delays = scenario.faults.draw(seed=scenario.seed, number=number, count=len(cohort))
+        return before + float(max(self._durations[cohort] + delays.clip(0, scenario.round_timeout)))
+
+    @cached_property
+    def _durations(self) -> Floats:
+        examples = [site.rows * site.steps.sampling_rate * site.steps.steps for site in self.sites]
+        return self.scenario.clock.durations(self.metadata.names, examples, seed=self.scenario.seed)
 
     def learning_rates(self, number: int, steps: int) -> float | NDArray[np.float64]:
         """The rate for each of a site's `steps` in round `number`, or the one rate for all."""

@@ -1,7 +1,9 @@
 """Makes the plan from a scenario and the public facts about its data."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cache
 
 from fedsim.boosting.queries import LeafSums, ScoreSum, TableGradient
@@ -11,12 +13,14 @@ from fedsim.dp.queries import Counts
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
 from fedsim.plan.calibrated import method_of, sum_shares, summed_sites
+from fedsim.plan.clock import Clock, fill_buffers
 from fedsim.plan.cohorts import Cohorts, survey
 from fedsim.plan.costs import (
     BOOSTING,
     CALIBRATION,
     DISCOVERY,
     SCORE,
+    SCORE_SHARE,
     Costs,
     Discovery,
     Exposure,
@@ -24,12 +28,13 @@ from fedsim.plan.costs import (
     calibrate_costs,
 )
 from fedsim.plan.metadata import PublicMetadata
-from fedsim.plan.model_queries import CalibrationSum, HeldOutMetrics, HeldOutScore
+from fedsim.plan.model_queries import CalibrationSum, HeldOutLoss, HeldOutMetrics, HeldOutScore
 from fedsim.plan.modes import mode_of
 from fedsim.plan.plan import Plan, SitePlan
-from fedsim.plan.resolve import aggregation_of, cohort_size_of, resolve
+from fedsim.plan.resolve import aggregation_of, cohort_size_of, resolve, sites_at_work
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.stages import Stage
+from fedsim.plan.stopping import SCORE_SHARE_WITH_CHECKS
 from fedsim.plan.weightings import SiteFacts, Weighting, against_local_noise, weigh
 
 MOST_DISCOVERY_SUMS = 10_000
@@ -58,12 +63,10 @@ def make_plan(
             "With data.test_after, one deployed site could train on a person whom another holds "
             "out, and they would pay for both. Use data.test_fraction, or one site a person."
         )
-    cohorts = Cohorts(
-        candidates=metadata.trainers,
-        size=cohort_size_of(scenario, metadata),
-        seed=scenario.seed,
-        secret_rate=mode_of(scenario).secret_rate,
-    )
+    if deployed and (scenario.strategy.built_in == "fedbuff" or scenario.clock != Clock()):
+        raise InputError("fedbuff and [clock] keep simulated time, so they cannot be deployed.")
+    batching = _batching(scenario, metadata)
+    cohorts = _cohorts(scenario, metadata, batching)
     surveyed, discovery = _discovery(scenario, metadata, deployed=deployed, thresholds=thresholds)
     if surveyed and deployed:
         aggregation.check(len(surveyed))
@@ -74,7 +77,6 @@ def make_plan(
         aggregation.check(len(summed))
 
     rounds = cohorts.rounds_by_site(scenario.rounds)
-    batching = _batching(scenario, metadata)
     costs = _costs(scenario, metadata, _workloads(scenario, batching, rounds), discovery, shares)
     plain = mode_of(scenario).protects_sites or mode_of(scenario).boosts
     share = aggregation.site_share(cohorts.size)
@@ -122,6 +124,30 @@ def make_plan(
     )
 
 
+def _cohorts(scenario: Scenario, metadata: PublicMetadata, batching: list[Batching]) -> Cohorts:
+    strategy, seed = scenario.strategy, scenario.seed
+    cohorts = Cohorts(
+        candidates=metadata.trainers,
+        size=cohort_size_of(scenario, metadata),
+        seed=seed,
+        secret_rate=mode_of(scenario).secret_rate,
+        cyclic=(strategy.sampling or scenario.privacy.correlation) in ("cyclic", "blt"),
+    )
+    if strategy.built_in != "fedbuff":
+        return cohorts
+    examples = [rows * math.prod(each) for rows, each in zip(metadata.rows, batching, strict=True)]
+    buffers = fill_buffers(
+        scenario.clock.durations(metadata.names, examples, seed=seed),
+        metadata.trainers,
+        at_work=sites_at_work(scenario, metadata),
+        size=cohorts.size,
+        rounds=scenario.rounds or 1,
+        faults=scenario.faults,
+        seed=seed,
+    )
+    return replace(cohorts, buffers=buffers)
+
+
 def _weighting(
     scenario: Scenario, metadata: PublicMetadata, method: Method | None
 ) -> str | Weighting:
@@ -157,8 +183,9 @@ def _stages(
         most = SUMS_BEFORE + scenario.rounds + SUMS_AFTER
         stages += [Stage(BOOSTING, (ScoreSum, TableGradient, LeafSums), events, most)]
     if not mode_of(scenario).protects_sites:  # or held-out rows would be part of that same unit
-        score = HeldOutMetrics if metadata.layout.is_dataset else HeldOutScore
-        stages += [Stage(SCORE, (score,), strictest(SCORE), split="held_out")]
+        scores = (HeldOutMetrics,) if metadata.layout.is_dataset else (HeldOutScore, HeldOutLoss)
+        calls = scenario.stopping.checks_in(scenario.rounds or 1) + 1
+        stages += [Stage(SCORE, scores, strictest(SCORE), calls, split="held_out")]
     return tuple(stages)
 
 
@@ -207,6 +234,8 @@ def _workloads(
     scenario: Scenario, batching: list[Batching], rounds: Mapping[int, int]
 ) -> list[Workload]:
     privacy, mode = scenario.privacy, mode_of(scenario)
+    if privacy.correlation:  # all the rounds are one release
+        return [Workload(1.0, 1, 1)] * len(batching)
     if mode.protects_sites:
         batching = [(mode.secret_rate or 1.0, 1)] * len(batching)
     counts = [max(1, rounds[site]) for site in range(len(batching))]
@@ -236,6 +265,7 @@ def _costs(
             target=target,
             discovery=discovery,
             sum_shares=shares,
+            score_share=SCORE_SHARE_WITH_CHECKS if scenario.stopping.is_on else SCORE_SHARE,
         )
         for target, group in by_target.items()
     }

@@ -22,15 +22,32 @@ from fedsim.plan.defaults import (
 from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.modes import mode_of
 from fedsim.plan.scenario import Scenario
+from fedsim.plan.stopping import NOISED_CHECKS, Stopping
 from fedsim.settings import Settings
 
 Section = TypeVar("Section", bound=Settings)
 
 DEFAULT_EPSILON = 3.0
+# Their corrections are reckoned from the length of plain steps.
+_OF_PLAIN_SGD = ("scaffold", "fednova", "feddyn")
+
+
+def sites_at_work(scenario: Scenario, metadata: PublicMetadata) -> int:
+    return max(1, round(scenario.strategy.fraction * len(metadata.trainers)))
 
 
 def cohort_size_of(scenario: Scenario, metadata: PublicMetadata) -> int:
-    return max(1, round(scenario.strategy.fraction * len(metadata.trainers)))
+    strategy, at_work = scenario.strategy, sites_at_work(scenario, metadata)
+    if strategy.built_in != "fedbuff":
+        if strategy.buffer:
+            raise InputError('strategy.buffer is for strategy.name = "fedbuff".')
+        return at_work
+    if (strategy.buffer or 0) > at_work or strategy.sampling:
+        raise InputError(
+            f"fedbuff takes updates as they arrive from the {at_work:,} sites at work, so it has "
+            "no strategy.sampling, and strategy.buffer must be at most that many."
+        )
+    return strategy.buffer or min(at_work, 10, max(3, at_work // 4))
 
 
 def aggregation_of(scenario: Scenario, metadata: PublicMetadata, *, deployed: bool) -> Aggregation:
@@ -57,6 +74,33 @@ def aggregation_of(scenario: Scenario, metadata: PublicMetadata, *, deployed: bo
 
 def resolve(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> Scenario:
     """The scenario with every open training and privacy setting decided."""
+    return _with_checks(_resolved(scenario, metadata, aggregation), metadata)
+
+
+def _with_checks(scenario: Scenario, metadata: PublicMetadata) -> Scenario:
+    rule, privacy, layout = scenario.stopping, scenario.privacy, metadata.layout
+    if not rule.is_on:
+        if rule.model_copy(update={"keep_best": None}) != Stopping():
+            raise InputError("[stopping] does nothing without `patience` or `keep_best`.")
+        return scenario
+    if privacy.unit == "site":
+        raise InputError(
+            'With privacy.unit = "site" no row is apart from training, so [stopping] has nothing '
+            "to score. Choose `rounds`, or stop from a callback by public data of your own."
+        )
+    if not any(metadata.held_out_rows):
+        raise InputError("[stopping] needs held-out rows. Raise data.test_fraction.")
+    of_tables = {"regression": ["r2", "rmse"], "survival": ["c_index"]}.get(
+        layout.task, ["accuracy", "auc"] if len(layout.classes) == 2 else ["accuracy"]
+    )
+    known = scenario.training.metrics or ["accuracy"] if layout.is_dataset else of_tables
+    check_known("stopping.metric", [rule.metric], ["loss", *known], noun="score")
+    is_exact = privacy.epsilon == math.inf or privacy.noise_multiplier == 0
+    every = 1 if is_exact else math.ceil((scenario.rounds or 1) / NOISED_CHECKS)
+    return scenario.model_copy(update={"stopping": _fill(rule, keep_best=True, every=every)})
+
+
+def _resolved(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> Scenario:
     if not metadata.trainers:
         raise InputError("No site has a training row. Lower data.test_fraction or data.test_sites.")
     _check_datasets(scenario, metadata)
@@ -89,11 +133,16 @@ def resolve(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregati
     )
     return scenario.model_copy(
         update={
-            "rounds": scenario.rounds or recipe.rounds,
+            "rounds": scenario.rounds or round(recipe.rounds * _buffers_a_turn(scenario, metadata)),
             "training": _training(scenario, recipe),
             "privacy": _privacy(scenario, recipe),
         }
     )
+
+
+def _buffers_a_turn(scenario: Scenario, metadata: PublicMetadata) -> float:
+    """How many rounds hear from as many sites as are at work: more than 1 only for fedbuff."""
+    return sites_at_work(scenario, metadata) / cohort_size_of(scenario, metadata)
 
 
 def _for_datasets(
@@ -101,7 +150,9 @@ def _for_datasets(
 ) -> Recommendation:
     training, weights = scenario.training, None
     needs_sgd = training.optimizer == "sgd" or training.momentum
-    if training.learning_rate is None and not (needs_sgd or scenario.strategy.name == "scaffold"):
+    if training.learning_rate is None and not (
+        needs_sgd or scenario.strategy.built_in in _OF_PLAIN_SGD
+    ):
         from fedsim.dp.sgd import get_weights  # which needs torch
         from fedsim.models import build_model
 
@@ -163,7 +214,7 @@ def _fill(section: Section, **defaults: object) -> Section:
 
 
 def _facts(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregation) -> StudyFacts:
-    privacy, cohort = scenario.privacy, cohort_size_of(scenario, metadata)
+    privacy, cohort = scenario.privacy, sites_at_work(scenario, metadata)
     training, rate = scenario.training, scenario.training.sampling_rate
     if training.batch_size is not None:
         sites_a_batch = cohort if mode_of(scenario).pools_batches else 1
@@ -188,7 +239,7 @@ def _facts(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregatio
         noise_factor=aggregation.noise_factor(cohort),
         one_step_a_round=mode_of(scenario).pools_batches,
         masked=aggregation.masked,
-        rounds=scenario.rounds,
+        rounds=scenario.rounds and math.ceil(scenario.rounds / _buffers_a_turn(scenario, metadata)),
         local_steps=training.local_steps,
         local_epochs=training.local_epochs,
         sampling_rate=rate,
@@ -219,7 +270,9 @@ def _training(scenario: Scenario, recipe: Recommendation) -> Settings:
             decay=recipe.decay,
             average_last=recipe.average_last,
         )
-        if scenario.strategy.name != "scaffold":
+        name = scenario.strategy.built_in
+        has_own_momentum = mode_of(scenario).pools_batches and name != "fedavg"
+        if name not in _OF_PLAIN_SGD and not has_own_momentum:
             training = _fill(training, optimizer=recipe.optimizer, momentum=recipe.momentum)
     # The recipe's rate suits its own optimizer; this is about as large a step for another.
     plain_rate = recipe.learning_rate / (1 - recipe.momentum) * (1 - (training.momentum or 0))
@@ -261,6 +314,7 @@ def _check_names(scenario: Scenario, metadata: PublicMetadata) -> None:
     for key, sites in {
         "faults.drop": [drop.site for drop in scenario.faults.drop],
         "faults.poison": [poison.site for poison in scenario.faults.poison],
+        "clock.speeds": list(scenario.clock.speeds),
         "privacy.site_epsilon": list(scenario.privacy.site_epsilon),
     }.items():
         check_known(key, sites, metadata.names, noun="site")
@@ -283,6 +337,11 @@ def _check_privacy(scenario: Scenario) -> None:
         raise InputError('model.monotone and model.trees are for model.kind = "boosted".')
     if privacy.clip_quantile is not None and privacy.unit != "site":
         raise InputError('privacy.clip_quantile is for privacy.unit = "site".')
+    if privacy.correlation and (privacy.unit, privacy.noise) != ("site", "central"):
+        raise InputError(
+            'privacy.correlation needs privacy.unit = "site" and privacy.noise = "central": only a '
+            "trusted server is in every round, to cancel the noise that it added before."
+        )
     if privacy.site_epsilon and (
         privacy.noise != "local" or several_sites or privacy.noise_multiplier is not None
     ):

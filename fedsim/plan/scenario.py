@@ -8,7 +8,9 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from fedsim.data.settings import DataSettings, PartitionSettings
 from fedsim.dp.sgd import settings as sgd
 from fedsim.models.settings import ModelSettings
+from fedsim.plan.clock import Clock
 from fedsim.plan.faults import Faults
+from fedsim.plan.stopping import Stopping
 from fedsim.settings import Settings
 
 MAX_ROUNDS = 100_000
@@ -130,12 +132,12 @@ class Strategy(Settings):
 
     name: Any = Field(
         default="fedavg",
-        description="fedavg, fedprox, scaffold, fedavgm, fedadam, fedyogi, median, trimmed_mean, "
-        "krum, or the import path of a Flower `Strategy`.",
+        description="fedavg, fedprox, scaffold, fednova, feddyn, fedbuff, fedavgm, fedadam, "
+        "fedyogi, median, trimmed_mean, krum, or the import path of a Flower `Strategy`.",
     )
     mu: float = Field(default=0.01, ge=0, description="FedProx's pull towards the global model.")
     server_learning_rate: sgd.LearningRate | None = Field(
-        default=None, description="For fedavgm, fedadam, fedyogi and site-level privacy."
+        default=None, description="For fedavgm, fedadam, fedyogi, fedbuff and site-level privacy."
     )
     server_momentum: sgd.Momentum | None = Field(
         default=None,
@@ -167,8 +169,28 @@ class Strategy(Settings):
         description="The most rows that count, for `capped`; by default the median.",
     )
     fraction: float = Field(
-        default=1.0, gt=0, le=1, description="The share of the sites in each round."
+        default=1.0,
+        gt=0,
+        le=1,
+        description="The share of the sites in each round; for fedbuff, of those at work at once.",
     )
+    sampling: Literal["random", "cyclic"] | None = Field(
+        default=None,
+        description="Whether each cohort is drawn afresh, or the sites take turns in a public "
+        "order. Cyclic by default with correlated noise, and otherwise random.",
+    )
+    buffer: int | None = Field(
+        default=None,
+        ge=1,
+        description="For fedbuff: the updates in each round. By default a quarter of the sites at "
+        "work, from 3 to 10.",
+    )
+
+    @property
+    def built_in(self) -> str:
+        """The name in lower case; or nothing for the user's own, which a site knows as custom."""
+        is_own = not isinstance(self.name, str) or ":" in self.name or self.name == "custom"
+        return "" if is_own else str(self.name).lower()
 
 
 class Privacy(Settings):
@@ -200,6 +222,11 @@ class Privacy(Settings):
         default="local",
         description="Who adds the noise: each site all of its own, each site a share under the "
         "mask, or a trusted server.",
+    )
+    correlation: Literal["blt"] | None = Field(
+        default=None,
+        description="With site-level privacy and central noise, lets each round's noise cancel "
+        "much of the earlier rounds' (DP-FTRL). Cohorts are then public, and masked.",
     )
     colluders: int = Field(
         default=1, ge=0, description="Sites that may side with the server, under shared noise."
@@ -316,7 +343,7 @@ class Range(Settings):
 _OF_TRAINING = (
     *("rounds", "callback", "model", "training", "strategy", "privacy.noise_multiplier"),
     *("privacy.clip_norm", "privacy.site_epsilon", "privacy.clip_quantile"),
-    "privacy.preprocessing_share",
+    *("privacy.preprocessing_share", "privacy.correlation", "stopping", "clock"),
 )
 
 
@@ -331,7 +358,9 @@ class Scenario(Settings):
         strategy: How the server picks sites and combines their updates.
         privacy: The guarantee.
         secure_aggregation: The masking.
+        stopping: When to stop early, and which round to keep.
         faults: Dropouts and poisoning to simulate.
+        clock: How long simulated sites take.
         engine: Where a simulation runs.
         report: What a run measures and writes.
 
@@ -381,7 +410,9 @@ class Scenario(Settings):
     strategy: Strategy = Field(default_factory=Strategy)
     privacy: Privacy = Field(default_factory=Privacy)
     secure_aggregation: SecureAggregation = Field(default_factory=SecureAggregation)
+    stopping: Stopping = Field(default_factory=Stopping)
     faults: Faults = Field(default_factory=Faults)
+    clock: Clock = Field(default_factory=Clock)
     engine: Engine = Field(default_factory=Engine)
     report: Report = Field(default_factory=Report)
     expect: dict[str, Range] = Field(

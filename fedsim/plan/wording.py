@@ -77,6 +77,11 @@ def caveats(plan: Plan, encoder: Encoder) -> tuple[str, ...]:
             "This run began under fedsim 0.1.0, which read the kinds and classes without noise and "
             "split the rows by the seed. The guarantee starts after that.",
         )
+    if getattr(plan.scenario.data.factory, "partitioned", False):
+        return (
+            "A partitioner dealt the records to the simulated sites, without noise, and perhaps by "
+            "their labels or their order. The guarantee starts once they have been dealt.",
+        )
     if plan.surveyed and not plan.deployed and plan.scenario.privacy.noise != "central":
         return (
             "This was a simulation, which holds all the rows. It found what was not declared of "

@@ -142,6 +142,8 @@ def show_result(result: Result) -> None:
         console.print(
             f"{len(aborted)} of {len(result.rounds)} rounds aborted. {printable(aborted[0].reason)}"
         )
+    if result.simulated_seconds is not None:
+        console.print(f"Simulated time: {show(result.simulated_seconds)} seconds")
     if result.classes:
         console.print(_classes(result))
     if result.horizon:

@@ -13,7 +13,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.plan.calibrated import is_calibrated
 from fedsim.plan.files import load_scenario
 from fedsim.plan.metadata import PublicMetadata
-from fedsim.plan.modes import mode_of
+from fedsim.plan.modes import SERVER_OPTIMISERS, mode_of
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario, Training
 from fedsim.plan.units import planned_epsilon
@@ -32,17 +32,18 @@ _NO_DP = {
     "privacy.preprocessing_share": None,
 }
 _UNTUNED = dict.fromkeys(
-    ["rounds", *(f"training.{key}" for key in Training.model_fields if key != "loss")]
+    ["rounds", "stopping", *(f"training.{key}" for key in Training.model_fields if key != "loss")]
 )
 # These only optimise in other ways. A robust rule, or the user's own, is part of the federation.
-_OPTIMIZERS = ("fedavg", "fedprox", "scaffold", "fedavgm", "fedadam", "fedyogi")
+_OPTIMIZERS = ("fedavg", "fedprox", "scaffold", "fednova", "feddyn", "fedbuff", *SERVER_OPTIMISERS)
 _AVERAGING = dict.fromkeys(
     f"strategy.{key}"
-    for key in ("name", "mu", "server_learning_rate", "server_momentum", "options")
+    for key in ("name", "mu", "server_learning_rate", "server_momentum", "options", "buffer")
 )
 _ONE_SITE = {
     "strategy": None,
     "faults": None,
+    "clock": None,
     "secure_aggregation": None,
     "training.correction": None,
     "privacy.colluders": None,
@@ -89,7 +90,7 @@ def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
     if name == "alone" and scenario.model.is_boosted:  # it would choose among the usual models
         changes["model"] = None
     if scenario.privacy.unit == "site":
-        changes |= {"privacy.unit": None, "privacy.clip_norm": None}
+        changes |= dict.fromkeys(["privacy.unit", "privacy.clip_norm", "privacy.correlation"])
     if math.isinf(epsilon):
         changes |= _NO_DP | _UNTUNED
     else:

@@ -20,14 +20,15 @@ if TYPE_CHECKING:
 
     from fedsim.computations.result import ComputationResult
     from fedsim.core.computation import Computation, Value
+    from fedsim.data.hugging_face import Partitioner
     from fedsim.dp.budget import Budget
     from fedsim.dp.sgd.datasets import Dataset
-    from fedsim.federation.result import Result, RoundRecord
+    from fedsim.federation.result import LiveRound, Result
     from fedsim.plan.weightings import SiteFacts
 
 _OneSource: TypeAlias = "pd.DataFrame | str | PathLike[str] | tuple[ArrayLike, ArrayLike] | Dataset"
 # A table, its path, arrays of features and targets, or a Dataset; or one of those for each site.
-Data: TypeAlias = "_OneSource | Sequence[_OneSource] | Mapping[str, _OneSource]"
+Data: TypeAlias = "_OneSource | Sequence[_OneSource] | Mapping[str, _OneSource] | Partitioner"
 
 
 def run(
@@ -47,7 +48,7 @@ def run(
     collate: "str | Callable[[list[object]], object] | None" = None,
     correction: "str | Callable[[Tensor, Tensor], Tensor] | None" = None,
     computation: "Computation[Value] | None" = None,
-    callback: "Callable[[RoundRecord], object] | str | None" = None,
+    callback: "Callable[[LiveRound], object] | str | None" = None,
     overrides: Mapping[str, object] | None = None,
     engine: Literal["ray", "local"] | None = None,
     out: str | PathLike[str] | None = None,
@@ -62,7 +63,8 @@ def run(
     Args:
         scenario: A TOML file, a bundled name, or a mapping of the same shape. Or else the rows.
         data: The rows: a DataFrame, a table's path, a pair of arrays (features, targets) or a
-            map-style Dataset; or a list or mapping of those, one for each site.
+            map-style Dataset; or a list or mapping of those, one for each site; or a partitioner of
+            flwr-datasets.
         target: The column to predict.
         sites: How many simulated sites to deal one table among.
         site_column: The column that says which site holds each row.
@@ -76,7 +78,7 @@ def run(
         collate: For a Dataset, from a list of items to a batch. It is given each item alone.
         correction: From a site's weights and the round's first ones to a term for each gradient.
         computation: Your own `Computation`, to run in place of training.
-        callback: Called with each round's record. It may raise `StopTraining`.
+        callback: Given each round's record, which has its `model`. It may raise `StopTraining`.
         overrides: Values for any of the scenario's keys, such as `{"training.batch_size": 32}`.
         engine: Whether the sites run on Ray, or in this process.
         out: The run's folder. By default a new one under runs/.
@@ -227,7 +229,12 @@ def assemble(
         "privacy.epsilon": epsilon,
     }
     settings |= {key: value for key, value in shorthands.items() if value is not None}
-    return load_scenario({} if source is None else source, {**settings, **(overrides or {})}), data
+    scenario = load_scenario({} if source is None else source, {**settings, **(overrides or {})})
+    if settings.get("data.factory"):
+        from fedsim.workflows.datasets import with_examples
+
+        scenario = with_examples(scenario)
+    return scenario, data
 
 
 def _is_scenario(source: Any, target: str | None) -> bool:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fedsim
-from fedsim.computations.training.monitor import MOST_LOSS
+from fedsim.clients.training.metric_sums import MOST_LOSS
 
 LARGE = {"data.generate.test_rows": 2000, "rounds": 40, "training.learning_rate": 1e-9}
 

@@ -1,6 +1,8 @@
 """One boosted run. It keeps no checkpoint: a resumed run replays the logged answers."""
 
+import copy
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -40,7 +42,11 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
     run = _Run(plan, aggregator, encoder, training.held_out_rows)
     progress, evaluator, spending = run.progress, run.evaluator, run.spending
     with suppress(StopTraining):
-        run.play(listener_for(training, aggregator, progress, evaluator))
+        run.play(
+            listener_for(
+                training, aggregator, progress, evaluator, spending, module_now=run.module_now
+            )
+        )
     run.finish()
     module = run.release()
     progress.state = {STATE + name: each.numpy() for name, each in module.state_dict().items()}
@@ -106,6 +112,10 @@ class _Run:
         rounds[-1] = self._scored(rounds[-1])
         if self._log:
             self._log.rewrite_log(rounds)
+
+    def module_now(self) -> Callable[[], BoostedModel]:
+        module = copy.deepcopy(module_from(self._booster.model, self.progress.encoder))
+        return lambda: module
 
     def release(self) -> BoostedModel:
         """The model so far, which the progress and the evaluator are then of."""

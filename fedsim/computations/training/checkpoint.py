@@ -19,7 +19,7 @@ from fedsim.computations.training.snapshot import Arrays, restore, snapshot
 from fedsim.data.encoding import Encoder
 from fedsim.errors import InputError
 from fedsim.federation.folder import CHECKPOINT
-from fedsim.federation.result import NoisedScore, Record, RoundRecord
+from fedsim.federation.result import NoisedScore, Record, RoundRecord, StoppingCheck
 from fedsim.strategies import Scaffold
 
 
@@ -34,6 +34,8 @@ class _Header(Record):
     ledger: str | None = None  # its id
     releases: int = 0  # that the ledger held
     aborted: tuple[int, ...] = ()  # so that a round's status outlives the log
+    checks: tuple[StoppingCheck, ...] = ()
+    stopped: bool = False
 
 
 class Checkpoints:
@@ -52,7 +54,11 @@ class Checkpoints:
             arrays["average"] = progress.average
         if progress.velocity is not None:
             arrays["velocity"] = progress.velocity
+        if progress.best is not None:
+            arrays["best"] = progress.best
         header = _Header(
+            checks=tuple(progress.checks),
+            stopped=progress.stopped,
             plan=self._plan,
             last_round=progress.rounds[-1] if progress.rounds else None,
             averaged=progress.averaged,
@@ -87,6 +93,13 @@ class Checkpoints:
             ) from None
         self._check_ledger(header, logged)
         progress.rounds = _rounds_up_to(header, logged)
+        # Going on from an older state of correlated noise would release its past a second time.
+        latest = max([self._journal.last(TRAIN) - 1 if self._journal else 0, *logged])
+        if getattr(strategy, "correlated", None) and latest > len(progress.rounds):
+            raise InputError(
+                f"{self._path} is older than the run's last round, and correlated noise cannot "
+                "go back. Restore the latest one, or start a new run in another folder."
+            )
         self.rewrite_log(progress.rounds)
         return progress
 
@@ -112,6 +125,9 @@ class Checkpoints:
             header.averaged,
             header.noised_score,
             velocity=arrays.get("velocity"),
+            checks=list(header.checks),
+            best=arrays.get("best"),
+            stopped=header.stopped,
         )
 
     def logged(self) -> dict[int, RoundRecord]:

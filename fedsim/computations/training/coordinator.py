@@ -1,10 +1,18 @@
 """One run over any Grid: agree on an encoder, play the rounds, and gather the result."""
 
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
+from fedsim.clients.training.halves import local_layers_of
+from fedsim.clients.training.local_layers import LocalLayers
 from fedsim.computations.training import ModelTraining, OnRound
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
+from fedsim.computations.training.checks import Checks
 from fedsim.computations.training.dataset_scores import DatasetEvaluator
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.monitor import Monitor
@@ -13,18 +21,20 @@ from fedsim.computations.training.rounds import RoundLoop
 from fedsim.computations.training.spending import Spending
 from fedsim.computations.training.surveys import agree_on_encoder, noised_score
 from fedsim.core.aggregator import Aggregator
+from fedsim.data.encoding import Encoder
 from fedsim.dp.sgd import get_weights, set_weights
 from fedsim.dp.sgd.modules.preparation import layer_changes
 from fedsim.errors import InputError, StopTraining
 from fedsim.federation.metrics import final_scores, group_scores
 from fedsim.federation.model import Model, ModelCard
-from fedsim.federation.result import Decision, Result, RoundRecord
+from fedsim.federation.result import Decision, LiveRound, Result, RoundRecord, RunPrivacy
 from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan import wording
 from fedsim.plan.learner import module_of
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
 from fedsim.strategies.choice import describe, quiet_flower, strategy_of
+from fedsim.strategies.noised_sum import NoisedSumStrategy
 
 
 def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
@@ -56,9 +66,12 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
     if encoder.layout.is_dataset and training.inspect:
         evaluator = DatasetEvaluator(plan, training.inspect)
     elif held_out_rows:
-        evaluator = Evaluator(held_out_rows, encoder, module)
+        own_weights = None
+        if local := LocalLayers.of(module, local_layers_of(plan)):
+            own_weights = partial(local.in_journal, journal)
+        evaluator = Evaluator(held_out_rows, encoder, module, own_weights)
 
-    calibration = Calibration(plan, aggregator, progress)
+    calibration, has_checks = Calibration(plan, aggregator, progress), plan.scenario.stopping.is_on
     loop = RoundLoop(
         plan=plan,
         channel=channel,
@@ -68,9 +81,17 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
         evaluator=evaluator,
         checkpoints=checkpoints,
         calibration=calibration,
+        checks=Checks(plan, aggregator, progress, spending.scorers() if has_checks else ()),
         first_weights=first_weights,
     )
-    after_round = listener_for(training, aggregator, progress, evaluator)
+    after_round = listener_for(
+        training,
+        aggregator,
+        progress,
+        evaluator,
+        spending,
+        module_now=lambda: partial(_module_with, plan, progress.encoder, progress.released_weights),
+    )
     divergence = ""
     try:
         calibration.begin(first_weights)
@@ -80,15 +101,19 @@ def coordinate(training: ModelTraining, aggregator: Aggregator) -> Result:
                 if progress.noised_score is None and not calibration.has_ended_training:
                     loop.run(progress, after_round)
         except StopTraining:
-            spending.charge_whole_plan()
+            progress.stopped = True
+        if len(progress.rounds) < plan.rounds:
+            spending.note_early_stop()
         loop.finish(progress)
     except DivergedError as error:
         divergence = f"The model diverged in round {len(progress.rounds) + 1}: {error}."
     wanted = not divergence and progress.noised_score is None and (plan.noised or not evaluator)
     if wanted and (scorers := spending.scorers()):
         progress.noised_score = noised_score(plan, aggregator, progress, scorers)
-        if checkpoints:
-            checkpoints.save(progress, strategy)
+    if checkpoints and not divergence:
+        if isinstance(strategy, NoisedSumStrategy) and strategy.correlated:
+            strategy.correlated.buffers = None  # they would let some noise be taken off the model
+        checkpoints.save(progress, strategy)
     set_weights(module, progress.released_weights)
     return result_of(plan, progress, module, spending, evaluator, divergence, calibration.lost)
 
@@ -98,23 +123,49 @@ def listener_for(
     aggregator: Aggregator,
     progress: Progress,
     evaluator: Evaluator | DatasetEvaluator | None,
+    spending: Spending,
+    *,
+    module_now: Callable[[], Callable[[], nn.Module]],
 ) -> OnRound:
-    """Tells the listeners of a round, and then the callback, which sees no exact score."""
+    """Tells the listeners of a round, and then the callback, which sees no exact score.
+
+    `module_now` notes the model as it stands, and gives a call that builds it.
+    """
     plan, callback, monitor = aggregator.plan, load_object(aggregator.plan.scenario.callback), None
     assert isinstance(plan, Plan)
-    scores = evaluator if training.held_out_rows else None
-    if callback and scores and plan.noised and not plan.mode.protects_sites:
+    scores, rule = evaluator if training.held_out_rows else None, plan.scenario.stopping
+    if callback and scores and plan.noised and not (plan.mode.protects_sites or rule.is_on):
         monitor = Monitor(plan, aggregator.journal, progress.encoder, scores)
+    privacy = cache(lambda: spending.privacy(()))
 
     def after_round(record: RoundRecord) -> None:
         for listener in training.listeners:
             listener(record)
-        if callback and plan.noised:
-            record = record.model_copy(update={"loss": None, "metrics": {}})
-        if callback:
-            callback(monitor.scored(record, progress.released_weights) if monitor else record)
+        if not callback:
+            return
+        if plan.noised:
+            score = next((c.score for c in progress.checks[-1:] if c.round == record.round), None)
+            found = {} if score is None else {rule.metric: score}
+            record = record.model_copy(update={"loss": found.pop("loss", None), "metrics": found})
+        record = monitor.scored(record, progress.released_weights) if monitor else record
+        live, build, encoder = LiveRound(**dict(record)), module_now(), progress.released_encoder
+        live._make_model = lambda: _model(plan, build(), encoder, privacy())
+        callback(live)
 
     return after_round
+
+
+def _module_with(plan: Plan, encoder: Encoder, weights: NDArray[np.float32]) -> nn.Module:
+    set_weights(module := module_of(plan, encoder), weights)
+    return module
+
+
+def _model(plan: Plan, module: nn.Module, encoder: Encoder, privacy: RunPrivacy) -> Model:
+    card = ModelCard.of(plan.scenario.model, privacy)
+    if encoder.layout.is_dataset:
+        card = card.for_dataset(module.eval(), plan.scenario)
+    card = card.model_copy(update={"local_layers": local_layers_of(plan) or None})
+    return Model(module, encoder, card)
 
 
 def result_of(
@@ -133,6 +184,17 @@ def result_of(
     noised = progress.noised_score.metrics if progress.noised_score else {}
     completed = sum(record.status == "completed" for record in progress.rounds)
     notes = [divergence] if divergence else []
+    if progress.stopped and len(progress.rounds) < plan.rounds:
+        notes.append(f"Training stopped after round {len(progress.rounds)} of {plan.rounds}.")
+    if progress.kept_round and not divergence:
+        notes.append(
+            f"The model is that of round {progress.kept_round}, after which the held-out "
+            f"{scenario.stopping.metric} grew worse."
+        )
+    if layers := local_layers_of(plan):
+        notes.append(
+            f"{', '.join(layers)} stayed at the sites. Each site's rows are scored with its own."
+        )
     if lost:
         notes.append(
             f"{lost} of the sums that calibrate the model got no answer, "
@@ -198,11 +260,10 @@ def result_of(
         groups=groups,
         metrics_are_exact=evaluator is not None,
         rounds=tuple(progress.rounds),
+        checks=tuple(progress.checks),
+        kept_round=None if divergence else progress.kept_round,
         test_sites=tuple(site.name for site in plan.sites if not site.rows),
         notes=(*notes, *layer_changes(module)),
     )
-    card = ModelCard.of(scenario.model, privacy)
-    if layout.is_dataset:
-        card = card.for_dataset(module.eval(), scenario)
-    result.attach(Model(module, progress.released_encoder, card), held_out)
+    result.attach(_model(plan, module, progress.released_encoder, privacy), held_out)
     return result

@@ -1,11 +1,14 @@
 """Exact scores on held-out rows, for the analyst of a simulation, who holds them all anyway."""
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from fedsim.clients.training.algorithm import Vector
+from fedsim.clients.training.examples import span_of
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Rows
 from fedsim.dp.floats import Floats
@@ -20,21 +23,30 @@ ROWS_A_ROUND = 5000
 
 
 class Evaluator:
-    def __init__(self, rows: Rows, encoder: Encoder, module: nn.Module) -> None:
+    """`own_weights` gives sites' models from the shared one, where layers stay at the sites."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        encoder: Encoder,
+        module: nn.Module,
+        own_weights: Callable[[Vector, Sequence[int]], Iterable[Vector]] | None = None,
+    ) -> None:
+        self._own_weights = own_weights
         # A copy, since a layer could keep something of the rows that it sees in its buffers.
         self._rows, self.encoder, self.module = rows, encoder, copy_module(module)
         sample = rows
         if len(rows) > ROWS_A_ROUND:
             picked = np.random.default_rng(0).choice(len(rows), ROWS_A_ROUND, replace=False)
             sample = rows.take(np.sort(picked))
-        self._features, self._targets = encoder.features(sample.features), sample.targets
+        self._sample, self._features = sample, encoder.features(sample.features)
 
     def round_scores(self, weights: NDArray[np.float32]) -> dict[str, float]:
-        return scores(self._predict(weights, self._features), self._targets)
+        return scores(self._predict(weights, self._sample, self._features), self._sample.targets)
 
     def held_out(self, weights: NDArray[np.float32]) -> HeldOut:
         rows = self._rows
-        predictions = self._predict(weights, self.encoder.features(rows.features))
+        predictions = self._predict(weights, rows, self.encoder.features(rows.features))
         return HeldOut(predictions, rows.targets, rows.sites, rows.groups, rows.persons)
 
     def of_units(
@@ -42,15 +54,25 @@ class Evaluator:
     ) -> tuple[Floats, NDArray[Any]]:
         """The prediction and target of one row for each unit. See `outputs_of` for `apart`."""
         rows = self._rows.take(self._rows.one_a_unit(unit))
-        return self._predict(
-            weights, self.encoder.features(rows.features), apart=apart
-        ), rows.targets
+        features = self.encoder.features(rows.features)
+        return self._predict(weights, rows, features, apart=apart), rows.targets
 
     def _predict(
-        self, weights: NDArray[np.float32], features: NDArray[np.float32], *, apart: bool = False
+        self,
+        weights: NDArray[np.float32],
+        rows: Rows,
+        features: NDArray[np.float32],
+        *,
+        apart: bool = False,
     ) -> NDArray[np.float64]:
-        set_weights(self.module, weights)
-        classes = len(self.encoder.layout.classes)
-        return self.encoder.predictions(
-            outputs_of(self.module, features, classes=classes, apart=apart)
-        )
+        def outputs(own: NDArray[np.float32], span: slice) -> NDArray[np.float32]:
+            set_weights(self.module, own)
+            classes = len(self.encoder.layout.classes)
+            return outputs_of(self.module, features[span], classes=classes, apart=apart)
+
+        if not self._own_weights:
+            return self.encoder.predictions(outputs(weights, slice(None)))
+        sites = np.unique(rows.sites).tolist()
+        spans = (span_of(rows, site) for site in sites)
+        by_site = [*map(outputs, self._own_weights(weights, sites), spans)]
+        return self.encoder.predictions(np.concatenate(by_site))

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import EVERY_SITE, Booking, Entries
 from fedsim.clients.messages import MONITOR
-from fedsim.clients.training.metric_sums import MetricSums
+from fedsim.clients.training.metric_sums import LossSum, MetricSums
 from fedsim.clients.training.scorecard import scorecard_for
 from fedsim.computations.training.dataset_scores import DatasetEvaluator
 from fedsim.computations.training.evaluation import Evaluator
@@ -15,14 +15,10 @@ from fedsim.data.encoding import Encoder
 from fedsim.dp import accounting
 from fedsim.dp.events import Gaussian
 from fedsim.dp.queries.noisy_sum import add_noise
-from fedsim.dp.queries.sums import STEPS_PER_UNIT
-from fedsim.federation.metrics import losses as row_losses
 from fedsim.federation.result import RoundRecord
 from fedsim.plan.costs import SCORE_SHARE
 from fedsim.plan.plan import Plan
 from fedsim.plan.units import planned_epsilon
-
-MOST_LOSS = 4.0  # that one row counts for: in nats, or in squared deviations of the target
 
 
 class Monitor:
@@ -38,19 +34,22 @@ class Monitor:
         self._plan, self._journal = plan, journal
         self._encoder, self._evaluator = encoder, evaluator
         targets = [planned_epsilon(plan), *plan.scenario.privacy.site_epsilon.values()]
-        releases = 2 * -(-plan.rounds // plan.scenario.report.evaluate_every)
+        self._every = plan.scenario.report.evaluate_every
+        releases = 2 * -(-plan.rounds // self._every)
         noise = accounting.calibrate(
             target_epsilon=max(SCORE_SHARE * min(targets), 1e-3),
             delta=plan.delta,
             steps=releases * plan.exposure.copies,
         )
         self._event = Gaussian(noise_multiplier=noise, count=releases, neighbours="blank")
+        booked = journal.events(EVERY_SITE, MONITOR)
+        # A run that is resumed with another report.evaluate_every has not paid for these scores.
+        self._is_paid = not booked or booked[0].count == releases
 
     def scored(self, record: RoundRecord, weights: NDArray[np.float32]) -> RoundRecord:
         """The record with noised scores of these weights in place of its exact ones."""
         plan, encoder = self._plan, self._encoder
-        every = plan.scenario.report.evaluate_every
-        if record.round % every and record.round < plan.rounds:
+        if not self._is_paid or (record.round % self._every and record.round < plan.rounds):
             return record
         if not self._journal.count(EVERY_SITE, MONITOR):
             self._journal.append(Entries([Booking(EVERY_SITE, MONITOR, 0, (self._event,))]))
@@ -64,15 +63,9 @@ class Monitor:
             return record.model_copy(update={"loss": means.pop("loss", None), "metrics": means})
         unit, apart = plan.scenario.privacy.unit, plan.scenario.model.factory is not None
         predictions, targets = self._evaluator.of_units(weights, unit, apart=apart)
-        scale = encoder.target.deviation
-        with np.errstate(all="ignore"):
-            losses = row_losses(predictions, targets) / scale**2
-        # Each unit splits its one count between the loss and the rest, which also counts the units.
-        parts = np.rint(np.nan_to_num(losses / MOST_LOSS, nan=1).clip(0, 1) * STEPS_PER_UNIT)
-        lost = int(parts.astype(np.int64).sum())
-        scorecard = scorecard_for(encoder, bins=8)
-        exact = [lost, len(parts) * STEPS_PER_UNIT - lost, *scorecard.steps(predictions, targets)]
-        noised = add_noise(np.array(exact), deviation=deviation, stream=stream)
-        loss = MOST_LOSS * float(np.clip(noised[0] / max(noised[:2].sum(), 1), 0, 1)) * scale**2
+        losses, scorecard = LossSum(encoder), scorecard_for(encoder, bins=8)
+        exact = np.r_[losses.steps(predictions, targets), scorecard.steps(predictions, targets)]
+        noised = add_noise(exact, deviation=deviation, stream=stream)
+        loss, _ = losses.read(noised[:2], deviation=deviation)
         metrics = scorecard.metrics(noised[2:], deviation=deviation)
         return record.model_copy(update={"loss": loss, "metrics": metrics})

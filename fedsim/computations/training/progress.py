@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.baseline import Baseline
 from fedsim.dp.queries import Arrays
-from fedsim.federation.result import NoisedScore, RoundRecord
+from fedsim.federation.result import NoisedScore, RoundRecord, StoppingCheck
 from fedsim.plan.tuning import Tuning
 
 
@@ -25,6 +25,16 @@ class Progress:
     velocity: NDArray[np.float32] | None = None
     baseline: Baseline | None = None  # survival's, once it is fitted to the trained model
     state: Arrays | None = None  # what sites are sent to score, where the weights are not enough
+    checks: list[StoppingCheck] = field(default_factory=list)
+    best: NDArray[np.float32] | None = None  # the trained weights at the last check that passed
+    stopped: bool = False  # before its last round, and for good
+
+    @property
+    def kept_round(self) -> int | None:
+        """The round to go back to, if the last check failed."""
+        if self.best is None or not self.checks[-1].failed:
+            return None
+        return max(check.round for check in self.checks if not check.failed)
 
     @property
     def released_encoder(self) -> Encoder:

@@ -17,6 +17,7 @@ from fedsim.clients.messages import BASIS, LEARNING_RATES, TRAIN, VALUES, pack, 
 from fedsim.computations.training import OnRound
 from fedsim.computations.training.calibration import Calibration
 from fedsim.computations.training.checkpoint import Checkpoints
+from fedsim.computations.training.checks import Checks
 from fedsim.computations.training.dataset_scores import DatasetEvaluator
 from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.progress import Progress
@@ -49,12 +50,13 @@ class RoundLoop:
         evaluator: Evaluator | DatasetEvaluator | None,
         checkpoints: Checkpoints | None,
         calibration: Calibration,
+        checks: Checks,
         first_weights: NDArray[np.float32],
     ) -> None:
         self._plan, self._channel, self._strategy = plan, channel, strategy
         self._journal, self._spending = journal, spending
         self._evaluator, self._checkpoints = evaluator, checkpoints
-        self._calibration = calibration
+        self._calibration, self._checks = calibration, checks
         self._weight_limit = DIVERGED_AT * max(1.0, float(np.abs(first_weights).max()))
 
     def run(self, progress: Progress, on_round: OnRound) -> None:
@@ -67,8 +69,9 @@ class RoundLoop:
     def _run(self, progress: Progress, on_round: OnRound) -> None:
         plan = self._plan
         self._basis = pack(progress.tuning.basis.arrays()) if progress.tuning else None
-        for number in range(len(progress.rounds) + 1, plan.rounds + 1):
-            started = time.perf_counter()
+        self._checks.judge()  # a checkpoint comes before its round's check
+        while len(progress.rounds) < plan.rounds and not progress.stopped:
+            number, started = len(progress.rounds) + 1, time.perf_counter()
             try:
                 record = self._play(number, progress)
             except DivergedError:
@@ -78,7 +81,8 @@ class RoundLoop:
             progress.rounds.append(_timed(record, started))
             if self._checkpoints:
                 self._checkpoints.save(progress, self._strategy)
-            if number == plan.rounds:
+            self._checks.judge()
+            if number == plan.rounds or progress.stopped:
                 self.finish(progress)
             if self._checkpoints:
                 progress.rounds[-1] = _timed(progress.rounds[-1], started)
@@ -86,15 +90,23 @@ class RoundLoop:
             on_round(progress.rounds[-1])
 
     def finish(self, progress: Progress) -> None:
-        """Takes calibrated training's last step if it is still due, as part of the last round."""
+        """Goes back to the best round, and takes calibrated training's last step, if those are due.
+
+        That step counts as part of the last round.
+        """
+        self._checks.judge()
+        if progress.kept_round and progress.best is not None:
+            progress.weights, progress.average = progress.best, None
         if not self._calibration.finish():
             return
-        metrics = {}
+        changes: dict[str, object] = {
+            "epsilon": self._spending.so_far(self._plan.metadata.trainers)
+        }
         if isinstance(self._evaluator, Evaluator):
             self._evaluator.encoder = progress.released_encoder
-            metrics = self._evaluator.round_scores(progress.released_weights)
-        epsilon = self._spending.so_far(self._plan.metadata.trainers)
-        changes = {"epsilon": epsilon, "loss": metrics.pop("loss", None), "metrics": metrics}
+            if not progress.kept_round:
+                metrics = self._evaluator.round_scores(progress.released_weights)
+                changes |= {"loss": metrics.pop("loss", None), "metrics": metrics}
         progress.rounds[-1] = progress.rounds[-1].model_copy(update=changes)
 
     def _play(self, number: int, progress: Progress) -> RoundRecord:
@@ -126,7 +138,9 @@ class RoundLoop:
         counted = {site for reply in replies for site in senders_of(reply)}
         dropped = [plan.metadata.names[site] for site in sorted(watch.silent - counted)]
         public = plan.cohorts.secret_rate is None
+        began = progress.rounds[-1].simulated_seconds if progress.rounds else None
         return RoundRecord(
+            simulated_seconds=plan.simulated_seconds(number, before=began or 0.0),
             round=number,
             status="aborted" if arrays is None else "completed",
             seconds=0.0 if public else None,

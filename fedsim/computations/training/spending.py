@@ -33,7 +33,6 @@ from fedsim.plan.units import (
     moved_units,
     trained_unit,
 )
-from fedsim.strategies.choice import BY_NAME
 
 _NO_NOISE = Spent(training=(Gaussian(noise_multiplier=0.0),))
 # A ledger that version 0.1.0 began names no neighbours. Many sites have the same events.
@@ -46,11 +45,16 @@ class Spending:
         self._leader = plan.metadata.trainers[0]
         self._surveyed = frozenset(plan.surveyed)
         self._epsilons: dict[Spent, float] = {}
-        strategy = plan.scenario.strategy.name
-        built_in = isinstance(strategy, str) and strategy.lower() in BY_NAME
-        # A user's strategy, or a deployment's parties, may choose who takes part from the outputs.
-        # Boosting's stage is booked whole.
-        self._whole_plan = not built_in or plan.deployed or plan.mode.boosts
+        scenario = plan.scenario
+        # A user's strategy, or a deployment's parties, may choose who takes part from the outputs,
+        # and a callback or a check where to stop. Boosting's stage is booked whole.
+        may_stop = scenario.callback is not None or scenario.stopping.is_on
+        is_steered = not scenario.strategy.built_in or plan.deployed or may_stop
+        self._whole_plan = is_steered or plan.mode.boosts
+
+    def note_early_stop(self) -> None:
+        """An earlier process's callback may have stopped the run."""
+        self._whole_plan = True
 
     def so_far(self, cohort: Sequence[int]) -> float:
         """Epsilon at the site furthest through its plan, which only this cohort can change."""
@@ -71,10 +75,6 @@ class Spending:
             if isinstance(e, Gaussian)
         )
         return self._epsilon(spent._replace(training=tuple(used)))
-
-    def charge_whole_plan(self) -> None:
-        """For a run whose outputs could have changed where it stopped."""
-        self._whole_plan = True
 
     def scorers(self) -> tuple[int, ...]:
         """Sites whose held-out score costs no more than they have spent, and so adds nothing."""
@@ -153,6 +153,8 @@ class Spending:
             plan.sites[site].costs,
             self._rounds(site) - self._journal.count(site, TRAIN),
         )
+        if costs.once and spent.training:
+            unplayed = 0
         return Spent(
             spent.scales or (costs.discovery if site in self._surveyed else ()),
             _as_a_run((*spent.training, *costs.training_events(unplayed, discovery=False))),

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from fedsim.clients.training.metric_sums import MetricSums
+from fedsim.clients.training.metric_sums import LossSum, MetricSums
 from fedsim.clients.training.scorecard import (
     CELL,
     BinaryScorecard,
@@ -26,8 +27,16 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.federation.result import NoisedMetrics, NoisedScore
 from fedsim.plan.costs import DISCOVERY, LAYOUT_SHARE, SCORE
-from fedsim.plan.model_queries import BASELINE, MOST_BINS, WEIGHTS, HeldOutMetrics, HeldOutScore
+from fedsim.plan.model_queries import (
+    BASELINE,
+    MOST_BINS,
+    WEIGHTS,
+    HeldOutLoss,
+    HeldOutMetrics,
+    HeldOutScore,
+)
 from fedsim.plan.plan import Plan
+from fedsim.plan.stopping import FINAL_SHARE
 
 USUAL_LATER_SHARE = 0.25
 
@@ -63,24 +72,71 @@ def noised_score(
     plan: Plan, aggregator: Aggregator, progress: Progress, sites: Sequence[int]
 ) -> NoisedScore | None:
     """The final model's score on these sites' held-out rows, or None if they cannot give one."""
-    encoder = progress.released_encoder
-    arrays: Arrays = progress.state or {WEIGHTS: progress.released_weights}
+    encoder, checks = progress.released_encoder, plan.scenario.stopping.checks_in(plan.rounds)
+    aggregator.skip(SCORE, checks)
+    ask = _Asker(plan, aggregator, progress, sites, FINAL_SHARE if checks else 1.0)
+    return _score(ask, encoder, *_groups(plan, encoder))
+
+
+def noised_check(
+    plan: Plan, aggregator: Aggregator, progress: Progress, sites: Sequence[int]
+) -> tuple[float | None, float]:
+    """The score that [stopping] watches, if the sites can give it, and its margin."""
+    encoder, rule = progress.released_encoder, plan.scenario.stopping
+    ask = _Asker(plan, aggregator, progress, sites, (1 - FINAL_SHARE) / rule.checks_in(plan.rounds))
+    if rule.metric == "loss" and not encoder.layout.is_dataset:
+        for answer in ask([HeldOutLoss()]):
+            return LossSum(encoder).read(answer.values, deviation=answer.deviation)
+    elif found := _score(ask, encoder):
+        return found.metrics.get(rule.metric), found.margins.get(rule.metric, 0.0)
+    return None, 0.0
+
+
+@dataclass(frozen=True)
+class _Asker:
+    """Asks about the model as it stands, for a `share` of the score's allowance."""
+
+    plan: Plan
+    aggregator: Aggregator
+    progress: Progress
+    sites: Sequence[int]
+    share: float
+
+    def __call__(self, queries: Sequence[Query]) -> Sequence[Answer]:
+        """The queries share it evenly. Sites that cannot answer give none."""
+        progress, baseline = self.progress, self.progress.released_encoder.baseline
+        public: Arrays = progress.state or {WEIGHTS: progress.released_weights}
+        if baseline:
+            public = {**public, BASELINE: baseline.fitted()}
+        shares = [self.share / len(queries)] * len(queries)
+        try:
+            self.plan.aggregation.check(len(self.sites))
+            return self.aggregator.sum(
+                SCORE, queries, public=public, shares=shares, sites=self.sites, optional=True
+            )
+        except (InputError, ProtocolError):
+            return ()
+
+
+def _score(
+    ask: _Asker, encoder: Encoder, column: str = "", names: tuple[str, ...] = ()
+) -> NoisedScore | None:
+    plan, threshold = ask.plan, ask.plan.scenario.report.public_threshold
     if encoder.layout.is_dataset:
-        return _noised_metrics(plan, aggregator, arrays, sites)
-    if encoder.baseline:
-        arrays = {**arrays, BASELINE: encoder.baseline.fitted()}
-    (column, names), threshold = _groups(plan, encoder), plan.scenario.report.public_threshold
+        return _noised_metrics(ask)
     cards, queries = [], []
     for groups in [(), names] if names else [()]:
         # A group's rates matter more than its ranking, and each bin adds noise to them.
-        bins = _bins(plan, parts=(4 * len(groups) or 1) * (math.sqrt(2) if names else 1))
+        bins = _bins(
+            plan, parts=(4 * len(groups) or 1) * math.sqrt((2 if names else 1) / ask.share)
+        )
         cards.append(card := scorecard_for(encoder, bins=bins, threshold=threshold))
         queries.append(
             HeldOutScore(
                 cells=card.size, bins=bins, threshold=threshold, group_column=column, groups=groups
             )
         )
-    if not (answers := _held_out_sums(plan, aggregator, queries, arrays, sites)):
+    if not (answers := ask(queries)):
         return None
     whole, *by_group = answers
     scorecard, total = cards[0], whole.values.ravel()
@@ -103,13 +159,9 @@ def noised_score(
     )
 
 
-def _noised_metrics(
-    plan: Plan, aggregator: Aggregator, public: Arrays, sites: Sequence[int]
-) -> NoisedScore | None:
-    sums = MetricSums.of(plan)
-    for answer in _held_out_sums(
-        plan, aggregator, [HeldOutMetrics(cells=sums.size)], public, sites
-    ):
+def _noised_metrics(ask: _Asker) -> NoisedScore | None:
+    sums = MetricSums.of(ask.plan)
+    for answer in ask([HeldOutMetrics(cells=sums.size)]):
         metrics, margins, clipped = sums.read(answer.values, deviation=answer.deviation)
         return NoisedScore(
             metrics=metrics,
@@ -117,27 +169,9 @@ def _noised_metrics(
             bounds=dict(sums.bounds),
             clipped=clipped,
             deviation=answer.deviation * math.sqrt(len(sums.bounds)),
-            **_price(plan, answer.sites),
+            **_price(ask.plan, answer.sites),
         )
     return None
-
-
-def _held_out_sums(
-    plan: Plan,
-    aggregator: Aggregator,
-    queries: Sequence[Query],
-    public: Arrays,
-    sites: Sequence[int],
-) -> Sequence[Answer]:
-    """The queries share the score's allowance evenly. Sites that cannot answer give none."""
-    try:
-        plan.aggregation.check(len(sites))
-        shares = [1 / len(queries)] * len(queries)
-        return aggregator.sum(
-            SCORE, queries, public=public, shares=shares, sites=sites, optional=True
-        )
-    except (InputError, ProtocolError):
-        return ()
 
 
 def _price(plan: Plan, sites: Sequence[int]) -> dict[str, Any]:

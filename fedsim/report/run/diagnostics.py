@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsim.data.follow_up import unsigned
+from fedsim.data.row_losses import row_losses
 from fedsim.dp.intervals import Interval
 from fedsim.federation import metrics, survival_metrics
 from fedsim.federation.metrics import Array, Floats
@@ -78,7 +79,7 @@ def estimates(
     found = metrics.final_scores(predictions, targets)
     if "loss" not in found:
         return {}
-    losses, loss = metrics.losses(predictions, targets), found["loss"]
+    losses, loss = row_losses(predictions, targets), found["loss"]
     result = {"loss": _mean(losses, persons)}
     if predictions.ndim < 3:  # where no loss is negative
         stretch = _stretch(losses / loss - 1, persons) if loss else 1.0
@@ -112,11 +113,11 @@ def gain_over_constant(
         constant = np.square(targets - targets.mean())
     elif predictions.ndim == 3:
         flat = survival_metrics.constant_curves(predictions[0, 0], targets, rows=len(targets))
-        constant = metrics.losses(flat, targets)
+        constant = row_losses(flat, targets)
     else:
         labels = targets.astype(np.intp)
         constant = -np.log(np.bincount(labels)[labels] / len(labels))
-    return _mean(constant - metrics.losses(predictions, targets), persons)
+    return _mean(constant - row_losses(predictions, targets), persons)
 
 
 def _calibration_estimates(

@@ -43,6 +43,17 @@ def training(result: Result) -> list[Block]:
         note = "The final score may differ: it uses all held-out rows, and any averaging of rounds."
         blocks += [LineChart("Held-out score", "Round", label, series, note=note)] if series else []
         blocks.append(LineChart("Held-out loss", "Round", "Loss", [Series("Loss", at, losses)]))
+        if result.simulated_seconds is not None:
+            times = [record.simulated_seconds or np.nan for record in scored]
+            by_time = [Series("Loss", times, losses)]
+            blocks.append(LineChart("Held-out loss by simulated time", "Seconds", "Loss", by_time))
+    if result.checks:
+        checks = [
+            [c.round, c.score, c.margin, "Failed" if c.failed else "Passed"] for c in result.checks
+        ]
+        note = "A check fails if it is worse than the best before it, by more than their noise."
+        heads = ["Round", "Noised score", "Margin", "Check"]
+        blocks.append(Table(heads, checks, "Checks for stopping", note=note))
     if is_noised(result.privacy):
         spent = [Series("Spent", numbers, [record.epsilon for record in rounds])]
         top = result.privacy.epsilon
@@ -76,6 +87,8 @@ def _progress(result: Result) -> str:
         text += f", in {show(sum(record.seconds or 0 for record in rounds))} seconds"
     if sent := sum(record.bytes or 0 for record in rounds):
         text += f" and {show(sent / 1e6)} MB of messages"
+    if result.simulated_seconds is not None:
+        text += f" ({show(result.simulated_seconds)} seconds by the simulated clock)"
     if any(record.dropped is None for record in rounds):
         return f"{text}. Which sites took part, and how many, is kept secret."
     dropped = sum(record.dropped or 0 for record in rounds)

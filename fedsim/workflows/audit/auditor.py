@@ -18,6 +18,7 @@ from fedsim.plan.files import load_scenario
 from fedsim.plan.scenario import Scenario
 from fedsim.workflows.audit import sums
 from fedsim.workflows.audit.canaries import CanaryRun
+from fedsim.workflows.audit.correlated import CorrelatedCanaryRun
 from fedsim.workflows.audit.files import check_files
 from fedsim.workflows.audit.membership import Suspects, affordable_shadows
 from fedsim.workflows.audit.probes import Probes
@@ -122,7 +123,8 @@ class Auditor:
             membership = self._membership(study, result, shadows)
             return {"membership": membership, "true_positive_rates_allowed": allowed}
         self._on_stage("Training on canaries")
-        white_box, checks = CanaryRun(plan, site, canaries, self._rng).attack()
+        run = CorrelatedCanaryRun if plan.is_correlated else CanaryRun
+        white_box, checks = run(plan, site, canaries, self._rng).attack()
         if not white_box.bound.ceiling:
             self._not_run[_BOUND] = (
                 "Each canary has to be a whole site, and too few sites take part in a sum."

@@ -8,7 +8,7 @@ that each round's noised sum can be read from the change in the model.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -47,7 +47,7 @@ _LAYOUT = Layout(
 
 
 @dataclass
-class _Loss:
+class CanaryLoss:
     gradient: float
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -72,14 +72,14 @@ class CanaryRun:
         # A canary has `tries` a round at being sampled, each with this `chance`.
         self._tries = self._homes * self._site.costs.round.count
         sampled = self._site.costs.round if privacy.unit == "site" else self._site.steps
-        self._chance = sampled.sampling_rate
+        self._chance, self._rounds = sampled.sampling_rate, max(1, self._site.rounds)
 
     def attack(self) -> tuple[WhiteBox, list[Check]]:
         """Sums, signals and deviations are all in clipped gradients."""
         members, signal = self._members, self._tries * self._chance
         # Long enough steps that fixed point keeps the faintest noise, and too short to diverge.
         gain = 1 / (100 * self._deviation(self._site) + signal + 1)
-        loss = _Loss(OVERSHOOT * self._clip_norm)
+        loss = CanaryLoss(OVERSHOOT * self._clip_norm)
         study = self._study(loss, rate=gain * self._chance / self._gauge())
         plan, deviation = study.plan, self._deviation(study.plan.sites[0])
         guesses = self._guesses(plan, signal * math.sqrt(plan.rounds) / (deviation or 1))
@@ -104,7 +104,7 @@ class CanaryRun:
         found = self._white_box(plan, result, scores, guesses)
         if not plan.noised:
             return found, []
-        checks = [_ledger(plan, found.epsilon_claimed)]
+        checks = [self._ledger(plan, found)]
         if seen:  # a secret cohort may be empty in every round
             # The second term is Bernstein's, for when few canaries are ever sampled.
             draws, variance = seen * int(members.sum()), deviation**2 + signal * (1 - self._chance)
@@ -123,13 +123,18 @@ class CanaryRun:
 
         It is measured in one round with no noise, on gradients that are too short to be clipped.
         """
-        loss, rate = _Loss(self._clip_norm / 2), len(self._rows) / self._clip_norm
+        loss, rate = CanaryLoss(self._clip_norm / 2), len(self._rows) / self._clip_norm
         changes: list[Floats] = []
         self._play(self._study(loss, rate=rate, exact=True), changes.append)
         moved = changes[0][: len(self._members)][self._members].mean()
         return float(2 * moved / (rate * self._homes))
 
-    def _play(self, study: Study, see: Callable[[Floats], object]) -> Result:
+    def _play(
+        self,
+        study: Study,
+        see: Callable[[Floats], object],
+        asked: Callable[[int, int], object] = lambda number, site: None,
+    ) -> Result:
         """Shows `see` the change that each round makes to the model, before the next begins."""
         adversary, last = Adversary(self._roles, range(self._roles.sites)), (-1, np.zeros(0))
 
@@ -142,6 +147,8 @@ class CanaryRun:
         def intercept(messages: Sequence[Message], send: Send) -> list[Message]:
             if is_request(messages[0]):
                 look(number_of(messages[0]), values_in(messages[0]))
+                for message in messages:
+                    asked(number_of(message), message.metadata.dst_node_id)
             return adversary(messages, send)
 
         result = execute(study, save=False, tap=tap(intercept))
@@ -150,14 +157,15 @@ class CanaryRun:
         look(study.plan.rounds + 1, get_weights(result.model.module))
         return result
 
-    def _study(self, loss: _Loss, *, rate: float, exact: bool = False) -> Study:
+    def _study(self, loss: CanaryLoss, *, rate: float, exact: bool = False) -> Study:
         like, site, roles = self._like, self._site, self._roles
         privacy = like.scenario.privacy.model_dump(exclude={"site_epsilon", "clip_quantile"})
         training = {"loss": loss, "learning_rate": rate, "sampling_rate": 1.0, "local_steps": 1}
-        strategy, masking = dict[str, float](), dict[str, object](enabled=self._masked)
+        strategy, masking = dict[str, object](), dict[str, object](enabled=self._masked)
         if privacy["unit"] == "site":  # so that a site's update is its gradient
             training["learning_rate"], strategy["server_learning_rate"] = 1.0, rate
             strategy["fraction"] = 1.0 if exact else self._chance
+            strategy["sampling"] = like.scenario.strategy.sampling
         elif not exact:
             training |= {"sampling_rate": self._chance, "local_steps": site.steps.steps}
         if privacy["noise"] == "shared":
@@ -166,7 +174,7 @@ class CanaryRun:
             own = like.scenario.privacy.site_epsilon.get(site.name, privacy["epsilon"])
             privacy |= {"epsilon": None, "noise_multiplier": 0.0} if exact else {"epsilon": own}
         settings = {
-            "rounds": 1 if exact else max(1, site.rounds),
+            "rounds": 1 if exact else self._rounds,
             "model": {"factory": partial(_model, len(self._members) + COMPARED)},
             "training": training,
             "strategy": strategy,
@@ -236,20 +244,19 @@ class CanaryRun:
             non_members=np.histogram(standard[~members], edges)[0].tolist(),
         )
 
+    @staticmethod
+    def _ledger(plan: Plan, found: WhiteBox) -> Check:
+        played = plan.sites[0].costs.training_events(plan.rounds, discovery=False)
+        due = accounting.epsilon(plan.exposure.of_person(played), delta=plan.delta)
+        measures = "The epsilon reported, over that of the rounds that were played"
+        ratio = 1.0 if found.epsilon_claimed == due else found.epsilon_claimed / (due or 1e-12)
+        return Check.near_one("ledger", measures, ratio, within=1e-4)
+
 
 def _model(weights: int) -> nn.Module:
     table = nn.Embedding(weights, 1)
     nn.init.zeros_(table.weight)
     return nn.Sequential(table, nn.Flatten())
-
-
-def _ledger(plan: Plan, claimed: float) -> Check:
-    booked = plan.sites[0].costs.round
-    played = plan.exposure.of_person([replace(booked, count=booked.count * plan.rounds)])
-    due = accounting.epsilon(played, delta=plan.delta)
-    measures = "The epsilon reported, over that of the rounds that were played"
-    ratio = 1.0 if claimed == due else claimed / (due or 1e-12)
-    return Check.near_one("ledger", measures, ratio, within=1e-4)
 
 
 def _log_ratio(tries: int, chance: float, deviation: float) -> Callable[[Floats], Floats]:

@@ -109,8 +109,8 @@ def check_spending(plan: StagedPlan, asked: Requests, site: int, *, reported: fl
             noise = _multiplier(plan.cost_at(stage, site)) / math.sqrt(share)
             spent[stage.split].append(Gaussian(noise_multiplier=noise, neighbours="blank"))
     if isinstance(plan, Plan):
-        booked = plan.sites[site].costs.round
-        spent["train"].append(replace(booked, count=booked.count * asked.rounds[site]))
+        costs = plan.sites[site].costs
+        spent["train"] += costs.training_events(asked.rounds[site], discovery=False)
         spent = {split: [*plan.exposure.of_person(each)] for split, each in spent.items()}
     due = max(accounting.epsilon(each, delta=plan.delta) for each in spent.values())
     return Check(

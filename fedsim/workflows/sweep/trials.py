@@ -56,8 +56,12 @@ class Trial:
         settings = plain_values(self.scenario)
         for name in _NO_EFFECT_ON_SCORES:
             settings.pop(name, None)
-        if not self.scenario.model.monotone:  # which the keys that release 0.1.0 stored lack
+        # The keys that release 0.1.0 stored lack these, so they count only where they are set.
+        if not self.scenario.model.monotone:
             del settings["model"]["monotone"]
+        for name in ("stopping", "clock"):
+            if not plain_values(getattr(self.scenario, name), defaults=False):
+                del settings[name]
         facts = [settings, self.arrangement, self.train_fraction, self.reproducible, self.inputs]
         facts += [] if self.left_out is None else [self.left_out]
         # Nothing says that a Python object is the one that an earlier sweep had under its name.
