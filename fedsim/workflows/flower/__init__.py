@@ -32,7 +32,7 @@ _SEEN = {
 
 
 @dataclass(frozen=True)
-class FlowerRun:
+class FlowerResult:
     """What a Flower app came to. fedsim added no noise to any of it.
 
     Args:
@@ -48,6 +48,9 @@ class FlowerRun:
     failures: Mapping[str, int]
 
 
+FlowerRun = FlowerResult  # the name that the package exports
+
+
 def run_flower(
     app: str | PathLike[str],
     *,
@@ -58,7 +61,7 @@ def run_flower(
     needs_only_mean: bool = False,
     engine: str | None = None,
     workers: int | None = None,
-) -> FlowerRun:
+) -> FlowerResult:
     """Runs an unchanged Flower app. It adds no noise, and installs nothing.
 
     A config is a mapping, or text as `flwr run` takes it: 'key=1 other="text"', or a TOML file.
@@ -92,7 +95,7 @@ def run_flower(
         ... ''')
         >>> fedsim.run_flower(".", sites=3, engine="local")
         3 nodes
-        FlowerRun(failures={})
+        FlowerResult(failures={})
     """
     if isinstance(sites, bool) or not isinstance(sites, int) or sites < 1 + masked:
         need = "2 or more for masking" if masked else "1 or more"
@@ -125,7 +128,7 @@ def run_flower(
     arrays = result.arrays if isinstance(result, Result) else None
     if isinstance(result, History):
         arrays = state.array_records.get(MAIN_PARAMS_RECORD)
-    return FlowerRun(arrays, result, state, dict(grid.failures))
+    return FlowerResult(arrays, result, state, dict(grid.failures))
 
 
 def _node_configs(given: Config | Sequence[Config], sites: int) -> dict[int, UserConfig]:
