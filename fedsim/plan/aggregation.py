@@ -1,7 +1,7 @@
 """The terms of one sum across sites: how it is masked, and who adds how much of its noise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fedsim.errors import InputError
@@ -26,9 +26,14 @@ class Aggregation:
     colluders: int = 1
 
     def threshold_for(self, sites: int) -> int:
-        """The fewest survivors whose sum may be unmasked."""
+        """The fewest survivors whose sum may be unmasked.
+
+        Unless it is set, two thirds, or as many more as leave no two lists of survivors that could
+        each be signed by so many.
+        """
         if self.threshold is None or self.cohort_size not in (None, sites):
-            return default_threshold(sites)
+            agreeing = (sites + self.colluders) // 2 + 1 if self.confirms_survivors else 0
+            return max(default_threshold(sites), min(sites, agreeing))
         return self.threshold
 
     def graph_for(self, sites: int) -> GraphDesign:
@@ -62,6 +67,23 @@ class Aggregation:
     def noise_factor(self, sites: int) -> float:
         """The deviation of a sum that lost no site, over the deviation that is booked."""
         return math.hypot(self.site_share(sites) * math.sqrt(sites), self.server_share)
+
+    def needs(self, sites: int) -> str:
+        """What shared noise asks of a deployment of so many sites, and gains it, in plain words."""
+        if self.noise != "shared":
+            return ""
+        sites = self.cohort_size or sites
+        deployed = replace(self, complete=True)
+        if 2 * deployed.threshold_for(sites) <= sites + self.colluders:
+            deployed = replace(deployed, threshold=None)
+        threshold = deployed.threshold_for(sites)
+        spare = f"{sites - threshold} may" if threshold < sites else "none may"
+        return (
+            f"Deployed, shared noise against {self.colluders} colluding needs {threshold} of the "
+            f"{sites} sites in every sum, so {spare} drop out. A sum then has "
+            f"{deployed.noise_factor(sites):.2f} times one site's full noise, where local noise "
+            f'gives {math.sqrt(sites):.2f}. Each site\'s policy must list "shared" noise.'
+        )
 
     def check(self, sites: int) -> None:
         """Raises an InputError unless a cohort of this size can be summed safely."""
@@ -100,6 +122,7 @@ class Aggregation:
             )
         if self.confirms_survivors and 2 * threshold <= sites + self.colluders:
             raise InputError(
-                "Deployed shared noise needs 2 x threshold > sites + colluders. Set "
-                f"secure_aggregation.threshold to at least {(sites + self.colluders) // 2 + 1}."
+                "Deployed shared noise needs 2 x threshold > sites + colluders. Remove "
+                "secure_aggregation.threshold, or set it to at least "
+                f"{(sites + self.colluders) // 2 + 1}."
             )
