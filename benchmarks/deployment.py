@@ -32,7 +32,7 @@ from flwr.supercore.run import Run
 from flwr.superlink.grid import HttpGrid
 
 from fedsim.data.loading import load_population
-from fedsim.deploy.flower.transport import flower_run
+from fedsim.deploy.flower.bridge import flower_run
 from fedsim.plan.files import load_scenario
 from fedsim.workflows.deployment import deploy
 from fedsim.workflows.deployment_rehearsal import Rehearsal, rehearsal

@@ -5,7 +5,8 @@ import os
 import sqlite3
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -42,6 +43,10 @@ _FORMAT_2 = (
     "ALTER TABLE releases ADD COLUMN receipt TEXT NOT NULL DEFAULT ''",
     "PRAGMA user_version = 2",
 )
+# In a deployment: the answers in the sums under way, and a site's secrets for masking them.
+_SEALS = """CREATE TABLE IF NOT EXISTS seals (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, sum TEXT, part TEXT, data BLOB, UNIQUE (sum, part))"""
+_MOST_FREE_PAGES = 256
 
 
 class Journal(LedgerFile):
@@ -69,6 +74,7 @@ class Journal(LedgerFile):
         self._tallies = tallies
         self._counts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
         self.size = 0  # how many releases it holds
+        self._sealings = 0
         with self.transaction(write=True, create=plan is not None):
             pass
         self.hold()
@@ -92,21 +98,55 @@ class Journal(LedgerFile):
         for statement in _FORMAT_2 if found < 2 else ():
             db.execute(statement)
         self.run_id = str(run[0])
+        self._sealings = _sealings_in(db)
         query = "SELECT site, purpose, events, count(*) FROM releases GROUP BY 1, 2, 3"
         for site, purpose, events, count in db.execute(query):
             self._counts[site][purpose, events] = count
             self.size += count
         if self.path and self._tallies:
             self.tally = durable.Tally(self.path, self._tallies / self.run_id)
-            self.tally.check(held=self.size, counted=self.tally.read())
+            self.tally.check(held=self._entries(db), counted=self.tally.read())
 
     def _entries(self, db: sqlite3.Connection) -> int:
-        return self.size
+        """Sealings count too: from an older copy, a site would unmask a sum in a second way."""
+        return self.size + self._sealings
 
     def append(self, entries: Entries) -> None:
         """Returns once the entries are durable. Nothing is written if one is refused."""
-        if not entries.releases and not entries.states:
-            return
+        if entries.releases or entries.states:
+            with self._appending(entries):
+                pass
+
+    def seal(
+        self, entries: Entries, name: str, parts: Mapping[str, bytes], *, forget: Collection[str]
+    ) -> None:
+        """As `append`, and in the same commit it forgets some sums and keeps parts of one."""
+        with self._appending(entries) as db:
+            db.execute(_SEALS)
+            db.executemany("DELETE FROM seals WHERE sum = ?", [(each,) for each in forget])
+            for part in parts.items():
+                db.execute("REPLACE INTO seals VALUES (NULL,?,?,?)", (name, *part))
+        self._sealings = _sealings_in(self._db)
+        self._raise_tally()
+
+    def sealed(self, name: str, part: str) -> bytes | None:
+        query = "SELECT data FROM seals WHERE sum = ? AND part = ?"
+        found = self._db.execute(query, (name, part)).fetchall() if self._sealings else []
+        return found[0][0] if found else None
+
+    def sealed_sums(self) -> list[str]:
+        """In the order in which they were begun."""
+        query = "SELECT sum FROM seals GROUP BY sum ORDER BY min(id)"
+        return [name for (name,) in self._db.execute(query)] if self._sealings else []
+
+    def shrink(self) -> None:
+        """Gives back the room that forgotten answers took, if that can be done now."""
+        with suppress(sqlite3.Error):
+            if self._db.execute("PRAGMA freelist_count").fetchone()[0] > _MOST_FREE_PAGES:
+                self._db.execute("VACUUM")
+
+    @contextmanager
+    def _appending(self, entries: Entries) -> Iterator[sqlite3.Connection]:
         added = []
         with self.transaction(write=True) as db:
             for site, purpose, number, events, *progress in entries.releases:
@@ -120,11 +160,15 @@ class Journal(LedgerFile):
             for site, number, data, builds_on in entries.states:
                 db.execute("DELETE FROM states WHERE site=? AND number!=?", (site, builds_on))
                 db.execute("REPLACE INTO states VALUES (?,?,?)", (site, number, data))
+            yield db
         for purpose, _, site, text in added:
             self._counts[site][purpose, text] += 1
         self.size += len(added)
+        self._raise_tally()
+
+    def _raise_tally(self) -> None:
         if self.tally:
-            self.tally.raise_to(self.size)
+            self.tally.raise_to(self._entries(self._db))
 
     def note_charge(self, budget: "Budget") -> None:
         """Records that the budget has been charged for this run, under the key `run_id`."""
@@ -190,6 +234,13 @@ class Journal(LedgerFile):
     def _db(self) -> sqlite3.Connection:
         assert self._held is not None
         return self._held
+
+
+def _sealings_in(db: sqlite3.Connection) -> int:
+    """How many parts have ever been sealed."""
+    if not db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'seals'").fetchall():
+        return 0
+    return int(db.execute("SELECT ifnull(max(seq), 0) FROM sqlite_sequence").fetchall()[0][0])
 
 
 @lru_cache(maxsize=4096)

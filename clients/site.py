@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fedsim.clients import messages as wire
 from fedsim.clients.host import Host
 from fedsim.clients.ledger import Booking, Entries, Ledger
-from fedsim.clients.masking import Guard, Masking, stage_of
+from fedsim.clients.masking import Answer, Guard, Masking, stage_of
 from fedsim.clients.requests import Request, digest_of
 from fedsim.data.datasets import Factory, GivenDatasets
 from fedsim.data.encoding import Encoder
@@ -156,12 +156,15 @@ class Sites:
         return replace(self, plan=plan, ids=ids, train=train, test=test, datasets=datasets)
 
     def host(
-        self, history: Entries, guard: Callable[[StagedPlan, Ledger], PlanGuard] = PlanGuard
+        self,
+        history: Entries,
+        guard: Callable[[StagedPlan, Ledger], PlanGuard] = PlanGuard,
+        masking: Callable[[Answer, Guard], Answer] = Masking,
     ) -> Host:
         ledger = Ledger(history, replays=self.plan.reproducible)
         checks = guard(self.plan, ledger)
         answers = _Answers(self, ledger, checks)
-        return Host(Masking(answers, checks), ledger, answers.inspect)
+        return Host(masking(answers, checks), ledger, answers.inspect)
 
 
 def for_workers(plan: AnyPlan) -> AnyPlan:

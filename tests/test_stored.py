@@ -13,7 +13,6 @@ import pytest
 import fedsim
 from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.site.folder import SiteFolder
-from fedsim.deploy.site.review import releases
 from fedsim.deploy.site.site import Site
 from fedsim.dp import synthetic
 from fedsim.dp.budget import Budget
@@ -123,13 +122,15 @@ def test_a_deployed_run_resumes_at_sites_that_have_paid_for_it(folders):
     assert [record.participants for record in result.rounds] == [3] * 4
     assert 2.97 < result.privacy.epsilon <= 3
     assert sites.spent() == pytest.approx([6] * 3, abs=0.01)
-    assert [sum(run.values()) for run in releases(sites.folders[0]).values()] == [6, 6]
+    assert [sum(run.values()) for run in sites.folders[0].releases().values()] == [6, 6]
 
 
 def test_a_federation_takes_a_new_run_on_top_of_its_spending(folders):
     sites = StoredSites(folders)
     assert sites.run("new", patience=0).completed_rounds == 4
     assert sites.spent() == pytest.approx([9] * 3, abs=0.03)
+    earlier = [each.what for each in sites.folders[0].log().entries() if "before" in each.what]
+    assert "4 noised answers to train, before this log began" in earlier
 
 
 def test_a_budget_that_holds_a_run_no_longer_claims_adding_or_removing(release):
@@ -173,4 +174,4 @@ def test_a_site_reads_as_format_1_only_for_the_very_run_that_began_so(folders):
     begun = Proposal.model_validate_json((sites.root / "interrupted/proposal.json").read_bytes())
     guess = begun.model_copy(update={"census": begun.census.model_copy(update={"rows": (1,) * 3})})
     with pytest.raises(ProtocolError, match="began a run with this id"):
-        sites.sites[0]._start(guess.text)
+        sites.sites[0].service.offer(guess.text)

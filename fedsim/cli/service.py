@@ -1,10 +1,18 @@
-"""For commands that run until they are stopped."""
+"""For commands that run until they are stopped, and those that look after them."""
 
 import logging
+import shlex
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from fedsim.deploy.diagnoses import Diagnosis
 
 
 @contextmanager
@@ -27,3 +35,21 @@ def run_as_service(serve: Callable[[], object]) -> None:
     logger.propagate = False
     with stop_on_termination():
         serve()
+
+
+def starting(units: Sequence[Path]) -> str:
+    """The commands that hand these units to systemd."""
+    return (
+        f"  sudo install -m 644 {shlex.join(map(str, units))} /etc/systemd/system/\n"
+        f"  sudo systemctl enable --now {' '.join(unit.stem for unit in units)}"
+    )
+
+
+def report(diagnoses: Iterable["Diagnosis"]) -> None:
+    """Prints each as it is found, and exits with 1 if any is a fault."""
+    faulty = False
+    for diagnosis in diagnoses:
+        click.echo(str(diagnosis))
+        faulty |= diagnosis.verdict == "FAULT"
+    if faulty:
+        sys.exit(1)

@@ -2,11 +2,16 @@
 
 import re
 import socket
+from contextlib import suppress
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
+from fedsim.errors import InputError
+
 LOOPBACK = "127.0.0.1"
+LOCAL_HOSTS = (LOOPBACK, "::1", "localhost")
 
 _FORM = re.compile(r"(?:([A-Za-z0-9][A-Za-z0-9.-]{0,252})|\[([0-9A-Fa-f:.]+)\]):([0-9]{1,5})")
 
@@ -20,6 +25,17 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_proxy(text: str) -> str:
+    """As a URL. The error does not repeat it, since it may hold a password."""
+    url = text if "://" in text else f"http://{text}"
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = url.isprintable() and " " not in url
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise InputError("Write the proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT.")
 
 
 def free_port() -> int:

@@ -1,22 +1,23 @@
-"""What passes between the coordinator and a site's process: bounded, strictly typed MessagePack.
+"""What passes between the coordinator and a site's process.
 
 A request is signed by the coordinator for one site of one federation, so that neither the
 SuperLink nor anything else that can reach a site's socket can spend its budget.
 """
 
 import hashlib
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
-import msgpack
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import RecordDict
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from fedsim.clients.masking import ROUNDS_AT_ONCE
+from fedsim.clients.messages import Failure
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.flower.records import records_from_bytes
 from fedsim.deploy.keys import verifying_key
+from fedsim.deploy.packing import Packed, pack, unpack
 from fedsim.deploy.proposal import MAX_ROWS
 from fedsim.errors import ProtocolError
 from fedsim.secagg.identity import SIGNATURE_BYTES
@@ -28,22 +29,19 @@ Count = Annotated[int, Field(ge=0, le=MAX_ROWS)]
 Reason = Annotated[str, Field(max_length=MAX_REASON)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
-
-
-Body = TypeVar("Body", bound=_Strict)
-
-
-class SiteQuestion(_Strict):
+class SiteQuestion(Packed):
     """One Flower message, without the addresses that a site would have to take on trust."""
 
-    purpose: str = Field(pattern=r"^(train|query\.[A-Za-z][A-Za-z0-9_]{0,63})$")
+    purpose: str = Field(pattern=r"^(train|(train|query)\.[A-Za-z][A-Za-z0-9_]{0,63})$")
     number: int = Field(ge=0, lt=10**9)
     content: bytes
 
+    @property
+    def sum_name(self) -> str:
+        return f"{self.purpose} {self.number}"
 
-class SiteAnswer(_Strict):
+
+class SiteAnswer(Packed):
     """Has `content`, or else a `failure` code and its reason."""
 
     content: bytes = b""
@@ -51,7 +49,7 @@ class SiteAnswer(_Strict):
     reason: Reason = ""
 
 
-class SiteRequest(_Strict):
+class SiteRequest(Packed):
     """With no proposal it asks for the site's counts; with no questions, for its consent.
 
     The proposal comes every time, so that a site that was restarted needs nothing else.
@@ -60,13 +58,30 @@ class SiteRequest(_Strict):
     format: Literal[1] = 1
     proposal: str = Field(default="", max_length=MAX_PROPOSAL)
     questions: tuple[SiteQuestion, ...] = Field(default=(), max_length=ROUNDS_AT_ONCE)
+    status: bool = False  # asks for that alone
 
 
-class Reply(_Strict):
+class SiteStatus(Packed):
+    version: str = Field(max_length=40)
+    epsilon_left: float
+    delta_left: float
+    waiting: Count  # runs, for approval
+
+
+class Reply(Packed):
     format: Literal[1] = 1
     refusal: Reason = ""
+    waiting: str = Field(default="", pattern=r"^[0-9a-f]{0,64}$")  # for approval, under this code
+    status: SiteStatus | None = None
     counts: tuple[Count, Count] | None = None  # of training and held-out units
     answers: tuple[SiteAnswer, ...] = Field(default=(), max_length=ROUNDS_AT_ONCE)
+
+    def answer(self, place: int) -> SiteAnswer:
+        """To the question in that place, or else a failure that says why there is none."""
+        if not self.refusal and place < len(self.answers):
+            return self.answers[place]
+        why = "The run waits for its operator's approval." if self.waiting else "It gave no answer."
+        return SiteAnswer(failure=Failure.REFUSED.value, reason=self.refusal or why)
 
 
 def sign_request(
@@ -89,31 +104,11 @@ def open_request(data: bytes, *, federation: Federation, site: int) -> SiteReque
     return unpack(SiteRequest, body)
 
 
-def pack(body: _Strict) -> bytes:
-    packed: bytes = msgpack.packb(body.model_dump())
-    return packed
-
-
-def unpack(kind: type[Body], data: bytes) -> Body:
-    try:
-        values = msgpack.unpackb(data, use_list=False, max_array_len=8, max_map_len=8)
-        return kind.model_validate(values)
-    except (ValueError, msgpack.UnpackException):
-        raise ProtocolError(
-            "The message is malformed, or from another version of fedsim."
-        ) from None
-
-
 def content_of(part: SiteQuestion | SiteAnswer) -> RecordDict:
     try:
         return records_from_bytes(part.content)
     except ValueError:
         raise ProtocolError("The message's records are malformed.") from None
-
-
-def plain(text: str) -> str:
-    """Another party's words, made safe for a terminal or a log."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _statement(body: bytes, federation: Federation, site: int) -> bytes:

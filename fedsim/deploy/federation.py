@@ -7,15 +7,16 @@ from typing import Annotated, Literal, Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from fedsim.deploy.address import Address
 from fedsim.deploy.keys import node_public_key, verifying_key
-from fedsim.deploy.terms import DataTerms
+from fedsim.deploy.packing import MAX_SITES
+from fedsim.deploy.terms import DataTerms, PartyAgreement
+from fedsim.errors import InputError
 from fedsim.settings import Settings
 
 FILE_NAME = "federation.json"
-MAX_SITES = 1000  # every site masks with every other
 
 
 def _key_read_by(read: Callable[[str], object]) -> AfterValidator:
@@ -35,6 +36,11 @@ def _printable(name: str) -> str:
 def _certificate(text: str) -> str:
     x509.load_pem_x509_certificate(text.encode("ascii"))
     return text
+
+
+def _kind_of_terms(terms: object) -> str:
+    has_kind = "kind" in terms if isinstance(terms, dict) else isinstance(terms, PartyAgreement)
+    return "[parties]" if has_kind else "[columns]"
 
 
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
@@ -58,16 +64,30 @@ class Federation(Settings):
     authority: Annotated[str, AfterValidator(_certificate)]
     coordinator_key: SigningKey
     sites: tuple[SiteCard, ...] = Field(min_length=1, max_length=MAX_SITES)
-    terms: DataTerms
+    terms: Annotated[
+        Annotated[DataTerms, Tag("[columns]")] | Annotated[PartyAgreement, Tag("[parties]")],
+        Discriminator(_kind_of_terms),
+    ]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key in ("name", "signing_key", "node_key"):
             if len({getattr(card, key) for card in self.sites}) < len(self.sites):
                 raise ValueError(f"two sites have the same {key}. Give each card once.")
-        for name in set(self.terms.data.test_sites) - set(self.names):
+        held_out = self.terms.data.test_sites if isinstance(self.terms, DataTerms) else ()
+        for name in set(held_out) - set(self.names):
             raise ValueError(f"data.test_sites names {name!r}, but no site's card does.")
         return self
+
+    @property
+    def table_terms(self) -> DataTerms:
+        """Raises InputError unless the sites hold the same columns."""
+        if isinstance(self.terms, PartyAgreement):
+            raise InputError(
+                f"This federation is for {self.terms.kind} learning, and its sites hold different "
+                "columns. Prepare another for this scenario."
+            )
+        return self.terms
 
     @property
     def names(self) -> tuple[str, ...]:

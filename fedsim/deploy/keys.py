@@ -64,10 +64,14 @@ def verifying_key(text: str) -> Ed25519PublicKey:
     return cast(Ed25519PublicKey, _parse(text, Ed25519PublicKey))
 
 
+def node_verifying_key(text: str) -> ec.EllipticCurvePublicKey:
+    """Raises ValueError unless the text is a node key's public half."""
+    return cast(ec.EllipticCurvePublicKey, _parse(text, ec.EllipticCurvePublicKey))
+
+
 def node_public_key(text: str) -> bytes:
-    """As Flower spells it. Raises ValueError unless the text is a node key's public half."""
-    key = cast(ec.EllipticCurvePublicKey, _parse(text, ec.EllipticCurvePublicKey))
-    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    """As Flower spells it."""
+    return node_verifying_key(text).public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 
 
 def issue_certificates(hosts: Iterable[str]) -> tuple[bytes, bytes, bytes]:

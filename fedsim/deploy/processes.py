@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -50,6 +51,14 @@ class Processes:
                 with suppress(psutil.Error):
                     process.send_signal(how)
             child.wait()
+
+    def pause(self, name: str, seconds: float) -> None:
+        """Freezes the process for so long, and returns at once."""
+        child = self._children[name]
+        child.send_signal(signal.SIGSTOP)
+        thaw = threading.Timer(seconds, child.send_signal, [signal.SIGCONT])
+        thaw.daemon = True
+        thaw.start()
 
     def pid(self, name: str) -> int:
         return self._children[name].pid

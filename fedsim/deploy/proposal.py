@@ -1,15 +1,17 @@
 """What the coordinator tells the sites about a run. Each derives the plan and its cost itself."""
 
 import hashlib
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, ValidationError
 
 from fedsim.computations.planning import plan_for
-from fedsim.deploy.files import read_bytes
-from fedsim.errors import InputError
+from fedsim.deploy.files import read_bytes, read_json
+from fedsim.dp.schema import Value
+from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.files import plain_values
 from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.plan import Plan
@@ -27,10 +29,11 @@ SHARED_KEYS = {
     "model": "kind hidden activation factory frozen",
     "training": "calibrated batch_size sampling_rate local_epochs local_steps learning_rate "
     "optimizer momentum weight_decay warmup decay average_last class_weights loss correction "
-    "gradients metrics metric_bounds collate",
-    "strategy": "name client weighting weight_power weight_cap fraction",
+    "gradients precision metrics metric_bounds collate",
+    "strategy": "name client weighting weight_power weight_cap fraction sampling",
     "privacy": "epsilon noise_multiplier delta clip_norm unit noise colluders site_epsilon "
-    "max_sites_per_person max_rows_per_person clip_quantile preprocessing_share",
+    "max_sites_per_person max_rows_per_person clip_quantile preprocessing_share correlation",
+    "stopping": "patience keep_best metric goal every",
     "secure_aggregation": "enabled threshold",
 }
 _COMPUTATIONS = ("analysis", "synthesis", "computation")  # each checks its own keys
@@ -39,26 +42,57 @@ _SHARED = {(section, key) for section, keys in SHARED_KEYS.items() for key in ke
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-class Proposal(Settings):
-    """`weights` is the digest of starting weights that a site needs a copy of its own of."""
-
+class _Proposed(Settings):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    format: Literal[1, 2] = 2  # in a run of format 1, sites split their rows by the public seed
     run: str = Field(pattern=r"^[0-9a-f]{32}$")
     settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError:
+            raise ProtocolError("The proposal is malformed, or from another version.") from None
+
+    @cached_property
+    def text(self) -> str:
+        return self.model_dump_json()
+
+    def check_same(self, path: Path) -> None:
+        """Raises ProtocolError unless it is the proposal that a site has kept there."""
+        if not path.exists() or read_json(type(self), path).text != self.text:
+            raise ProtocolError("The site began a run with this id under another plan.")
+
+
+class PartyProposal(_Proposed):
+    """A run that is not sums. Only its own kind of party reads its `settings`."""
+
+    name: str = Field(max_length=200)
+
+
+class Proposal(_Proposed):
+    """`weights` is the digest of starting weights that a site needs a copy of its own of.
+
+    `positive` has the labels that count as such, for an outcome other than the federation's own.
+    """
+
+    format: Literal[1, 2] = 2  # in a run of format 1, sites split their rows by the public seed
     census: PublicMetadata  # under its name in format 1
     weights: Digest | None = None
+    positive: tuple[Value, ...] | None = None
     plan_digest: str = ""  # so that a site whose fedsim plans otherwise notices
 
     @classmethod
-    def of(cls, plan: StagedPlan, *, run: str) -> Self:
+    def of(cls, plan: StagedPlan, *, run: str, positive: tuple[Value, ...] | None = None) -> Self:
         scenario, values = plan.scenario, plain_values(plan.scenario)
         keys = (*SHARED_KEYS[""].split(), *_COMPUTATIONS)
         settings = {key: values[key] for key in keys if key in values}
         for section in filter(None, SHARED_KEYS):
             given = values[section].items()
             settings[section] = {key: each for key, each in given if (section, key) in _SHARED}
+        if not scenario.stopping.is_on:
+            del settings["stopping"]
         # The server's own code stays with it: sites need only the weights that it gave.
         strategy = settings["strategy"]
         if ":" in strategy["name"]:
@@ -68,12 +102,21 @@ class Proposal(Settings):
         model = scenario.model
         needed = model.weights if model.frozen or model.factory else None
         digest = digest_of(needed) if needed else None
-        draft = cls(run=run, settings=settings, census=plan.metadata, weights=digest)
-        return draft.model_copy(update={"plan_digest": plan_of(draft).digest})
+        draft = cls(
+            run=run, settings=settings, census=plan.metadata, weights=digest, positive=positive
+        )
+        derived = plan_of(draft)
+        if plan.deployed and _essentials(derived) != _essentials(plan):
+            raise InputError(
+                "The sites would derive another plan than this one, so it has a setting that "
+                "they are not sent. Simulate it instead, and please report this."
+            )
+        return draft.model_copy(update={"plan_digest": derived.digest})
 
-    @cached_property
-    def text(self) -> str:
-        return self.model_dump_json()
+    def substance(self) -> object:
+        """All of it but its id and the sites' counts."""
+        counted = {"run": True, "plan_digest": True, "census": {"rows", "held_out_rows"}}
+        return self.model_dump_json(exclude=counted), self.census.trainers  # type: ignore[arg-type]
 
     def scenario(self) -> Scenario:
         """Raises InputError for any setting that is not the coordinator's to choose."""
@@ -105,6 +148,14 @@ def plan_of(proposal: Proposal) -> StagedPlan:
 
 def digest_of(path: Path) -> str:
     return hashlib.sha256(read_bytes(path)).hexdigest()
+
+
+def _essentials(plan: StagedPlan) -> object:
+    """Who answers what, and at what cost."""
+    shared = plan.stages, plan.delta, replace(plan.aggregation, neighbours=None)
+    if not isinstance(plan, Plan):
+        return shared
+    return shared, plan.cohorts, [(site.rounds, site.steps, site.costs) for site in plan.sites]
 
 
 def _names_code(weighting: object) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from flwr.app import Message
 
 from fedsim.clients import messages as wire
-from fedsim.clients.flattening import Form, Part
+from fedsim.clients.flattening import METRIC, Form, Part
 from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Booking
 from fedsim.clients.masking import stage_of
@@ -26,6 +26,11 @@ def asks_for_data(message: Message) -> bool:
     return stage_of(message) in (None, "input")
 
 
+def sum_name_of(message: Message) -> str:
+    """As `SiteQuestion.sum_name`."""
+    return f"{message.metadata.message_type} {wire.number_of(message)}"
+
+
 def sites_of(plan: StagedPlan, purpose: str, number: int) -> Sequence[int]:
     """The sites that this sum may cover."""
     if stage := plan.stage(purpose):
@@ -39,6 +44,12 @@ def following(plan: StagedPlan, purpose: str, number: int) -> tuple[str, int] | 
         stage = plan.stage(purpose)
         return (purpose, number + 1) if stage and number + 1 < stage.max_calls else None
     before, sums = (plan.method.sums_before, len(plan.method.shares)) if plan.method else (0, 0)
+    rule = plan.scenario.stopping
+    checks, every = rule.checks_in(plan.rounds), rule.every or 1
+    if purpose == wire.SCORE and number < checks:  # what would have followed its round
+        purpose, number = wire.TRAIN, min((number + 1) * every, plan.rounds)
+    elif purpose == wire.TRAIN and checks and (number % every == 0 or number == plan.rounds):
+        return wire.SCORE, (number - 1) // every
     if purpose not in (wire.TRAIN, wire.ROW_SUM):
         return None
     if purpose == wire.TRAIN and number < plan.rounds:
@@ -47,7 +58,7 @@ def following(plan: StagedPlan, purpose: str, number: int) -> tuple[str, int] | 
         return wire.TRAIN, 1
     if (next_sum := before if purpose == wire.TRAIN else number + 1) < sums:
         return wire.ROW_SUM, next_sum
-    return None if plan.mode.protects_sites else (wire.SCORE, 0)
+    return None if plan.mode.protects_sites else (wire.SCORE, checks)
 
 
 def release_for(plan: StagedPlan, request: Message, journal: Journal) -> Booking:
@@ -71,7 +82,11 @@ def form_of(plan: StagedPlan, request: Message) -> Form:
     halves = halves_for(plan, request.content)
     names = [wire.VALUES, *(wire.sent_key(name) for half in halves for name in half.sends)]
     dtype = "float32" if plan.mode.sends_models else "float64"
-    return tuple(Part(wire.ARRAYS, name, dtype, (size,)) for name in names)
+    reports = sorted(name for half in halves for name in half.reports)
+    return (
+        *(Part(wire.ARRAYS, name, dtype, (size,)) for name in names),
+        *(Part(wire.METRICS, name, METRIC, ()) for name in reports),
+    )
 
 
 class Contexts:
@@ -87,4 +102,4 @@ class Contexts:
         return context[:-NONCE_BYTES] == self._of(message)
 
     def _of(self, message: Message) -> bytes:
-        return self._run + f"{message.metadata.message_type} {wire.number_of(message)}".encode()
+        return self._run + sum_name_of(message).encode()

@@ -1,10 +1,11 @@
 """How every site reads and splits its table: agreed once, so that no run can vary it.
 
-A coordinator free to choose the target, the classes, the values that count as missing or the split
-could read exact figures off a site's row counts and errors, and pay nothing for them.
+A coordinator free to choose the kinds, the values that count as missing or the split could read
+exact figures off a site's row counts and errors, and pay nothing for them. It may choose any agreed
+column as the outcome, since that changes no count and can raise no error.
 """
 
-from typing import Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -15,6 +16,7 @@ from fedsim.data.pool import Doubt, horizon_of
 from fedsim.data.population import Layout
 from fedsim.data.settings import DataSettings
 from fedsim.data.shuffling import Shuffle
+from fedsim.deploy.outcomes import AS_READ, Positive, chosen_outcome, is_same_outcome, with_outcome
 from fedsim.dp.schema import EVERY_OTHER_NUMBER, Column, renamed
 from fedsim.errors import InputError
 from fedsim.plan.scenario import Scenario
@@ -22,13 +24,22 @@ from fedsim.settings import Settings
 
 # Where a simulation finds its rows. A site has its own table instead.
 _SIMULATED = {"files", "dataset", "generate", "site_column"}
-# A run may use fewer columns, and declare other bounds, categories and horizons.
-_OPEN = {"features", "ignore", "columns", "horizon"}
-_OF_THE_TARGET = ("target", "task", "event", "classes", "positive")
-_OF_THE_SPLIT = ("test_fraction", "test_sites", "test_after")
+_OF_THE_OUTCOME = ("target", "task", "event", "classes", "positive")
+# A run may use fewer columns, declare other bounds, categories and horizons, and hold sites out.
+_OPEN = {"features", "ignore", "columns", "horizon", "test_sites", *_OF_THE_OUTCOME}
+_OF_THE_SPLIT = ("test_fraction", "test_after")
+
+
+class PartyAgreement(Settings):
+    """The terms of a federation whose sites hold different columns. Its `kind` reads them."""
+
+    kind: Literal["vertical"]
+    settings: dict[str, Any]
 
 
 class DataTerms(Settings):
+    """Any target in the `layout` is the usual outcome, and is one more column to other runs."""
+
     data: DataSettings
     layout: Layout
     seed: int = Field(ge=0, lt=2**63)  # of the split of persons, which all sites must share
@@ -43,19 +54,24 @@ class DataTerms(Settings):
             if not isinstance(data.factory, str):
                 raise InputError('Deployed sites need data.factory as "package.module:function".')
             layout = dataset_layout(data)
+        elif data.target is None and not (data.dataset or data.generate):
+            data = data.model_copy(update={"target": ""})
         if layout is None and (data.files or data.dataset or data.generate):
             layout = layout_of_sample(deal_rows(data, scenario.partition, Shuffle(seed=0)).pool)
         layout = layout or _declared_layout(data)
-        return cls(data=_reading(scenario), layout=layout, seed=scenario.seed)
+        return cls(data=_reading(data), layout=layout, seed=scenario.seed)
+
+    def units(self, counts: tuple[int, int]) -> int:
+        """A site's in all. A split by date counts each in both parts."""
+        return max(counts) if self.layout.test_after else sum(counts)
 
     def layout_for(self, scenario: Scenario) -> Layout:
         """The layout of a run of this scenario. Raises InputError if it breaks the terms."""
-        data = _reading(scenario)
+        data = _reading(scenario.data)
         if self.layout.is_dataset and not scenario.trains:
             raise InputError("The sites hold Datasets, which have no columns to analyse.")
-        if not scenario.trains and not data.target:  # the target is then one more column
-            agreed = {key: getattr(self.data, key) for key in (*_OF_THE_TARGET, *_OF_THE_SPLIT)}
-            data = data.model_copy(update=agreed)
+        if not scenario.trains and not data.target:
+            data = data.model_copy(update={key: getattr(self.data, key) for key in _OF_THE_SPLIT})
         # Sites can also score the groups of any feature, and a run need not score any.
         unjoined = not (data.group_column and self.data.group_column)
         if unjoined or data.group_column in self.layout.columns:
@@ -66,13 +82,25 @@ class DataTerms(Settings):
                     f"data.{key} is {getattr(data, key)!r}, but the sites joined with "
                     f"{getattr(self.data, key)!r}. Restore it, or prepare a new federation."
                 )
-        layout = self.layout if data == self.data else self._narrowed(data)
+        layout, _ = self._outcome(data)
+        if scenario.trains and not (layout.target or layout.is_dataset):
+            raise InputError(
+                f"Name the column to predict in data.target: {', '.join(layout.columns):.500}."
+            )
+        own = ("features", "ignore", "columns", "horizon")
+        if layout != self.layout or any(getattr(data, k) != getattr(self.data, k) for k in own):
+            layout = self._narrowed(layout, data)
         self.check(layout)
         return layout
 
+    def positive_for(self, scenario: Scenario) -> Positive:
+        """What sites must be told beside the layout, to read a run's own outcome."""
+        return self._outcome(_reading(scenario.data))[1]
+
     def check(self, layout: Layout) -> None:
         """Raises InputError unless rows read under the terms fit this layout just as they are."""
-        agreed = self.layout
+        usual = is_same_outcome(layout, self.layout)
+        agreed = self.layout if usual else with_outcome(self.layout, layout)
         free = ("columns", "declared", "horizon")
         fixed = layout.model_copy(update={key: getattr(agreed, key) for key in free})
         known = layout.columns.items() <= agreed.columns.items()
@@ -86,10 +114,25 @@ class DataTerms(Settings):
                     "which the sites fixed when they joined. Prepare a new federation for that."
                 )
 
-    def _narrowed(self, data: DataSettings) -> Layout:
+    def _outcome(self, data: DataSettings) -> tuple[Layout, Positive]:
+        """All the agreed columns, around the outcome that these settings name."""
+        usual = {key: [None, "", getattr(self.data, key)] for key in _OF_THE_OUTCOME}
+        usual["target"] += [self.layout.target]
+        usual["task"] += [self.layout.task]
+        if all(getattr(data, key) in same for key, same in usual.items()):
+            return self.layout, None
+        if data.event and data.event == self.data.event:
+            if data.positive not in usual["positive"]:
+                raise InputError(
+                    f"data.positive is {data.positive!r}, but the sites joined with "
+                    f"{self.data.positive!r} for {data.event!r}. Restore it."
+                )
+            data = data.model_copy(update={"positive": None})
+        return chosen_outcome(self.layout, data)
+
+    def _narrowed(self, agreed: Layout, data: DataSettings) -> Layout:
         from fedsim.data.reading import find_column
 
-        agreed = self.layout
         header = (*agreed.feature_columns, agreed.target)
         left_out = (*self.data.ignore, *filter(None, [data.person_column, agreed.event]))
         if data.test_after and data.test_after.column not in header:
@@ -108,6 +151,10 @@ class DataTerms(Settings):
         if agreed.array and len(used) < len(agreed.feature_columns):
             raise InputError("The sites hold arrays, so a run cannot leave columns out.")
         declared = renamed(data.columns, column)
+        if not is_same_outcome(agreed, self.layout):  # these two have changed places
+            moved = {self.layout.target, agreed.target} & agreed.declared.keys()
+            declared = {name: agreed.declared[name] for name in sorted(moved)} | declared
+            declared |= {self.layout.event: AS_READ} if self.layout.event else {}
         kept = (*used, agreed.target, agreed.event, EVERY_OTHER_NUMBER)
         declared = {name: each for name, each in declared.items() if name in kept}
         changes = {"columns": columns, "declared": declared}
@@ -119,8 +166,7 @@ class DataTerms(Settings):
         return agreed.model_copy(update=changes)
 
 
-def _reading(scenario: Scenario) -> DataSettings:
-    data = scenario.data
+def _reading(data: DataSettings) -> DataSettings:
     if data.dataset is not None:
         from fedsim.data.named import data_set
 
@@ -140,11 +186,11 @@ def _declared_layout(data: DataSettings) -> Layout:
     classes = data.classes or (target.categories if target else None)
     features = {name: data.columns.get(name, Column()) for name in data.features or data.columns}
     features.pop(EVERY_OTHER_NUMBER, None)
-    if data.target is None or not features or not (classes or needs_no_classes):
+    if not features or not (classes or needs_no_classes):
         raise InputError(
             "The sites' columns must be agreed in advance. Point data.files at a sample (made-up "
-            'rows will do), or give data.target, data.classes (or task = "regression") and each '
-            "feature in [data.columns]."
+            "rows will do), or give each column in [data.columns], and for any data.target its "
+            'data.classes (or task = "regression").'
         )
     # A table made of the declarations is laid out by the same rules as a real one.
     examples = {"number": 0.5, "text": "text", "date": pd.Timestamp(0)}

@@ -12,7 +12,7 @@ from fedsim.computations.planning import plan_for
 from fedsim.core.aggregator import StageSum
 from fedsim.core.execution import opened
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
-from fedsim.deploy.coordinator.sites import MessageTransport
+from fedsim.deploy.coordinator.sites import PATIENCE, MessageTransport
 from fedsim.dp.mechanisms.release import Price
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import Answer, Measurement
@@ -21,7 +21,7 @@ from fedsim.plan.files import load_scenario, plain_values
 from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import RUN_NEIGHBOURS
-from fedsim.workflows.deployment import PATIENCE, flower_transport, propose
+from fedsim.workflows.deployment import propose
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,11 @@ class Connection:
         self._coordinator, self._privacy, self._proposing = coordinator, privacy, proposing
         self._threshold, self._run = threshold, ExitStack()
         self._sums: tuple[StageSum, float] | None = None
-        self.site_names, layout = coordinator.federation.names, coordinator.federation.terms.layout
+        self.site_names, self._terms = (
+            coordinator.federation.names,
+            coordinator.federation.table_terms,
+        )
+        layout = self._terms.layout
         ones = (1,) * len(self.site_names)
         metadata = PublicMetadata(
             names=self.site_names, rows=ones, held_out_rows=ones, layout=layout
@@ -52,7 +56,7 @@ class Connection:
         self.rows_per_unit = plan.rows_per_unit * plan.scenario.privacy.max_sites_per_person
 
     def holds_words(self, column: str) -> bool:
-        return self._coordinator.federation.terms.layout.table_columns.get(column) == "text"
+        return self._terms.layout.table_columns.get(column) == "text"
 
     def reserve(self, cost: Price, description: str) -> None:
         """Gets every site's consent to a statistic, which none has yet paid for."""
@@ -91,7 +95,7 @@ class Connection:
 
     def _scenario(self, name: str, **target: float) -> Scenario:
         """A site prices an analysis by its stage, which is the same for every statistic."""
-        data = plain_values(self._coordinator.federation.terms.data, defaults=False)
+        data = plain_values(self._terms.data, defaults=False)
         analysis = [{"name": "sums", "kind": "count"}]
         privacy = {**self._privacy, **target}
         return load_scenario(
@@ -136,7 +140,7 @@ def connect(
     privacy = {"noise": noise, "colluders": colluders, "max_rows_per_person": max_rows_per_person}
     privacy |= {"max_sites_per_person": max_sites_per_person}
     with ExitStack() as stack:
-        transport = transport or stack.enter_context(flower_transport(coordinator))
+        transport = transport or stack.enter_context(coordinator.transport(patience=patience))
         connection = Connection(
             coordinator, privacy, threshold, patience=patience, transport=transport
         )

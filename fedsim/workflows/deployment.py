@@ -13,10 +13,10 @@ from fedsim.computations.result import ComputationResult
 from fedsim.computations.training import OnRound
 from fedsim.core.execution import ledger_in
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
-from fedsim.deploy.coordinator.grid import SiteGrid
+from fedsim.deploy.coordinator.grid import Mishaps, SiteGrid
 from fedsim.deploy.coordinator.pipeline import PipelinedGrid
-from fedsim.deploy.coordinator.sites import MessageTransport, RemoteSites
-from fedsim.deploy.files import exclusively, read_json
+from fedsim.deploy.coordinator.sites import PATIENCE, MessageTransport, RemoteSites
+from fedsim.deploy.files import read_json
 from fedsim.deploy.proposal import FILE_NAME, Proposal
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation.channel import Channel
@@ -32,7 +32,6 @@ from fedsim.workflows.computation import release
 from fedsim.workflows.preflight import check_start, preflight
 from fedsim.workflows.study import train
 
-PATIENCE = 600.0
 # Sites have paid for the whole plan, so its rounds must not all be lost to one lasting fault.
 MOST_ABORTS_IN_A_ROW = 3
 
@@ -82,6 +81,7 @@ class Deployment:
     sites: RemoteSites
     claim: Callable[[], Path]
     notes: tuple[str, ...]
+    mishaps: Mishaps | None = None
 
     def execute(self, on_round: OnRound | None = None) -> Result | ComputationResult:
         plan, folder = self.plan, self.claim()
@@ -101,7 +101,8 @@ class Deployment:
 
     @contextmanager
     def open(self, journal: Journal, key: bytes) -> Iterator[Channel]:
-        plan, grid = self.plan, SiteGrid(self.sites, self.plan, self.proposal, journal)
+        plan = self.plan
+        grid = SiteGrid(self.sites, plan, self.proposal, journal, self.mishaps)
         yield Channel(
             grid,
             plan.aggregation,
@@ -109,6 +110,7 @@ class Deployment:
             timeout=plan.scenario.round_timeout,
             secure=lambda inner, _: PipelinedGrid(inner, grid),
         )
+        grid.transcript.end()
 
     def book_preparation(self, journal: Journal) -> None:
         """No row of a deployed site is read but by its own sums."""
@@ -123,14 +125,19 @@ def propose(
     resume: bool = False,
     patience: float = PATIENCE,
     transport: MessageTransport | None = None,
+    dry_run: bool = False,
+    mishaps: Mishaps | None = None,
 ) -> Iterator[Deployment]:
-    """A new run needs every site to be there and to agree. A resumed one needs only enough."""
-    federation = coordinator.federation
-    layout = federation.terms.layout_for(scenario)
-    notes = ("The scenario's [faults] are for simulations.",) if scenario.faults != Faults() else ()
+    """A new run needs every site to be there and to agree. A resumed one needs only enough.
+
+    A `dry_run` does not wait for the sites' operators. A rehearsal has `mishaps`.
+    """
+    terms = coordinator.federation.table_terms
+    layout, positive = terms.layout_for(scenario), terms.positive_for(scenario)
+    notes = _unplayed(scenario.faults, rehearsed=mishaps is not None)
     scenario = deployable(scenario)
     with ExitStack() as stack:
-        stack.enter_context(exclusively(coordinator.path, holder="Another `fedsim deploy run`"))
+        sites = stack.enter_context(coordinator.sites(patience=patience, transport=transport))
 
         def claim() -> Path:
             return stack.enter_context(claim_folder(out, name=scenario.name, resume=resume))
@@ -140,22 +147,24 @@ def propose(
         if folder and (folder / FILE_NAME).exists():
             earlier = read_json(Proposal, folder / FILE_NAME)
             scenario = with_earlier_choices(scenario, earlier.settings)
-        transport = transport or stack.enter_context(flower_transport(coordinator))
-        sites = RemoteSites(federation, coordinator.signing_key, transport, patience=patience)
-        metadata = earlier.census if earlier else sites.metadata(layout)
+        test_sites = scenario.data.test_sites if scenario.trains else ()
+        metadata = earlier.census if earlier else sites.metadata(layout, test_sites)
         plan = plan_for(scenario, metadata, deployed=True)
         if isinstance(plan, Plan):
             preflight(plan)
         check_start(plan, out=folder or out, resume=resume)
-        proposal = Proposal.of(plan, run=earlier.run if earlier else uuid.uuid4().hex)
+        run = earlier.run if earlier else uuid.uuid4().hex
+        proposal = Proposal.of(plan, run=run, positive=positive)
         if earlier is None:
-            sites.propose(proposal)
+            sites.propose(proposal.text, wait=not dry_run)
         elif (proposal.plan_digest, layout) != (earlier.plan_digest, metadata.layout):
             raise InputError(
                 f"{folder} is a run with other settings. Resume it with the same ones (its "
                 "scenario.toml has them), or start a new run."
             )
-        yield Deployment(plan, earlier or proposal, sites, lambda: folder or claim(), notes)
+        yield Deployment(
+            plan, earlier or proposal, sites, lambda: folder or claim(), notes, mishaps
+        )
 
 
 def deployable(scenario: Scenario) -> Scenario:
@@ -174,12 +183,10 @@ def deployable(scenario: Scenario) -> Scenario:
     return with_client(scenario).model_copy(update=simulated)
 
 
-@contextmanager
-def flower_transport(coordinator: CoordinatorFolder) -> Iterator[MessageTransport]:
-    from fedsim.deploy.flower.transport import FlowerTransport, flower_run
-
-    with flower_run(coordinator.control_address, coordinator.federation.authority) as run:
-        yield FlowerTransport(run, coordinator.node_keys)
+def _unplayed(faults: Faults, *, rehearsed: bool) -> tuple[str, ...]:
+    if rehearsed:
+        return ("A rehearsal leaves out faults.poison.",) if faults.poison else ()
+    return ("The scenario's [faults] are for simulations and rehearsals.",) * (faults != Faults())
 
 
 class _StopIfStuck:

@@ -2,24 +2,25 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from fedsim.computations.planning import computation_of, plan_for
 from fedsim.core.planning import layout_cost
-from fedsim.data.dealing import Dealing
+from fedsim.data.dealing import Dealing, site_index
 from fedsim.data.follow_up import unsigned
 from fedsim.data.loading import by_site_name
 from fedsim.data.population import Population
 from fedsim.data.settings import DataSettings, DateSplit
 from fedsim.deploy.address import LOOPBACK, free_port
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
+from fedsim.deploy.coordinator.mishaps import RehearsedFaults
 from fedsim.deploy.flower.environment import QUIET
 from fedsim.deploy.processes import Processes
 from fedsim.deploy.proposal import Proposal
@@ -30,6 +31,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 from fedsim.plan.costs import LAYOUT_SHARE
+from fedsim.plan.faults import Faults
 from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.plan import Plan
 from fedsim.plan.planner import make_plan
@@ -46,18 +48,21 @@ PERSON, GROUP, LATER = "person number", "group to score", "held out by date"
 SLACK = 1.25  # in a budget, since a site's own split can differ a little from the simulation's
 
 
+Study = TypeVar("Study")
+
+
 @dataclass(frozen=True)
-class Cast:
+class Cast(Generic[Study]):
     """Every party's folder, and the scenario as it reads for the sites' tables."""
 
-    scenario: Scenario
+    scenario: Study
     coordinator: CoordinatorFolder
     sites: tuple[SiteFolder, ...]
 
 
 def cast(
     scenario: Scenario, folder: Path, *, policy: Mapping[str, Any] | None = None, runs: int = 1
-) -> Cast:
+) -> Cast[Scenario]:
     """Sets a federation up under `folder`. Each site's policy and budget allow just these runs."""
     scenario = scenario if scenario.trains else reading_its_columns(scenario)
     columns = None if scenario.trains else computation_of(scenario).columns()
@@ -69,6 +74,8 @@ def cast(
             f"The scenario has {len(names):,} sites, and a rehearsal starts at most {MOST_SITES}. "
             "Give it fewer, as with --set partition.sites=5."
         )
+    for drop in scenario.faults.drop:
+        site_index(drop.site, names, key="faults.drop")
     # The rows may be real, so what they must tell of the layout is paid for, as in a simulation.
     metadata, shared = PublicMetadata.of(dealing, scenario.privacy), deployable(scenario)
     if scenario.trains:
@@ -116,10 +123,10 @@ def cast(
     return Cast(scenario, coordinator, tuple(sites))
 
 
-class Rehearsal:
+class Rehearsal(Generic[Study]):
     """Starts the parties. Their processes are named "link", "site0", "node0" and so on."""
 
-    def __init__(self, parties: Cast, processes: Processes) -> None:
+    def __init__(self, parties: Cast[Study], processes: Processes) -> None:
         self.cast, self.processes = parties, processes
         self._environment = {
             **QUIET,
@@ -144,19 +151,34 @@ class Rehearsal:
         folder = self.cast.sites[site].node.path
         self.start(f"node{site}", "site", "node", folder, *["--stock"] * stock)
 
+    def mishaps(self, faults: Faults) -> RehearsedFaults:
+        """A slow site's process is frozen in earnest, so the coordinator waits in earnest."""
+        return RehearsedFaults(
+            faults, lambda site, seconds: self.processes.pause(f"site{site}", seconds)
+        )
+
     def wait_for_sites(self, sites: Sequence[int]) -> None:
         sockets = [self.cast.sites[site].node.socket for site in sites]
         self.processes.wait_until(lambda: all(socket.exists() for socket in sockets))
 
 
-@contextmanager
-def rehearsal(scenario: Scenario, *, stock: bool = False, **terms: Any) -> Iterator[Rehearsal]:
-    """A running federation. Afterwards its processes, keys, ledgers and copies of rows are gone.
+def rehearsal(
+    scenario: Scenario, *, stock: bool = False, **terms: Any
+) -> AbstractContextManager[Rehearsal[Scenario]]:
+    """A running federation for this scenario. `terms` are those of `cast`."""
+    return staged(partial(cast, scenario, **terms), stock=stock)
 
-    `terms` are those of `cast`.
+
+@contextmanager
+def staged(
+    prepare: Callable[[Path], Cast[Study]], *, stock: bool = False
+) -> Iterator[Rehearsal[Study]]:
+    """Runs the federation that `prepare` sets up in a folder.
+
+    Afterwards its processes, keys, ledgers and copies of rows are gone.
     """
     with Processes() as processes:
-        stage = Rehearsal(cast(scenario, processes.folder, **terms), processes)
+        stage = Rehearsal(prepare(processes.folder), processes)
         everyone = range(len(stage.cast.sites))
         stage.start_link()
         for site in everyone:

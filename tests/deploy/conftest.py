@@ -15,7 +15,6 @@ from fedsim.deploy.coordinator.sites import RemoteSites
 from fedsim.deploy.envelopes import SiteRequest
 from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.site.folder import SiteFolder
-from fedsim.deploy.site.review import releases
 from fedsim.deploy.site.site import Site
 from fedsim.deploy.sums import Contexts
 from fedsim.dp.sgd import get_weights
@@ -90,7 +89,7 @@ class Local:
 
     def released(self, site):
         """What the site's own ledger holds of its latest run."""
-        return next(reversed(releases(self.cast.sites[site]).values()), {})
+        return next(reversed(self.cast.sites[site].releases().values()), {})
 
     def spent(self, site):
         return self.cast.sites[site].budget().spent.epsilon
@@ -167,6 +166,11 @@ class Coordinator:
 @pytest.fixture(scope="session")
 def study():
     return write_study
+
+
+@pytest.fixture(scope="session")
+def in_process():
+    return Local
 
 
 @pytest.fixture(scope="session")

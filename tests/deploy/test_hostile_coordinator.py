@@ -22,7 +22,7 @@ from fedsim.clients.messages import (
 )
 from fedsim.clients.training.scorecard import Scorecard
 from fedsim.data.encoding.baseline import Baseline
-from fedsim.deploy import envelopes
+from fedsim.deploy import packing
 from fedsim.deploy.envelopes import Reply, SiteQuestion, SiteRequest, sign_request
 from fedsim.deploy.proposal import Proposal, plan_of
 from fedsim.deploy.site.site import FAILED
@@ -138,7 +138,9 @@ def test_a_false_census_is_refused(hostile, changes, complaint):
     "changes",
     [
         {"target": "ward", "classes": ("A", "B")},
-        {"classes": ("no", "maybe")},
+        {"classes": ("no", "No")},
+        {"target": "patient"},
+        {"target": "ward", "task": "regression", "classes": (), "columns": {"age": "number"}},
         {"columns": {"patient": "text"}},
         {"columns": {"ward": "number"}},
         {"columns": {}},
@@ -332,7 +334,7 @@ def test_no_update_leaves_unless_its_ledger_entry_is_on_disk(federate, coordinat
 
 
 def reply_to(local, envelope):
-    return envelopes.unpack(Reply, local.sites[0].handle(envelope))
+    return packing.unpack(Reply, local.sites[0].handle(envelope))
 
 
 def test_only_the_coordinator_can_ask_and_only_the_site_it_signed_for(local):

@@ -14,10 +14,9 @@ import tomli_w
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsim.clients.messages import SCORE, TRAIN
-from fedsim.deploy.flower.transport import FlowerTransport, flower_run
-from fedsim.deploy.keys import new_node_key, save_key
+from fedsim.deploy.flower.records import records_to_bytes
+from fedsim.deploy.keys import new_node_key, node_public_key, save_key
 from fedsim.deploy.site.node_folder import NodeFolder
-from fedsim.deploy.site.review import releases
 from fedsim.errors import ProtocolError
 from fedsim.plan.files import load_scenario, plain_values
 from fedsim.secagg import messages
@@ -38,8 +37,7 @@ def stage(study, tmp_path_factory):
 @pytest.fixture
 def hostile(stage, coordinator):
     folder = stage.cast.coordinator
-    with flower_run(folder.control_address, folder.federation.authority) as run:
-        transport = FlowerTransport(run, folder.node_keys)
+    with folder.transport(patience=120) as transport:
         yield lambda overrides=None: coordinator(stage.cast, transport, overrides)
 
 
@@ -57,7 +55,7 @@ def test_a_masked_run_trains_scores_and_is_booked_at_every_site(stage, tmp_path)
     assert not result.metrics_are_exact and result.metrics["accuracy"] > 0.6
     assert (tmp_path / "report.html").exists() and (tmp_path / "model/statement.html").exists()
     for site, record, earlier in zip(stage.cast.sites, result.privacy.sites, before, strict=True):
-        assert list(releases(site).values())[-1] == {TRAIN: 3, SCORE: 1}
+        assert list(site.releases().values())[-1] == {TRAIN: 3, SCORE: 1}
         assert site.budget().spent.epsilon - earlier == pytest.approx(record.epsilon, abs=1e-6)
 
 
@@ -98,7 +96,9 @@ def test_an_unregistered_node_is_refused(stage, hostile, tmp_path):
 def test_the_link_serves_no_control_to_strangers_and_wants_proof_of_a_nodes_key(stage, hostile):
     folder = stage.cast.coordinator
     trust = ssl.create_default_context(cadata=folder.federation.authority)
-    named = {"flwr-public-key": base64.b64encode(folder.node_keys[0])}
+    named = {
+        "flwr-public-key": base64.b64encode(node_public_key(folder.federation.sites[0].node_key))
+    }
     named["content-type"] = "application/protobuf"
     base = f"https://{folder.federation.address}"
     with httpx.Client(base_url=base, verify=trust, trust_env=False, headers=named) as client:
@@ -124,14 +124,12 @@ def test_a_swapped_round_key_is_refused(hostile):
     assert not coordinator.send([coordinator.rewritten(request, honest)])[0].has_error()
 
 
-def test_a_replayed_message_is_refused(hostile):
+def test_a_replayed_message_gets_the_same_bytes_and_never_fresh_noise(hostile):
     coordinator = hostile()
-    keys = coordinator.play_until("keys")[0]
-    assert not coordinator.send([keys])[0].has_error()
-    assert "already" in coordinator.reason(keys)
-    update = coordinator.play_until("input")[0]
-    assert not coordinator.send([update])[0].has_error()
-    assert "repeats none" in coordinator.reason(update)
+    for stage in ("keys", "input"):
+        request = coordinator.play_until(stage)[0]
+        first, again = (records_to_bytes(coordinator.send([request])[0].content) for _ in range(2))
+        assert first == again
     assert "never answers again" in coordinator.reason(coordinator.play_until("keys")[0])
 
 

@@ -17,7 +17,6 @@ import tomli_w
 from fedsim.clients.messages import TRAIN
 from fedsim.data.loading import load_population
 from fedsim.deploy.processes import Processes
-from fedsim.deploy.site.review import releases
 from fedsim.errors import TrainingError
 from fedsim.federation.metrics import scores
 from fedsim.plan.files import load_scenario, plain_values
@@ -37,7 +36,7 @@ def saved(scenario, folder):
 
 
 def updates_of(site):
-    return sum(run.get(TRAIN, 0) for run in releases(site).values())
+    return sum(run.get(TRAIN, 0) for run in site.releases().values())
 
 
 def wait_for(condition, seconds=600):

@@ -54,14 +54,15 @@ def test_a_sum_that_runs_a_users_model_is_never_asked_twice(
     local = federate(model={"factory": "moody_net:build"}, **UNMASKED)
     asker, read, steps = coordinator(local.cast, local), [], Learner.steps
     monkeypatch.setattr(Learner, "steps", lambda *given: read.append(1) or steps(*given))
-    assert isinstance(score_with_ages_cut_at(asker, 200), bytes)
-    assert "never answers again" in score_with_ages_cut_at(asker, 200)
-    assert len(read) == 1
+    assert isinstance(first := score_with_ages_cut_at(asker, 200), bytes)
+    assert score_with_ages_cut_at(asker, 200) == first  # as it was sealed
     # A lost count, which runs no such code, can still be had again.
     (question,) = asker.questions(0, purpose=SCALES, cohort=[0])
     question.content = Request([Counts()], [0.5]).content()
     first, second = (asker.send([question])[0].content[ARRAYS][VALUES].data for _ in range(2))
     assert first == second
+    assert "never answers again" in score_with_ages_cut_at(asker, 200)  # the seal is gone
+    assert len(read) == 1
 
 
 def test_after_a_crash_no_row_is_read_again_in_that_stage(federate, coordinator, monkeypatch):

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 from torch import nn
 
+import fedsim
 from fedsim.clients.messages import SCALES, SCORE, TRAIN, pack
 from fedsim.data.loading import load_population
-from fedsim.deploy import envelopes
+from fedsim.deploy import envelopes, packing, proposal
 from fedsim.deploy.flower.records import records_from_bytes, records_to_bytes
 from fedsim.deploy.proposal import SHARED_KEYS, Proposal, plan_of
 from fedsim.deploy.site.data import SiteData
@@ -42,6 +43,7 @@ class Killed(BaseException):
         {"strategy.name": "fedadam", "model.hidden": [8], "strategy.weighting": lambda s: s.rows},
         {"strategy.name": "median", "secure_aggregation.enabled": False},
         {"strategy.name": "scaffold", "secure_aggregation.enabled": False},
+        {"strategy.name": "fednova"},
         {"data.columns": None},
         {"data.test_sites": ["west"]},
         {"data.target": "age", "data.columns.age": None},
@@ -95,15 +97,61 @@ def test_a_client_half_runs_only_where_it_is_listed_and_outlives_a_restart(feder
     local, strategy = federate(policy={"code": ["halves:Remembering"]}), Listening()
     restart = {"on_round": lambda record: record.round == 1 and local.restart(0)}
     result = local.run(overrides={"strategy.name": strategy}, **restart)
-    # The restart costs that site round 2, whose keys it had made. It then carries on from round 1.
-    assert strategy.heard == (1, 2, (3 * 3 + 2) / 4, (3 * 4 + 3) / 4)
-    assert result.rounds[-1].participants == 4
+    assert strategy.heard == (1, 2, 3, 4)
+    assert {record.participants for record in result.rounds} == {4}
+
+
+@pytest.mark.parametrize("calibrated", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_checks_for_stopping_come_between_rounds_and_survive_a_kill(federate, calibrated):
+    settings = {"stopping": {"keep_best": True, "every": 2}, "training.calibrated": calibrated}
+    local = federate(rounds=5, **settings, **{"privacy.noise": "shared"})
+
+    def die(site, reply):
+        if site == 2 and local.released(2).get(SCORE) == 1:
+            local.after = lambda site, reply: reply
+            raise Killed
+        return reply
+
+    local.after = die
+    with pytest.raises(Killed):
+        local.run("run")
+    result = local.run("run", resume=True)
+    assert [record.participants for record in result.rounds] == [4] * 5 and result.noised_score
+    assert local.released(0)[SCORE] == 3 + 1
+    sums = sum(local.released(0).values())
+    assert local.exchanges == 2 + 2 + 3 * sums + 1  # so each was set up during the one before
+
+
+class OwnHead(ClientAlgorithm):
+    local_layers = ("2",)
+
+
+def network(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 3), nn.Tanh(), nn.Linear(3, outputs))
+
+
+def test_layers_that_stay_at_a_site_are_in_its_own_ledger(federate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "halves", sys.modules[__name__])
+    local = federate(**{"model.factory": "halves:network", "strategy.client": "halves:OwnHead"})
+    model = local.run().folder / "model"
+    north, south = (
+        get_weights(fedsim.load_model(model, factory=network, site=site.ledgers()[0]).module)
+        for site in local.cast.sites[:2]
+    )
+    assert (north[:-8] == south[:-8]).all() and (north[-8:] != south[-8:]).all()
+
+
+def test_a_setting_that_sites_are_not_sent_stops_the_run(federate, monkeypatch):
+    local = federate(**{"strategy.sampling": "cyclic", "strategy.fraction": 0.75})
+    monkeypatch.setattr(proposal, "_SHARED", proposal._SHARED - {("strategy", "sampling")})
+    with pytest.raises(InputError, match="a setting that they are not sent"):
+        local.run()
 
 
 def test_a_deployments_noised_score_is_that_of_its_held_out_rows(federate):
     local = federate(**{"privacy.noise_multiplier": 0.02, "training.sampling_rate": 1.0})
     deployed = local.run()
-    held = [site._site_data.test for site in local.sites.values()]
+    held = [site.service.data.test for site in local.sites.values()]
     right = [deployed.model.predict_proba(rows.features).argmax(1) == rows.targets for rows in held]
     assert deployed.metrics["accuracy"] == pytest.approx(np.concatenate(right).mean(), abs=0.03)
 
@@ -156,7 +204,8 @@ def test_every_key_that_bears_on_a_site_is_shared_with_it():
     """A new key must be listed for the sites, or here as the coordinator's own."""
     coordinators_own = {
         "model": {"weights", "monotone", "trees"},
-        "strategy": {"mu", "server_learning_rate", "server_momentum", "options", "needs_only_mean"},
+        "strategy": {"mu", "server_learning_rate", "server_momentum", "options", "needs_only_mean"}
+        | {"buffer"},  # which a deployment refuses
         "privacy": {"budget"},
         "secure_aggregation": {"neighbours"},
     }
@@ -204,10 +253,9 @@ def test_a_coordinator_killed_and_resumed_has_booked_all_that_was_spent(federate
     with pytest.raises(Killed):
         local.run("run")
     result = local.run("run", resume=True)
-    assert len(result.rounds) == 4
-    assert sum(record.status == "aborted" for record in result.rounds) <= 1
+    assert [record.participants for record in result.rounds] == [4] * 4
     for number, site in enumerate(result.privacy.sites):
-        assert 3 <= local.released(number)[TRAIN] <= site.rounds == 4
+        assert local.released(number)[TRAIN] == site.rounds == 4
         assert site.epsilon == accounting.epsilon(site.events, delta=result.privacy.delta) <= 2
         assert len(local.cast.sites[number].budget().entries()) == 1
 
@@ -219,7 +267,7 @@ def test_a_run_resumes_only_with_its_own_settings(federate):
         local.run("run", {"rounds": 5}, resume=True)
 
 
-def test_an_outage_costs_one_round_and_the_run_waits_or_resumes(federate):
+def test_an_outage_costs_no_round_and_the_run_waits_or_resumes(federate):
     local = federate(rounds=6)
     local.before = lambda site, number: number == 7 and site > 1 and local.kill(site)
     with pytest.raises(TrainingError, match=r"Missing: east, west.*--resume"):
@@ -227,12 +275,13 @@ def test_an_outage_costs_one_round_and_the_run_waits_or_resumes(federate):
     back = local.exchanges + 2
     local.before = lambda site, number: number == back and site > 1 and local.restart(site)
     result = local.run("run", resume=True, patience=60)
-    assert [record.participants for record in result.rounds] == [4, 0, 4, 4, 4, 4]
+    assert [record.participants for record in result.rounds] == [4] * 6
 
 
 def test_a_lasting_fault_stops_the_run_before_it_uses_up_the_rounds(federate):
     local = federate(rounds=9, **{"secure_aggregation.enabled": False})
-    local.before = lambda site, number: number == 4 and local.kill(site)
+    refusal = packing.pack(envelopes.Reply(refusal="Its disk is full."))
+    local.after = lambda site, reply: refusal if local.exchanges > 3 else reply
     with pytest.raises(TrainingError, match="3 rounds in a row aborted"):
         local.run()
 
@@ -270,13 +319,13 @@ def test_a_bad_first_input_drops_only_its_sender(federate, spoil):
     local, earlier = federate(), []
 
     def after(site, data):
-        reply = envelopes.unpack(envelopes.Reply, data)
+        reply = packing.unpack(envelopes.Reply, data)
         if site == 0 and local.exchanges == 5:
             earlier.append(reply.answers[0].content)
         if site == 0 and local.exchanges == 7:
             content = spoil(records_from_bytes(reply.answers[0].content), earlier[0])
             answers = (envelopes.SiteAnswer(content=content), *reply.answers[1:])
-            return envelopes.pack(envelopes.Reply(answers=answers))
+            return packing.pack(envelopes.Reply(answers=answers))
         return data
 
     local.after = after
@@ -308,12 +357,13 @@ def test_a_run_may_use_fewer_columns_but_not_read_them_otherwise(federate):
     narrower = {"data.ignore": ["patient", "Pulse"], "data.columns.age": {"bounds": [0, 100]}}
     assert list(local.run(overrides=narrower).columns) == ["age", "ward"]
     for overrides, complaint in [
-        ({"data.target": "ward"}, "data.target"),
+        ({"data.target": "patient"}, "no column 'patient'"),
         ({"data.test_fraction": 0.5}, "data.test_fraction"),
         ({"data.ignore": None}, "joined without 'patient'"),
         ({"data.columns.ill": {"missing": ["yes"]}}, "how 'ill' is read"),
         ({"privacy.epsilon": float("inf")}, "without noise"),
         ({"privacy.noise": "central"}, "without noise"),
+        ({"privacy": {"noise": "central", "unit": "site", "correlation": "blt"}}, "without noise"),
     ]:
         with pytest.raises(InputError, match=complaint):
             local.run(overrides=overrides)

@@ -16,10 +16,10 @@ from flwr.app import ConfigRecord, RecordDict
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.files import read_json
 from fedsim.deploy.flower.records import MAX_PIECES, PIECE, unwrap, wrap
-from fedsim.deploy.flower.relay import ask
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.policy import BUILT_IN, Policy
 from fedsim.deploy.site.site import Site
+from fedsim.deploy.sockets import ask
 from fedsim.deploy.terms import DataTerms
 from fedsim.errors import InputError
 from fedsim.plan.files import load_scenario, plain_values

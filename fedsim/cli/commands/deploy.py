@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fedsim.cli.options import out_option, set_option
-from fedsim.cli.service import run_as_service, stop_on_termination
+from fedsim.cli.service import report, run_as_service, starting, stop_on_termination
 
 if TYPE_CHECKING:
     from fedsim.deploy.coordinator.folder import CoordinatorFolder
@@ -32,6 +32,7 @@ def command() -> None:
 @click.option("--address", required=True, metavar="HOST:PORT", help="Where sites reach the link.")
 @click.option("--listen", metavar="HOST:PORT", help="Where it listens; by default that port.")
 @click.option("--out", type=_PATH, default="federation", show_default=True, help="A new folder.")
+@click.option("--systemd", is_flag=True, help="Also write a unit for the link.")
 @set_option
 def init(
     scenario: str,
@@ -39,11 +40,12 @@ def init(
     address: str,
     listen: str | None,
     out: Path,
+    systemd: bool,
     assignments: tuple[str, ...],
 ) -> None:
     """Make the certificates and the roster, from each site's card.json.
 
-    SCENARIO fixes the columns, classes and split for every later run.
+    SCENARIO fixes the columns and the split. A later run may predict any of those columns.
     """
     from fedsim.deploy.coordinator.folder import CoordinatorFolder
     from fedsim.deploy.federation import SiteCard
@@ -66,6 +68,8 @@ def init(
         f"  fedsim deploy link {quote(str(out))}\n"
         f"  fedsim deploy run {quote(str(out))} {quote(scenario)}{settings}"
     )
+    if systemd:
+        click.echo(f"Or, to keep the link running:\n{starting([folder.write_unit()])}")
 
 
 @command.command()
@@ -81,6 +85,16 @@ def link(federation: Path) -> None:
 
 @command.command()
 @click.argument("federation", type=_PATH)
+def status(federation: Path) -> None:
+    """Show which sites are online and what they have left, and name the remedy for any fault."""
+    from fedsim.deploy.coordinator.folder import CoordinatorFolder
+    from fedsim.deploy.coordinator.status import survey
+
+    report(survey(CoordinatorFolder(federation)))
+
+
+@command.command()
+@click.argument("federation", type=_PATH)
 @click.argument("scenario")
 @set_option
 @out_option
@@ -91,7 +105,7 @@ def link(federation: Path) -> None:
     type=click.FloatRange(min=0, max=1e6),
     default=600,
     show_default=True,
-    help="Seconds to wait for sites that the run cannot go on without.",
+    help="Seconds to wait for the link, an approval, or sites that the run cannot do without.",
 )
 def run(federation: Path, scenario: str, assignments: tuple[str, ...], **options: Any) -> None:
     """Run a scenario at the federation's sites."""
@@ -107,13 +121,19 @@ def run(federation: Path, scenario: str, assignments: tuple[str, ...], **options
 @out_option
 @click.option("--stock", is_flag=True, help="Use Flower's own flower-supernode at each site.")
 def rehearse(scenario: str, assignments: tuple[str, ...], out: Path | None, stock: bool) -> None:
-    """Run the whole deployment as separate processes on this machine, then clean up."""
+    """Run the whole deployment as separate processes on this machine, then clean up.
+
+    Sites drop out and are slow as the scenario's [faults] say.
+    """
     from fedsim.workflows.deployment_rehearsal import rehearsal
 
     loaded = _load(scenario, assignments)
     click.echo("Starting a SuperLink, and two processes for each site.", err=True)
     with stop_on_termination(), rehearsal(loaded, stock=stock) as stage:
-        _coordinate(stage.cast.coordinator, stage.cast.scenario, out=out, patience=120)
+        mishaps = stage.mishaps(loaded.faults)
+        _coordinate(
+            stage.cast.coordinator, stage.cast.scenario, out=out, patience=120, mishaps=mishaps
+        )
 
 
 def _load(scenario: str, assignments: tuple[str, ...]) -> "Scenario":
@@ -132,13 +152,15 @@ def _coordinate(
     from fedsim.report.terminal import live_progress, show_plan, show_result
     from fedsim.workflows.deployment import propose
 
-    with propose(folder, scenario, **options) as deployment:
+    with propose(folder, scenario, dry_run=dry_run, **options) as deployment:
         plan = deployment.plan
         if not isinstance(plan, Plan):
             show_stages(plan, in_full=dry_run)
         elif dry_run:
             show_plan(plan, epsilon=planned_epsilon(plan))
         if dry_run:
+            if needs := plan.aggregation.needs(len(plan.metadata.trainers)):
+                click.echo(needs)
             return
         with live_progress(plan) if isinstance(plan, Plan) else nullcontext() as on_round:
             result = deployment.execute(on_round)

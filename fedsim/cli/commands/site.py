@@ -1,10 +1,11 @@
+import os
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
 import click
 
-from fedsim.cli.service import run_as_service
+from fedsim.cli.service import report, run_as_service, starting
 
 _PATH = click.Path(path_type=Path)
 
@@ -28,17 +29,27 @@ def command() -> None:
 )
 @click.option("--node-folder", type=_PATH, help="For the SuperNode; by default FOLDER-node.")
 @click.option("--node-group", help="The group of the user who will run the SuperNode.")
-def init(folder: Path, policy: tuple[str, ...], **settings: Any) -> None:
+@click.option("--proxy", metavar="URL", help="The node's way out; by default HTTPS_PROXY.")
+@click.option("--systemd", is_flag=True, help="Also write units for the site and its node.")
+@click.option("--node-user", help="For the node's unit; by default named as --node-group.")
+def init(
+    folder: Path, policy: tuple[str, ...], systemd: bool, node_user: str | None, **settings: Any
+) -> None:
     """Make the site's keys, budget and policy in a new FOLDER."""
     from fedsim.deploy.site.folder import SiteFolder
     from fedsim.plan.files import parse_overrides
 
     site = SiteFolder.create(folder, policy=parse_overrides(policy), **settings)
+    units = (
+        site.write_units(node_user or settings["node_group"] or str(os.getuid())) if systemd else []
+    )
     click.echo(
         f"Review the policy in {site.path / 'site.toml'}.\n"
         f"Send {site.card_file} to the coordinator. It holds only public keys.\n"
         f"When federation.json comes back: fedsim site join {quote(str(folder))} federation.json"
     )
+    if units:
+        click.echo(f"Once it has joined:\n{starting(units)}")
 
 
 @command.command()
@@ -66,7 +77,8 @@ def join(folder: Path, file: Path, fingerprint: str | None) -> None:
     click.echo(
         "Joined. Keep these two running, the second as a user who cannot read the table:\n"
         f"  fedsim site serve {quote(str(folder))}\n"
-        f"  fedsim site node {quote(str(site.node.path))}"
+        f"  fedsim site node {quote(str(site.node.path))}\n"
+        f"Then `fedsim site doctor {quote(str(folder))}` checks that all is well."
     )
 
 
@@ -92,17 +104,79 @@ def serve(folder: Path) -> None:
 )
 def node(node_folder: Path, stock: bool) -> None:
     """Run the SuperNode, which relays between the SuperLink and the site's process."""
-    from fedsim.deploy.flower.node import run_resident, run_stock
+    from fedsim.deploy.flower.stock import run_stock
+    from fedsim.deploy.mail.node import ResidentNode
     from fedsim.deploy.site.node_folder import NodeFolder
 
-    run_as_service(lambda: (run_stock if stock else run_resident)(NodeFolder(node_folder)))
+    folder = NodeFolder(node_folder)
+    run_as_service(lambda: run_stock(folder) if stock else ResidentNode(folder).run())
 
 
 @command.command()
 @click.argument("folder", type=_PATH)
 def status(folder: Path) -> None:
-    """Show what the site has been charged, and what each run has released."""
+    """Show what the site has been charged and has released, and any runs that wait."""
     from fedsim.deploy.site.folder import SiteFolder
     from fedsim.deploy.site.review import spending
 
     click.echo(spending(SiteFolder(folder)))
+
+
+@command.command()
+@click.argument("folder", type=_PATH)
+@click.argument("code", required=False)
+def approve(folder: Path, code: str | None) -> None:
+    """Let a waiting run go ahead, once. Without its CODE, it is shown and you are asked."""
+    _decide(folder, code, approve=True)
+
+
+@command.command()
+@click.argument("folder", type=_PATH)
+@click.argument("code", required=False)
+@click.option("--reason", default="", help="What the coordinator is told.")
+def reject(folder: Path, code: str | None, reason: str) -> None:
+    """Refuse a waiting run. Without its CODE, it is shown and you are asked."""
+    _decide(folder, code, approve=False, reason=reason)
+
+
+@command.command()
+@click.argument("folder", type=_PATH)
+@click.option("--run", default="", metavar="ID", help="Only the run whose id starts so.")
+@click.option("--json", "as_json", is_flag=True, help="An object a line, with whole digests.")
+def log(folder: Path, run: str, as_json: bool) -> None:
+    """List all that has ever left the site, and each approval, oldest first."""
+    import json
+
+    from fedsim.deploy.site.folder import SiteFolder
+    from fedsim.deploy.site.review import logged
+
+    for entry in SiteFolder(folder).log().entries():
+        if entry.run.startswith(run):
+            click.echo(json.dumps(entry._asdict()) if as_json else logged(entry))
+
+
+@command.command()
+@click.argument("folder", type=_PATH)
+def doctor(folder: Path) -> None:
+    """Check the permissions, budget, table, certificate, link and clock, and name each remedy.
+
+    FOLDER is the site's, or its node's to check as the node's user.
+    """
+    from fedsim.deploy.site.doctor import examine
+
+    report(examine(folder))
+
+
+def _decide(folder: Path, code: str | None, *, approve: bool, reason: str = "") -> None:
+    from fedsim.deploy.site.approvals import Approvals
+    from fedsim.deploy.site.folder import SiteFolder
+    from fedsim.deploy.site.review import proposed
+
+    site = SiteFolder(folder)
+    approvals = Approvals(site.log())
+    proposal = approvals.find(code)
+    click.echo(proposed(site, proposal))
+    if code is None:
+        click.confirm("Approve this run?" if approve else "Reject this run?", abort=True)
+    approvals.decide(proposal, approve=approve, reason=reason)
+    click.echo("Approved, for one run." if approve else "Rejected.")

@@ -2,27 +2,33 @@
 
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from fedsim.deploy.address import LOOPBACK, Address, join_address, split_address
+from fedsim.deploy.address import LOCAL_HOSTS, LOOPBACK, Address, join_address, split_address
 from fedsim.deploy.federation import FILE_NAME, Federation, SiteCard
-from fedsim.deploy.files import check_unused, create_file, create_folder, read_json
+from fedsim.deploy.files import check_unused, create_file, create_folder, exclusively, read_json
 from fedsim.deploy.flower.environment import QUIET
 from fedsim.deploy.keys import (
     issue_certificates,
     load_signing_key,
-    node_public_key,
     public_text,
     save_key,
 )
-from fedsim.deploy.terms import DataTerms
+from fedsim.deploy.mail.client import LinkClient
+from fedsim.deploy.mail.transport import LinkTransport
+from fedsim.deploy.systemd import write_unit
+from fedsim.deploy.terms import DataTerms, PartyAgreement
 from fedsim.settings import Settings, parse
+
+if TYPE_CHECKING:
+    from fedsim.deploy.coordinator.sites import MessageTransport, RemoteSites
 
 _EVERYWHERE = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
@@ -37,7 +43,7 @@ class _Link(Settings):
     def bound(self) -> str:
         """By default every interface, unless the sites reach it on loopback."""
         host, port = split_address(self.address)
-        if self.listen or host in (LOOPBACK, "::1", "localhost"):
+        if self.listen or host in LOCAL_HOSTS:
             return self.listen or self.address
         return join_address("::" if ":" in host else "0.0.0.0", port)
 
@@ -56,7 +62,7 @@ class CoordinatorFolder:
     def create(
         cls,
         path: Path,
-        terms: DataTerms,
+        terms: DataTerms | PartyAgreement,
         cards: Sequence[SiteCard],
         *,
         address: str,
@@ -78,7 +84,7 @@ class CoordinatorFolder:
         create_folder(path, mode=0o700)
         save_key(path / "signing.key", key)
         create_file(path / "link.key", tls_key)
-        create_file(path / "link.crt", certificate)
+        create_file(folder.certificate, certificate)
         create_file(path / "link.json", link.model_dump_json(indent=2).encode())
         create_file(folder.public_file, federation.model_dump_json(indent=2).encode(), mode=0o644)
         return folder
@@ -86,6 +92,10 @@ class CoordinatorFolder:
     @property
     def public_file(self) -> Path:
         return self.path / FILE_NAME
+
+    @property
+    def certificate(self) -> Path:
+        return self.path / "link.crt"
 
     @cached_property
     def federation(self) -> Federation:
@@ -96,10 +106,6 @@ class CoordinatorFolder:
         return load_signing_key(self.path / "signing.key")
 
     @property
-    def node_keys(self) -> list[bytes]:
-        return [node_public_key(card.node_key) for card in self.federation.sites]
-
-    @property
     def listen(self) -> str:
         return self._link.bound
 
@@ -108,17 +114,44 @@ class CoordinatorFolder:
         """Holds a secret."""
         return f"{join_address(*self._link.local)}/{self._link.secret}"
 
+    def write_unit(self) -> Path:
+        """systemd's unit for the link, as this user."""
+        command = ["deploy", "link", self.path.resolve()]
+        return write_unit(self.path, "link", command, {"User": str(os.getuid())})
+
     def serve_link(self) -> None:
         os.environ.update(QUIET)  # Flower reads these as it is imported
         from fedsim.deploy.flower.link import serve_link
 
         serve_link(
             listen=self.listen,
-            certificate=self.path / "link.crt",
+            local=join_address(*self._link.local),
+            authority=self.federation.authority,
+            certificate=self.certificate,
             key=self.path / "link.key",
             secret=self._link.secret,
-            node_keys=self.node_keys,
+            node_keys=[card.node_key for card in self.federation.sites],
         )
+
+    @contextmanager
+    def transport(self, *, patience: float) -> Iterator[LinkTransport]:
+        address, path = join_address(*self._link.local), f"/{self._link.secret}"
+        with closing(LinkClient(address, self.federation.authority, path=path)) as client:
+            yield LinkTransport(client, self.federation.names, patience=patience)
+
+    @contextmanager
+    def sites(
+        self, *, patience: float, transport: "MessageTransport | None" = None
+    ) -> Iterator["RemoteSites"]:
+        """For one caller at a time, since the link holds one letter for each site."""
+        from fedsim.deploy.coordinator.sites import RemoteSites  # it imports Flower
+
+        with ExitStack() as stack:
+            stack.enter_context(exclusively(self.path, holder="Another `fedsim deploy run`"))
+            if transport is None:
+                transport = link = stack.enter_context(self.transport(patience=patience))
+                stack.callback(link.withdraw)
+            yield RemoteSites(self.federation, self.signing_key, transport, patience=patience)
 
     @cached_property
     def _link(self) -> _Link:

@@ -5,6 +5,7 @@ unmask messages. Each round still has fresh secrets.
 """
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from flwr.serverapp import Grid
 from fedsim.clients.messages import SCORE, number_of
 from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.sites import RETRY_SECONDS
-from fedsim.deploy.sums import Contexts, following, form_of, sites_of
+from fedsim.deploy.sums import Contexts, following, form_of, sites_of, sum_name_of
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation.secure_grid import MaskedRound, SecureGrid
 from fedsim.federation.watched_grid import WatchedGrid
@@ -36,15 +37,17 @@ class PipelinedGrid(SecureGrid):
     def __init__(self, inner: Grid, grid: SiteGrid) -> None:
         assert isinstance(inner, WatchedGrid)
         federation = grid.sites.federation
-        context = Contexts(federation, grid.proposal).new
+        contexts = Contexts(federation, grid.proposal)
+
+        def context(message: Message) -> bytes:
+            return grid.transcript.context(sum_name_of(message), contexts.new(message))
+
         super().__init__(inner, grid.plan.aggregation, context=context, roster=federation.roster)
         self._watch, self._grid, self._plan = inner, grid, grid.plan
         self._ahead: tuple[MaskedRound, Sequence[Message]] | None = None
 
     def begin(self, messages: Sequence[Message], timeout: float | None) -> MaskedRound:
         ahead, self._ahead = self._ahead, None
-        if self._grid.was_asked(messages[0]):
-            raise RoundAborted("It was under way when the coordinator stopped, and stays charged.")
         if ahead and ahead[0].server.stage == "input" and _key(ahead[1]) == _key(messages):
             masked = ahead[0]
         else:
@@ -57,6 +60,11 @@ class PipelinedGrid(SecureGrid):
     def run_stage(
         self, masked: MaskedRound, messages: Sequence[Message], timeout: float | None
     ) -> None:
+        server = masked.server
+        spare = len(server.requests()) - server.terms.threshold
+        self._grid.insist(
+            server.terms.threshold, spare=math.inf if server.stage in _SET_UP else spare
+        )
         super().run_stage(masked, messages, timeout)
         self._note_dropouts(masked)
 
@@ -91,12 +99,21 @@ class PipelinedGrid(SecureGrid):
         sites, started, announced = self._grid.sites, time.monotonic(), False
         while True:
             self._watch.reset()
+            replaying = self._grid.transcript.can_replay(name := sum_name_of(messages[0]))
+            if not replaying and self._grid.was_asked(messages[0]):
+                raise RoundAborted(
+                    "It was under way when the coordinator stopped, and stays charged."
+                )
             masked = self.new_round(messages)
             try:
                 while masked.server.stage in _SET_UP:
                     self.run_stage(masked, messages, timeout)
                 return masked
             except RoundAborted as error:
+                if self._grid.mishap_in == name:
+                    raise
+                if replaying:
+                    continue
                 missing = sites.listing(self._watch.silent)
                 problem = f"{error} Missing: {missing}. {self._watch.first_error}".strip()
                 if self._grid.everyone_replied or time.monotonic() - started > sites.patience:

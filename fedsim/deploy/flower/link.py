@@ -2,13 +2,15 @@
 
 On its own the SuperLink serves its Control API to anyone who can reach the nodes' port, and so lets
 them register nodes and run code. The gate admits only the roster's nodes and the coordinator, and
-no process is ever started for a bundle.
+no process is ever started for a bundle. It also serves the mail, on the same port.
 """
 
+import asyncio
 import base64
 import hmac
 import socket
-from collections.abc import Iterable
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,18 @@ from flwr.common.constant import (
     NOOP_FLWR_AID,
     TRANSPORT_TYPE_GRPC_RERE,
 )
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLWR_IN_MEMORY_DB_NAME
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLWR_IN_MEMORY_DB_NAME, NodeStatus
 from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
 from flwr.superlink.cli.flower_superlink import SuperLinkLifespan
 from flwr.superlink.config_loader import SuperLinkLifespanConfig
 from flwr.superlink.main import create_app
 
 from fedsim.deploy.address import split_address
+from fedsim.deploy.flower.bridge import Bridge
+from fedsim.deploy.keys import node_public_key
+from fedsim.deploy.mail.office import Letter, Office
+from fedsim.deploy.mail.protocol import PREFIX, NodeCall
+from fedsim.deploy.mail.routes import MailRoutes, respond
 from fedsim.errors import InputError
 
 MAX_BODY = 1 << 24  # above a bundle's 10 MiB and Flower's 5 MiB chunks
@@ -38,24 +45,29 @@ class Gate:
     A node only names its key here. Flower then checks that it holds that key.
     """
 
-    def __init__(self, app: Any, *, secret: str, node_keys: Iterable[bytes]) -> None:
-        self._app, self._prefix = app, f"/{secret}".encode()
+    def __init__(
+        self, app: Any, mail: MailRoutes, *, secret: str, node_keys: Sequence[bytes]
+    ) -> None:
+        self._app, self._mail, self._prefix = app, mail, f"/{secret}".encode()
         self._node_keys = set(map(base64.b64encode, node_keys))
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        status = 0 if scope["type"] == "lifespan" else self._refusal(scope)
-        if not status:
+        if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
-        headers = [(b"content-length", b"0"), (b"connection", b"close")]
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body"})
-
-    def _refusal(self, scope: dict[str, Any]) -> int:
-        path, headers, cut = scope["raw_path"], dict(scope["headers"]), len(self._prefix)
-        if hmac.compare_digest(path[:cut], self._prefix):
+        path, cut = scope["raw_path"], len(self._prefix)
+        if coordinator := hmac.compare_digest(path[:cut], self._prefix):
             scope.update(raw_path=path[cut:], path=scope["path"][cut:])
-        elif not (
+        if scope["path"].startswith(PREFIX):
+            await self._mail.serve(scope, receive, send, coordinator=coordinator)
+        elif status := self._refusal(scope, coordinator=coordinator):
+            await respond(send, status)
+        else:
+            await self._app(scope, receive, send)
+
+    def _refusal(self, scope: dict[str, Any], *, coordinator: bool) -> int:
+        path, headers = scope["raw_path"], dict(scope["headers"])
+        if not coordinator and not (
             path.startswith(b"/v1/fleet/")
             and path.removeprefix(b"/v1/fleet/").replace(b"-", b"").isalpha()
             and headers.get(FLEET_HTTP_PUBLIC_KEY_HEADER.lower().encode()) in self._node_keys
@@ -66,9 +78,16 @@ class Gate:
 
 
 def serve_link(
-    *, listen: str, certificate: Path, key: Path, secret: str, node_keys: list[bytes]
+    *,
+    listen: str,
+    local: str,
+    authority: str,
+    certificate: Path,
+    key: Path,
+    secret: str,
+    node_keys: Sequence[str],
 ) -> None:
-    """Runs until it is signalled. Its state is in memory: nodes reconnect after a restart."""
+    """Runs until it is signalled. It reaches itself at `local`. `node_keys` are the cards'."""
     host, port = split_address(listen)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -76,12 +95,14 @@ def serve_link(
     except OSError as error:
         raise InputError(f"Cannot listen on {listen}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    app = create_app(_configuration(host, port), SuperLinkLifespan)
-    state = app.state.linkstate_factory.state()
-    for node_key in node_keys:
-        state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, node_key, HEARTBEAT_DEFAULT_INTERVAL)
+    app, office = create_app(_configuration(host, port), SuperLinkLifespan), Office(len(node_keys))
+    state, keys = app.state.linkstate_factory.state(), [*map(node_public_key, node_keys)]
+    sites = {
+        state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, each, HEARTBEAT_DEFAULT_INTERVAL): site
+        for site, each in enumerate(keys)
+    }
     settings = uvicorn.Config(
-        Gate(app, secret=secret, node_keys=node_keys),
+        Gate(app, MailRoutes(office, node_keys), secret=secret, node_keys=keys),
         interface="asgi3",
         ws="none",
         ssl_certfile=certificate,
@@ -91,7 +112,27 @@ def serve_link(
         timeout_keep_alive=60,
         timeout_graceful_shutdown=2,
     )
-    uvicorn.Server(settings).run([listener])
+
+    def stock_letters() -> dict[int, Letter]:
+        online = [sites[each.node_id] for each in state.get_node_info(statuses=[NodeStatus.ONLINE])]
+        # One that was killed counts as online for a minute, and may have been replaced.
+        stock = [s for s in online if office.presence(s).stock or not office.presence(s).online]
+        for site in stock:
+            office.hear(site, serving=True, stock=True)
+        return {site: letter for site in stock if (letter := office.open_letter(site))}
+
+    async def serve() -> None:
+        loop = asyncio.get_running_loop()
+
+        def answer(site: int, letter: Letter, reply: bytes) -> None:
+            whole = NodeCall(letter=letter.name, most=1, reply=b"-", size=len(reply), piece=reply)
+            loop.call_soon_threadsafe(office.take, site, whole)
+
+        bridge, own = Bridge(keys, stock_letters, answer), f"{local}/{secret}"
+        threading.Thread(target=bridge.run, args=(own, authority), daemon=True).start()
+        await uvicorn.Server(settings).serve([listener])
+
+    asyncio.run(serve())
 
 
 def _configuration(host: str, port: int) -> SuperLinkLifespanConfig:

@@ -4,13 +4,14 @@ from flwr.app import ConfigRecord, RecordDict
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 
-MAX_ENVELOPE = 1 << 30
+from fedsim.deploy.packing import MAX_ENVELOPE
+
 PIECE = 1 << 22  # each record is one HTTP request
 MAX_PIECES = MAX_ENVELOPE // PIECE
 
 
 def records_to_bytes(records: RecordDict) -> bytes:
-    data: bytes = recorddict_to_proto(records).SerializeToString()
+    data: bytes = recorddict_to_proto(records).SerializeToString(deterministic=True)
     return data
 
 

@@ -1,4 +1,4 @@
-"""What both ends of the SuperLink do: connect, poll, stay alive, and move a message's objects."""
+"""A client of the SuperLink's own APIs: it connects, stays alive, and moves a message's objects."""
 
 import ssl
 import threading
@@ -27,27 +27,24 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
-from fedsim.deploy.flower.records import MAX_ENVELOPE, MAX_PIECES, PIECE
+from fedsim.deploy.flower.records import MAX_PIECES, PIECE
+from fedsim.deploy.packing import MAX_ENVELOPE
 from fedsim.engines.flower_internals import set_message_id
 from fedsim.errors import ProtocolError
 
-HEARTBEAT_SECONDS = 10  # the least that Flower allows; after two of them a node counts as gone
+HEARTBEAT_SECONDS = 10
 
 Client = TypeVar("Client", bound=ProtobufClient)
 
 
 def connect(
-    kind: type[Client],
-    address: str,
-    authority: str,
-    *interceptors: ProtobufClientInterceptor,
-    use_proxy: bool,
+    kind: type[Client], address: str, authority: str, *interceptors: ProtobufClientInterceptor
 ) -> Client:
     """A client that trusts the federation's own authority, and no other."""
     trust = ssl.create_default_context(cadata=authority)
     client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
     client.close()
-    client._client = httpx.Client(verify=trust, timeout=60, trust_env=use_proxy)
+    client._client = httpx.Client(verify=trust, timeout=HEARTBEAT_SECONDS, trust_env=False)
     return client
 
 
@@ -95,7 +92,8 @@ class Upload:
                     object_id=name,
                     object_content=self._objects[name].deflate(),
                 )
-                client.PushObject(request)
+                if not client.PushObject(request).stored:
+                    raise ProtocolError("The SuperLink did not take the message.")
 
 
 class Download:

@@ -45,13 +45,13 @@ class Consent:
         metadata, site = proposal.census, self.site
         if metadata.names != self.federation.names:
             raise InputError("The proposal's sites are not those of the federation.")
-        self.federation.terms.check(metadata.layout)
+        self.federation.table_terms.check(metadata.layout)
         self.policy.check_scenario(proposal.scenario())
         plan = plan_of(proposal)
         if metadata.layout.is_dataset and not isinstance(plan, Plan):
             raise InputError("The site holds a Dataset, which has no columns to analyse.")
-        counts = self.counts if isinstance(plan, Plan) else (self._units, 0)
-        if (metadata.rows[site], metadata.held_out_rows[site]) != counts:
+        splits = (self.counts, (0, self._units)) if isinstance(plan, Plan) else [(self._units, 0)]
+        if (metadata.rows[site], metadata.held_out_rows[site]) not in splits:
             raise InputError("The proposal misstates the site's counts, or its table has changed.")
         self.policy.check_plan(plan, site)
         if plan.digest != proposal.plan_digest:
@@ -113,7 +113,7 @@ class Consent:
     @property
     def _units(self) -> int:
         """In all. A split by date counts each in both parts."""
-        return max(self.counts) if self.federation.terms.layout.test_after else sum(self.counts)
+        return self.federation.table_terms.units(self.counts)
 
     def _localised(self, plan: Plan, weights: str | None) -> Plan:
         if weights is not None and weights not in self.weights:

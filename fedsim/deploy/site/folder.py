@@ -1,11 +1,13 @@
 """A site's own folder: its settings and policy, its signing key, its budget and its ledgers."""
 
-import shutil
-from collections.abc import Mapping
-from contextlib import closing
+import grp
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from shlex import quote
 from typing import Any, Literal, Self
 
 import tomli_w
@@ -13,11 +15,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import Field
 
 from fedsim.clients.journal import Journal
+from fedsim.deploy.address import check_proxy
 from fedsim.deploy.federation import FILE_NAME, Federation, Name, SiteCard
 from fedsim.deploy.files import check_unused, create_file, create_folder, exclusively, read_json
 from fedsim.deploy.keys import load_signing_key, new_node_key, public_text, save_key
+from fedsim.deploy.site.log import LogEntry, SiteLog
 from fedsim.deploy.site.node_folder import GROUP_READS, NodeFolder
 from fedsim.deploy.site.policy import BUILT_IN, Policy
+from fedsim.deploy.systemd import literal, quoted, write_unit
 from fedsim.dp.budget import Budget
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, write_atomically
@@ -62,6 +67,7 @@ class SiteFolder:
         policy: Mapping[str, Any] | None = None,
         node_folder: Path | None = None,
         node_group: str | None = None,
+        proxy: str | None = None,
     ) -> Self:
         """Makes the keys here, so that no private one ever travels."""
         path = path.resolve()
@@ -81,13 +87,14 @@ class SiteFolder:
             )
         Budget(epsilon, delta)  # refuses bad terms before anything is written
         check_unused(path, node.path)
+        group, proxy = _group_id(node_group), proxy and check_proxy(proxy)
         # New files inherit the group. With none named, the user's own may hold other people.
-        create_folder(node.path, mode=0o700 if node_group is None else 0o2750)
-        if node_group is not None:
-            try:
-                shutil.chown(node.path, group=node_group)
-            except (LookupError, OSError) as error:
-                raise InputError(f"Cannot give {node.path} to that group: {error}.") from None
+        create_folder(node.path, mode=0o700)
+        if group is not None:
+            os.chown(node.path, -1, group)
+            node.path.chmod(0o2750)
+        if proxy:
+            create_file(node.proxy_file, proxy.encode(), mode=GROUP_READS)
         create_folder(path, mode=0o700)
         signing_key, node_key = Ed25519PrivateKey.generate(), new_node_key()
         save_key(path / "signing.key", signing_key)
@@ -155,6 +162,43 @@ class SiteFolder:
                 journal.check_charge(budget, usual=self.settings.budget == USUAL_BUDGET)
         return budget
 
+    def log(self) -> SiteLog:
+        _ = self.settings  # so that none is made in a folder that is not a site's
+        return SiteLog(self.path / "log.sqlite", self._unlogged)
+
+    def _unlogged(self) -> Iterator[LogEntry]:
+        """What the ledgers hold from before the site had a log."""
+        for run, counts in self.releases(readable_only=True).items():
+            for purpose, count in counts.items():
+                what = f"{count} noised answers to {purpose}, before this log began"
+                yield LogEntry.now("sent", what, run=run)
+
+    def releases(self, *, readable_only: bool = False) -> dict[str, dict[str, int]]:
+        """How many releases of each purpose each run's ledger holds, oldest run first."""
+        counts = {}
+        for path in self.ledgers():
+            with suppress(*[InputError] * readable_only), closing(self.journal(path)) as journal:
+                counts[path.parent.name] = journal.by_purpose()
+        return counts
+
+    def write_units(self, node_user: str) -> list[Path]:
+        """systemd's units for the site's process, as this user, and for its node."""
+        path, node = self.path.resolve(), self.node.path.resolve()
+        own = {"User": str(os.getuid()), "WorkingDirectory": literal(Path.cwd())}
+        if not self.settings.policy.code:  # which may need a database
+            own["PrivateNetwork"] = "yes"
+        hidden = (f"-{each.resolve()}" for each in (path, self.table) if each)
+        confined = {
+            "User": literal(node_user),
+            "SupplementaryGroups": str(node.stat().st_gid),
+            "ProtectSystem": "strict",
+            "InaccessiblePaths": " ".join(map(quoted, hidden)),
+        }
+        return [
+            write_unit(path, "site", ["site", "serve", path], own),
+            write_unit(path, "node", ["site", "node", node], confined),
+        ]
+
     def ledgers(self) -> list[Path]:
         """Each run's ledger, oldest run first."""
         return sorted(self.runs.glob(f"*/{LEDGER}"), key=lambda path: path.stat().st_mtime)
@@ -187,6 +231,26 @@ class SiteFolder:
             }.items():
                 write_atomically(file, text.encode())
                 file.chmod(GROUP_READS)
+
+
+def _group_id(name: str | None) -> int | None:
+    """Raises InputError unless this user can give a folder to that group."""
+    if name is None:
+        return None
+    joining = f'sudo usermod --append --groups {quote(str(name))} "$USER"'
+    try:
+        group = int(name) if str(name).isdecimal() else grp.getgrnam(name).gr_gid
+    except (KeyError, ValueError):
+        raise InputError(
+            f"There is no group {name!r}. Make it and its user, join it, and log in again:\n"
+            f"  sudo useradd --system --user-group --shell /usr/sbin/nologin {quote(name)}\n"
+            f"  {joining}\nOr leave --node-group out, and run the node as yourself."
+        ) from None
+    if os.geteuid() and group not in (os.getegid(), *os.getgroups()):
+        raise InputError(
+            f"You are not in the group {name!r}. Join it, and log in again:\n  {joining}"
+        )
+    return group
 
 
 def _commented(settings: Settings) -> str:

@@ -28,6 +28,13 @@ class NodeFolder:
         return self.path / "address"
 
     @property
+    def proxy_file(self) -> Path:
+        return self.path / "proxy"
+
+    def proxy(self) -> str | None:
+        return read_bytes(self.proxy_file).decode().strip() if self.proxy_file.exists() else None
+
+    @property
     def socket(self) -> Path:
         return self.path.absolute() / "site.sock"
 

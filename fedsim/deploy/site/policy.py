@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from fedsim.data.settings import DataSettings
+from fedsim.dp.guarantees import Guarantee
 from fedsim.errors import InputError
 from fedsim.plan.plan import Plan
 from fedsim.plan.scenario import Scenario
@@ -18,6 +19,9 @@ BUILT_IN = ("training", "analysis", "synthesis")
 class Policy(Settings):
     """The cap over all runs is the site's budget file, whose terms never change."""
 
+    approval: bool = Field(
+        default=False, description="Whether each run waits for `fedsim site approve`."
+    )
     unit: Literal["record", "person", "site"] = Field(
         default="record", description="What every run must protect: record, person or site."
     )
@@ -58,8 +62,8 @@ class Policy(Settings):
     )
     computations: tuple[str, ...] = Field(
         default=("training",),
-        description="What may be run: training, analysis, synthesis, and installed computations "
-        "as package.module:Class.",
+        description="What may be run: training, analysis, synthesis, vertical, and installed "
+        "computations as package.module:Class.",
     )
     models: tuple[Literal["linear", "mlp", "cnn", "boosted"], ...] = Field(
         default=("linear", "mlp", "cnn", "boosted"), description="The built-in models allowed."
@@ -137,6 +141,14 @@ class Policy(Settings):
         enough = not own.rows or noise >= self.min_noise_multiplier
         self._require("min_noise_multiplier", enough, f"has a noise multiplier of {noise:.3g}")
         self._require("max_steps", steps <= self.max_steps, f"takes {steps:,} steps")
+
+    def check_kind(self, kind: str) -> None:
+        self._require("computations", kind in self.computations, f"is of the kind {kind!r}")
+
+    def check_price(self, price: Guarantee) -> None:
+        self._require("unit", price.unit == self.unit, f"protects each {price.unit}")
+        self._require("max_run_delta", price.delta <= self.max_run_delta, f"has {price}")
+        self.check_cost(price.epsilon, delta=price.delta)
 
     def check_cohort(self, size: int) -> None:
         self._require("min_cohort", size >= self.min_cohort, f"has a cohort of {size}")

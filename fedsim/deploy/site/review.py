@@ -1,48 +1,27 @@
 """What a site's operator is shown: before joining a federation, and of what has been spent."""
 
-from contextlib import closing
+from textwrap import indent
 
 from fedsim.clients.messages import ROW_SUM, SCALES, SCORE, TRAIN
-from fedsim.deploy.envelopes import plain
 from fedsim.deploy.federation import Federation
-from fedsim.deploy.site.data import SiteData
+from fedsim.deploy.packing import plain
+from fedsim.deploy.site.approvals import CODE_LENGTH, Approvals
 from fedsim.deploy.site.folder import SiteFolder
+from fedsim.deploy.site.log import LogEntry
 
 
 def review(folder: SiteFolder, federation: Federation) -> str:
     """Raises InputError if the site is not on the roster, or its table does not fit the terms."""
-    policy, terms, layout = folder.settings.policy, federation.terms, federation.terms.layout
-    site, key = folder.place_in(federation), folder.signing_key().private_bytes_raw()
-    site_data = SiteData.read(folder.table, federation, site=site, policy=policy, key=key)
+    from fedsim.deploy.site.site import open_service  # torch is slow to import
+    from fedsim.deploy.site.wording import as_lines
+
     facts = {
         "SuperLink": federation.address,
         "Sites": ", ".join(federation.names),
-        "Target": layout.target and f"{layout.target} ({', '.join(layout.classes) or 'a number'})",
-        "Event": layout.event,
-        "Adds nothing if the target is": layout.target
-        and ", ".join(["missing", *map(str, layout.declaration(layout.target).missing)]),
-        "Columns": ", ".join(layout.columns) or layout.array,
-        "Examples from": terms.data.factory,
-        "Sheet": terms.data.sheet,
-        "Persons by": terms.data.person_column,
-        "Scores groups by": terms.data.group_column,
-        "Holds out": layout.test_after,
-        "Public counts": f"{max(site_data.counts):,} in all"
-        if layout.test_after
-        else "{:,} to train on and {:,} held out".format(*site_data.counts),
+        **open_service(folder, federation).facts(),
         "Fingerprint": federation.fingerprint,
     }
-    lines = [f"{label}: {value}" for label, value in facts.items() if value]
-    return "\n".join(map(plain, [*(f"Note: {note}" for note in site_data.notes), *lines]))
-
-
-def releases(folder: SiteFolder) -> dict[str, dict[str, int]]:
-    """How many releases of each purpose each run's ledger holds, oldest run first."""
-    counts = {}
-    for path in folder.ledgers():
-        with closing(folder.journal(path)) as journal:
-            counts[path.parent.name] = journal.by_purpose()
-    return counts
+    return as_lines(facts)
 
 
 def spending(folder: SiteFolder) -> str:
@@ -52,6 +31,20 @@ def spending(folder: SiteFolder) -> str:
         f"Run {run[:8]} released "
         + ", ".join(f"{noun}: {counts.get(purpose, 0)}" for purpose, noun in nouns.items())
         + f", other sums: {sum(count for each, count in counts.items() if each not in nouns)}"
-        for run, counts in releases(folder).items()
+        for run, counts in folder.releases().items()
     ]
-    return "\n".join([folder.budget().report(), *lines])
+    waiting = (f"\n{proposed(folder, each)}" for each in Approvals(folder.log()).waiting())
+    return "\n".join([folder.budget().report(), *lines, *waiting])
+
+
+def proposed(folder: SiteFolder, proposal: LogEntry) -> str:
+    text = f"{proposal.what}\nLeft in the budget now: {folder.budget().remaining}"
+    return f"{proposal.plan[:CODE_LENGTH]}, proposed at {proposal.time}\n{indent(text, '  ')}"
+
+
+def logged(entry: LogEntry) -> str:
+    first, *rest = map(plain, entry.what.splitlines() or [""])
+    run = f"run {entry.run[:8]}" if entry.run else ""
+    sent = f"({entry.size:,} bytes, SHA-256 {entry.sha256[:16]})" if entry.size else ""
+    parts = (entry.time, run, entry.happening, entry.plan[:CODE_LENGTH], first, sent)
+    return "\n    ".join([" ".join(filter(None, parts)), *rest])

@@ -1,32 +1,20 @@
 """One run at a site. What it releases is on disk first, and no error of its own ever leaves."""
 
 import logging
-import math
 from pathlib import Path
 
-from flwr.app import Message
-
 from fedsim.clients.journal import Journal
-from fedsim.clients.ledger import Booking, Entries, Ledger
-from fedsim.clients.messages import Failure
-from fedsim.clients.site import Sites
-from fedsim.data.encoding import unmeasured_encoder
-from fedsim.deploy.envelopes import MAX_REASON, SiteAnswer, SiteQuestion, content_of
-from fedsim.deploy.flower.records import records_to_bytes
-from fedsim.deploy.proposal import FILE_NAME, Proposal
-from fedsim.deploy.site.consent import Consent
-from fedsim.deploy.site.data import SiteData
+from fedsim.clients.ledger import Entries
+from fedsim.deploy.envelopes import SiteAnswer, SiteQuestion
+from fedsim.deploy.proposal import FILE_NAME
 from fedsim.deploy.site.folder import TALLIES
-from fedsim.deploy.site.guard import SiteGuard
-from fedsim.deploy.sums import Contexts, release_for
+from fedsim.deploy.site.log import LogEntry
+from fedsim.deploy.site.offer import Offer
+from fedsim.deploy.site.seals import seal, sealed_answer, sealed_secrets
 from fedsim.dp.budget import Budget
-from fedsim.dp.randomness import SecretStream
-from fedsim.durable import sync_folder
+from fedsim.durable import sync_folder, write_atomically
 from fedsim.errors import BudgetExceededError, InputError, ProtocolError
-from fedsim.federation.folder import LEDGER, write_atomically
-from fedsim.plan.plan import Plan
-from fedsim.plan.stages import StagedPlan
-from fedsim.secagg import Identity
+from fedsim.federation.folder import LEDGER
 
 logger = logging.getLogger(__name__)
 
@@ -36,112 +24,89 @@ class SiteFailedError(Exception):
 
 
 class SiteRun:
-    """Raises ProtocolError unless the site agrees to the proposal.
+    """Raises ProtocolError unless the site can afford the offer.
 
-    Agreeing costs nothing and writes nothing. Before its first release the site charges the whole
-    plan to its budget. Each release is then marked in the run's ledger before it leaves.
+    Agreeing costs nothing. Before its first release the site charges the whole price to its budget.
+    Each answer is then booked and sealed in the run's ledger before it leaves.
     """
 
-    def __init__(
-        self,
-        proposal: Proposal,
-        *,
-        consent: Consent,
-        site_data: SiteData,
-        identity: Identity,
-        key: bytes,
-        budget: Budget,
-        runs: Path,
-    ) -> None:
-        self._proposal, self._budget, self._site = proposal, budget, consent.site
-        self._folder, self._tallies = runs / proposal.run, runs.with_name(TALLIES)
-        try:
-            self._plan = consent.plan(proposal)
-            self._price = consent.price(self._plan, budget)
-        except InputError as error:
-            raise ProtocolError(str(error)) from None
-        self.name = f"{self._plan.scenario.name!r:.80} ({proposal.run[:8]})"
-        # With another file, a row could be trained on in one round and held out in another.
-        self._binding = " ".join(
-            [consent.federation.fingerprint, proposal.plan_digest, site_data.digest]
-        )
-        self._journal = self._open_journal() if (self._folder / LEDGER).exists() else None
-        history = self._journal.history([self._site]) if self._journal else Entries()
+    def __init__(self, offer: Offer, *, site: int, budget: Budget, runs: Path) -> None:
+        self.offer, self.id = offer, offer.proposal.run
+        self.name = f"{offer.name!r:.80} ({self.id[:8]})"
+        self._price, self._budget, self._site = offer.price, budget, site
+        self.folder, self._tallies = runs / self.id, runs.with_name(TALLIES)
+        self._journal: Journal | None = None
         self._charged = False
-        self._admitted: Booking | None = None
-        self._check_affordable()
+        if (self.folder / LEDGER).exists():
+            offer.proposal.check_same(self.folder / FILE_NAME)
+            self._journal = self._open_journal()
+        try:
+            if self._price.events:  # early, so that no other site spends on a run that this leaves
+                self._charge(dry_run=True)
+            self._answer = offer.open(self)
+        except BaseException:
+            self.close()
+            raise
 
-        def guard(plan: StagedPlan, ledger: Ledger) -> SiteGuard:
-            return SiteGuard(
-                plan,
-                ledger,
-                consent=consent,
-                identity=identity,
-                contexts=Contexts(consent.federation, proposal),
-                before_release=self._before_release,
-            )
+    @property
+    def has_begun(self) -> bool:
+        return self._journal is not None
 
-        plan, layout, encoder = self._plan, proposal.census.layout, None
-        if isinstance(plan, Plan):
-            parts = site_data.parts(layout)
-            encoder = None if plan.surveyed else unmeasured_encoder(layout)
-        else:
-            parts = site_data.whole(layout)
-        noise_key = SecretStream(key).derive("sums", proposal.text, self._binding).bytes(32)
-        sites = Sites(plan, [self._site], *parts, noise_key, encoder, site_data.datasets)
-        self._host = sites.host(history, guard)
-        logger.info("Agreed to run %s, at epsilon %.4g.", self.name, self._price.epsilon)
-
-    def answer(self, question: SiteQuestion) -> SiteAnswer:
+    def answer(self, question: SiteQuestion) -> tuple[SiteAnswer, LogEntry]:
         """After any exception, this object must be closed and made again from the disk."""
-        content, number = content_of(question), str(question.number)
-        self._admitted = None
-        (reply,), entries = self._host.handle(
-            [Message(content, self._site, question.purpose, group_id=number)]
-        )
-        crashed = reply.has_error() and reply.error.code == Failure.CRASHED
-        if crashed and self._admitted and not entries.releases:
-            # That it failed may depend on the rows, so it counts as the one answer.
-            entries.releases.append(self._admitted)
-        if entries.releases or entries.states:
-            assert self._journal is not None
-            self._journal.append(entries)
-        if crashed:
-            raise SiteFailedError(reply.error.reason)
-        if not reply.has_error():
-            for release in entries.releases:
-                logger.info("Released %s %d of run %s.", release.purpose, release.number, self.name)
-            return SiteAnswer(content=records_to_bytes(reply.content))
-        logger.warning("No answer to %s %s: %r", question.purpose, number, reply.error.reason)
-        if reply.error.code == Failure.REFUSED:
-            return SiteAnswer(
-                failure=Failure.REFUSED.value, reason=str(reply.error.reason)[:MAX_REASON]
-            )
-        return SiteAnswer(failure=Failure.DIVERGED.value, reason="Its update is out of range.")
+        if self._journal and (sealed := sealed_answer(self._journal, question)):
+            answer, what = sealed
+            return answer, LogEntry.now("sent again", what, run=self.id, data=answer.content)
+        answered = self._answer(question)
+        answer, entries = answered.answer, answered.entries
+        if answered.crash:
+            self.begin().append(entries)
+            raise SiteFailedError(answered.crash)
+        if not answer.failure or entries.releases or entries.states:
+            seal(self.begin(), question, answered)
+        if entries.releases and not answer.failure:
+            logger.info("Run %s: released %s.", self.name, answered.what)
+        return answer, LogEntry.now("sent", answered.what, run=self.id, data=answer.content)
+
+    def history(self) -> Entries:
+        return self._journal.history([self._site]) if self._journal else Entries()
+
+    def pay(self) -> Journal:
+        journal = self.begin()
+        if not self._charged:
+            self._charge()
+            journal.note_charge(self._budget)
+            self._charged = True
+        return journal
+
+    def secrets(self, question: SiteQuestion) -> bytes | None:
+        return sealed_secrets(self._journal, question) if self._journal else None
 
     def close(self) -> None:
         if self._journal:
+            self._journal.shrink()
             self._journal.close()
+        self._journal = None
+
+    def begin(self) -> Journal:
+        if self._journal is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            sync_folder(self.folder.parent)
+            sync_folder(self.folder.parent.parent)
+            write_atomically(self.folder / FILE_NAME, self.offer.proposal.text.encode())
+            self._journal = self._open_journal()
+        return self._journal
 
     def _open_journal(self) -> Journal:
         try:
             self._tallies.mkdir(exist_ok=True)
-            return Journal(self._folder / LEDGER, plan=self._binding, tallies=self._tallies)
+            return Journal(self.folder / LEDGER, plan=self.offer.binding, tallies=self._tallies)
         except InputError as error:
             logger.warning("%s", error)
             raise ProtocolError(
                 "The site began a run with this id under another plan, federation or table, or its "
                 "ledger of that run has lost releases."
             ) from None
-
-    def _check_affordable(self) -> None:
-        """Early, so that no other site spends on a run that this one would leave."""
-        try:
-            if self._price.events:
-                self._charge(dry_run=True)
-        except ProtocolError:
-            self.close()
-            raise
 
     def _charge(self, *, dry_run: bool = False) -> None:
         try:
@@ -159,23 +124,6 @@ class SiteRun:
             )
         except BudgetExceededError:
             raise self._past_the_cap() from None
-
-    def _before_release(self, message: Message) -> None:
-        if self._journal is None:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            sync_folder(self._folder.parent)
-            sync_folder(self._folder.parent.parent)
-            write_atomically(self._folder / FILE_NAME, self._proposal.text.encode())
-            self._journal = self._open_journal()
-        if not self._charged:
-            self._charge()
-            self._journal.note_charge(self._budget)
-            self._charged = True
-        release = release_for(self._plan, message, self._journal)
-        if release.number > self._journal.last(release.purpose) or not self._journal.count(
-            self._site, release.purpose
-        ):
-            self._admitted = release._replace(spent=math.inf)  # booked if it fails, to end a stage
 
     def _past_the_cap(self) -> ProtocolError:
         left, price = self._budget.remaining, self._price

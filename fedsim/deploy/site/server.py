@@ -8,6 +8,7 @@ from typing import NoReturn
 from fedsim.deploy.files import exclusively
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.site import Site
+from fedsim.deploy.sockets import short_name
 from fedsim.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,8 @@ def serve(folder: SiteFolder) -> NoReturn:
         import_module("fedsim.clients.training.rounds")  # so that no round waits for torch
         with socket.socket(socket.AF_UNIX) as listener:
             try:
-                listener.bind(str(path))
+                with short_name(path) as name:
+                    listener.bind(name)
             except OSError as error:
                 raise InputError(f"Cannot listen on {path}: {error}. Move node_folder.") from None
             try:

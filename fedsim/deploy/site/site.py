@@ -1,23 +1,30 @@
 """A site as a function from an envelope to an envelope."""
 
 import logging
-from dataclasses import replace
-from functools import partial
+from importlib.metadata import version
+from pathlib import Path
 
-from pydantic import ValidationError
-
-from fedsim.deploy.envelopes import MAX_PROPOSAL, MAX_REASON, Reply, SiteRequest, open_request, pack
-from fedsim.deploy.files import read_json
+from fedsim.deploy.envelopes import (
+    MAX_PROPOSAL,
+    MAX_REASON,
+    Reply,
+    SiteRequest,
+    SiteStatus,
+    open_request,
+)
+from fedsim.deploy.federation import Federation
 from fedsim.deploy.keys import public_text
-from fedsim.deploy.proposal import FILE_NAME, Proposal, digest_of
-from fedsim.deploy.site.consent import Consent
-from fedsim.deploy.site.data import SiteData
+from fedsim.deploy.packing import pack
+from fedsim.deploy.site.approvals import CODE_LENGTH, Approvals, digest_of_plan
 from fedsim.deploy.site.folder import SiteFolder
+from fedsim.deploy.site.log import LogEntry
+from fedsim.deploy.site.offer import Premises, Service
+from fedsim.deploy.site.party import PartyService
+from fedsim.deploy.site.planned import PlannedService
 from fedsim.deploy.site.run import SiteRun
-from fedsim.dp.sgd.devices import find_device
-from fedsim.engines.flower_internals import adopt_run
-from fedsim.errors import InputError, ProtocolError
-from fedsim.secagg import Identity
+from fedsim.deploy.site.wording import as_lines
+from fedsim.deploy.terms import PartyAgreement
+from fedsim.errors import FedsimError, InputError, ProtocolError
 from fedsim.settings import load_object
 
 logger = logging.getLogger(__name__)
@@ -25,84 +32,166 @@ logger = logging.getLogger(__name__)
 FAILED = "The site failed. Its own log has the reason."
 
 
+def open_service(folder: SiteFolder, federation: Federation) -> Service:
+    """Reads the site's table. Raises InputError if that, or its policy, does not fit the terms."""
+    settings, site, key = folder.settings, folder.place_in(federation), folder.signing_key()
+    policy = settings.policy
+    if public_text(key) != federation.sites[site].signing_key:
+        raise InputError(f"The signing key in {folder.path} is not the one on its card.")
+    for path in (*policy.code, *(each for each in policy.computations if ":" in each)):
+        load_object(path)
+    premises = Premises(
+        federation=federation,
+        site=site,
+        table=folder.table,
+        policy=policy,
+        key=key,
+        budget=folder.budget(),
+        weights=tuple(folder.path / each for each in policy.weights),
+        device=settings.device,
+    )
+    if isinstance(federation.terms, PartyAgreement):
+        return PartyService(premises, federation.terms.kind)
+    return PlannedService(premises, folder.runs)
+
+
 class Site:
-    """Reads its settings, rows and approved code once, here. It serves one run at a time."""
+    """Reads its settings and approved code once, here. It serves one run at a time."""
 
     def __init__(self, folder: SiteFolder) -> None:
-        settings, policy, federation = folder.settings, folder.settings.policy, folder.federation()
-        site, key = folder.place_in(federation), folder.signing_key()
-        if public_text(key) != federation.sites[site].signing_key:
-            raise InputError(f"The signing key in {folder.path} is not the one on its card.")
-        for path in (*policy.code, *(each for each in policy.computations if ":" in each)):
-            load_object(path)
-        find_device(settings.device)
-        self._budget, self._runs = folder.budget(), folder.runs
-        self._identity = Identity(key, federation.roster)
-        self._read = partial(SiteData.read, folder.table, federation, site=site, policy=policy)
-        self._key = key.private_bytes_raw()
-        self._site_data = self._read(key=self._key)
-        self._consent = Consent(
-            federation=federation,
-            site=site,
-            counts=self._site_data.counts,
-            policy=policy,
-            weights={digest_of(folder.path / each): folder.path / each for each in policy.weights},
-            device=settings.device,
-        )
+        self._folder, self._policy = folder, folder.settings.policy
+        self._federation = folder.federation()
+        self._site, self._budget = folder.place_in(self._federation), folder.budget()
+        self._read_table()
+        self._log = folder.log()
+        self._log.hold()
+        self._approvals = Approvals(self._log)
         self._run: tuple[str, SiteRun] | None = None
+        self._last_notice = b""
         # Two vectors of weights, the proposal, and the encoder and shares.
-        self.largest_request = 8 * policy.max_weights + 4 * MAX_PROPOSAL
-        adopt_run()
+        self.largest_request = 8 * self._policy.max_weights + 4 * MAX_PROPOSAL
 
     def handle(self, envelope: bytes) -> bytes:
-        """Never raises. Only a ProtocolError's text leaves, and none is made from the rows."""
+        """Never raises. Only a ProtocolError's text leaves, and none is made from the rows.
+
+        The reply is in the log before it is returned. If it cannot be, there is none.
+        """
+        entries: list[LogEntry] = []
         try:
             if len(envelope) > self.largest_request:
                 raise ProtocolError("The request is larger than the site's policy allows.")
-            consent = self._consent
-            request = open_request(envelope, federation=consent.federation, site=consent.site)
-            reply = self._reply(request)
+            request = open_request(envelope, federation=self._federation, site=self._site)
+            reply = self._reply(request, entries)
         except ProtocolError as error:
             logger.warning("Refused a request: %r", str(error))
             reply = Reply(refusal=str(error)[:MAX_REASON])
         except Exception:
             logger.exception("Failed to answer a request.")
-            self.close()
+            self._close_run()
             reply = Reply(refusal=FAILED)
-        return pack(reply)
+        data = pack(reply)
+        if not reply.answers:
+            if reply.waiting and data == self._last_notice:  # it is asked every few seconds
+                return data
+            run = self._run[1].id if self._run and (reply.waiting or reply == Reply()) else ""
+            entries = [LogEntry.now("sent", _in_words(reply), run=run, data=data)]
+        try:
+            self._log.add(entries)
+        except FedsimError as error:
+            logger.error("Nothing leaves until the log can be written. %s", error)
+            return b""
+        self._last_notice = data if reply.waiting else b""
+        return data
 
     def close(self) -> None:
-        """Forgets the current run's secrets. Its ledger is on disk."""
+        self._close_run()
+        self._log.close()
+
+    def _close_run(self) -> None:
         if self._run:
             self._run[1].close()
         self._run = None
 
-    def _reply(self, request: SiteRequest) -> Reply:
+    def _reply(self, request: SiteRequest, entries: list[LogEntry]) -> Reply:
+        if request.status:
+            return Reply(status=self._status())
         if not request.proposal:
-            return Reply(counts=self._site_data.counts)
+            self._take_up_new_rows()
+            return Reply(counts=self.service.counts)
         if self._run is None or self._run[0] != request.proposal:
             run = self._start(request.proposal)
-            self.close()
+            self._close_run()
             self._run = request.proposal, run
-        return Reply(answers=tuple(map(self._run[1].answer, request.questions)))
+        run = self._run[1]
+        if self._policy.approval and not run.has_begun:
+            plan = digest_of_plan(run.offer, self._federation.fingerprint)
+            facts = {"Run": run.offer.name, **run.offer.words, "Price": run.offer.price}
+            asked = {"run": run.id, "words": as_lines(facts)}
+            if not self._approvals.admits(plan, **asked, beginning=bool(request.questions)):
+                if not self._last_notice:
+                    logger.info("Run %s waits for `fedsim site approve`.", run.name)
+                return Reply(waiting=plan[:CODE_LENGTH])
+        answered = [run.answer(question) for question in request.questions]
+        entries += [entry for _, entry in answered]
+        return Reply(answers=tuple(answer for answer, _ in answered))
 
-    def _start(self, text: str) -> SiteRun:
+    def _start(self, proposal: str) -> SiteRun:
         try:
-            proposal = Proposal.model_validate_json(text)
-        except ValidationError:
-            raise ProtocolError("The proposal is malformed, or from another version.") from None
-        site_data = self._site_data
-        if proposal.format == 1 and (agreed := self._runs / proposal.run / FILE_NAME).exists():
-            # That reading has other counts, which only the run that already knows them may test.
-            if read_json(Proposal, agreed) != proposal:
-                raise ProtocolError("The site began a run with this id under another plan.")
-            site_data = self._read(key=None)
-        return SiteRun(
-            proposal,
-            consent=replace(self._consent, counts=site_data.counts),
-            site_data=site_data,
-            identity=self._identity,
-            key=self._key,
-            budget=self._budget,
-            runs=self._runs,
+            offer = self.service.offer(proposal)
+        except InputError as error:
+            raise ProtocolError(str(error)) from None
+        run = SiteRun(offer, site=self._site, budget=self._budget, runs=self._folder.runs)
+        logger.info("Run %s is within the policy, at %s.", run.name, offer.price)
+        return run
+
+    def _status(self) -> SiteStatus:
+        left = self._budget.remaining
+        return SiteStatus(
+            version=version("fedsim-dp"),
+            epsilon_left=float(left.epsilon),
+            delta_left=float(left.delta),
+            waiting=len(self._approvals.waiting()),
         )
+
+    def _read_table(self) -> None:
+        stamp = _stamp_of(self._folder.table)
+        service = open_service(self._folder, self._federation)
+        if stamp != _stamp_of(self._folder.table):
+            raise InputError(f"{self._folder.table} changed while it was read. Try again.")
+        self.service, self._stamp = service, stamp
+
+    def _take_up_new_rows(self) -> None:
+        """Only a new run asks for the counts, so one that is under way keeps its rows."""
+        if self._stamp == _stamp_of(self._folder.table):
+            return
+        try:
+            self._read_table()
+        except InputError as error:
+            logger.error("%s", error)
+            raise ProtocolError(
+                "The site's table has changed, and cannot be read. `fedsim site doctor` says why."
+            ) from None
+        self._close_run()
+        logger.info("The table has changed, and new runs use it as it is now.")
+
+
+def _stamp_of(table: Path | None) -> tuple[int, ...]:
+    if table is None or not table.exists():
+        return ()
+    found = table.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _in_words(reply: Reply) -> str:
+    if reply.refusal:
+        return f"a refusal: {reply.refusal}"
+    if reply.waiting:
+        return f"that the run waits for approval, as {reply.waiting}"
+    if reply.counts:
+        return "its counts: {:,} to train on, and {:,} held out".format(*reply.counts)
+    if status := reply.status:
+        return (
+            f"its status: fedsim {status.version}, epsilon {status.epsilon_left:.4g} and delta "
+            f"{status.delta_left:.3g} left, {status.waiting} runs waiting"
+        )
+    return "its consent"
