@@ -21,7 +21,7 @@ from .workflows.connection import connect as connect
 from .workflows.estimators import FederatedClassifier as FederatedClassifier
 from .workflows.estimators import FederatedRegressor as FederatedRegressor
 from .workflows.export import export as export
-from .workflows.flower import FlowerRun as FlowerRun
+from .workflows.flower import FlowerResult as FlowerResult
 from .workflows.flower import run_flower as run_flower
 from .workflows.outputs import load_result as load_result
 from .workflows.personalising import personalise as personalise

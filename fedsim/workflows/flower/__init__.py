@@ -48,9 +48,6 @@ class FlowerResult:
     failures: Mapping[str, int]
 
 
-FlowerRun = FlowerResult  # the name that the package exports
-
-
 def run_flower(
     app: str | PathLike[str],
     *,
