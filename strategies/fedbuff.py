@@ -11,6 +11,7 @@ from fedsim.clients.messages import ARRAYS, CONFIG, TRAIN, VALUES, pack, unpack
 from fedsim.clients.training.algorithm import Discounted
 from fedsim.errors import InputError
 from fedsim.plan.plan import Plan
+from fedsim.plan.resolve import sites_at_work
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.mean import Total
 
@@ -19,8 +20,8 @@ class FedBuff(FedAvg):
     """Plays the plan's buffers. A site is asked for its update when the clock says it arrives.
 
     Each site discounts its own update by (1 + staleness) to the minus `staleness_power`, so the
-    server needs only their masked mean. By default the rate is that discount at the mean staleness,
-    which keeps the updates that are under way together from overshooting.
+    server needs only their masked mean. By default the rate is such that hearing once from all
+    the sites at work moves the model as far as a round of FedAvg. Much further overshoots.
     """
 
     needs_only_mean = True
@@ -40,8 +41,12 @@ class FedBuff(FedAvg):
             for start in buffer.starts.values()
         ]
         self._last_use = dict(uses)
-        staleness = sum(number - start for start, number in uses) / len(uses)
-        self._rate = server_learning_rate or min(1.0, (1 + staleness) ** (staleness_power - 1))
+        discount = np.average(
+            [(1.0 + number - start) ** -staleness_power for start, number in uses],
+            weights=[plan.sites[s].weight for each in plan.cohorts.buffers for s in each.starts],
+        )
+        share = plan.cohorts.size / sites_at_work(plan.scenario, plan.metadata)
+        self._rate = server_learning_rate or min(1.0, share / float(discount))
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -93,7 +93,9 @@ def make_plan(
             metadata.names, metadata.rows, batching, costs, strict=True
         )
     ]
-    weights = weigh(facts, scenario.strategy, default=_weighting(scenario, metadata, method))
+    weights = weigh(
+        facts, scenario.strategy, default=_weighting(scenario, metadata, method, rounds)
+    )
     return Plan(
         scenario=scenario,
         metadata=metadata,
@@ -149,7 +151,7 @@ def _cohorts(scenario: Scenario, metadata: PublicMetadata, batching: list[Batchi
 
 
 def _weighting(
-    scenario: Scenario, metadata: PublicMetadata, method: Method | None
+    scenario: Scenario, metadata: PublicMetadata, method: Method | None, rounds: Mapping[int, int]
 ) -> str | Weighting:
     privacy = scenario.privacy
     if mode_of(
@@ -158,6 +160,10 @@ def _weighting(
         return "uniform"
     if method and method.crowded:
         return against_local_noise(privacy, columns=method.columns)
+    if scenario.strategy.built_in == "fedbuff" and privacy.clip_norm is not None:
+        # A site that sends more updates puts more noise on each, and has no more to tell in all.
+        updates = {name: rounds[site] for site, name in enumerate(metadata.names)}
+        return lambda site: site.rows / max(1, updates[site.name])
     return "size"
 
 

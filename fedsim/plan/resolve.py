@@ -221,6 +221,9 @@ def _facts(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregatio
         rate = min(
             1.0, training.batch_size * len(metadata.trainers) / sites_a_batch / sum(metadata.rows)
         )
+    # Correlation leaves about this share of the sites to the power 0.4 of the last model's noise.
+    # Each single round has more than before, so the defaults count on only part of that gain.
+    left = (cohort / len(metadata.trainers)) ** 0.25 if privacy.correlation else 1.0
     return StudyFacts(
         rows=sum(metadata.rows),
         sites=len(metadata.trainers),
@@ -236,7 +239,7 @@ def _facts(scenario: Scenario, metadata: PublicMetadata, aggregation: Aggregatio
         epsilon=privacy.epsilon or DEFAULT_EPSILON,
         unit=privacy.unit,
         noise=privacy.noise,
-        noise_factor=aggregation.noise_factor(cohort),
+        noise_factor=aggregation.noise_factor(cohort) * left,
         one_step_a_round=mode_of(scenario).pools_batches,
         masked=aggregation.masked,
         rounds=scenario.rounds and math.ceil(scenario.rounds / _buffers_a_turn(scenario, metadata)),
