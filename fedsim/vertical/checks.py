@@ -3,6 +3,7 @@
 The checks read the exact rows, as the reader does. They may stop a run, and never shape one.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -15,7 +16,7 @@ from fedsim.data.pool import has_target
 from fedsim.data.population import Layout
 from fedsim.data.splits import Mask
 from fedsim.data.tables import check_target
-from fedsim.dp.budget.budget import Budget, Reservation
+from fedsim.dp.budget.budget import Spendable
 from fedsim.dp.discovery import OTHER
 from fedsim.dp.events import Event
 from fedsim.errors import InputError
@@ -82,19 +83,24 @@ def check_classes(name: str, holder: Party, terms: PartyTerms, *, told: Mask) ->
         )
 
 
+def check_deployable(terms: PartyTerms) -> None:
+    if math.isinf(terms.cap):
+        raise InputError("Nothing leaves a site without noise. Give a finite epsilon and cap.")
+
+
 def checked_join(join: Join) -> Join:
     if join not in get_args(Join):
         raise InputError(f'join must be "private" or "plain", not {join!r}.')
     return join
 
 
-def check_private(budget: Budget | Reservation | None, *, private: bool) -> None:
+def check_private(budget: Spendable | None, *, private: bool) -> None:
     if budget is not None and not private:
         raise InputError("A budget cannot cover a run with no noise, or a reproducible one.")
 
 
 def charge(
-    budget: Budget | Reservation | None,
+    budget: Spendable | None,
     cost: Event,
     purpose: str,
     *,

@@ -12,7 +12,7 @@ from fedsim.clients.ledger import Booking, Entries, State
 from fedsim.data.population import Layout
 from fedsim.data.shuffling import Shuffle
 from fedsim.data.splits import Keys, Mask, hold_out_persons
-from fedsim.dp.budget.budget import Budget, Reservation
+from fedsim.dp.budget.budget import Spendable
 from fedsim.dp.events import ApproximateDP
 from fedsim.dp.floats import Floats
 from fedsim.dp.randomness import SecretStream
@@ -62,7 +62,7 @@ class Leader:
         study: VerticalStudy,
         *,
         parties: int,
-        budget: Budget | Reservation | None,
+        budget: Spendable | None,
         seed: int | None = None,
     ) -> None:
         self._name, self._holder, self._study = name, holder, study
@@ -156,7 +156,7 @@ def lead_prediction(
     part: HolderPart,
     holder: Party,
     wishes: Wishes,
-    budget: Budget | Reservation | None,
+    budget: Spendable | None,
 ) -> pd.DataFrame:
     terms, layout, number = result.terms, part.encoder.layout, line.journal.last(SCORE) + 1
     if scoring := line.quote(number, wishes):

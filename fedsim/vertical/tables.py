@@ -52,15 +52,17 @@ def party_files(
     for name in own:
         if name not in sources:
             raise _no_such_party(name, sources)
+    return {n: party_file(n, source, reading, own.get(n)) for n, source in sources.items()}
 
-    def given(options: Reading | None) -> dict[str, Any]:
-        return options.given() if isinstance(options, ReadingOptions) else dict(options or {})
 
-    def options_of(name: str) -> ReadingOptions:
-        options = given(reading) | given(own.get(name))
-        return parse(ReadingOptions, options, source=f"The reading options of {name}")
-
-    return {name: PartyFile(name, source, options_of(name)) for name, source in sources.items()}
+def party_file(name: str, source: Source, *readings: Reading | None) -> PartyFile:
+    """Each of `readings` overrides those before it."""
+    options: dict[str, Any] = {}
+    for each in readings:
+        options |= each.given() if isinstance(each, ReadingOptions) else dict(each or {})
+    return PartyFile(
+        name, source, parse(ReadingOptions, options, source=f"The reading options of {name}")
+    )
 
 
 def _no_such_party(name: str, parties: Iterable[str]) -> InputError:

@@ -1,11 +1,21 @@
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fedsim.cli.options import Command, out_option, reading_options
+from fedsim.cli.service import stop_on_termination
 from fedsim.errors import InputError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fedsim.deploy.coordinator.folder import CoordinatorFolder
+    from fedsim.vertical.result import VerticalResult
+    from fedsim.vertical.study import StudyFile
+
+_PATH = click.Path(path_type=Path)
 tables_argument = click.argument("tables", nargs=-1, required=True, metavar="[NAME=]TABLE...")
 
 
@@ -21,24 +31,30 @@ def _by_party(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> 
     return options
 
 
-def shared_options(command: Command) -> Command:
-    command = click.option(
-        "--read",
-        "party_reading",
-        multiple=True,
-        metavar="PARTY.OPTION=VALUE",
-        callback=_by_party,
-        help="A reading option for one party's table, such as cards.encoding=cp1251.",
-    )(command)
-    command = reading_options(command)
+def budget_options(command: Command) -> Command:
     for option in (
         click.option("--analyst", help="Who is asking: your login name by default."),
         click.option("--reservation", help="Draw on this reservation in the budget."),
         click.option(
-            "--budget",
-            type=click.Path(path_type=Path),
-            help="Charge this budget first (see `fedsim budget`).",
+            "--budget", type=_PATH, help="Charge this budget first (see `fedsim budget`)."
         ),
+    ):
+        command = option(command)
+    return command
+
+
+def shared_options(command: Command) -> Command:
+    for option in (
+        click.option(
+            "--read",
+            "party_reading",
+            multiple=True,
+            metavar="PARTY.OPTION=VALUE",
+            callback=_by_party,
+            help="A reading option for one party's table, such as cards.encoding=cp1251.",
+        ),
+        reading_options,
+        budget_options,
         click.option(
             "--engine",
             type=click.Choice(["local", "ray"]),
@@ -51,6 +67,18 @@ def shared_options(command: Command) -> Command:
             default="private",
             help="Set intersection (the default), or hashed keys: quicker, but they hide nobody.",
         ),
+    ):
+        command = option(command)
+    return command
+
+
+def prediction_options(command: Command) -> Command:
+    for option in (
+        click.option(
+            "--skip-spent", is_flag=True, help="Do without a score that would pass the cap."
+        ),
+        click.option("--afresh", is_flag=True, help="Score known people again, at a new cost."),
+        click.option("--out", required=True, type=_PATH, help="CSV or Parquet."),
     ):
         command = option(command)
     return command
@@ -70,7 +98,7 @@ def command() -> None:
 @click.option("--cap", type=float, help="The most with later predictions: epsilon by default.")
 @click.option("--label-holder", metavar="NAME", help="Needed if several tables have the target.")
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="A column not to learn from.")
-@click.option("--schema", type=click.Path(path_type=Path), help="Public bounds and categories.")
+@click.option("--schema", type=_PATH, help="Public bounds and categories.")
 @click.option("--positive", multiple=True, metavar="CLASS", help="Set these against the rest.")
 @click.option("--classes", nargs=2, metavar="NEGATIVE POSITIVE", help="Else found under noise.")
 @click.option("--task", type=click.Choice(["classification", "regression"]))
@@ -82,43 +110,113 @@ def command() -> None:
 def train(tables: tuple[str, ...], schema: Path | None, **given: Any) -> None:
     """Train on a table for each party. The one that has the target is the label holder."""
     from fedsim.dp.schema import read_schema
-    from fedsim.report.terminal import printable
-    from fedsim.vertical.result import JOIN_NOTICES, SCORE_NAMES
     from fedsim.workflows.vertical import train_vertical
 
     given["positive"] = given["positive"] or None
     columns = read_schema(schema).columns if schema else None
-    result = train_vertical(_named(tables), columns=columns, **_with_budget(given))
-    lines = [f"Note: {note}" for note in result.notes]
-    lines += [
-        f"{SCORE_NAMES[name]}: {score:.3f}, against {result.alone[name]:.3f} for "
-        f"{result.label_holder} alone"
-        for name, score in result.metrics.items()
-    ]
-    lines += [f"{title}: {text}" for title, text in result.guarantee().items()]
-    notice = JOIN_NOTICES[result.join]
-    for line in (*lines, f"{notice.title} {notice.text}", f"Report: {result.report}"):
-        click.echo(printable(line))
+    _show(train_vertical(_named(tables), columns=columns, **_with_budget(given)))
 
 
 @command.command()
-@click.argument("run", type=click.Path(path_type=Path))
+@click.argument("run", type=_PATH)
 @tables_argument
-@click.option("--out", required=True, type=click.Path(path_type=Path), help="CSV or Parquet.")
-@click.option("--afresh", is_flag=True, help="Score known people again, at a new cost.")
-@click.option("--skip-spent", is_flag=True, help="Do without a score that would pass the cap.")
+@prediction_options
 @shared_options
 def predict(run: Path, tables: tuple[str, ...], out: Path, **given: Any) -> None:
     """Predict for the people in the label holder's table. Each new score is charged.
 
     Name the tables as in training, or give them in the same order.
     """
-    from fedsim.data.writing import write_table
     from fedsim.workflows.synthesis import Outputs
     from fedsim.workflows.vertical import predict_vertical
 
     Outputs(table=out).check([given["budget"], *(_split(each)[1] for each in tables)])
-    predictions = predict_vertical(run, _named(tables), **_with_budget(given))
+    _write(predict_vertical(run, _named(tables), **_with_budget(given)), out)
+
+
+@click.command("predict")
+@click.argument("federation", type=_PATH)
+@click.argument("run", type=_PATH)
+@click.argument("table", type=_PATH)
+@prediction_options
+@click.option(
+    "--patience",
+    type=click.FloatRange(min=0, max=1e6),
+    default=600,
+    help="Seconds to wait for the link or a party: 600 by default.",
+)
+@budget_options
+@reading_options
+def predict_at_sites(federation: Path, run: Path, table: Path, out: Path, **given: Any) -> None:
+    """Predict with a deployed vertical RUN, for the people in the label holder's TABLE."""
+    from fedsim.workflows.synthesis import Outputs
+    from fedsim.workflows.vertical import predict_deployed
+
+    Outputs(table=out).check([given["budget"], table])
+    with stop_on_termination():
+        _write(predict_deployed(federation, run, table, **_with_budget(given)), out)
+
+
+def study_in(scenario: str, assignments: tuple[str, ...]) -> "StudyFile | None":
+    """The vertical study, if a `fedsim deploy` command was given one for its scenario."""
+    from fedsim.plan.files import parse_overrides
+    from fedsim.vertical.study import is_study, load_study
+
+    return load_study(scenario, parse_overrides(assignments)) if is_study(scenario) else None
+
+
+def coordinate_study(
+    folder: "CoordinatorFolder",
+    study: "StudyFile",
+    *,
+    out: Path | None,
+    patience: float,
+    resume: bool = False,
+    dry_run: bool = False,
+) -> None:
+    from fedsim.workflows.vertical.deployment import DeployedTraining
+
+    training = DeployedTraining(folder, study, out=out, resume=resume)
+    if not dry_run:
+        _show(training.run(patience=patience))
+        return
+    training.propose(patience=patience)
+    terms = training.terms
+    click.echo(
+        f"Every party's policy and budget allow the study. Training costs a person epsilon "
+        f"{terms.epsilon:g} at each. A site is charged epsilon {terms.cap:g} at delta "
+        f"{terms.delta:g}, predictions included. Nothing was joined or spent."
+    )
+
+
+def rehearse_study(study: "StudyFile", *, out: Path | None, stock: bool) -> None:
+    from fedsim.workflows.deployment_rehearsal import staged
+    from fedsim.workflows.vertical.rehearsal import vertical_cast
+
+    click.echo("Starting a SuperLink, and two processes for each other party.", err=True)
+    with stop_on_termination(), staged(partial(vertical_cast, study), stock=stock) as stage:
+        coordinate_study(stage.cast.coordinator, study, out=out, patience=120)
+    click.echo("The other parties' parts went with the rehearsal, so this run cannot predict.")
+
+
+def _show(result: "VerticalResult") -> None:
+    from fedsim.report.terminal import printable
+    from fedsim.vertical.result import JOIN_NOTICES, SCORE_NAMES
+
+    lines, notice = [f"Note: {note}" for note in result.notes], JOIN_NOTICES[result.join]
+    lines += [
+        f"{SCORE_NAMES[name]}: {score:.3f}, against {result.alone[name]:.3f} for "
+        f"{result.label_holder} alone"
+        for name, score in result.metrics.items()
+    ]
+    lines += [f"{title}: {text}" for title, text in result.guarantee().items()]
+    for line in (*lines, f"{notice.title} {notice.text}", f"Report: {result.report}"):
+        click.echo(printable(line))
+
+
+def _write(predictions: "pd.DataFrame", out: Path) -> None:
+    from fedsim.data.writing import write_table
+
     write_table(predictions, out)
     if unmatched := (predictions["scores_used"] == 0).sum():
         click.echo(f"Note: no other party scored {unmatched:,} of these people.", err=True)

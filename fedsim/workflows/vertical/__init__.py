@@ -1,6 +1,5 @@
 """Vertical federation: parties that hold different columns of the same people."""
 
-from fedsim.workflows.vertical.prediction import predict_vertical
-from fedsim.workflows.vertical.training import train_vertical
+import lazy_loader
 
-__all__ = ["predict_vertical", "train_vertical"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
