@@ -8,59 +8,23 @@ import ast
 import dataclasses
 import doctest
 import enum
-import importlib
 import inspect
 import re
+import runpy
 import textwrap
-import types
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
 
 from fedsim.dp.mechanisms.release import Price, Release
 
-# A name that several packages export belongs to the first of them.
-PACKAGES = [
-    *("fedsim.data.loading", "fedsim.data.reading", "fedsim.data.settings", "fedsim.dp.schema"),
-    "fedsim.workflows.vertical",
-    *(f"fedsim.dp.{name}" for name in ("accounting", "attacks", "budget", "events", "mechanisms")),
-    *(f"fedsim.dp.{name}" for name in ("randomness", "sgd", "statistics", "synthetic")),
-    *("fedsim.dp", "fedsim.core", "fedsim.report.page", "fedsim.secagg", "fedsim.strategies"),
-    "fedsim",
-]
-
-
-def public_names():
-    owners = {}
-    for package in PACKAGES:
-        module = importlib.import_module(package)
-        own = [n for n, each in vars(module).items() if getattr(each, "__module__", "") == package]
-        for name in getattr(module, "__all__", [name for name in own if name[0] != "_"]):
-            value = getattr(module, name)
-            if inspect.isfunction(inspect.unwrap(value)) or inspect.isclass(value):
-                owners.setdefault(value, (package, name))
-    return [
-        pytest.param(value, id=f"{package}.{name}") for value, (package, name) in owners.items()
-    ]
-
-
-each_name = pytest.mark.parametrize("value", public_names())
-
-
-def our_bases(kind):
-    return [base for base in kind.__mro__ if base.__module__.startswith("fedsim")]
-
-
-def members(kind):
-    """The public methods and properties that fedsim gives a class, as (name, function)."""
-    found = {}
-    for base in our_bases(kind):
-        for name, member in list(vars(base).items()):
-            for wrapped in ("fget", "func", "__func__"):
-                member = getattr(member, wrapped, member)
-            if name[0] != "_" and isinstance(member, types.FunctionType):
-                found.setdefault(name, member)
-    return found.items()
+REFERENCE = runpy.run_path(str(Path(__file__).parent.parent / "docs" / "api_reference.py"))
+members, our_bases = REFERENCE["members"], REFERENCE["our_bases"]
+each_name = pytest.mark.parametrize(
+    "value",
+    [pytest.param(each, id=".".join(name)) for each, name in REFERENCE["public_names"]().items()],
+)
 
 
 def unexplained(names, docstring):
