@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -31,11 +31,18 @@ class Processes:
         )
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def start(self, name: str, *arguments: object, environment: Mapping[str, str]) -> None:
+    def start(
+        self,
+        name: str,
+        *arguments: object,
+        environment: Mapping[str, str],
+        under: Sequence[str] = (),
+    ) -> None:
+        """`under` is a command that runs it, such as one that enters a namespace."""
         self.stop(name)
         with self._log(name).open("ab") as log:
             self._children[name] = subprocess.Popen(
-                [sys.executable, "-m", "fedsim", *map(str, arguments)],
+                [*under, sys.executable, "-m", "fedsim", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

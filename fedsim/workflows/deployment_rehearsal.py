@@ -61,7 +61,13 @@ class Cast(Generic[Study]):
 
 
 def cast(
-    scenario: Scenario, folder: Path, *, policy: Mapping[str, Any] | None = None, runs: int = 1
+    scenario: Scenario,
+    folder: Path,
+    *,
+    policy: Mapping[str, Any] | None = None,
+    runs: int = 1,
+    address: str | None = None,
+    listen: str | None = None,
 ) -> Cast[Scenario]:
     """Sets a federation up under `folder`. Each site's policy and budget allow just these runs."""
     scenario = scenario if scenario.trains else reading_its_columns(scenario)
@@ -116,7 +122,8 @@ def cast(
         folder / "coordinator",
         terms,
         [site.card for site in sites],
-        address=f"{LOOPBACK}:{free_port()}",
+        address=address or f"{LOOPBACK}:{free_port()}",
+        listen=listen,
     )
     for site in sites:
         site.join(coordinator.federation)
@@ -128,7 +135,7 @@ class Rehearsal(Generic[Study]):
 
     def __init__(self, parties: Cast[Study], processes: Processes) -> None:
         self.cast, self.processes = parties, processes
-        self._environment = {
+        self.environment = {
             **QUIET,
             "OMP_NUM_THREADS": "1",
             "no_proxy": "*",
@@ -137,7 +144,15 @@ class Rehearsal(Generic[Study]):
 
     def start(self, name: str, *arguments: object) -> None:
         home = {"FLWR_HOME": str(self.processes.folder / f"{name}-flower")}
-        self.processes.start(name, *arguments, environment=self._environment | home)
+        self.processes.start(name, *arguments, environment=self.environment | home)
+
+    def start_everything(self, *, stock: bool = False) -> None:
+        everyone = range(len(self.cast.sites))
+        self.start_link()
+        for site in everyone:
+            self.start_site(site)
+            self.start_node(site, stock=stock)
+        self.wait_for_sites(everyone)
 
     def start_link(self) -> None:
         self.start("link", "deploy", "link", self.cast.coordinator.path)
@@ -179,12 +194,7 @@ def staged(
     """
     with Processes() as processes:
         stage = Rehearsal(prepare(processes.folder), processes)
-        everyone = range(len(stage.cast.sites))
-        stage.start_link()
-        for site in everyone:
-            stage.start_site(site)
-            stage.start_node(site, stock=stock)
-        stage.wait_for_sites(everyone)
+        stage.start_everything(stock=stock)
         yield stage
 
 

@@ -178,7 +178,7 @@ def test_a_rehearsal_spends_nothing_on_columns_that_no_analysis_reads(files, fed
 
 def test_three_sites_can_share_the_noise_over_a_connection(federate):
     local = federate(sites=3, policy=ANY | {"noise": ["shared"]})
-    terms = {"noise": "shared", "threshold": 3, "transport": local, "patience": 0}
+    terms = {"noise": "shared", "transport": local, "patience": 0}
     with fedsim.connect(local.cast.coordinator.path, **terms) as sites:
         count = fedsim.dp.count(sites, epsilon=1, delta=1e-7)
     assert count.value == pytest.approx(900, abs=3 * count.error)

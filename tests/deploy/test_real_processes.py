@@ -1,10 +1,14 @@
 """A SuperLink, three nodes and three site processes, with TLS and authentication, shared by all."""
 
 import base64
+import re
+import runpy
+import shutil
 import signal
 import ssl
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -14,8 +18,16 @@ import tomli_w
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsim.clients.messages import SCORE, TRAIN
+from fedsim.deploy.address import free_port
 from fedsim.deploy.flower.records import records_to_bytes
-from fedsim.deploy.keys import new_node_key, node_public_key, save_key
+from fedsim.deploy.keys import (
+    issue_certificates,
+    load_node_key,
+    new_node_key,
+    node_public_key,
+    save_key,
+)
+from fedsim.deploy.mail.protocol import KEY_HEADER, PROOF_HEADER, proof_by
 from fedsim.deploy.site.node_folder import NodeFolder
 from fedsim.errors import ProtocolError
 from fedsim.plan.files import load_scenario, plain_values
@@ -67,9 +79,80 @@ def test_a_dry_run_gets_consent_and_spends_nothing(stage, cli):
         ("deploy", "run", str(stage.cast.coordinator.path), "study.toml"),
     )
     assert "Nothing was trained or spent" in cli(*command, "--dry-run").output
+    shared = cli(*command, "--dry-run", "--set", "privacy.noise=shared")
+    assert "needs 3 of the 3 sites" in shared.output
     refused = cli(*command, "--dry-run", "--set", "secure_aggregation.enabled=false")
     assert refused.exit_code == 2 and "masking = True" in refused.output
     assert budget.spent == before and not Path("runs").exists()
+
+
+def test_status_and_doctor_find_a_healthy_federation_well(stage, hostile, cli):
+    hostile()
+    folder, north = stage.cast.coordinator, stage.cast.sites[0]
+    stage.processes.wait_until(
+        lambda: cli("deploy", "status", folder.path).exit_code == 0, seconds=60
+    )
+    status, doctor = cli("deploy", "status", folder.path), cli("site", "doctor", north.path)
+    left = f"Epsilon {north.budget().remaining.epsilon:.4g} and delta"
+    assert "3 of 3 are online" in status.output and f"north: {left}" in status.output
+    assert doctor.exit_code == 0 and f"budget: {left}" in doctor.output
+    for topic in ("permissions", "table", "site's process", "certificate", "link", "clock", "node"):
+        assert f"ok    {topic}: " in doctor.output
+    with folder.sites(patience=0):
+        assert "One is under way" in cli("deploy", "status", folder.path).output
+
+
+def test_the_doctor_names_a_wrong_clock_certificate_and_address(stage, cli, tmp_path, monkeypatch):
+    node, now = NodeFolder(tmp_path / "node"), time.time
+    shutil.copytree(stage.cast.sites[0].node.path, node.path, ignore=lambda *_: ["site.sock"])
+
+    def diagnosis():
+        ran = cli("site", "doctor", node.path)
+        assert ran.exit_code == 1 and "Start `fedsim site serve`" in ran.output
+        return ran.output
+
+    for ahead, verdict in ((60, "note  clock: .* ahead"), (-900, "FAULT clock: .* behind.*NTP")):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda ahead=ahead: now() + ahead)
+            assert re.search(verdict, diagnosis())
+    node.authority.write_bytes(issue_certificates(["localhost"])[0])
+    assert "does not have the federation's certificate" in diagnosis()
+    node.address_file.write_text(f"127.0.0.1:{free_port()}")
+    assert "Check that `fedsim deploy link` is running" in diagnosis()
+
+
+def test_a_node_behind_an_https_proxy_that_cuts_it_off_loses_no_round(stage, cli, tmp_path):
+    bad_line = runpy.run_path(Path(__file__).parents[2] / "benchmarks/bad_line.py")["BadLine"]
+    node, way = stage.cast.sites[0].node, f"127.0.0.1:{free_port()}"
+    with bad_line(way, node.address(), login="north:hunter2") as line:
+        try:
+            node.proxy_file.write_text(f"http://north:hunter3@{way}")
+            refused = cli("site", "doctor", node.path).output
+            assert "Check the proxy's user and password" in refused and "hunter" not in refused
+            node.proxy_file.write_text(f"http://north:hunter2@{way}")
+            line.set(cuts=0.05)
+            stage.start_node(0)
+            result = run(stage, tmp_path / "run", **{"report.pages": False})
+            assert [record.participants for record in result.rounds] == [3, 3, 3]
+            assert line.set()["cuts"] > 0 and "hunter" not in stage.processes.log("node0")
+        finally:
+            node.proxy_file.unlink()
+            stage.start_node(0)
+
+
+@pytest.mark.slow
+def test_status_tells_a_dead_site_from_a_dead_node(stage, cli):
+    def status():
+        return cli("deploy", "status", stage.cast.coordinator.path).output
+
+    stage.processes.stop("site0")
+    stage.processes.stop("node1")
+    try:
+        stage.processes.wait_until(lambda: "south: Its node is offline" in status(), seconds=90)
+        assert "north: Its node is online, but `fedsim site serve` is not running" in status()
+    finally:
+        stage.start_site(0)
+        stage.start_node(1)
 
 
 def test_only_the_link_listens_and_all_talk_on_loopback(stage, hostile):
@@ -107,9 +190,19 @@ def test_the_link_serves_no_control_to_strangers_and_wants_proof_of_a_nodes_key(
             "/v1/control/register-node",
             "/v1/runtime/x",
             "/docs",
+            "/v1/mail/collect",
         ):
             assert client.post(path).status_code == 403
         assert client.post("/v1/fleet/pull-messages").status_code == 401
+        client.headers[KEY_HEADER] = folder.federation.sites[0].node_key
+        for key, route, status in (
+            (new_node_key(), "look", 401),
+            (own := load_node_key(stage.cast.sites[0].node.key), "look", 200),
+            (own, "collect", 400),
+            (own, "send/1/00", 400),
+        ):
+            proof = {PROOF_HEADER: proof_by(key)}
+            assert client.post(f"/v1/mail/{route}", headers=proof).status_code == status
     with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
         httpx.post(base, trust_env=False)
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ import tomli_w
 
 from fedsim.clients.messages import TRAIN
 from fedsim.data.loading import load_population
+from fedsim.deploy.mail.protocol import BEAT_SECONDS
 from fedsim.deploy.processes import Processes
 from fedsim.errors import TrainingError
 from fedsim.federation.metrics import scores
@@ -84,50 +86,27 @@ def test_four_heart_hospitals_reach_the_simulations_score(real_data, tmp_path, s
 
 
 @pytest.mark.slow
-def test_a_run_outlives_a_killed_site_coordinator_and_link(study, tmp_path):
-    with rehearsal(study(tmp_path, rounds=16)) as stage:
-        processes, sites, out = stage.processes, stage.cast.sites, tmp_path / "run"
-        run = ("deploy", "run", stage.cast.coordinator.path, saved(stage.cast.scenario, tmp_path))
-        log = out / "rounds.jsonl"
+def test_a_run_outlives_random_kills_of_every_process():
+    soak = [sys.executable, Path(__file__).parents[2] / "benchmarks/resilience.py", "soak"]
+    assert b"all 16 rounds with all 3 sites" in subprocess.check_output([*soak, "--kills", "8"])
 
-        def rounds_done():
-            return log.read_text().count("\n") if log.exists() else 0
 
-        stage.start("coordinator", *run, "--out", out)
-        processes.wait_until(lambda: rounds_done() >= 1)
-        processes.stop("site1")
-        processes.stop("node1")
-        booked = updates_of(sites[1])
-        processes.wait_until(lambda: rounds_done() >= 3)
+@pytest.mark.slow
+def test_a_dead_site_is_waited_for_once_and_rejoins(study, tmp_path):
+    with rehearsal(study(tmp_path, sites=3, rounds=7)) as stage:
 
-        # Between a site's release and the end of its round.
-        processes.wait_until(lambda: updates_of(sites[0]) > rounds_done())
-        processes.stop("coordinator")
-        stage.start_site(1)
-        stage.start_node(1)
-        stage.wait_for_sites([1])
-        assert updates_of(sites[1]) == booked >= 1
-        stage.start("coordinator", *run, "--out", out, "--resume")
-        processes.wait_until(lambda: rounds_done() >= 7)
+        def on_round(record):
+            if record.round == 1:
+                stage.processes.stop("site2")
+            if record.round == 3:
+                stage.start_site(2)
+                stage.wait_for_sites([2])
+                time.sleep(2 * BEAT_SECONDS)
 
-        processes.stop("link")
-        wait_for(lambda: "SuperLink stopped answering" in processes.log("coordinator"))
-        stage.start_link()
-        stage.start("coordinator", *run, "--out", out, "--resume")
-        processes.wait_until((out / "result.json").exists)
-
-        result = load_result(out)
-        print([(record.status[0], record.participants) for record in result.rounds])
-        assert (result.rounds[2].status, result.rounds[2].dropped_sites) == (
-            "completed",
-            ("south",),
-        )
-        assert result.rounds[1].status == "completed" and result.rounds[-1].participants == 4
-        assert sum(record.status == "aborted" for record in result.rounds) <= 2
-        for site, record in zip(sites, result.privacy.sites, strict=True):
-            assert booked < updates_of(site) <= record.rounds
-            assert len(site.budget().entries()) == 1
-            assert record.epsilon <= site.budget().spent.epsilon + 1e-9
+        federation, scenario = stage.cast.coordinator.path, stage.cast.scenario
+        result = deploy(federation, scenario, out=tmp_path / "run", on_round=on_round, patience=20)
+    assert [record.participants for record in result.rounds] == [3, 2, 2, 2, 3, 3, 3]
+    assert result.rounds[1].seconds > 15 > result.rounds[2].seconds
 
 
 @pytest.mark.slow
@@ -149,7 +128,7 @@ def test_a_site_that_hangs_is_dropped_at_the_timeout_and_rejoins(study, tmp_path
 @pytest.fixture
 def rehearse(study, tmp_path):
     """Starts the command in a session of its own, with nothing set to keep Flower quiet."""
-    scratch = tmp_path / "tmp"
+    scratch = tmp_path / ("a deep folder " * 10).strip()
     scratch.mkdir()
     plain = {name: value for name, value in os.environ.items() if not name.startswith("FLWR")}
     environment = plain | {"HOME": str(tmp_path), "TMPDIR": str(scratch)}
@@ -175,6 +154,18 @@ def test_a_rehearsal_talks_on_loopback_alone(rehearse, tmp_path):
     assert "htons(53)" not in calls
     assert live_processes_of(process) == rehearse.leftovers() == []
     assert load_result(tmp_path / "run").rounds[0].participants == 2
+
+
+@pytest.mark.slow
+def test_a_rehearsal_has_dropped_and_slow_sites_in_a_deep_folder(rehearse, study, tmp_path):
+    # With this seed, south is some 3 s slow in round 1, and too slow in round 3.
+    faults = {"drop": [{"site": "east", "round": 2}], "stragglers": 0.2, "straggler_seconds": 6}
+    saved(study(tmp_path, sites=3, rounds=3, round_timeout=8, seed=2579, faults=faults), tmp_path)
+    with rehearse() as process:
+        assert process.wait(timeout=900) == 0
+    rounds = load_result(tmp_path / "run").rounds
+    assert [each.dropped_sites for each in rounds] == [(), ("east",), ("south",)]
+    assert rounds[0].seconds > 2.5 and rounds[2].seconds > 8 and rehearse.leftovers() == []
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from fedsim.dp import accounting
 from fedsim.dp.sgd import get_weights
 from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.models import save_weights
+from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.files import load_scenario
 from fedsim.plan.planner import make_plan
 from fedsim.plan.scenario import Scenario
@@ -198,6 +199,26 @@ def test_keys_and_shares_cost_no_exchange_after_the_first_round(federate, noise,
     assert local.released(0) == {SCALES: found, TRAIN: 4, SCORE: 1}
     # Counts and consent; discovery, whose next sum is not known; the first keys and shares.
     assert local.exchanges == 2 + (2 + each) * found + 2 + each * (4 + 1)
+
+
+@pytest.mark.parametrize(
+    ("sites", "colluders", "needs"),
+    [
+        (3, 1, "needs 3 of the 3 sites in every sum, so none may drop out. A sum then has 1.22"),
+        (4, 1, "needs 3 of the 4 sites in every sum, so 1 may drop out. A sum then has 1.41"),
+        (4, 2, "needs 4 of the 4"),
+        (10, 1, "needs 7 of the 10"),
+        (10, 5, "needs 8 of the 10"),
+    ],
+)
+def test_the_planner_sets_the_threshold_that_shared_noise_needs(sites, colluders, needs):
+    simulated = Aggregation(noise="shared", colluders=colluders, cohort_size=sites)
+    deployed = replace(simulated, complete=True)
+    deployed.check(sites)
+    assert needs in deployed.needs(sites) == simulated.needs(sites)
+    assert f"needs {deployed.threshold_for(sites)} of" in needs
+    with pytest.raises(InputError, match="threshold"):
+        replace(deployed, threshold=(sites + colluders) // 2).check(sites)
 
 
 def test_every_key_that_bears_on_a_site_is_shared_with_it():

@@ -4,8 +4,11 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import stat
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import pytest
 import tomli_w
 from flwr.app import ConfigRecord, RecordDict
 
+from fedsim.deploy.address import free_port
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.files import read_json
 from fedsim.deploy.flower.records import MAX_PIECES, PIECE, unwrap, wrap
@@ -103,6 +107,8 @@ def test_mistakes_get_one_message_and_overwrite_nothing(cli, prepared):
         (("site", "init", "new", *site, "--epsilon", "nan"), "epsilon"),
         (("site", "init", "new", *site, "--table", "none.csv"), "no file"),
         (("site", "init", "new", *site, "--node-folder", "new/node"), "apart"),
+        (("site", "init", "new", *site, "--node-group", "no-such"), "useradd --system"),
+        (("site", "init", "new", *site, "--proxy", "socks5://a:b@c:1"), "http://HOST:PORT"),
         ((*init, "--address", "localhost:1"), "never overwritten"),
         ((*init, "--address", "localhost", "--out", "new"), "HOST:PORT"),
         ((*init, "north/card.json", "--address", "localhost:1", "--out", "new"), "each card once"),
@@ -114,7 +120,59 @@ def test_mistakes_get_one_message_and_overwrite_nothing(cli, prepared):
     ]:
         ran = cli(*arguments)
         assert ran.exit_code == 2 and complaint in ran.output, (arguments, ran.output)
-    assert Path("north/signing.key").read_bytes() == key and not Path("new").exists()
+    assert Path("north/signing.key").read_bytes() == key and not [*Path().glob("new*")]
+
+
+def test_units_keep_the_site_off_the_network_and_the_node_from_its_files(cli, prepared):
+    odd = '100% "odd" $HOME'
+    site = ("--name", "x", "--table", "north.csv", "--epsilon", "3", "--node-group", os.getgid())
+    made = cli("site", "init", odd, *site, "--systemd", "--node-user", "nobody")
+    init = ("deploy", "init", "study.toml", "north/card.json", "--address", "localhost:1")
+    cli(*init, "--out", "again", "--systemd")
+    units = sorted(Path().glob("*/*.service"))
+    node, own, link = (dict(re.findall(r"(\w+)=(.*)", each.read_text())) for each in units)
+    assert "enable --now fedsim-100-odd-HOME-site fedsim-100-odd-HOME-node" in made.output
+    assert own["PrivateNetwork"] == "yes" and own["User"] == link["User"] == str(os.getuid())
+    assert node["User"] == "nobody" and "north.csv" in node["InaccessiblePaths"]
+    command = shlex.split(own["ExecStart"].replace("%%", "%").replace("$$", "$"))
+    assert command == [sys.executable, "-m", "fedsim", "site", "serve", str(Path(odd).resolve())]
+    if shutil.which("systemd-analyze"):
+        units = [shutil.copy(each, ".") for each in units]
+        verified = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True)
+        assert verified.returncode == 0 and b"gnoring" not in verified.stderr, verified.stderr
+
+
+def test_the_doctor_and_status_name_each_fault_with_a_remedy_that_mends_it(cli, prepared):
+    assert "Run `fedsim site join`" in cli("site", "doctor", "north").output
+    cli(*JOIN, "--fingerprint", fingerprint_in(prepared))
+    file = Path("north-node/address")
+    file.write_text(f"127.0.0.1:{free_port()}")
+    for path, mode in (("north", 0o755), ("north/signing.key", 0o644), ("north-node", 0o757)):
+        Path(path).chmod(mode)
+    SiteFolder(Path("north")).budget().reserve("all of it", epsilon=3)
+    Path("north.csv").write_text("age,ill\n50,yes\n")
+    ran = cli("site", "doctor", "north")
+    assert ran.exit_code == 1
+    for words in ("fedsim budget create", "FAULT table: .*no column", "FAULT link", "chmod g\\+s"):
+        assert re.search(words, ran.output), ran.output
+    remedies = re.findall(r"Run: (chmod (?!a\+x).*)", ran.output)
+    for remedy in remedies:
+        subprocess.run(shlex.split(remedy), check=True)
+    assert len(remedies) == 4 and not {*remedies} & {
+        *re.findall(r"Run: (.*)", cli("site", "doctor", "north").output)
+    }
+
+
+def test_status_names_a_link_that_is_down_and_a_certificate_that_runs_out(
+    cli, prepared, monkeypatch
+):
+    init = ("deploy", "init", "study.toml", "north/card.json")
+    for years, verdict in ((0.1, "note  certificate: It expires"), (-1e-3, "FAULT certificate")):
+        monkeypatch.setattr("fedsim.deploy.keys.CERTIFICATE_YEARS", years)
+        cli(*init, "--address", f"127.0.0.1:{free_port()}", "--out", f"for{years}")
+        ran = cli("deploy", "status", f"for{years}")
+        assert ran.exit_code == 1 and verdict in ran.output and "same cards" in ran.output
+        assert f"Run: fedsim deploy link for{years}" in ran.output
 
 
 def test_a_site_starts_only_with_its_own_budget(prepared):

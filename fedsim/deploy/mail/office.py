@@ -112,7 +112,7 @@ class Office:
         if letter := self.open_letter(site):
             letter.take(call)
             if letter.is_answered:
-                letter.envelope = b""
+                letter.envelope, self._boxes[site].served = b"", time.monotonic()
                 self._answered.set()
 
     def open_letter(self, site: int) -> Letter | None:
