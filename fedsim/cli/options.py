@@ -19,8 +19,8 @@ set_option = click.option(
 )
 engine_option = click.option(
     "--engine",
-    type=click.Choice(["ray", "local"]),
-    help="Ray workers (the default), or one process.",
+    type=click.Choice(["auto", "ray", "local"]),
+    help="Ray workers, or one process. By default, whichever suits the work.",
 )
 out_option = click.option(
     "--out", type=click.Path(path_type=Path), help="A new folder; by default one under runs/."

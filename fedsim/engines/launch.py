@@ -18,11 +18,14 @@ def open_engine(
     journal: Journal | None = None,
     *,
     one_thread: bool = False,
+    leave_warm: bool = False,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[Grid]:
     """A Grid whose sites are ready. `meanwhile` runs while workers load.
 
-    Cores beyond one a worker go to torch's threads, unless `one_thread` fixes the arithmetic.
+    Cores beyond one a worker go to torch's threads, unless `one_thread` fixes the arithmetic. With
+    `leave_warm`, a private Ray's workers serve the next run too. "auto" means Ray here, since work
+    that `with_engine` has not judged has an unknown cost.
     """
     if settings.name == "local":
         meanwhile()
@@ -32,7 +35,7 @@ def open_engine(
 
     most, address = len(sites.ids), settings.address
     workers = 0 if address else worker_count(settings.workers, most=most)
-    with ray_session(workers=workers, address=address):
+    with ray_session(workers=workers, address=address, keep=True):
         from fedsim.engines.ray_grid import RayGrid
         from fedsim.engines.ray_placement import places
 
@@ -46,3 +49,5 @@ def open_engine(
             meanwhile()
             grid.wait_until_ready()
             yield grid
+            if leave_warm and is_private() and settings.device == "cpu":  # or they hold the GPU
+                grid.leave_warm()

@@ -1,14 +1,13 @@
 """The Ray engine: a resident actor a core, each hosting many sites; one call an actor a stage."""
 
-import gc
 import heapq
 import mmap
 import os
 import pickle
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,44 +20,14 @@ from fedsim.clients.journal import Journal
 from fedsim.clients.ledger import Entries
 from fedsim.clients.messages import Failure, failure
 from fedsim.engines.grid import ExchangeGrid
+from fedsim.engines.ray_runtime import is_private, warm_workers
+from fedsim.engines.ray_worker import Surroundings, Worker
 from fedsim.errors import InputError, TrainingError
 
 START_TIMEOUT = 600.0
+_FORGET_TIMEOUT = 10.0
 
 Found = TypeVar("Found")
-
-
-class Parcel:
-    """Arrives as its contents. Ray's own pickler is several times slower on Flower's records."""
-
-    def __init__(self, contents: object) -> None:
-        self._contents = contents
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return pickle.loads, (pickle.dumps(self._contents, pickle.HIGHEST_PROTOCOL),)
-
-
-class Worker:
-    def __init__(self, search_path: list[str], threads: int) -> None:
-        # The user's own modules must import here as they do in the coordinator.
-        sys.path += [folder for folder in search_path if folder not in sys.path]
-        os.environ["OMP_NUM_THREADS"] = str(threads)
-
-    def load(self, sites: Hostable, history: Entries) -> None:
-        self._host = sites.host(history)
-        gc.freeze()  # or each full collection walks all of torch's objects, in mid-round
-
-    def handle(self, messages: Sequence[Message]) -> Parcel:
-        return Parcel(self._host.handle(messages))
-
-    def inspect(self, question: object) -> list[Any]:
-        return self._host.inspect(question)
-
-    def call(self, pickled: bytes) -> tuple[Any, str]:
-        try:
-            return pickle.loads(pickled)(), ""
-        except InputError as error:
-            return None, str(error)
 
 
 def on_a_worker(work: Callable[[], Found]) -> Found:
@@ -67,7 +36,8 @@ def on_a_worker(work: Callable[[], Found]) -> Found:
         pickled = ray.cloudpickle.dumps(work)  # type: ignore[no-untyped-call]
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise _unsendable(error) from None
-    actor: Any = ray.remote(Worker).options(num_cpus=0).remote(_search_path(), 1)
+    actor: Any = ray.remote(Worker).options(num_cpus=0).remote()
+    actor.begin.remote(Surroundings.here(threads=1, same_machine=is_private()))
     try:
         found: Found
         found, problem = ray.get(actor.call.remote(pickled), timeout=START_TIMEOUT)
@@ -80,8 +50,16 @@ def on_a_worker(work: Callable[[], Found]) -> Found:
     return found
 
 
-def _search_path() -> list[str]:
-    return [*map(os.path.abspath, sys.path)]
+def _warm_worker() -> Any:
+    """One that an earlier run left, and that has forgotten it; or None."""
+    while left := warm_workers():
+        with suppress(IndexError):  # another thread took the last one
+            actor, has_forgotten = left.pop()
+            with suppress(RayError):
+                if ray.get(has_forgotten, timeout=_FORGET_TIMEOUT):
+                    return actor
+            ray.kill(actor)
+    return None
 
 
 def _unsendable(error: Exception) -> InputError:
@@ -137,11 +115,11 @@ class RayGrid(ExchangeGrid):
         self._options = workers
         self._worker_of = {site: w for w, hosted in enumerate(self._hosted) for site in hosted}
         self._actors: dict[int, Any] = {}
-        self._loading: dict[int, Any] = {}
+        self._loading: dict[int, tuple[Any, bool]] = {}
         ray.util.register_serializer(np.memmap, serializer=_by_its_file, deserializer=_mapped_again)
         try:
             for worker in range(len(self._hosted)):
-                self._start(worker)
+                self._start(worker, _warm_worker())
         except BaseException:
             self.close()
             raise
@@ -151,10 +129,14 @@ class RayGrid(ExchangeGrid):
 
     def wait_until_ready(self) -> None:
         while self._loading:
+            worker, (loaded, was_warm) = self._loading.popitem()
             try:
-                ray.get(self._loading.popitem()[1], timeout=START_TIMEOUT)
+                ray.get(loaded, timeout=START_TIMEOUT)
             except RayError as error:
-                raise _unloaded(error) from None
+                if not was_warm:
+                    raise _unloaded(error) from None
+                ray.kill(self._actors[worker])  # some modules cannot be imported twice
+                self._start(worker)
 
     def inspect(self, question: object) -> list[Any]:
         """Every host's answer to the analyst. A worker that has died is started again, once."""
@@ -179,13 +161,17 @@ class RayGrid(ExchangeGrid):
         batches = defaultdict(list)
         for message in messages:
             batches[self._worker_of[message.metadata.dst_node_id]].append(message)
-        calls = {w: self._actors[w].handle.remote(Parcel(batches[w])) for w in sorted(batches)}
+        # Requests that share a record, such as the model, carry it to a worker once.
+        calls = {
+            w: self._actors[w].handle.remote(pickle.dumps(batches[w], pickle.HIGHEST_PROTOCOL))
+            for w in sorted(batches)
+        }
         deadline = time.monotonic() + (timeout or float("inf"))
         replies, entries = [], Entries()
         for worker, call in calls.items():
             left = max(0.001, deadline - time.monotonic()) if timeout else None
             try:
-                answered, unwritten = ray.get(call, timeout=left)
+                answered, unwritten = pickle.loads(ray.get(call, timeout=left))
             except RayError as error:
                 reason = (
                     "Its worker timed out."
@@ -202,18 +188,24 @@ class RayGrid(ExchangeGrid):
         self._journal.append(entries)
         return replies
 
+    def leave_warm(self) -> None:
+        """After a run that ended well, hands the workers on to the next."""
+        while self._actors:
+            actor = self._actors.popitem()[1]
+            warm_workers().append((actor, actor.forget.remote()))
+
     def close(self) -> None:
         while self._actors:
             ray.kill(self._actors.popitem()[1])
 
-    def _start(self, worker: int) -> None:
+    def _start(self, worker: int, warm: Any = None) -> None:
         hosted = self._hosted[worker]
-        actor = ray.remote(Worker).options(**self._options[worker])
-        self._actors[worker] = actor.remote(_search_path(), self._threads)
+        actor: Any = warm or ray.remote(Worker).options(**self._options[worker]).remote()
+        self._actors[worker] = actor
+        actor.begin.remote(Surroundings.here(threads=self._threads, same_machine=is_private()))
         try:
-            self._loading[worker] = self._actors[worker].load.remote(
-                self._sites.only(hosted), self._journal.history(hosted)
-            )
+            loaded = actor.load.remote(self._sites.only(hosted), self._journal.history(hosted))
+            self._loading[worker] = loaded, warm is not None
         except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise _unsendable(error) from None
 

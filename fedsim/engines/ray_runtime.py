@@ -1,5 +1,9 @@
-"""Starts a private Ray: on loopback alone, behind a token, and leaving nothing behind."""
+"""Starts a private Ray: on loopback alone, behind a token, and leaving nothing behind.
 
+It stays up for the next run, until the program exits, forks or starts a Ray of its own.
+"""
+
+import atexit
 import logging
 import os
 import secrets
@@ -10,9 +14,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +26,11 @@ import psutil
 from fedsim.engines import ray_reaper
 from fedsim.errors import InputError
 
-_ENVIRONMENT = {
+QUIET_FLOWER = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+_ENVIRONMENT = QUIET_FLOWER | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # workers keep sight of the GPUs
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # which answers SIGTERM with a C++ stack dump
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
 }
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _SYSTEM_CONFIG = {
@@ -45,6 +49,10 @@ class _Opened:
     address: str | None
     users: int = 0
     cleanup: ExitStack = field(default_factory=ExitStack)
+    node: Any = None
+    is_kept: bool = True
+    warm: list[tuple[Any, Any]] = field(default_factory=list)
+    owner: int = field(default_factory=os.getpid)
 
 
 _lock = threading.Lock()
@@ -67,7 +75,7 @@ def worker_count(asked: int | None, *, most: int, address: str | None = None) ->
         raise InputError(
             f"engine.workers is {asked}, but this process may use only {cores} cores. Lower it."
         )
-    if not asked and _callers_ray():
+    if not asked and callers_ray():
         cores = min(cores, max(1, cluster_has("CPU")))
     return min(asked or cores, most)
 
@@ -83,8 +91,16 @@ def is_private() -> bool:
     return _opened is not None and _opened.address is None
 
 
-def _callers_ray() -> bool:
+def warm_workers() -> list[tuple[Any, Any]]:
+    """Actors that earlier runs left, each with the call that says if it has forgotten its run."""
+    return _opened.warm if _opened else []
+
+
+def callers_ray() -> bool:
+    """Whether the program has started a Ray of its own."""
     with _lock:
+        if _opened and not _opened.users and _node() is not _opened.node:  # it shut ours down
+            _close()
         return _opened is None and "ray" in sys.modules and _is_initialised()
 
 
@@ -94,10 +110,20 @@ def _is_initialised() -> bool:
     return bool(ray.is_initialized())
 
 
+def _node() -> Any:
+    from ray._private import worker
+
+    return worker._global_node
+
+
 @contextmanager
-def ray_session(*, workers: int, address: str | None = None) -> Iterator[None]:
-    """Ray, for as long as the block lasts: the caller's own, a cluster's, or a private one."""
-    if _callers_ray():
+def ray_session(*, workers: int, address: str | None = None, keep: bool = False) -> Iterator[None]:
+    """Ray, for as long as the block lasts: the caller's own, a cluster's, or a private one.
+
+    With `keep`, a private one may come from an earlier block and stay for a later one. That is only
+    for a block that runs no Ray task, since a task's process is used again as it was left.
+    """
+    if callers_ray():
         yield
         return
     with ExitStack() as cleanup:
@@ -105,7 +131,7 @@ def ray_session(*, workers: int, address: str | None = None) -> Iterator[None]:
         handler = signal.getsignal(signal.SIGTERM)
         if in_main:  # Ray replaces this handler
             cleanup.callback(signal.signal, signal.SIGTERM, handler)
-        cleanup.enter_context(_shared(workers, address))
+        cleanup.enter_context(_shared(workers, address, keep and address is None))
         if in_main:
             signal.signal(signal.SIGTERM, _unwind if handler == signal.SIG_DFL else handler)
         yield
@@ -116,14 +142,25 @@ def _unwind(number: int, _: object) -> None:
 
 
 @contextmanager
-def _shared(workers: int, address: str | None) -> Iterator[None]:
-    """The first thread to enter opens Ray, and the last to leave closes it."""
+def _shared(workers: int, address: str | None, keep: bool) -> Iterator[None]:
+    """The first thread to enter opens Ray, and the last to leave closes it unless all keep it."""
     global _opened
     with _lock:
+        if _opened and _opened.owner != os.getpid():
+            raise InputError(
+                "This process was forked while a run was using Ray, and so cannot use it. Start "
+                'processes by "spawn", or use the "local" engine.'
+            )
+        if (
+            _opened
+            and not _opened.users
+            and not (keep and _opened.node.remaining_processes_alive())
+        ):
+            _close()
         if _opened is None:
             with ExitStack() as cleanup:
                 _open(workers, address, cleanup)
-                _opened = _Opened(address, cleanup=cleanup.pop_all())
+                _opened = _Opened(address, cleanup=cleanup.pop_all(), node=_node())
         elif _opened.address != address:
             raise InputError(
                 "Another run in this process uses a different Ray, and a process can use only "
@@ -131,30 +168,85 @@ def _shared(workers: int, address: str | None) -> Iterator[None]:
             )
         opened = _opened
         opened.users += 1
+        opened.is_kept &= keep
     try:
         yield
     finally:
         with _lock:
             opened.users -= 1
-            if not opened.users:
-                _opened = None
-                opened.cleanup.close()
+            if not (opened.users or opened.is_kept):
+                _close()
+
+
+def _close() -> None:
+    global _opened
+    opened, _opened = _opened, None
+    if opened:
+        opened.warm.clear()
+        opened.cleanup.close()
+
+
+def stop_idle_ray() -> None:
+    """Ends the Ray that is kept for the next run, if no run is using it."""
+    if _opened and _opened.owner == os.getpid() and _lock.acquire(blocking=False):
+        try:
+            if _opened and not _opened.users:
+                _close()
+        finally:
+            _lock.release()
+
+
+def _give_way(cleanup: ExitStack) -> None:
+    """A process has one Ray, which a forked copy of it can neither use nor replace."""
+    import ray
+
+    init = ray.init
+
+    @wraps(init)
+    def init_own(*arguments: Any, **options: Any) -> Any:
+        stop_idle_ray()
+        return init(*arguments, **options)
+
+    cleanup.enter_context(_replaced(vars(ray), {"init": init_own}))
+    atexit.unregister(stop_idle_ray)
+    atexit.register(stop_idle_ray)  # after Ray's own, and so run before it
+
+
+os.register_at_fork(before=stop_idle_ray)
 
 
 def _open(workers: int, address: str | None, cleanup: ExitStack) -> None:
-    cleanup.enter_context(_replaced(os.environ, _ENVIRONMENT))
-    from ray._private import ray_constants
+    with _replaced(os.environ, _ENVIRONMENT):
+        from ray._private import ray_constants
 
-    # Under `uv run`, Ray would copy the working folder, tables and all, for its workers.
-    cleanup.enter_context(_replaced(vars(ray_constants), {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}))
-    if address is not None:
-        _connect(address, cleanup)
-    elif threading.current_thread() is threading.main_thread():
-        _start(workers, cleanup)
-    else:
-        # Ray's processes die with the thread that started them, which another run may outlast.
-        keeper = cleanup.enter_context(ThreadPoolExecutor(1))
-        keeper.submit(_start, workers, cleanup).result()
+        # Under `uv run`, Ray would copy the working folder, tables and all, for its workers.
+        no_copy = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+        cleanup.enter_context(_replaced(vars(ray_constants), no_copy))
+        if address is not None:
+            _connect(address, cleanup)
+            return
+        if threading.current_thread() is threading.main_thread():
+            _start(workers, cleanup)
+        else:
+            _start_apart(workers, cleanup)
+    _give_way(cleanup)
+
+
+def _start_apart(workers: int, cleanup: ExitStack) -> None:
+    """Ray's processes die with the thread that started them, which another run may outlast."""
+    started, stopped = Future[None](), threading.Event()
+    cleanup.callback(stopped.set)
+
+    def keep() -> None:
+        try:
+            _start(workers, cleanup)
+            started.set_result(None)
+        except BaseException as error:
+            started.set_exception(error)
+        stopped.wait()
+
+    threading.Thread(target=keep, daemon=True).start()
+    started.result()
 
 
 def _start(workers: int, cleanup: ExitStack) -> None:
@@ -162,17 +254,18 @@ def _start(workers: int, cleanup: ExitStack) -> None:
     from ray._private import ray_constants
     from ray._private.node import Node
 
-    folder = cleanup.enter_context(_short_folder())
+    folder, node = cleanup.enter_context(_short_folder()), None
     reaper = [sys.executable, "-P", ray_reaper.__file__, folder]
     cleanup.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True))
-    cleanup.enter_context(_replaced(os.environ, _LOOPBACK_ONLY | {"RAY_TMPDIR": folder}))
     cleanup.enter_context(_replaced(vars(ray_constants), {"ENABLE_RAY_CLUSTER": False}))
     cleanup.callback(_reread_authentication)
-    cleanup.callback(_stop, folder)
+    cleanup.callback(lambda: _stop(folder, node))
     with ExitStack() as restore:
         # Ray's processes inherit the token, and this one keeps it in memory.
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        restore.enter_context(_replaced(os.environ, token))
+        restore.enter_context(
+            _replaced(os.environ, _LOOPBACK_ONLY | {"RAY_TMPDIR": folder} | token)
+        )
         _reread_authentication()
         # Ray has no setting against these. Its API server asks the cloud's metadata addresses
         # even with the dashboard and statistics off; the two monitors only take time.
@@ -190,6 +283,7 @@ def _start(workers: int, cleanup: ExitStack) -> None:
             _system_config=dict(_SYSTEM_CONFIG),
             _skip_env_hook=True,
         )
+        node = _node()
 
 
 def _short_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -228,7 +322,7 @@ def _connect(address: str, cleanup: ExitStack) -> None:
         ) from None
 
 
-def _stop(folder: str) -> None:
+def _stop(folder: str, node: Any) -> None:
     """Ends this instance's processes, even if it was interrupted while starting."""
     import ray
 
@@ -240,7 +334,10 @@ def _stop(folder: str) -> None:
                     child.suspend()  # or it could start another process behind our back
                 ours += [child, *child.children(recursive=True)]
     try:
-        ray.shutdown()
+        if node is None or node is _node():  # the program may have put its own in its place
+            if node:  # whose gentle way takes over a second, and nothing of theirs is to be saved
+                node.kill_all_processes = lambda **_: None
+            ray.shutdown()
     finally:
         for process in ours:
             with suppress(psutil.Error):
@@ -248,6 +345,8 @@ def _stop(folder: str) -> None:
         deadline = time.monotonic() + 5
         while any(map(_is_alive, ours)) and time.monotonic() < deadline:
             time.sleep(0.005)
+        for started in node.all_processes.values() if node else ():
+            started[0].process.poll()  # or it stays a zombie
 
 
 def _is_alive(process: psutil.Process) -> bool:

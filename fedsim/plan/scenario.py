@@ -279,8 +279,10 @@ class SecureAggregation(Settings):
 class Engine(Settings):
     """Where a simulation runs. Nothing here changes its guarantee."""
 
-    name: Literal["ray", "local"] = Field(
-        default="ray", description="Ray workers, or this process."
+    name: Literal["auto", "ray", "local"] = Field(
+        default="auto",
+        description="Ray workers, or this process. With `auto`, this process unless Ray would save "
+        "more time than it takes to start.",
     )
     workers: int | None = Field(
         default=None, ge=1, description="Ray workers: one a core by default."

@@ -8,7 +8,7 @@ from rich.table import Table
 from fedsim.computations.result import RELEASE, AnalysisRecord, ComputationResult, budget_shares
 from fedsim.dp import accounting
 from fedsim.plan.stages import StagedPlan
-from fedsim.report.terminal import plain_console, printable
+from fedsim.report.terminal import masking_and_engine, plain_console, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,7 @@ def show_stages(plan: StagedPlan, *, in_full: bool) -> None:
         printable(
             f"{scenario.name}: {scenario.kind} at {len(plan.metadata.names):,} sites; "
             f"{f'{guarantee}, {privacy.noise} noise' if plan.noised else 'NOT PRIVATE'}; "
-            f"masking {'on' if plan.aggregation.masked else 'off'}"
+            f"{masking_and_engine(plan)}"
         )
     )
     if not in_full:

@@ -9,9 +9,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from fedsim.dp import accounting
+from fedsim.engines.choice import with_engine
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan import wording
 from fedsim.plan.plan import Plan
+from fedsim.plan.stages import StagedPlan
 from fedsim.report.markup import shorten, show
 from fedsim.report.run.diagnostics import no_better_than_a_constant
 from fedsim.report.wording import headline_scores
@@ -47,8 +49,16 @@ def headline(plan: Plan) -> str:
         f"{printable(scenario.name)}: {len(plan.metadata.trainers):,} sites, "
         f"{sum(plan.metadata.rows):,} {size}, {plan.rounds} rounds; "
         f"{guarantee if plan.noised else 'NOT PRIVATE'}; "
-        f"masking {'on' if plan.aggregation.masked else 'off'}"
+        f"{masking_and_engine(plan)}"
     )
+
+
+def masking_and_engine(plan: StagedPlan) -> str:
+    masking = f"masking {'on' if plan.aggregation.masked else 'off'}"
+    if plan.deployed:
+        return masking
+    is_local = with_engine(plan).scenario.engine.name == "local"
+    return f"{masking}; {'in this process' if is_local else 'on Ray'}"
 
 
 def show_plan(plan: Plan, *, epsilon: float) -> None:

@@ -67,7 +67,7 @@ def check_start(plan: StagedPlan, *, out: Path | None, resume: bool, save: bool 
         ) as journal:
             journal.check_charge(budget)
             spend(plan, budget, key=journal.run_id, dry_run=True)
-    if scenario.engine.name == "ray" and scenario.engine.address:
+    if scenario.engine.name != "local" and scenario.engine.address:
         check_cluster(scenario.engine.address)
 
 

@@ -29,6 +29,7 @@ from fedsim.dp.discovery import TableCounts
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import rows as query_rows
 from fedsim.dp.randomness import SecretStream
+from fedsim.engines.choice import with_engine
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, PREPARATION, SCENARIO, write_atomically
 from fedsim.federation.result import Record
@@ -143,6 +144,7 @@ def prepare(
         plan = plan_for(scenario, metadata.with_layout(layout))
         assert [site.costs for site in plan.sites] == [site.costs for site in booked.sites]
     preflight(plan)
+    plan = with_engine(plan)
 
     shuffle, population = None, rows
     if isinstance(rows, Dealing):

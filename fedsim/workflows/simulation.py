@@ -1,7 +1,7 @@
 """Simulated sites as a transport: in this process, or on Ray."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,7 @@ from fedsim.clients.site import Sites
 from fedsim.core.execution import ledger_in
 from fedsim.data.encoding import Encoder
 from fedsim.data.population import Population, fingerprint
+from fedsim.engines.choice import with_engine
 from fedsim.engines.launch import open_engine
 from fedsim.federation.channel import Channel
 from fedsim.federation.faulty_grid import FaultyGrid
@@ -38,11 +39,11 @@ class Simulation:
 
     @contextmanager
     def open(self, journal: Journal, key: bytes) -> Iterator[Channel]:
-        plan, rows, names = self.plan, self.population, self.plan.metadata.names
+        plan, rows, names = with_engine(self.plan), self.population, self.plan.metadata.names
         held = rows.train, rows.test, key, self.encoder, plan.scenario.data.factory
         sites = Sites(plan, range(len(names)), *held)
-        with (_trainers if isinstance(plan, Plan) else _engine)(sites, journal) as grid:
-            faulty, timeout = FaultyGrid(self.tap(grid), plan), plan.scenario.round_timeout
+        with _engine(sites, journal) as engine, _with_threads(plan, self.tap(engine)) as grid:
+            faulty, timeout = FaultyGrid(grid, plan), plan.scenario.round_timeout
             yield Channel(faulty, plan.aggregation, names=names, timeout=timeout)
 
     def book_preparation(self, journal: Journal) -> None:
@@ -51,29 +52,26 @@ class Simulation:
         journal.append(Entries([Booking(site, SCALES, 0, costs[site]) for site in unbooked]))
 
 
-@contextmanager
-def _engine(sites: Sites, journal: Journal) -> Iterator[Grid]:
-    with open_engine(sites.plan.scenario.engine, sites, journal) as grid:
-        yield grid
-
-
-@contextmanager
-def _trainers(sites: Sites, journal: Journal) -> Iterator[Grid]:
-    plan = sites.plan
-    with open_engine(
+def _engine(sites: Sites, journal: Journal) -> AbstractContextManager[Grid]:
+    plan, coordinator = sites.plan, "fedsim.computations.training.coordinator"
+    return open_engine(
         plan.scenario.engine,
         sites,
         journal,
         one_thread=plan.reproducible,
-        meanwhile=lambda: import_module("fedsim.computations.training.coordinator"),
-    ) as grid:
-        import torch
+        leave_warm=True,
+        meanwhile=lambda: isinstance(plan, Plan) and import_module(coordinator),
+    )
 
-        # Idle threads here would spin on the workers' cores, and their number changes rounding.
-        threads = torch.get_num_threads()
-        if plan.reproducible or plan.scenario.engine.name == "ray":
-            torch.set_num_threads(1)
-        try:
-            yield grid
-        finally:
-            torch.set_num_threads(threads)
+
+@contextmanager
+def _with_threads(plan: StagedPlan, grid: Grid) -> Iterator[Grid]:
+    if not isinstance(plan, Plan):  # which needs no torch
+        yield grid
+        return
+    from fedsim.engines.threads import OnFreeCores, torch_threads
+
+    # Idle threads here would spin on the workers' cores, and their number changes rounding.
+    keeps_one = plan.reproducible or plan.scenario.engine.name == "ray"
+    with torch_threads(1 if keeps_one else None) as count:
+        yield OnFreeCores(grid) if count > 1 else grid

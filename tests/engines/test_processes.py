@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import fedsim
+from fedsim.engines.ray_runtime import stop_idle_ray
 
 RUN = [sys.executable, "-m", "fedsim", "run"]
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -158,16 +159,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 started, joined = threading.Event(), threading.Event()
-options = {"callback": lambda _: (started.set(), joined.wait(120))}
+options = {"callback": lambda _: (started.set(), joined.wait(120)), "engine": "ray"}
 first = threading.Thread(target=train, args=["first"], kwargs=options)
 first.start()
 started.wait(120)
 with ThreadPoolExecutor() as pool:
-    pool.submit(train, "second", callback=lambda _: (joined.set(), first.join())).result()
+    options = {"callback": lambda _: (joined.set(), first.join()), "engine": "ray"}
+    pool.submit(train, "second", **options).result()
 assert fedsim.load_result("first").completed_rounds == 2
-assert not ray.is_initialized()
+train("third", engine="ray")
 
-start_own_ray(num_cpus=1)  # which fedsim's token must not outlast
+start_own_ray(num_cpus=1)  # which fedsim's Ray and its token must give way to
+assert ray.cluster_resources()["CPU"] == 1
 assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.DISABLED
 assert not os.path.exists(os.path.expanduser("~/.ray/auth_token"))
 """
@@ -224,13 +227,51 @@ def test_twenty_runs_in_one_process_leave_nothing_behind(simulate):
     def interrupt(record):
         raise KeyboardInterrupt
 
-    before, memory = set(psutil.Process().children(recursive=True)), []
+    stop_idle_ray()
+    before, memory, counts = set(psutil.Process().children(recursive=True)), [], []
     for number in range(20):
         with suppress(KeyboardInterrupt):
             simulate(engine__name="ray", callback=interrupt if number == 7 else None)
-        assert set(psutil.Process().children(recursive=True)) <= before
-        memory.append(psutil.Process().memory_info().rss)
+        ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        with suppress(psutil.NoSuchProcess):  # the interrupted run's workers are on their way out
+            memory.append(sum(each.memory_info().rss for each in ours))
+            counts.append(len(ours))
+    assert counts[-1] <= counts[4]
     assert memory[-1] - memory[4] < 100e6
+    stop_idle_ray()
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_a_kept_ray_survives_a_shutdown_and_a_fork_and_ends_with_the_program(
+    tmp_path, environment, ending
+):
+    program = f"""
+import multiprocessing
+
+on_ray = {{"overrides": {{"engine.workers": 1, "report.pages": False}}}}
+train("first", **on_ray)
+ray.shutdown()
+train("second", **on_ray)
+child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(ray.is_initialized()))
+child.start()
+child.join()
+assert child.exitcode == 0
+train("third", **on_ray)
+print(ray._private.worker._global_node.get_temp_dir_path(), flush=True)
+{ending}
+"""
+    command = [sys.executable, "-c", SMALL_RUN + program]
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=environment, cwd=tmp_path, **options) as process:
+        folder = process.communicate(timeout=280)[0].strip()
+    deadline = time.monotonic() + 10
+    while (processes_of(process) or Path(folder).exists()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert "fedsim-" in folder
+    assert not Path(folder).exists()
+    assert processes_of(process) == []
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -84,6 +85,48 @@ def test_a_lost_worker_is_dropouts_and_its_sites_come_back(simulate, weights_of,
     np.testing.assert_allclose(weights_of(result), weights_of(expected), atol=1e-6)
     # A death that the seed did not fix may depend on the outputs, so the whole plan is reported.
     assert result.privacy.sites == simulate(**settings).privacy.sites
+
+
+NOTING = """
+import os, pathlib
+
+seen = []
+
+def correct(weights, start):
+    seen.append(1)
+    note = pathlib.Path("note")
+    if not note.exists():
+        note.write_text(f"{os.getpid()} {len(seen)} VERSION {os.environ.get('A_SECRET')}")
+    return weights * 0
+"""
+
+
+def test_a_warm_worker_serves_the_next_run_with_nothing_of_the_last(simulate, tmp_path):
+    notes = []
+    for version, secret in (("one", "hush"), ("two", None)):
+        (folder := tmp_path / version).mkdir()
+        (folder / "noting.py").write_text(NOTING.replace("VERSION", version))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            patch.syspath_prepend(folder)
+            if secret:
+                patch.setenv("A_SECRET", secret)
+            simulate(engine={"workers": 1}, training__correction="noting:correct")
+        del sys.modules["noting"]
+        notes.append((folder / "note").read_text().split())
+    worker = notes[0][0]
+    assert notes == [[worker, "1", "one", "hush"], [worker, "1", "two", "None"]]
+
+
+def test_a_worker_that_cannot_forget_its_run_is_replaced(simulate, tmp_path):
+    def note(weights, start):
+        (tmp_path / str(os.getpid())).touch()
+        threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+        return weights * 0
+
+    for _ in range(2):
+        simulate(engine={"workers": 1}, training__correction=note, rounds=1)
+    assert len([*tmp_path.iterdir()]) == 2
 
 
 def test_a_client_without_the_token_is_refused():
