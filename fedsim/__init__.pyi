@@ -8,7 +8,7 @@ from .errors import InputError as InputError
 from .errors import StopTraining as StopTraining
 from .errors import TrainingError as TrainingError
 from .federation.model import Model as Model
-from .federation.model import load_model as load_model
+from .federation.model_loading import load_model as load_model
 from .federation.personalised import PersonalisedModel as PersonalisedModel
 from .federation.result import LiveRound as LiveRound
 from .federation.result import Result as Result

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from fedsim.errors import InputError, suggest
+from fedsim.reprs import abridged
 
 Model = TypeVar("Model", bound=BaseModel)
 Checked = TypeVar("Checked", bound=Callable[..., Any])
@@ -23,6 +24,11 @@ class Settings(BaseModel):
     """Frozen settings that refuse unknown keys and, unless a field allows them, NaN and inf."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    __repr__ = abridged
+
+    def __str__(self) -> str:
+        return repr(self)
 
     @model_validator(mode="before")
     @classmethod

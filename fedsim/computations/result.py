@@ -120,6 +120,16 @@ class ComputationResult(Record):
 
         return analysis_figures(self)
 
+    def __repr__(self) -> str:
+        from fedsim.report.notebook import computation_text
+
+        return computation_text(self)
+
+    def _repr_html_(self) -> str:
+        from fedsim.report.notebook import computation_html
+
+        return computation_html(self)
+
 
 def result_of(
     plan: StagedPlan, value: Any, tables: Mapping[str, "pd.DataFrame"], **facts: Any

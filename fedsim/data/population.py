@@ -14,6 +14,7 @@ from fedsim.data.settings import DateSplit, Task
 from fedsim.dp.discovery.labels import label_key
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.schema import Column, Kind, Schema
+from fedsim.reprs import abridged
 from fedsim.settings import Settings
 
 if TYPE_CHECKING:
@@ -118,6 +119,8 @@ class Rows:
     persons: Indices | None = None
     groups: NDArray[np.str_] | None = None
 
+    __repr__ = abridged
+
     def __len__(self) -> int:
         return len(self.targets)
 
@@ -212,6 +215,8 @@ class Population:
     layout: Layout
     test_sites: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+
+    __repr__ = abridged
 
 
 def fingerprint(population: Population) -> str:

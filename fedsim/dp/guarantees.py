@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fedsim.dp.events import Event, Neighbours, change_in_words
+from fedsim.reprs import abridged
 
 NOT_PRIVATE = "not private"
 
@@ -29,6 +30,8 @@ class Guarantee:
     events: tuple[Event, ...] = ()
     method: str = ""
     order: float | None = None
+
+    __repr__ = abridged
 
     @property
     def private(self) -> bool:

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
 from torch import nn
 
 from fedsim.data.encoding import Encoder
@@ -24,12 +22,14 @@ from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.result import Epsilon, Record, RunPrivacy
+from fedsim.federation.statement import in_brief
 from fedsim.federation.thresholds import rule_of, threshold_of
-from fedsim.models import ModelSettings, build_model, fine_tuned, outputs_of, save_weights
+from fedsim.models import ModelSettings, fine_tuned, outputs_of, save_weights
 from fedsim.models.attribution import Boosted, DenseNetwork, table_network
 from fedsim.models.fitted import FittedEstimator
 from fedsim.plan.files import plain_values
 from fedsim.plan.scenario import Scenario
+from fedsim.reprs import shown, summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -92,6 +92,20 @@ class Model(FittedEstimator):
     module: nn.Module
     encoder: Encoder
     card: ModelCard
+
+    def __repr__(self) -> str:
+        layout, card = self.encoder.layout, self.card
+        kind = card.model.get("factory") or card.model.get("kind", "a network")
+        task = f"predicts {shown(layout.target)} ({layout.task})"
+        task += f" from {len(self.columns):,} columns" * bool(self.columns)
+        task = "for a Dataset's items" if layout.is_dataset else task
+        return summary(
+            f"{type(self).__name__}: {kind}, {task}",
+            f"classes: {shown(self.classes)}" if layout.classes else "",
+            f"without {shown(card.local_layers)}, which stayed at the sites"
+            * bool(card.local_layers),
+            in_brief(card),
+        )
 
     @property
     def classes(self) -> tuple[Value, ...]:
@@ -358,86 +372,3 @@ def _typed(names: tuple[str, ...]) -> NDArray[Any]:
     if not values or len(set(values.values())) < len(named):
         return np.array(names)
     return np.array([values.get(name, name) for name in names], object if OTHER in names else None)
-
-
-def load_model(
-    folder: str | PathLike[str],
-    *,
-    factory: str | Callable[..., nn.Module] | None = None,
-    site: str | PathLike[str] | None = None,
-) -> Model:
-    """Opens a trained model.
-
-    Args:
-        folder: A run's folder, its `model/`, or a personalised model's folder.
-        factory: For a model of your own design, the function that built it, or its name as
-            `package.module:function`. A file never chooses code to run.
-        site: Where layers stayed at the sites, whose to put in: a site's name, with a simulation's
-            run as `folder`; or the `Path` of a deployed site's own ledger of that run.
-
-    Returns:
-        The model, ready to predict.
-
-    Example:
-        >>> import fedsim
-        >>> made_up = {"data": {"generate": {"rows": 500, "features": 3}}}
-        >>> result = fedsim.run(made_up, engine="local")
-        >>> fedsim.load_model(result.folder).classes
-        (0, 1)
-    """
-    path = Path(folder) / "model" if (Path(folder) / "model").is_dir() else Path(folder)
-    if (path / SHARED_FOLDER / "model.json").is_file() and not (path / "encoder.json").exists():
-        from fedsim.federation.personalised import load_personalised
-
-        return load_personalised(path, load_model(path / SHARED_FOLDER, factory=factory))
-    _refuse_untrained(path.parent if path.name == "model" else path)
-    try:
-        card = ModelCard.model_validate_json((path / "model.json").read_bytes())
-        encoder = Encoder.model_validate_json((path / "encoder.json").read_bytes())
-        stored = {
-            "factory": factory,
-            "weights": None if card.base else path / "weights.safetensors",
-        }
-        settings = ModelSettings.model_validate({**card.model, **stored})
-    except OSError as error:
-        raise InputError(f"{folder} is not a finished run: cannot read {error.filename}.") from None
-    except ValidationError:
-        raise InputError(f"The model in {path} is damaged, or from a newer fedsim.") from None
-    if "factory" in card.model and factory is None:
-        raise InputError(
-            f"This model was built by {card.model['factory']!r:.200}. If you trust that code, pass "
-            "it as the factory (--factory)."
-        )
-    shape, (seed, frozen) = encoder.input_shape, card.base or (0, "")
-    of_dataset = encoder.layout.is_dataset
-    module = build_model(
-        settings,
-        input_shape=None if of_dataset else shape,
-        outputs=encoder.outputs,
-        seed=seed,
-        private=False,
-    )
-    if card.base:
-        if fine_tuned.frozen_digest(module) != frozen:
-            raise InputError(
-                f"{path} holds only trained weights, and the factory's frozen ones are not those "
-                "that they were trained beside. Give the factory that the run had."
-            )
-        fine_tuned.load_trained(module, path)
-    if site is not None:
-        from fedsim.federation.site_layers import put_in_site_layers
-
-        put_in_site_layers(module, card.local_layers or (), run=path.parent, site=site)
-        card = card.model_copy(update={"local_layers": None})
-    return Model(module.eval() if of_dataset else module, encoder, card)
-
-
-class _Outcome(Record):
-    completed_rounds: int
-
-
-def _refuse_untrained(run: Path) -> None:
-    """A run's result says whether it trained. A `model/` that was shared has none beside it."""
-    with suppress(OSError, ValidationError):
-        if not _Outcome.model_validate_json((run / "result.json").read_bytes()).completed_rounds:
-            raise InputError(f"No round of {run} completed, so it has no trained model. Run again.")

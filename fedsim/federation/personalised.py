@@ -26,6 +26,7 @@ from fedsim.federation.folder import LEDGER
 from fedsim.federation.model import SHARED_FOLDER, Model, ModelCard, NewRows
 from fedsim.federation.result import Epsilon, Record
 from fedsim.models.forest import Forest
+from fedsim.reprs import abridged
 
 Floats = NDArray[np.float64]
 
@@ -85,6 +86,8 @@ class OwnPart:
     slopes: Floats
     forest: Forest
 
+    __repr__ = abridged
+
     def predictions(self, shared: Floats | None, rows: Features) -> Floats:
         """For `rows`, of which the shared model gave the predictions `shared`."""
         scores = np.tile(self.intercept, (len(rows), 1))
@@ -120,7 +123,7 @@ class OwnPart:
         return cls(encoder, forest=forest, **{name: arrays[name] for name in shapes})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class PersonalisedModel(Model):
     """A model that stays at one site. It predicts as any `Model` does, and is not private.
 

@@ -31,6 +31,7 @@ from fedsim.federation.statement import Epsilon as Epsilon
 from fedsim.federation.statement import Record as Record
 from fedsim.federation.thresholds import SHARES, Gains, threshold_of
 from fedsim.plan.scenario import Report
+from fedsim.reprs import abridged
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -317,6 +318,7 @@ class Result(Description):
     notes: tuple[str, ...] = ()
     folder: Path = Field(default=Path(), exclude=True)
     _held_out: "HeldOut | None" = PrivateAttr(default=None)
+    _item_scores: "ItemScores | None" = PrivateAttr(default=None)
     _model: "Model | None" = PrivateAttr(default=None)
 
     @property
@@ -330,22 +332,31 @@ class Result(Description):
         return self._held_out
 
     @property
+    def item_scores(self) -> "ItemScores | None":
+        """For a Dataset, each held-out item's exact metrics, in the process that made the run."""
+        return self._item_scores
+
+    @property
     def model(self) -> "Model":
         """The trained model, as `load_model` gives it."""
         if self._model is None:
-            from fedsim.federation.model import load_model
+            from fedsim.federation.model_loading import load_model
 
             self._model = load_model(self.folder)
         return self._model
 
-    def attach(self, model: "Model", held_out: "HeldOut | None") -> None:
+    def attach(self, model: "Model", held_out: "HeldOut | ItemScores | None") -> None:
         """Keeps in memory what the run has at hand.
 
         Args:
             model: The trained model.
-            held_out: Its predictions, if the run holds the rows.
+            held_out: Its predictions, or its scores on a Dataset, if the run holds the rows.
         """
-        self._model, self._held_out = model, held_out
+        self._model = model
+        if isinstance(held_out, ItemScores):
+            self._item_scores = held_out
+        else:
+            self._held_out = held_out
 
     @property
     def threshold(self) -> float:
@@ -408,6 +419,16 @@ class Result(Description):
         described = self.model_dump(include=set(Description.model_fields))
         return Statement(**described, privacy=self.privacy.guarantee(), scores=scores)
 
+    def __repr__(self) -> str:
+        from fedsim.report.notebook import result_text
+
+        return result_text(self)
+
+    def _repr_html_(self) -> str:
+        from fedsim.report.notebook import result_html
+
+        return result_html(self)
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -419,3 +440,28 @@ class HeldOut:
     sites: NDArray[np.integer]  # positions in `Privacy.sites`
     groups: NDArray[Any] | None
     persons: NDArray[np.integer] | None = None
+
+    __repr__ = abridged
+
+
+@dataclass(frozen=True)
+class ItemScores:
+    """The final model's metrics on a Dataset's held-out items. They are never stored."""
+
+    names: tuple[str, ...]
+    values: NDArray[np.float64]  # [items, names], and not finite where one fails
+    sites: NDArray[np.integer]  # positions in `Privacy.sites`, in order
+
+    __repr__ = abridged
+
+    def means(self) -> dict[str, float]:
+        """Of each metric that some item has."""
+        defined = zip(self.names, (own[np.isfinite(own)] for own in self.values.T), strict=True)
+        return {name: float(own.mean()) for name, own in defined if own.size}
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each item, indexed by its site's position, with NaN where a metric fails."""
+        import pandas as pd
+
+        values = np.where(np.isfinite(self.values), self.values, np.nan)
+        return pd.DataFrame(values, pd.Index(self.sites, name="site"), list(self.names))

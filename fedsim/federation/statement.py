@@ -6,9 +6,14 @@ derives from those: rounds, sampling rates, noise, the clip norm, events or the 
 
 import math
 from decimal import ROUND_CEILING, Decimal
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from fedsim.reprs import abridged, shown, summary
+
+if TYPE_CHECKING:
+    from fedsim.federation.model import ModelCard
 
 # JSON has no infinity: an epsilon of null there means no guarantee.
 Epsilon = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
@@ -16,6 +21,11 @@ Epsilon = Annotated[float, BeforeValidator(lambda value: math.inf if value is No
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    __repr__ = abridged
+
+    def __str__(self) -> str:
+        return repr(self)
 
 
 class StatedGuarantee(Record):
@@ -30,6 +40,10 @@ class StatedGuarantee(Record):
     holds_against: str  # in words
     max_sites_per_person: int
     epsilon: Epsilon  # in `model/`: the target, or a rough upper bound where there is none
+
+    def __repr__(self) -> str:
+        against = f"holds against: {self.holds_against}" * self.private
+        return summary(f"{type(self).__name__}: {in_brief(self)}", against)
 
 
 class RoundedScore(Record):
@@ -89,6 +103,22 @@ class Statement(Description):
 
     privacy: StatedGuarantee
     scores: dict[str, RoundedScore] | None  # None if none was released; empty if noise hid them
+
+    def __repr__(self) -> str:
+        scores = (f"{n} {s.value:g} ± {s.margin:g}" for n, s in (self.scores or {}).items())
+        return summary(
+            f"Statement of {shown(self.name)}: {self.architecture}",
+            in_brief(self.privacy),
+            f"noised scores: {', '.join(scores) or 'none'}",
+        )
+
+
+def in_brief(privacy: "StatedGuarantee | ModelCard") -> str:
+    """The guarantee in a line, or why there is none."""
+    if not privacy.private:
+        return f"NOT PRIVATE. {privacy.not_private_because}".strip()
+    epsilon = round_up(privacy.epsilon, figures=3)
+    return f"epsilon {epsilon:g}, delta {round_up(privacy.delta, figures=3):g} per {privacy.unit}"
 
 
 def round_up(value: float, *, figures: int) -> float:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from fedsim.errors import InputError
 from fedsim.federation.metrics import Array, Floats
 from fedsim.plan.scenario import Report
+from fedsim.reprs import abridged
 from fedsim.settings import parse
 
 if TYPE_CHECKING:
@@ -90,6 +91,8 @@ class Gains:
     edges: Floats
     counts: Floats  # [2, bins], negatives first
     exact: bool
+
+    __repr__ = abridged
 
     @classmethod
     def of_rows(cls, probabilities: Array, positive: Array) -> Self | None:

@@ -18,6 +18,7 @@ from fedsim.plan.aggregation import Aggregation
 from fedsim.plan.files import plain_values
 from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
+from fedsim.reprs import abridged
 
 _NO_BEARING_ON_THE_RESULT = {
     "": ("name", "description", "round_timeout", "callback", "engine", "report", "expect"),
@@ -105,6 +106,8 @@ class StagedPlan:
     reproducible: bool
     deployed: bool
     central: tuple[Event, ...] = ()
+
+    __repr__ = abridged
 
     def stage(self, purpose: str) -> Stage | None:
         return next((stage for stage in self.stages if stage.purpose == purpose), None)

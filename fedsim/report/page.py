@@ -418,6 +418,36 @@ def write_page(
     return path
 
 
+def fragment(kind: str, title: str, blocks: Sequence[Block], *, footer: str = "") -> str:
+    """Lays some blocks out for a notebook's cell, in its own colours. No style reaches outside.
+
+    Args:
+        kind: A word or two that says what this is.
+        title: Its name.
+        blocks: The content, in order. Charts are left out, since they are slow to draw.
+        footer: A line of small print.
+
+    Returns:
+        HTML with no script, as `_repr_html_` gives it.
+
+    Example:
+        >>> from fedsim.report import page
+        >>> "<p>1 &lt; 2</p>" in page.fragment("Study", "Sizes", [page.Text("1 < 2")])
+        True
+    """
+    style = Markup(Path(__file__).with_name("notebook.css").read_text(encoding="utf-8"))
+    view = tag(
+        "div",
+        tag("style", style),
+        tag("p", f"fedsim · {kind} ", tag("strong", shorten(title, 120)), class_="kind"),
+        *(block.html() for block in blocks if not isinstance(block, Chart)),
+        tag("p", footer, class_="note") if footer else None,
+        # The other two keep a notebook from typesetting users' text between dollar signs.
+        class_="fedsim-view tex2jax_ignore mathjax_ignore",
+    )
+    return str(view).encode(errors="replace").decode()
+
+
 def figures_of(blocks: Sequence[Block]) -> dict[str, "Figure"]:
     """Draws the charts among some blocks.
 

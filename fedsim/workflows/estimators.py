@@ -22,7 +22,8 @@ from fedsim.dp.budget import Budget
 from fedsim.dp.discovery.labels import OTHER, label_key
 from fedsim.dp.schema import Schema, SchemaLike, Value
 from fedsim.errors import InputError
-from fedsim.federation.model import Model, load_model
+from fedsim.federation.model import Model
+from fedsim.federation.model_loading import load_model
 from fedsim.plan.files import ScenarioSource
 from fedsim.plan.scenario import Scenario
 from fedsim.workflows.run import assemble, part_settings, train_scenario

@@ -52,7 +52,7 @@ def command(
     RUN is a run's folder, its model/, or a personalised model's folder. The output has a row for
     each of TABLE's, in order.
     """
-    from fedsim.federation.model import load_model
+    from fedsim.federation.model_loading import load_model
     from fedsim.federation.thresholds import rule_of
     from fedsim.report.terminal import printable
     from fedsim.workflows.destinations import check_destinations

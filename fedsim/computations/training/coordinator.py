@@ -205,9 +205,10 @@ def result_of(
             "The statement has no score: held-out rows could not give one within the guarantee."
         )
     metrics = final_scores(held_out.predictions, held_out.targets) if held_out else noised
+    items = None
     if isinstance(evaluator, DatasetEvaluator):
-        metrics, failures = evaluator.final(weights)
-        notes += failures
+        items, failures = evaluator.final(weights)
+        metrics, notes = items.means(), notes + failures
     notes += [
         f"Many values of {name!r} lay beyond the bounds that its shared score is clipped to, so "
         "the statement leaves it out. Widen them in training.metric_bounds."
@@ -265,5 +266,5 @@ def result_of(
         test_sites=tuple(site.name for site in plan.sites if not site.rows),
         notes=(*notes, *layer_changes(module)),
     )
-    result.attach(_model(plan, module, progress.released_encoder, privacy), held_out)
+    result.attach(_model(plan, module, progress.released_encoder, privacy), held_out or items)
     return result

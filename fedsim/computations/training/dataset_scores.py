@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fedsim.clients.training.datasets import Findings, Inspection
 from fedsim.clients.training.metric_sums import MetricSums
 from fedsim.dp.floats import Floats
+from fedsim.federation.result import ItemScores
 from fedsim.plan.plan import Plan
 
 # In all the rounds of a run, and the fewest in one. The final model is scored on every example.
@@ -23,15 +24,15 @@ class DatasetEvaluator:
         wanted = max(_LEAST_A_ROUND, _EXAMPLES_A_RUN / scored)
         self._share = min(1.0, wanted / max(1, sum(plan.metadata.held_out_rows)))
 
-    def values(self, weights: NDArray[np.float32], *, share: float = 1.0) -> Floats:
+    def values(self, weights: NDArray[np.float32]) -> Floats:
         """[examples, metrics], with NaN where one fails."""
-        return self._joined(self._inspect(Inspection(weights, share)))
+        return self._joined(self._inspect(Inspection(weights))).values
 
     def round_scores(self, weights: NDArray[np.float32]) -> dict[str, float]:
-        return self._means(self.values(weights, share=self._share))
+        return self._joined(self._inspect(Inspection(weights, self._share))).means()
 
-    def final(self, weights: NDArray[np.float32]) -> tuple[dict[str, float], list[str]]:
-        """The means over all held-out examples, and a note on any examples that failed."""
+    def final(self, weights: NDArray[np.float32]) -> tuple[ItemScores, list[str]]:
+        """The scores of all held-out examples, and a note on any examples that failed."""
         found = self._inspect(Inspection(weights))
         notes = []
         if failed := [each for each in found if each.failures]:
@@ -41,12 +42,10 @@ class DatasetEvaluator:
                 f"and counted as zero. The first, at {self._plan.metadata.names[first.site]}: "
                 f"{first.first_failure:.300}"
             )
-        return self._means(self._joined(found)), notes
+        return self._joined(found), notes
 
-    def _joined(self, found: Sequence[Findings]) -> Floats:
-        by_site = (each.values for each in sorted(found, key=lambda each: each.site))
-        return np.concatenate([np.empty((0, len(self._names))), *by_site])
-
-    def _means(self, values: Floats) -> dict[str, float]:
-        defined = zip(self._names, (own[np.isfinite(own)] for own in values.T), strict=True)
-        return {name: float(own.mean()) for name, own in defined if own.size}
+    def _joined(self, found: Sequence[Findings]) -> ItemScores:
+        found = sorted(found, key=lambda each: each.site)
+        values = np.concatenate([np.empty((0, len(self._names))), *(each.values for each in found)])
+        sites = np.repeat([each.site for each in found], [len(each.values) for each in found])
+        return ItemScores(tuple(self._names), values, sites)

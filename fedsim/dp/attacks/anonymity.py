@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedsim.dp.attacks.classes import Codes, checked_columns, classes_of, codes_of, value_counts
 from fedsim.errors import InputError
+from fedsim.reprs import abridged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ class Anonymity:
     class_sizes: Mapping[int, int]
     diversity: Diversity | None
     row_sizes: Codes = field(repr=False)
+
+    __repr__ = abridged
 
     def rows_below(self, k: int) -> int:
         """Counts the rows in small classes.

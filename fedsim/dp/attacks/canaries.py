@@ -12,6 +12,7 @@ from fedsim.dp.attacks.signals import confidences
 from fedsim.dp.mechanisms.arguments import checked_whole
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
+from fedsim.reprs import abridged
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,6 +34,8 @@ class Canaries:
     canary_features: NDArray[np.number]
     canary_targets: NDArray[np.number]
     members: Flags
+
+    __repr__ = abridged
 
     def scores(self, model: nn.Module) -> Floats:
         """Measures how well a model knows the canaries.

@@ -17,6 +17,7 @@ from fedsim.dp.sgd.losses import Loss, cross_entropy, squared_error
 from fedsim.dp.sgd.modules.preparation import copy_module
 from fedsim.dp.sgd.weights import WeightLayout
 from fedsim.errors import InputError
+from fedsim.reprs import abridged
 
 Method = Literal["closed form", "gradient matching"]
 
@@ -32,6 +33,8 @@ class Inversion:
 
     features: NDArray[np.float32]
     method: Method
+
+    __repr__ = abridged
 
 
 def invert_update(

@@ -11,6 +11,7 @@ from fedsim.dp.events import checked_number
 from fedsim.dp.intervals import Interval as Interval
 from fedsim.dp.intervals import lower_limit, share_interval, upper_limit
 from fedsim.errors import InputError
+from fedsim.reprs import abridged
 
 FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 
@@ -37,6 +38,8 @@ class Membership:
     confidence: float
     _inside: Floats = field(repr=False)
     _outside: Floats = field(repr=False)
+
+    __repr__ = abridged
 
     def curve(self, points: int = 60) -> tuple[Floats, Floats]:
         """The ROC curve, evenly spread on a logarithmic axis.

@@ -14,6 +14,7 @@ from fedsim.dp.mechanisms.arguments import checked_stream, checked_whole
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Loss, Recipe, StepPlan
 from fedsim.dp.sgd.central import shard_of
+from fedsim.reprs import abridged
 
 
 class ShadowSettings(TypedDict, total=False):
@@ -52,6 +53,8 @@ class Onion:
     after_random_removal: Membership
     exposure_before: Floats
     exposure_after: Floats
+
+    __repr__ = abridged
 
 
 def peel_onion(

@@ -17,6 +17,7 @@ from fedsim.dp.sgd.central import default_loss, own_copy, shard_of
 from fedsim.dp.sgd.settings import learning_rates
 from fedsim.dp.sgd.weights import get_weights, set_weights
 from fedsim.errors import InputError, TrainingError
+from fedsim.reprs import abridged
 
 LEAST_SHADOWS = 8
 MOST_SHADOWS = 4096
@@ -37,6 +38,8 @@ class Shadows:
 
     inside: Flags
     confidences: Floats
+
+    __repr__ = abridged
 
     def scores(self, target_confidences: ArrayLike) -> Floats:
         """Compares a target model with the shadows.

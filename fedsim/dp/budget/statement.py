@@ -10,6 +10,7 @@ from fedsim.dp.budget.entries import Charge, Entry
 from fedsim.dp.budget.ledger import BudgetLedger
 from fedsim.dp.budget.rules import Cost, Rule
 from fedsim.dp.events import Event, Gaussian, Neighbours, change_in_words
+from fedsim.reprs import abridged
 
 if TYPE_CHECKING:
     from fedsim.dp.accounting import Guarantee
@@ -56,6 +57,8 @@ class BudgetStatement:
     remaining: Cost
     reservations: tuple[Held, ...]
     entries: tuple[Entry, ...]
+
+    __repr__ = abridged
 
     @cached_property
     def if_fixed_in_advance(self) -> "tuple[Guarantee, ...]":

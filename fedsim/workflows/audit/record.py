@@ -9,6 +9,7 @@ from fedsim.dp.attacks.membership import Membership
 from fedsim.dp.attacks.one_run import OneRunBound
 from fedsim.dp.intervals import Interval
 from fedsim.federation.result import Epsilon, Record
+from fedsim.reprs import shown, summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -134,6 +135,16 @@ class Audit(Record):
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    def __repr__(self) -> str:
+        passing = sum(each.passed for each in self.checks)
+        verdict = "passed" if self.passed else f"FAILED {', '.join(self.failures)}"
+        return summary(
+            f"Audit of {shown(self.name)}: {verdict}",
+            f"epsilon is at least {self.epsilon_lower_bound:.3g}, of {self.epsilon_claimed:.3g} "
+            f"claimed; {passing} of {len(self.checks)} checks pass",
+            "exact, for the analyst only" + f": {self.folder}" * bool(self.folder),
+        )
 
     def figures(self) -> dict[str, "Figure"]:
         """The page's charts as new matplotlib Figures, by title. They are not private.

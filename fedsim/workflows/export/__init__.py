@@ -7,7 +7,8 @@ from fedsim.dp.queries.axes import Hashed
 from fedsim.dp.schema import Schema, SchemaLike
 from fedsim.durable import write_atomically
 from fedsim.errors import InputError
-from fedsim.federation.model import Model, load_model
+from fedsim.federation.model import Model
+from fedsim.federation.model_loading import load_model
 from fedsim.workflows.destinations import check_destinations
 from fedsim.workflows.export.terms import Lookup, terms_of
 

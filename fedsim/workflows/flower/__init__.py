@@ -18,6 +18,7 @@ from flwr.serverapp.strategy import Result
 from fedsim.engines.launch import open_engine
 from fedsim.errors import FedsimError, InputError, TrainingError
 from fedsim.plan.scenario import Engine
+from fedsim.reprs import shown, summary
 from fedsim.settings import parse
 from fedsim.workflows.flower.app import AppFolder, Config, parse_config
 from fedsim.workflows.flower.grid import AppGrid, MaskedAppGrid
@@ -46,6 +47,11 @@ class FlowerResult:
     result: Result | History | None = field(repr=False)
     state: RecordDict = field(repr=False)
     failures: Mapping[str, int]
+
+    def __repr__(self) -> str:
+        arrays = "no final arrays" if self.arrays is None else f"{len(self.arrays):,} final arrays"
+        failures = f"failures: {shown(self.failures)}" * bool(self.failures)
+        return summary(f"FlowerResult: {arrays}", f"NOT PRIVATE. {NO_NOISE}", failures)
 
 
 def run_flower(

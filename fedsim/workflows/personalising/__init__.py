@@ -16,7 +16,8 @@ from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.folder import SCENARIO
 from fedsim.federation.metrics import Floats, final_scores
-from fedsim.federation.model import Model, load_model
+from fedsim.federation.model import Model
+from fedsim.federation.model_loading import load_model
 from fedsim.federation.personalised import (
     OwnPart,
     Personalisation,
