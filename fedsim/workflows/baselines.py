@@ -31,9 +31,9 @@ _NO_DP = {
     "privacy.site_epsilon": None,
     "privacy.preprocessing_share": None,
 }
-_UNTUNED = dict.fromkeys(
-    ["rounds", "stopping", *(f"training.{key}" for key in Training.model_fields if key != "loss")]
-)
+_OF_THE_TASK = ("loss", "collate", "metrics", "metric_bounds")
+_TUNING = [f"training.{key}" for key in Training.model_fields if key not in _OF_THE_TASK]
+_UNTUNED = dict.fromkeys(["rounds", "stopping", *_TUNING])
 # These only optimise in other ways. A robust rule, or the user's own, is part of the federation.
 _OPTIMIZERS = ("fedavg", "fedprox", "scaffold", "fednova", "feddyn", "fedbuff", *SERVER_OPTIMISERS)
 _AVERAGING = dict.fromkeys(
@@ -67,7 +67,7 @@ def chosen(baselines: bool | Iterable[str]) -> tuple[str, ...]:
 def baseline_scenario(name: str, scenario: Scenario, plan: Plan) -> Scenario:
     """The scenario less whatever the baseline has no use for, so that like baselines are equal.
 
-    One without DP keeps the model and its loss, and nothing of how the scenario trains it.
+    One without DP keeps the model, its loss and metrics, and nothing of how it is trained.
     """
     if name != "pooled_dp" and scenario.privacy.budget:
         raise InputError(
@@ -105,7 +105,10 @@ def _converging(scenario: Scenario, metadata: PublicMetadata) -> Scenario:
     """Where the defaults take local steps, which drift, Adam on the server takes their place."""
     strategy = scenario.strategy
     is_one_sum = strategy.name == "fedavg" and strategy.weighting in (None, "size")
-    is_settled = scenario.model.is_boosted or is_calibrated(scenario, metadata)
+    # A Dataset's examples may be costly, and its model pretrained, so it keeps its defaults.
+    is_settled = (
+        scenario.model.is_boosted or metadata.layout.is_dataset or is_calibrated(scenario, metadata)
+    )
     if is_settled or not is_one_sum or scenario.faults.poison:
         return scenario
     rounds = min(10_000, max(500, _EPOCHS * sum(metadata.rows) // _BATCH))
@@ -120,6 +123,14 @@ def pooled(population: Population) -> tuple[Population, Indices]:
     train, _ = _at_one_site(population.train)
     test, order = _at_one_site(population.test)
     return Population(("pooled",), train, test, population.layout), order
+
+
+def pooled_dealing(dealing: Dealing) -> Dealing:
+    """All rows at one site, with their blanks and unread, so that a plan has only public facts."""
+    sites = np.zeros(len(dealing.pool), np.int64)
+    pool = replace(dealing.pool, site_names=("pooled",), sites=sites)
+    train, test = (_at_one_site(rows)[0] for rows in (dealing.train, dealing.test))
+    return replace(dealing, pool=pool, train=train, test=test)
 
 
 def alone(population: Population, site: int) -> Population:

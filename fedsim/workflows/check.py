@@ -4,14 +4,17 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 from xml.etree import ElementTree
 
 from fedsim.computations.result import ComputationResult
 from fedsim.errors import FedsimError, InputError, MissingDataError, suggest
 from fedsim.federation.result import Result
-from fedsim.plan.files import ScenarioSource, load_scenario
+from fedsim.plan.files import ScenarioSource
 from fedsim.plan.scenario import Range, Scenario
+from fedsim.reprs import shown, summary
+from fedsim.workflows.arguments import Data, StudyArguments, takes_study_arguments
+from fedsim.workflows.run import assemble, train_scenario
 
 SCORES = (
     *("accuracy", "auc", "average_precision", "c_index", "loss", "r2", "rmse"),
@@ -60,31 +63,50 @@ class Outcome:
         """Empty if the scenario passed, or was skipped."""
         return [self.error] if self.error else [str(f) for f in self.findings if not f.passed]
 
+    def __repr__(self) -> str:
+        verdict = "FAILED" if self.failures else "skipped" if self.skipped else "passed"
+        lines = self.failures or [*filter(None, [self.skipped]), *map(str, self.findings)]
+        return summary(f"Check of {shown(self.name)}: {verdict}", *lines)
 
-def load_checkable(source: ScenarioSource, overrides: Mapping[str, Any] | None = None) -> Scenario:
-    """The scenario, on the local engine unless overridden: both engines give the same model."""
-    scenario = load_scenario(
-        source, {"engine.name": "local", "privacy.budget": None, **(overrides or {})}
-    )
+
+def load_checkable(
+    source: Any, overrides: Mapping[str, Any] | None = None, **arguments: Unpack[StudyArguments]
+) -> tuple[Scenario, Any]:
+    """What `assemble` gives, on the local engine unless it is set: both give the same model."""
+    arguments["engine"] = arguments.get("engine") or "local"
+    changes = {"privacy.budget": None, **(overrides or {})}
+    scenario, supplied = assemble(source, overrides=changes, **arguments)
     if not scenario.expect:
-        raise InputError(f"{scenario.name} has no [expect], so there is nothing to check.")
-    own = scenario.training.own_metrics.keys()
-    for measure in scenario.expect.keys() - {*MEASURES, *own} if scenario.trains else ():
-        hint = suggest(measure, MEASURES) or f" There are: {', '.join(MEASURES)}."
+        raise InputError(
+            f"{scenario.name} has no [expect], so there is nothing to check. In Python, pass one "
+            'such as expect={"loss": {"max": 0.5}}.'
+        )
+    known = [*dict.fromkeys([*scenario.training.own_metrics, *MEASURES])]
+    for measure in scenario.expect.keys() - {*known} if scenario.trains else ():
+        hint = suggest(measure, known) or f" There are: {', '.join(known)}."
         raise InputError(
             f"{scenario.name}: expect.{measure} is not something a run measures.{hint}"
         )
-    return scenario
+    return scenario, supplied
 
 
-def check(scenario: ScenarioSource, overrides: Mapping[str, object] | None = None) -> Outcome:
+@takes_study_arguments
+def check(
+    scenario: "ScenarioSource | Data | None" = None,
+    overrides: Mapping[str, object] | None = None,
+    *,
+    expect: Mapping[str, Mapping[str, float]] | None = None,
+    progress: bool = False,
+    **arguments: Unpack[StudyArguments],
+) -> Outcome:
     """Runs a scenario as a test, and compares its results with its [expect].
 
     The noise follows from the seed, so the result repeats. It writes nothing and charges no budget.
+    The engine is "local" unless it is set in this call.
 
     Args:
-        scenario: A TOML file, a bundled name or a mapping of settings, with an [expect].
-        overrides: Values for any of the scenario's keys. The engine is "local" unless set here.
+        expect: A `min` or a `max` for each measure, in place of the scenario's [expect].
+        progress: Whether to show a progress bar.
 
     Returns:
         The `findings`, one for each expectation, and the `failures` in words. `skipped` says which
@@ -93,19 +115,28 @@ def check(scenario: ScenarioSource, overrides: Mapping[str, object] | None = Non
     Example:
         >>> import fedsim
         >>> scenario = {"rounds": 2, "data": {"generate": {"rows": 500, "features": 5}}}
-        >>> fedsim.check({**scenario, "expect": {"completed_rounds": {"min": 3}}}).failures
+        >>> fedsim.check(scenario, expect={"completed_rounds": {"min": 3}}).failures
         ['completed_rounds is 2, expected at least 3']
     """
     from fedsim.workflows.computation import prepare_job
-    from fedsim.workflows.preparation import prepare
-    from fedsim.workflows.study import execute
 
-    loaded, started = load_checkable(scenario, overrides), time.perf_counter()
+    changes = {**({} if expect is None else {"expect": expect}), **(overrides or {})}
+    loaded, rows = load_checkable(scenario, changes, **arguments)
+    started = time.perf_counter()
     try:
         if loaded.trains:
-            measured = _measures(execute(prepare(loaded, reproducible=True), save=False))
+            result = train_scenario(
+                loaded,
+                rows,
+                out=None,
+                reproducible=True,
+                resume=False,
+                progress=progress,
+                save=False,
+            )
+            measured = _measures(result)
         else:
-            measured = _released(prepare_job(loaded, reproducible=True).run(save=False))
+            measured = _released(prepare_job(loaded, rows, reproducible=True).run(save=False))
     except MissingDataError as error:
         return Outcome(loaded.name, 0.0, skipped=str(error))
     except InputError:

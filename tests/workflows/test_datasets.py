@@ -260,8 +260,6 @@ def test_the_command_plans_and_runs_a_factory(own_code, cli, tmp_path):
 
 def test_commands_that_read_rows_themselves_say_so(own_code):
     with pytest.raises(fedsim.InputError, match="needs tables or arrays"):
-        fedsim.sweep(own_code)
-    with pytest.raises(fedsim.InputError, match="needs tables or arrays"):
         fedsim.audit(own_code)
 
 

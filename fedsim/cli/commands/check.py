@@ -27,7 +27,7 @@ def command(
     from fedsim.workflows.destinations import check_destinations
 
     overrides = {"engine.name": engine, **parse_overrides(assignments)}
-    loaded = [load_checkable(source, overrides) for source in scenarios or bundled_names()]
+    loaded = [load_checkable(source, overrides)[0] for source in scenarios or bundled_names()]
     tables = [path for scenario in loaded for path in scenario.data.files]
     check_destinations([junit], [*map(Path, scenarios), *tables])
     outcomes, table = [], Table(box=None, pad_edge=False)

@@ -1,5 +1,6 @@
 """`fedsim sweep`."""
 
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
@@ -70,9 +71,6 @@ def command(
     fedsim sweep hospitals --vary privacy.epsilon=0.5,1,3,inf --baselines
     fedsim sweep heart --leave-sites-out
     """
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from fedsim.plan.files import parse_overrides
     from fedsim.report.terminal import printable
     from fedsim.workflows.run import assemble
@@ -86,25 +84,19 @@ def command(
     source = sources if len(sources) > 1 else sources[0]
     scenario, _ = assemble(source, overrides=parse_overrides(assignments), **table_settings)
     named = [name.strip() for name in (baselines or "").split(",") if name.strip()]
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Runs", total=None)
-        found = sweep(
-            scenario,
-            vary=parse_vary(vary),
-            seeds=seeds,
-            leave_sites_out=leave_sites_out,
-            baselines=baselines == "all" or named,
-            personalise=personalise,
-            engine=engine,
-            out=out,
-            reproducible=reproducible,
-            resume=resume,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
+    found = sweep(
+        scenario,
+        vary=parse_vary(vary),
+        seeds=seeds,
+        leave_sites_out=leave_sites_out,
+        baselines=baselines == "all" or named,
+        personalise=personalise,
+        engine=engine,
+        out=out,
+        reproducible=reproducible,
+        resume=resume,
+        progress=sys.stderr.isatty(),
+    )
     by_site = not found.by_left_out_site().empty
     table = (site_table if by_site else summary_table)(found)
     lines = [[printable(str(cell)) for cell in row] for row in (table.columns, *table.rows)]

@@ -1,12 +1,16 @@
 """A grid of settings over seeds, beside baselines, giving tidy tables and a report."""
 
+import math
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
 
 from fedsim.data.writing import write_table
 from fedsim.engines.ray_runtime import ray_session, worker_count
@@ -14,16 +18,31 @@ from fedsim.errors import InputError
 from fedsim.federation.folder import RUNS, write_atomically
 from fedsim.plan.files import ScenarioSource, load_scenario
 from fedsim.plan.scenario import Engine, Scenario
-from fedsim.report.page import figures_of
-from fedsim.report.wording import counted
+from fedsim.report.page import figures_of, fragment
+from fedsim.report.wording import SCORE_NAMES, counted
+from fedsim.reprs import shown, summary
+from fedsim.workflows.arguments import Data, StudyArguments, takes_study_arguments
 from fedsim.workflows.baselines import baseline_scenario, chosen
+from fedsim.workflows.datasets import sites_runtime
 from fedsim.workflows.preflight import check_room
 from fedsim.workflows.preparation import prepare
-from fedsim.workflows.run import Data, assemble
+from fedsim.workflows.run import assemble
 from fedsim.workflows.sweep.grid import Setting, Vary, settings_of
 from fedsim.workflows.sweep.journal import SweepJournal, TrialOutcome, compose
-from fedsim.workflows.sweep.report.page import usual_findings, write_sweep_page
-from fedsim.workflows.sweep.tables import FEDERATED, LEFT_OUT, SweepTables, tidy
+from fedsim.workflows.sweep.report.page import (
+    cost_in_brief,
+    overview,
+    usual_findings,
+    write_sweep_page,
+)
+from fedsim.workflows.sweep.tables import (
+    FEDERATED,
+    LEFT_OUT,
+    RESERVED,
+    SweepTables,
+    federated,
+    tidy,
+)
 from fedsim.workflows.sweep.trials import Bench, Trial, digest_inputs, study_of
 
 if TYPE_CHECKING:
@@ -33,7 +52,7 @@ _JOURNAL, _SECRET = "journal.jsonl", "split.secret"
 _TABLES = ("runs", "rounds", "sites", "groups", "joining", LEFT_OUT)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Sweep(SweepTables):
     """A finished sweep. Its scores are exact, so it is for the analyst who holds the rows."""
 
@@ -51,7 +70,24 @@ class Sweep(SweepTables):
         """
         return figures_of(usual_findings(self))
 
+    def __repr__(self) -> str:
+        runs, means = self.runs.drop_duplicates("run"), federated(self.summary())["mean"]
+        failed = (runs["status"] == "failed").sum()
+        span = " to ".join(dict.fromkeys(f"{end:.3f}" for end in (means.min(), means.max())))
+        return summary(
+            f"Sweep of {counted(len(runs), 'run')}"
+            + f" over {shown(self.keys)}" * bool(self.keys)
+            + f", of which {failed:,} failed" * bool(failed),
+            f"{self.score} {span} (exact, for the analyst only)" * bool(means.count()),
+            *cost_in_brief(self),
+            f"report: {self.report}",
+        )
 
+    def _repr_html_(self) -> str:
+        return fragment("Sweep", self.folder.name, overview(self), footer=f"Report: {self.report}")
+
+
+@takes_study_arguments
 def sweep(
     scenario: "ScenarioSource | Data | None" = None,
     *,
@@ -60,22 +96,20 @@ def sweep(
     leave_sites_out: bool = False,
     baselines: bool | Iterable[str] = False,
     personalise: bool = True,
-    data: "Data | None" = None,
-    target: str | None = None,
     overrides: Mapping[str, object] | None = None,
-    engine: Literal["ray", "local"] | None = None,
     out: str | PathLike[str] | None = None,
     reproducible: bool = False,
     resume: bool = True,
-    progress: Callable[[int, int], object] = lambda done, total: None,
+    progress: bool | Callable[[int, int], object] = False,
+    **arguments: Unpack[StudyArguments],
 ) -> Sweep:
     """Trains with every combination of some settings on several seeds, and writes a report.
 
     Every setting is planned first, so a mistake stops the sweep before any run. The scores are
-    exact, so no guarantee covers them, or a winner that is chosen by them.
+    exact, so no guarantee covers them, or a winner that is chosen by them. On Ray the runs
+    go side by side, so a callback or a strategy works on a copy of itself in another process.
 
     Args:
-        scenario: A TOML file, a bundled name or a mapping of settings. Or else the rows.
         vary: Values for each dotted key, or for `train_fraction`. A name of your own varies
             several keys together, as `{label: overrides}`.
         seeds: How many seeds to run, counted from the scenario's. By default three, or one with
@@ -85,14 +119,11 @@ def sweep(
         baselines: True for all, or some of "pooled", "pooled_dp", "federated_no_dp" and "alone".
         personalise: Whether a site that joins personalises the model, where it is compared with
             staying "alone".
-        data: The rows, as `fedsim.run` takes them.
-        target: The column to predict.
-        overrides: Values for any of the scenario's keys, in every run.
-        engine: Whether runs go side by side on Ray, or one after another in this process.
         out: The sweep's folder. By default runs/NAME-sweep.
         reproducible: Whether the split and the noise follow from the seeds, which is not private.
         resume: Whether to keep the runs that the folder has already.
-        progress: Called with how many runs are done, and how many there are.
+        progress: Whether to show a progress bar; or a function, which is called with how many runs
+            are done, and how many there are.
 
     Returns:
         The tables `runs`, `rounds`, `sites` and `groups`, with their `summary()` and `joining()`;
@@ -105,22 +136,24 @@ def sweep(
         >>> found.summary()[["privacy.epsilon", "seeds"]].to_numpy().tolist()
         [[1, 3], [8, 3]]
     """
-    overrides = {**(overrides or {}), **({"engine.name": engine} if engine else {})}
-    base, supplied = assemble(scenario, data=data, target=target, overrides=overrides)
+    base, supplied = assemble(scenario, overrides=overrides, **arguments)
     folder = RUNS / f"{Path(base.name).name[:80]}-sweep" if out is None else Path(out)
     bench = Bench(supplied, None if reproducible else _secret_of(folder))
     vary, names = dict(vary or {}), chosen(baselines)
     if LEFT_OUT in vary:
         raise InputError(f"Cannot vary {LEFT_OUT!r}. Choose another name, or leave_sites_out.")
     if leave_sites_out:
-        vary[LEFT_OUT] = _each_site_out(base, bench)
         if "alone" in names and baselines is not True:
             raise InputError("A site that is left out trains no model alone. Name other baselines.")
         names = tuple(name for name in names if name != "alone")
     if seeds is None:
         seeds = 1 if leave_sites_out else 3
-    settings = settings_of(base, vary, seeds=seeds)
-    design, classes = _design(settings, seeds, names, bench, reproducible)
+    with sites_runtime(base):
+        if leave_sites_out:
+            vary[LEFT_OUT] = _each_site_out(base, bench)
+        settings = settings_of(base, vary, seeds=seeds)
+        design, classes = _design(settings, seeds, names, bench, reproducible)
+    metrics = _dataset_metrics(settings, keys=vary)
 
     journal = _open_journal(folder)
     if bench.secret:
@@ -132,22 +165,26 @@ def sweep(
     outcomes = _reusable(journal, design) if resume else {}
     reused = len(outcomes)
 
-    def record(outcome: TrialOutcome) -> None:
-        outcome = trials[outcome.key].shown(outcome)
-        journal.add(outcome)
-        outcomes[outcome.key] = outcome
-        progress(len(outcomes), len(trials))
-
     pending = [trial for key, trial in trials.items() if key not in outcomes]
-    charged = (trial for trial in pending if trial.scenario.privacy.budget)
-    check_room(study_of(trial, bench.dealing(trial)).plan for trial in charged)
-    progress(reused, len(trials))
-    _run(pending, bench, base.engine, record)
+    if charged := [trial for trial in pending if trial.scenario.privacy.budget]:
+        with sites_runtime(base):
+            check_room(study_of(trial, bench.dealing(trial)).plan for trial in charged)
+    with _progress_bar(progress) as tell:
+
+        def record(outcome: TrialOutcome) -> None:
+            outcome = trials[outcome.key].shown(outcome)
+            journal.add(outcome)
+            outcomes[outcome.key] = outcome
+            tell(len(outcomes), len(trials))
+
+        tell(reused, len(trials))
+        _run(pending, bench, base.engine, record)
 
     tables = tidy([(labels, outcomes[trial.key]) for labels, trial in design])
     found = Sweep(
         tuple(vary),
         classes,
+        metrics=metrics,
         composed=compose(journal.spent),
         folder=folder,
         reused=reused,
@@ -162,6 +199,42 @@ def sweep(
     lead = base.description or f"A sweep of {counted(len(trials), 'run')}."
     write_sweep_page(found.report, found, title=base.name, lead=lead)
     return found
+
+
+@contextmanager
+def _progress_bar(
+    progress: bool | Callable[[int, int], object],
+) -> Iterator[Callable[[int, int], object]]:
+    """A bar on a terminal, and a few lines anywhere else. A function is told in their place."""
+    if callable(progress) or not progress:
+        yield progress if callable(progress) else lambda done, total: None
+        return
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from fedsim.report.terminal import LINES_WHEN_LOGGED, plain_console
+
+    console = plain_console(stderr=True)
+    if not console.is_terminal:
+
+        def log(done: int, total: int) -> None:
+            if done == total or not done % math.ceil(total / LINES_WHEN_LOGGED):
+                console.print(f"run {done:,}/{total:,}")
+
+        yield log
+        return
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task("Runs", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _dataset_metrics(settings: Sequence[Setting], *, keys: Iterable[str]) -> tuple[str, ...]:
+    """What runs on Datasets may measure, in the order given and then the loss. Tables have none."""
+    scenarios = [each.scenario for each in settings if each.scenario.data.factory is not None]
+    names = [name for each in scenarios for name in each.training.metrics or ["accuracy"]]
+    if taken := {*names} & ({*RESERVED, *keys, "rows", LEFT_OUT} - {*SCORE_NAMES}):
+        raise InputError(f"The results have a column {min(taken)!r} already. Rename that metric.")
+    return (*dict.fromkeys(names), "loss") if scenarios else ()
 
 
 def _each_site_out(base: Scenario, bench: Bench) -> dict[str, dict[str, object]]:
@@ -200,16 +273,17 @@ def _design(
             call,
             setting.labels.get(LEFT_OUT),
         )
-        plan = prepare(scenario, bench.dealing(first), reproducible=reproducible).plan
+        plan = prepare(scenario, dealing := bench.dealing(first), reproducible=reproducible).plan
+        if plan.metadata.layout.is_dataset:  # whose items are not read, but are counted
+            first = replace(first, inputs=f"{inputs}{np.bincount(dealing.everyone.sites).tolist()}")
         if not any(plan.metadata.held_out_rows):
             raise InputError("A sweep compares held-out scores. Set data.test_fraction above 0.")
         classes = len(plan.metadata.layout.classes)
         variants = {name: baseline_scenario(name, scenario, plan) for name in baselines}
         for training, variant in {FEDERATED: scenario, **variants}.items():
             for seed in range(scenario.seed, scenario.seed + seeds):
-                changes = {"seed": seed, "engine.name": "local"}
-                seeded, arrangement = load_scenario(variant, changes), training.partition("_")[0]
-                trial = replace(first, scenario=seeded, arrangement=arrangement)
+                seeded = load_scenario(variant, {"seed": seed})
+                trial = replace(first, scenario=seeded, arrangement=training.partition("_")[0])
                 design.append(({**setting.labels, "training": training, "seed": seed}, trial))
     return design, classes
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fedsim.report.wording import SCORE_NAMES, headline_scores, main_score
+from fedsim.report.wording import SCORE_NAMES, headline_scores, in_a_sentence, main_score
 from fedsim.workflows.sweep.journal import Composed, Parts, TrialOutcome
 
 EPSILON = "privacy.epsilon"
@@ -51,10 +51,13 @@ class SweepTables:
     sites: pd.DataFrame
     groups: pd.DataFrame
     composed: tuple[Composed, ...]  # over every noised run in the sweep's folder
+    metrics: tuple[str, ...] = field(default=(), kw_only=True)  # a Dataset's, with the loss last
 
     @property
     def score(self) -> str:
         """The score to lead with, among those that every run with any score has."""
+        if self.metrics:
+            return next((name for name in self.metrics if name in self.runs), "loss")
         scored = self.runs.filter(list(SCORE_NAMES)).dropna(how="all").dropna(axis=1)
         means = {str(name): mean for name, mean in scored.mean().dropna().items()}
         return next(iter(headline_scores(means, self.classes)), self.part_score)
@@ -62,6 +65,8 @@ class SweepTables:
     @property
     def part_score(self) -> str:
         """The score for a site, group or round. Average precision would follow its base rate."""
+        if self.metrics:  # of which no other says whether more is better
+            return "accuracy" if "accuracy" in self.runs else "loss"
         return main_score(self.runs.dropna(axis=1, how="all").columns, self.classes)
 
     @property
@@ -84,7 +89,8 @@ class SweepTables:
         """
         if LEFT_OUT not in self.keys or "rows" not in self.runs:
             return pd.DataFrame()
-        names = [f"{name}{end}" for name in SCORE_NAMES for end in ("", "_lower", "_upper")]
+        scores = self.metrics or SCORE_NAMES
+        names = [f"{name}{end}" for name in scores for end in ("", "_lower", "_upper")]
         grouped = self.runs.dropna(subset="rows").groupby([*self.keys, "training"], sort=False)
         means = grouped[["rows", *(name for name in names if name in self.runs)]].mean()
         return means.round({"rows": 0}).astype({"rows": int}).reset_index()
@@ -112,7 +118,10 @@ class SweepTables:
         alone = sites[sites["training"] == "alone"][[*keys, "seed", score, ALONE_MODEL]]
         alone = alone.rename(columns={score: "alone"})
         pairs = federated(sites[shared]).merge(alone, on=[*keys, "seed"])
-        sign, unscored = -1 if score == "rmse" else 1, pairs[[score, "alone"]].isna().any(axis=1)
+        sign, unscored = (
+            -1 if score in ("rmse", "loss") else 1,
+            pairs[[score, "alone"]].isna().any(axis=1),
+        )
         pairs.loc[unscored, [score, "alone", own, blend]] = np.nan
 
         def by_site(column: "pd.Series[Any]", how: Any) -> Any:
@@ -182,6 +191,13 @@ def _stacked(entries: Sequence[tuple[Mapping[str, Any], Parts]], noun: str) -> p
         if parts.names
     ]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+
+def score_name(score: str, *, within_a_sentence: bool = False) -> str:
+    """A user's own metric keeps the name that it was given."""
+    if score not in SCORE_NAMES:
+        return score
+    return in_a_sentence(score) if within_a_sentence else SCORE_NAMES[score]
 
 
 def federated(table: pd.DataFrame) -> pd.DataFrame:

@@ -6,8 +6,10 @@ import json
 import math
 import pickle
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from os import PathLike
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +24,7 @@ from fedsim.data.shuffling import Shuffle
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
+from fedsim.federation.result import ItemScores, RoundRecord
 from fedsim.federation.thresholds import threshold_of
 from fedsim.plan.files import load_scenario, plain_values
 from fedsim.plan.modes import mode_of
@@ -29,9 +32,11 @@ from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import planned_epsilon
 from fedsim.report.run.diagnostics import estimates
 from fedsim.workflows import baselines
+from fedsim.workflows.datasets import dataset_lengths
 from fedsim.workflows.outputs import FailedRunError
 from fedsim.workflows.preparation import Study, prepare
 from fedsim.workflows.study import execute
+from fedsim.workflows.sweep import datasets
 from fedsim.workflows.sweep.converged import Learners
 from fedsim.workflows.sweep.journal import Parts, TrialOutcome, TrialSpending
 from fedsim.workflows.sweep.personalised import Personalising
@@ -95,7 +100,7 @@ def _object_ids(value: Any) -> list[int]:
     if isinstance(value, list | tuple):
         return [token for each in value for token in _object_ids(each)]
     if isinstance(value, dict) or hasattr(value, "model_fields_set"):
-        return _object_ids([each for name, each in dict(value).items() if name != "callback"])
+        return _object_ids([*dict(value).values()])
     return [id(value)]
 
 
@@ -103,7 +108,9 @@ def digest_inputs(files: tuple[Path, ...], supplied: Any) -> str:
     """A digest of the files' and the supplied data's contents, so that new data is run anew."""
     digest = hashlib.sha256()
     pickle.dump(supplied, SimpleNamespace(write=digest.update))
-    for path in files:
+    by_site = supplied.values() if isinstance(supplied, Mapping) else supplied
+    listed = by_site if isinstance(supplied, Mapping | list) else ()
+    for path in (*files, *(Path(each) for each in listed if isinstance(each, str | PathLike))):
         try:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -124,27 +131,32 @@ class Bench:
         self._personalising = Personalising()
 
     def dealing(self, trial: Trial) -> Dealing:
-        scenario = trial.scenario
-        if trial.source not in self._loaded:
+        scenario, is_dataset = trial.scenario, trial.scenario.data.factory is not None
+        if is_dataset or trial.source not in self._loaded:  # a factory's name does not tell which
             self._loaded.clear()
+            supplied = dataset_lengths(scenario) if is_dataset else self.supplied
             shuffle = Shuffle(seed=scenario.seed, secret=self.secret)
             self._loaded[trial.source] = deal_rows(
-                scenario.data, scenario.partition, shuffle, supplied=self.supplied
+                scenario.data, scenario.partition, shuffle, supplied=supplied
             )
         return baselines.thinned(self._loaded[trial.source], trial.train_fraction)
 
     def run(self, trial: Trial) -> TrialOutcome:
-        start, dealing = time.perf_counter(), self.dealing(trial)
+        """In this process, whatever the scenario's engine."""
+        start, key = time.perf_counter(), trial.key
+        trial = replace(trial, scenario=load_scenario(trial.scenario, {"engine.name": "local"}))
+        dealing = self.dealing(trial)
         try:
             if trial.arrangement == "alone":
-                found = _each_alone(trial, dealing)
+                is_dataset = dealing.pool.layout.is_dataset
+                found = (_each_dataset_alone if is_dataset else _each_alone)(trial, dealing)
             else:
                 found = _together(trial, dealing, self._personalising)
         except TrainingError as error:
             found = self.failure(trial, str(error))
             if isinstance(error, FailedRunError):
                 found["aborted_rounds"] = error.aborted_rounds
-        return TrialOutcome(key=trial.key, seconds=time.perf_counter() - start, **found)
+        return TrialOutcome(key=key, seconds=time.perf_counter() - start, **found)
 
     def failure(self, trial: Trial, error: str) -> dict[str, Any]:
         """That a run failed depends on its rows too, so it costs all that it had planned."""
@@ -159,7 +171,14 @@ def study_of(trial: Trial, dealing: Dealing) -> Study:
     scenario, name = trial.scenario, trial.scenario.strategy.name
     if not isinstance(name, str):  # the user's object must not carry one run into the next
         scenario = load_scenario(scenario, {"strategy.name": copy.deepcopy(name)})
-    rows = dealing if trial.arrangement == "federated" else baselines.pooled(_seen(dealing))[0]
+    rows: Dealing | Population = dealing
+    if trial.arrangement != "federated":
+        if dealing.pool.layout.is_dataset:  # which has no blanks, and nothing to discover
+            scenario, rows = datasets.pooled(scenario, _seen(dealing))
+        elif trial.is_plain:
+            rows = baselines.pooled(_seen(dealing))[0]
+        else:
+            rows = baselines.pooled_dealing(dealing)
     return prepare(scenario, rows, reproducible=trial.reproducible)
 
 
@@ -170,29 +189,64 @@ def _seen(dealing: Dealing) -> Population:
 
 def _together(trial: Trial, dealing: Dealing, personalising: Personalising) -> dict[str, Any]:
     study, found, personalised = study_of(trial, dealing), {}, {}
-    if trial.is_plain and trial.arrangement == "pooled":
+    is_dataset = study.population.layout.is_dataset
+    if trial.is_plain and trial.arrangement == "pooled" and not is_dataset:
         learners = Learners(study)
         predictions = learners.predictions(learners.own_model)
     else:
         result = execute(study, save=False)
-        assert result.held_out is not None
-        predictions, scored = result.held_out.predictions, [r for r in result.rounds if r.metrics]
         found = {
             "aborted_rounds": sum(each.status == "aborted" for each in result.rounds),
             "private": result.privacy.private,
             "epsilon": result.privacy.epsilon,
             "spending": TrialSpending.of(study.plan) if study.plan.noised else None,
-            "rounds": [{"round": each.round, **each.metrics} for each in scored],
+            "rounds": [
+                {"round": each.round, **scored}
+                for each in result.rounds
+                if (scored := _round_scores(each, with_loss=is_dataset))
+            ],
         }
+        if items := result.item_scores:
+            return found | datasets.scores(_seen(dealing), items, left_out=trial.left_out)
+        assert result.held_out is not None
+        predictions = result.held_out.predictions
         if trial.personalises:
             personalised = personalising.scores(result.model, study.population, trial.scenario.seed)
     population = study.population
     if trial.arrangement == "pooled":
-        population = _seen(dealing)
+        population = dealing.population(population.layout)
         predictions = predictions[baselines.pooled(population)[1].argsort()]
     scored_parts = _scores(trial, population, predictions)
     scored_parts["sites"].columns.update(personalised)
     return found | scored_parts
+
+
+def _round_scores(record: RoundRecord, *, with_loss: bool) -> dict[str, float]:
+    return record.metrics | ({"loss": record.loss} if with_loss and record.loss is not None else {})
+
+
+def _each_dataset_alone(trial: Trial, dealing: Dealing) -> dict[str, Any]:
+    population, found = _seen(dealing), {}
+    failure = TrainingError("No site has both items to train on and items held out.")
+    test, names = population.test, population.site_names
+    for site in np.intersect1d(population.train.sites, test.sites).tolist():
+        rows = baselines.alone(population, site)
+        study = prepare(trial.scenario, rows, reproducible=trial.reproducible)
+        try:
+            found[site] = execute(study, save=False).item_scores
+        except TrainingError as error:
+            failure = error
+    if not (scored := {site: items for site, items in found.items() if items}):
+        raise failure
+    metrics = next(iter(scored.values())).names
+    values = np.full((len(test), len(metrics)), np.nan)
+    values[answered := np.isin(test.sites, [*scored])] = np.concatenate(
+        [items.values for items in scored.values()]
+    )
+    items = ItemScores(metrics, values, test.sites)
+    outcome = datasets.scores(population, items, left_out=None, whole=bool(answered.all()))
+    models = tuple("factory" * (site in scored) for site in range(len(names)))
+    return outcome | {"sites": outcome["sites"].model_copy(update={"alone_models": models})}
 
 
 def _each_alone(trial: Trial, dealing: Dealing) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from fedsim.report.page import BarChart, LineChart, Mark, Series
-from fedsim.report.wording import SCORE_NAMES
 from fedsim.workflows.sweep.tables import (
     EPSILON,
     FEDERATED,
@@ -14,6 +13,7 @@ from fedsim.workflows.sweep.tables import (
     is_number,
     knee,
     over_seeds,
+    score_name,
     split,
     value_text,
 )
@@ -35,7 +35,7 @@ def score_chart(
     """The score along one column, with a series for each combination of the columns in `by`."""
     means = over_seeds(table, [*by, along], score)
     means["low"], means["high"] = (means["mean"] + sign * means["deviation"] for sign in (-1, 1))
-    label = label or SCORE_NAMES[score]
+    label = label or score_name(score)
     if not is_number(means[along]):
         return _dots(title, means, along, by, label)
     values = np.unique(means[along])

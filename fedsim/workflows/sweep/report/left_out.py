@@ -7,7 +7,7 @@ from fedsim.report.page import Block, Heading, LineChart, Series, Table, Text, s
 from fedsim.report.run.diagnostics import with_interval
 from fedsim.report.run.quality import estimates_chart
 from fedsim.report.wording import SCORE_NAMES, in_a_sentence
-from fedsim.workflows.sweep.tables import LEFT_OUT, SweepTables, federated, split
+from fedsim.workflows.sweep.tables import LEFT_OUT, SweepTables, federated, score_name, split
 
 _MOST_CHARTED = 50
 _MOST_PANELS = 6
@@ -40,7 +40,7 @@ def findings(tables: SweepTables) -> list[Block]:
 def site_table(tables: SweepTables) -> Table:
     by_site, keys = tables.by_left_out_site(), tables.other_keys
     keys += ["training"] * (by_site["training"].nunique() > 1)
-    wanted = (tables.part_score, *_MEANS, "calibration_slope")
+    wanted = tables.metrics or (tables.part_score, *_MEANS, "calibration_slope")
     names = [name for name in wanted if name in by_site]
     rows = [
         [
@@ -55,12 +55,12 @@ def site_table(tables: SweepTables) -> Table:
         for row in by_site.to_dict("records")
     ]
     note = "With 95% intervals for the luck of the site's rows, as means over any seeds."
-    return Table(["Left out", *keys, "Rows", *map(SCORE_NAMES.__getitem__, names)], rows, note=note)
+    return Table(["Left out", *keys, "Rows", *map(score_name, names)], rows, note=note)
 
 
 def _intervals(row: dict[object, float]) -> dict[str, Interval]:
     return {
         name: Interval(row[name], row[f"{name}_lower"], row[f"{name}_upper"])
-        for name in SCORE_NAMES
+        for name in map(str, row)
         if np.isfinite(row.get(f"{name}_lower", np.nan))
     }

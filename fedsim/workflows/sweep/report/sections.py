@@ -20,6 +20,7 @@ from fedsim.workflows.sweep.tables import (
     SweepTables,
     against,
     federated,
+    score_name,
     split,
     value_text,
 )
@@ -37,14 +38,16 @@ def scores(tables: SweepTables) -> list[Block]:
     axis, score, runs = tables.axis, tables.score, federated(tables.runs)
     if axis is None:
         return []
-    title = f"{SCORE_NAMES[score]} by {'epsilon' if axis == EPSILON else axis}"
+    title = f"{score_name(score)} by {'epsilon' if axis == EPSILON else axis}"
     chart = score_chart(title, runs, along=axis, by=_others(tables), score=score)
     if axis != EPSILON:
         return [Heading("Scores"), Text(BANDS), chart]
     rows = []
     for name, part in split(runs, _others(tables)):
         means, bend = part.groupby(EPSILON)[score].mean(), knee_of(part, score)
-        near = means.index[(means >= means.iloc[-1] - _NEAR) & np.isfinite(means.index)]
+        short = means.iloc[-1] - means
+        short = short.abs() if tables.metrics else short  # of a user's own, less may be better
+        near = means.index[(short <= _NEAR) & np.isfinite(means.index)]
         rows.append(
             [
                 name or "All",
@@ -72,7 +75,8 @@ def scores(tables: SweepTables) -> list[Block]:
     blocks: list[Block] = [Heading("Privacy against utility"), Text(BANDS), chart]
     if np.isinf(largest):
         paired = against(runs, EPSILON, np.inf, by=_others(tables), score=score)
-        title, label = "Against no DP on the same seed", f"Change in {in_a_sentence(score)}"
+        title = "Against no DP on the same seed"
+        label = f"Change in {score_name(score, within_a_sentence=True)}"
         blocks.append(
             score_chart(title, paired, along=EPSILON, by=_others(tables), score="gain", label=label)
         )
@@ -126,10 +130,13 @@ def joining(tables: SweepTables) -> list[Block]:
     name = SCORE_NAMES[tables.part_score]
     settings = list(split(gains, tables.keys))
     personalised = gains["joined_model"] == PERSONALISED
+    gain = "less that of a model the site trains alone with no DP"
+    if tables.part_score in ("rmse", "loss"):
+        gain = "taken from that of a model the site trains alone with no DP"
     model = "its personalised model's" if personalised.any() else "the federated model's"
     text = (
         f"A site's gain is {model} {in_a_sentence(tables.part_score)} on its own "
-        "held-out rows, less that of a model the site trains alone with no DP. The answer is yes "
+        f"held-out rows, {gain}. The answer is yes "
         "or no when the gain's 95% interval over the seeds is clear of zero; more seeds settle "
         f"more cases. {_own_models(tables)}"
     )
@@ -163,6 +170,8 @@ def joining(tables: SweepTables) -> list[Block]:
 
 
 def _own_models(tables: SweepTables) -> str:
+    if tables.metrics:
+        return "Each site trains the scenario's model."
     fits = tables.sites.reindex(columns=[ALONE_MODEL])[ALONE_MODEL]
     shares = fits[fits != ""].value_counts(normalize=True)
     return (
@@ -221,7 +230,7 @@ def _gains_by_site(settings: Sequence[tuple[str, pd.DataFrame]]) -> Table:
 
 def calibration(tables: SweepTables) -> list[Block]:
     names = [name for name in _CALIBRATION if name in tables.runs]
-    if not names:
+    if tables.metrics or not names:
         return []
     text = (
         "A calibrated model predicts the observed mean, and has a slope of 1. Under 1 its "
@@ -232,6 +241,8 @@ def calibration(tables: SweepTables) -> list[Block]:
 
 def summary_table(tables: SweepTables) -> Table:
     """The scores that suit the outcome, the leading one first."""
+    if tables.metrics:
+        return _by_setting(tables, [name for name in tables.metrics if name in tables.runs])
     is_rare = tables.score == "average_precision"
     names = dict.fromkeys([tables.score, *_RANKING])
     del names["accuracy" if is_rare else "average_precision"]
@@ -261,7 +272,7 @@ def _by_setting(tables: SweepTables, names: Sequence[str]) -> Table:
         "Training",
         *tables.keys,
         "Epsilon",
-        *map(SCORE_NAMES.__getitem__, names),
+        *map(score_name, names),
         "Finished",
     ]
     note = "Means over the seeds, with their standard deviations. Every run is in runs.csv."
