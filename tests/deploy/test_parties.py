@@ -29,6 +29,9 @@ class Echo:
     def facts(self):
         return {"Holds": self.text.decode()}
 
+    def contents(self, purpose):
+        return f"an echo of {purpose}"
+
     def quote(self, proposal):
         events = (Gaussian(noise_multiplier=proposal.settings["noise"], neighbours="blank"),)
         epsilon = accounting.epsilon(events, delta=1e-5, neighbours="blank")

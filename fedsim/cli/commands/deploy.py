@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fedsim.cli.commands import vertical
 from fedsim.cli.options import out_option, set_option
 from fedsim.cli.service import report, run_as_service, starting, stop_on_termination
 
@@ -24,6 +25,9 @@ def command() -> None:
     2. Coordinator:  fedsim deploy init SCENARIO CARD... --address HOST:PORT
     It prints the rest. To try it all here first: fedsim deploy rehearse SCENARIO
     """
+
+
+command.add_command(vertical.predict_at_sites)
 
 
 @command.command()
@@ -51,9 +55,11 @@ def init(
     from fedsim.deploy.federation import SiteCard
     from fedsim.deploy.files import read_json
     from fedsim.deploy.terms import DataTerms
+    from fedsim.workflows.vertical.deployment import agreement_of
 
     roster = [read_json(SiteCard, path) for path in cards]
-    terms = DataTerms.of(_load(scenario, assignments))
+    study, names = vertical.study_in(scenario, assignments), [card.name for card in roster]
+    terms = agreement_of(study, names) if study else DataTerms.of(_load(scenario, assignments))
     folder = CoordinatorFolder.create(out, terms, roster, address=address, listen=listen)
     settings = "".join(f" --set {quote(assignment)}" for assignment in assignments)
     click.echo(
@@ -108,11 +114,14 @@ def status(federation: Path) -> None:
     help="Seconds to wait for the link, an approval, or sites that the run cannot do without.",
 )
 def run(federation: Path, scenario: str, assignments: tuple[str, ...], **options: Any) -> None:
-    """Run a scenario at the federation's sites."""
+    """Run a scenario, or a vertical study, at the federation's sites."""
     from fedsim.deploy.coordinator.folder import CoordinatorFolder
 
     with stop_on_termination():
-        _coordinate(CoordinatorFolder(federation), _load(scenario, assignments), **options)
+        if study := vertical.study_in(scenario, assignments):
+            vertical.coordinate_study(CoordinatorFolder(federation), study, **options)
+        else:
+            _coordinate(CoordinatorFolder(federation), _load(scenario, assignments), **options)
 
 
 @command.command()
@@ -127,6 +136,9 @@ def rehearse(scenario: str, assignments: tuple[str, ...], out: Path | None, stoc
     """
     from fedsim.workflows.deployment_rehearsal import rehearsal
 
+    if study := vertical.study_in(scenario, assignments):
+        vertical.rehearse_study(study, out=out, stock=stock)
+        return
     loaded = _load(scenario, assignments)
     click.echo("Starting a SuperLink, and two processes for each site.", err=True)
     with stop_on_termination(), rehearsal(loaded, stock=stock) as stage:

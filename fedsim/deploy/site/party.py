@@ -25,6 +25,9 @@ class ProtocolParty(Protocol):
     def quote(self, proposal: PartyProposal) -> tuple[Guarantee, Mapping[str, object]]:
         """The run's whole price, and what it does in plain words. Raises InputError to refuse."""
 
+    def contents(self, purpose: str) -> str:
+        """What its answer to such a question holds, in plain words for the log."""
+
     def open(
         self, proposal: PartyProposal, folder: Path, history: Entries
     ) -> Callable[[SiteQuestion], tuple[bytes, Entries]]:
@@ -67,7 +70,7 @@ class PartyService:
             content, entries = opened()(question)
             if entries.releases:
                 books.pay()
-            what = f"answer {question.number} of {self._kind} learning ({question.purpose})"
+            what = self._party.contents(question.purpose)
             return Answered(SiteAnswer(content=content), what, entries)
 
         return answer
