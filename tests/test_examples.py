@@ -257,20 +257,32 @@ def test_an_untrained_batch_norm_that_holds_its_activation_keeps_it():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_timm_model_trains_as_it_comes(frozen, tmp_path):
-    timm = pytest.importorskip("timm")
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_timm_model_trains_as_it_comes(real, frozen, tmp_path):
+    try:
+        timm = pytest.importorskip("timm")
+    except RuntimeError as error:  # as PyPI's torchvision raises beside a CPU build of torch
+        pytest.skip(f"timm needs the torchvision that was built for this torch: {error}")
+    name, weights = "test_efficientnet", None
+    if real:
+        name, weights = "resnet18", cached("timm/resnet18.a1_in1k") / "model.safetensors"
 
     def network():
-        model = timm.create_model("test_efficientnet", num_classes=2).requires_grad_(not frozen)
-        model.get_classifier().requires_grad_(True)
+        model = timm.create_model(name, checkpoint_path=weights)
+        model.requires_grad_(not frozen).reset_classifier(2)
         return model
 
     items = [(torch.rand(3, 32, 32), number % 2) for number in range(10)]
-    result = run({"data": {"a": items, "b": items}, "model": network}, tmp_path)
+    study = {"data": {"a": items, "b": items}, "model": network}
+    result = run(study, tmp_path)
     loaded, picture = fedsim.load_model(result.folder, factory=network), items[0][0][None]
-    assert torch.equal(loaded.module(picture), result.model.module(picture))
-    saved = load_file(result.folder / "model" / "weights.safetensors")
-    assert not network().load_state_dict(saved, strict=False).unexpected_keys
+    trained = result.model.module(picture)
+    assert torch.equal(loaded.module(picture), trained)
+    saved, theirs = load_file(result.folder / "model" / "weights.safetensors"), network().eval()
+    assert not theirs.load_state_dict(saved, strict=False).unexpected_keys
+    if real:  # whose frozen weights and statistics are the same each time
+        assert torch.allclose(theirs(picture), trained, atol=1e-4)
+    assert_one_unit_moves_the_sum_by_the_clip_norm(study, items)
 
 
 def test_a_plain_dataset_imports_none_of_these_libraries(tmp_path):

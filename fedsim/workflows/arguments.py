@@ -44,7 +44,7 @@ class StudyArguments(TypedDict, total=False):
     correction: "str | Callable[[Tensor, Tensor], Tensor] | None"
     computation: "Computation[Any] | None"
     callback: "str | Callable[[LiveRound], object] | None"
-    engine: Literal["ray", "local"] | None
+    engine: Literal["auto", "ray", "local"] | None
 
 
 _ARGS = """Any function may also be given by its import path, as "package.module:name".
@@ -68,7 +68,7 @@ _ARGS = """Any function may also be given by its import path, as "package.module
         correction: From a site's weights and the round's first ones to a term for each gradient.
         computation: Your own `Computation`, to run in place of training, but not in a sweep.
         callback: Given each round's record, which has its `model`. It may raise `StopTraining`.
-        engine: Whether the work is done on Ray, or in this process.
+        engine: Whether the work is done on Ray, or in this process. "auto" chooses by the work.
         overrides: Values for any of the scenario's keys, such as `{"training.batch_size": 32}`.
 """
 

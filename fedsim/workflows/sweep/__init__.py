@@ -106,8 +106,8 @@ def sweep(
     """Trains with every combination of some settings on several seeds, and writes a report.
 
     Every setting is planned first, so a mistake stops the sweep before any run. The scores are
-    exact, so no guarantee covers them, or a winner that is chosen by them. On Ray the runs
-    go side by side, so a callback or a strategy works on a copy of itself in another process.
+    exact, so no guarantee covers them, or a winner that is chosen by them. Unless the
+    engine is "local" the runs go side by side on Ray, each with its own copy of any callback.
 
     Args:
         vary: Values for each dotted key, or for `train_fraction`. A name of your own varies
