@@ -1,17 +1,26 @@
 """Writing tables that are safe to open in a spreadsheet."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.io.common import get_handle
 
+from fedsim.dp.cells.spellings import Strings
+from fedsim.dp.floats import Floats
 from fedsim.errors import InputError
 
 # What a spreadsheet would evaluate, also after white space. A signed number is harmless.
-FORMULA = r"(?s)^(?![+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?\Z)(\s*[=+@-].*|[\t\r].*)"
+_FORMULA = r"^[\s\v\x1c-\x1f\x{85}\pZ]*[=+@-]|^[\t\r]"
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_EMPTY = '""'
+_ROWS_AT_ONCE = 1 << 14
 
 
 def write_table(frame: pd.DataFrame | Iterable[pd.DataFrame], path: str | os.PathLike[str]) -> None:
@@ -40,7 +49,6 @@ def write_table(frame: pd.DataFrame | Iterable[pd.DataFrame], path: str | os.Pat
 
 
 def _write_parquet(batches: Iterable[pd.DataFrame], path: Path) -> None:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     tables = (pa.Table.from_pandas(batch, preserve_index=False) for batch in batches)
@@ -51,27 +59,52 @@ def _write_parquet(batches: Iterable[pd.DataFrame], path: Path) -> None:
 
 
 def _write_text(batches: Iterable[pd.DataFrame], path: Path, *, separator: str) -> None:
-    for number, batch in enumerate(batches):
-        # The csv module quotes a bare carriage return only if it is in the terminator.
-        _without_formulas(batch).to_csv(
-            path,
-            mode="a" if number else "w",
-            header=not number,
-            index=False,
-            sep=separator,
-            lineterminator="\r\n",
-        )
+    """The bytes that pandas's `to_csv` would write, but for formulas, and several times faster."""
+    with get_handle(path, "wb", compression="infer", is_text=False) as file:
+        for number, batch in enumerate(batches):
+            if not number:
+                names = _cells(pd.Series(batch.columns, dtype=object), separator)
+                file.handle.writelines(_lines([pa.array([each]) for each in names], separator))
+            columns = [_cells(column, separator) for _, column in batch.items()]
+            file.handle.writelines(_lines(columns, separator))
 
 
-def _without_formulas(frame: pd.DataFrame) -> pd.DataFrame:
-    guarded = frame.copy(deep=False)
-    for place, dtype in enumerate(frame.dtypes):
-        if dtype.kind not in "biufMm":
-            guarded.isetitem(place, _guard(frame.iloc[:, place]))
-    return guarded.set_axis(_guard(pd.Series(frame.columns, dtype=object)), axis=1)
+def _lines(columns: list[Strings], separator: str) -> Iterator[bytes]:
+    for start in range(0, len(columns[0]), _ROWS_AT_ONCE):
+        cells = (each[start : start + _ROWS_AT_ONCE] for each in columns)
+        lines = pc.binary_join_element_wise(*cells, _text(separator), null_handling="replace")
+        # An empty line would be no row.
+        yield "".join(f"{each or _EMPTY}\r\n" for each in lines.to_pylist()).encode()
 
 
-def _guard(column: "pd.Series[Any]") -> Any:
-    codes, distinct = column.astype("str").factorize()
-    texts = pd.Series([*distinct, ""], dtype=object).str.replace(FORMULA, r"'\1", regex=True)
-    return texts.to_numpy()[codes]
+def _cells(column: "pd.Series[Any]", separator: str) -> Strings:
+    if column.dtype == np.float64:
+        return _decimals(column.to_numpy())
+    texts = pa.chunked_array(pa.array(column.astype("str"), pa.large_string())).combine_chunks()
+    if column.dtype.kind in "biufMm":
+        return texts
+    is_formula = pc.and_not(*(pc.match_substring_regex(texts, p) for p in (_FORMULA, _NUMBER)))
+    texts = _wrapped(texts, is_formula, "'", "")
+    needs_quotes = pc.match_substring_regex(texts, f'["\r\n{separator}]')
+    return _wrapped(pc.replace_substring(texts, '"', '""'), needs_quotes, '"', '"')
+
+
+def _decimals(values: Floats) -> Strings:
+    """As `repr` spells them. Arrow has the same digits, but not the same rule for exponents."""
+    texts = pa.array(values, from_pandas=True).cast(pa.large_string())
+    texts = _wrapped(texts, pa.array(values == np.trunc(values)), "", ".0")
+    extreme = (np.abs(values) >= 1e10) | ((np.abs(values) < 1e-4) & (values != 0))
+    spelt = pa.array(map(repr, values[extreme].tolist()), pa.large_string())
+    return pc.replace_with_mask(texts, extreme, spelt)
+
+
+def _wrapped(texts: Strings, chosen: Strings, before: str, after: str) -> Strings:
+    if not pc.any(chosen).as_py():
+        return texts
+    return pc.if_else(
+        chosen, pc.binary_join_element_wise(_text(before), _text(after), texts), texts
+    )
+
+
+def _text(value: str) -> Strings:
+    return pa.scalar(value, pa.large_string())

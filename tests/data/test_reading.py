@@ -343,6 +343,34 @@ def test_written_formulas_stay_text_and_read_back(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out.csv"]
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.csv.gz"])
+def test_written_text_is_what_pandas_writes(tmp_path, name):
+    rng, separator = np.random.default_rng(0), "\t" if name == "out.tsv" else ","
+    edges = [0.0, -0.0, 1, -3, 1e-4, 9.9e-5, 1e10, 1e10 - 1, 1e16, np.inf, -np.inf, np.nan]
+    floats = np.r_[edges, rng.normal(size=588) * 10.0 ** rng.integers(-20, 20, 588)]
+    texts = np.resize(["a,b", 'a"b', "a\tb", "a\nb", "a\rb", " a ", "é", "", None, "-1.5e3"], 600)
+    days = pd.Series(pd.date_range("2020", periods=600)).mask(floats > 1)
+    frame = pd.DataFrame(
+        {"a,b": floats, "single": floats.astype(np.float32), "whole": np.arange(600) - 9}
+        | {"nullable": pd.array([1, None] * 300), "flag": floats > 0, 7: texts, "day": days}
+        | {"coded": pd.Categorical(texts), "time": days + pd.Timedelta("90s")}
+        | {"zoned": days.dt.tz_localize("UTC"), "span": days - days[0]}
+    )
+    for table in (frame, frame[["a,b"]], frame[[7]], frame[:0]):
+        write_table([table[:200], table[200:]], tmp_path / name)
+        written = (tmp_path / name).read_bytes()
+        expected = table.to_csv(index=False, sep=separator, lineterminator="\r\n").encode()
+        assert (gzip.decompress(written) if name.endswith("gz") else written) == expected
+
+
+def test_a_formula_after_any_white_space_is_guarded(tmp_path):
+    spaces = [each for each in map(chr, range(0x3001)) if each.isspace()]
+    cells = [*(f"{each}=1" for each in spaces), "-1\n", "-1-1", "\t1"]
+    write_table(pd.DataFrame({"a": cells}), tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
+        assert [*csv.reader(file)][1:] == [[f"'{each}"] for each in cells]
+
+
 @given(
     numbers=st.lists(st.floats(allow_nan=False), min_size=1, max_size=8),
     suffix=st.sampled_from([".csv", ".tsv", ".parquet"]),
