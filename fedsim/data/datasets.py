@@ -115,7 +115,7 @@ def refuse_datasets(data: DataSettings) -> None:
     if data.factory is not None:
         raise InputError(
             "This command reads the rows itself, so it needs tables or arrays. A Dataset can be "
-            "trained on by `run`, `check` and `deploy`."
+            "trained on by `run`, `sweep`, `check` and `deploy`."
         )
 
 

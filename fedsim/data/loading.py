@@ -128,12 +128,13 @@ def _supplied_pool(supplied: Any, data: DataSettings) -> Pool:
         target = data.target or str(getattr(pairs[0][1], "name", None) or "y")
         parts = {name: _with_target(name, *pair, target=target) for name, pair in parts.items()}
         data = data.model_copy(update={"target": target})
-    if not parts or not all(map(_is_table, parts.values())):
+    paths = {name: Path(each) for name, each in parts.items() if isinstance(each, str | PathLike)}
+    if not parts or not all(name in paths or _is_table(each) for name, each in parts.items()):
         raise InputError(
-            "The data must be a DataFrame or a tuple (features, targets) of arrays, or a dict or "
-            "list of either with one for each site."
+            "The data must be a DataFrame, a table's path or a tuple (features, targets) of "
+            "arrays, or a dict or list of those with one for each site."
         )
-    return _table_pool(parts, data)
+    return _table_pool(parts | paths, data)
 
 
 def _is_table(value: object) -> bool:
