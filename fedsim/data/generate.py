@@ -17,7 +17,7 @@ from fedsim.data.splits import Mask
 from fedsim.dp.schema import Column
 from fedsim.errors import InputError
 
-Floats = NDArray[np.float32]
+Singles = NDArray[np.float32]
 
 DEFAULT_ROWS = 10_000
 TARGET = "y"
@@ -115,7 +115,7 @@ def _persons(
 
 
 def _label(
-    features: Floats, different: Mask, settings: GenerateSettings, layout: Layout, seed: int
+    features: Singles, different: Mask, settings: GenerateSettings, layout: Layout, seed: int
 ) -> NDArray[Any]:
     # The teachers do not depend on the number of rows, so that studies of size compare like with
     # like.
@@ -151,7 +151,7 @@ def _label(
     return np.asarray(targets)
 
 
-def _teach(features: Floats, outputs: int, nonlinearity: float, rng: np.random.Generator) -> Any:
+def _teach(features: Singles, outputs: int, nonlinearity: float, rng: np.random.Generator) -> Any:
     """A score for each output, of unit variance on standard normal features."""
     scores = features @ _directions(features.shape[1], outputs, rng)
     if nonlinearity:
@@ -163,9 +163,9 @@ def _teach(features: Floats, outputs: int, nonlinearity: float, rng: np.random.G
     return scores
 
 
-def _directions(inputs: int, count: int, rng: np.random.Generator) -> Floats:
+def _directions(inputs: int, count: int, rng: np.random.Generator) -> Singles:
     weights = rng.standard_normal((inputs, count), np.float32)
     if (inputs, count) == (1, 2):
         weights[0, 1] = -weights[0, 0]  # equal directions would leave one class empty
-    unit: Floats = weights / np.linalg.norm(weights, axis=0)
+    unit: Singles = weights / np.linalg.norm(weights, axis=0)
     return unit

@@ -50,7 +50,7 @@ def read_features(
     )
     read = read_raw({"The table": source}, hints)
     table = read.select(names).typed({name: fixed[name].kind or "number" for name in names})
-    table.attrs["notes"] = read.notes
+    table.attrs = {"notes": read.notes, PREPARED: True}
     return table
 
 

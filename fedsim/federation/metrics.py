@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 from fedsim.data.follow_up import expected_and_seen
 from fedsim.data.row_losses import LEAST_PROBABILITY, row_losses
+from fedsim.dp.floats import Floats as Floats
 from fedsim.federation import survival_metrics
 
 Array = NDArray[Any]
-Floats = NDArray[np.float64]
 
 CALIBRATION_BINS = 10
-LOWER_IS_BETTER = frozenset({"loss", "rmse", "calibration_error", "brier"})
 # Below this share, always naming the other class is right so often that accuracy says little.
 _RARE_SHARE = 0.2
 
@@ -112,10 +111,8 @@ def scores_by(
         return np.bincount(parts, weights=values, minlength=count) / rows
 
     with np.errstate(all="ignore"):
-        loss, (claimed, happened) = (
-            mean(row_losses(predictions, targets)),
-            forecasts(predictions, targets),
-        )
+        loss = mean(row_losses(predictions, targets))
+        claimed, happened = forecasts(predictions, targets)
         means = {"mean_predicted": mean(claimed), "mean_observed": mean(happened)}
         if predictions.ndim == 3:
             pairs = survival_metrics.pairs(survival_metrics.log_risks(predictions), targets, parts)
@@ -169,12 +166,10 @@ def forecasts(predictions: Array, targets: Array) -> tuple[Floats, Floats]:
     It is a value; the events expected while the row was followed (Crowson et al. 2016); or the
     probability of the positive class, or with many classes of the likeliest (Guo et al. 2017).
     """
-    if predictions.ndim != 2:
-        return (
-            (predictions, targets)
-            if predictions.ndim == 1
-            else expected_and_seen(predictions, targets)
-        )
+    if predictions.ndim == 1:
+        return predictions, targets
+    if predictions.ndim == 3:
+        return expected_and_seen(predictions, targets)
     binary = predictions.shape[1] == 2
     claimed = predictions[:, 1] if binary else predictions.max(axis=1)
     happened = targets == (1 if binary else predictions.argmax(axis=1))
@@ -213,9 +208,9 @@ def calibration_slope(predictions: Array, targets: Array) -> tuple[float, Floats
     if kind > 1:
         hits, misses = claimed[happened == 1], claimed[happened == 0]
         misses = claimed if kind == 3 else misses  # an event's row was at risk until then
-        if not (
-            hits.size and misses.size and hits.min() < misses.max() > misses.min() < hits.max()
-        ):
+        if not (hits.size and misses.size and np.ptp(misses)):
+            return None
+        if hits.min() >= misses.max() or hits.max() <= misses.min():
             return None
     spread = float(claimed.std())
     if not spread > 1e-9 * np.abs(claimed).max():

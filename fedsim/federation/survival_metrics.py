@@ -9,7 +9,6 @@ from fedsim.data.follow_up import hazard_at, unsigned
 from fedsim.dp.floats import Floats
 
 Array = NDArray[Any]
-Ranks = NDArray[np.int64]
 
 
 class Pairs(NamedTuple):
@@ -65,7 +64,7 @@ def pairs(
     return found
 
 
-def _ranks(parts: Array | int, values: Array) -> Ranks:
+def _ranks(parts: Array | int, values: Array) -> NDArray[np.int64]:
     """Dense ranks, by part and then by value."""
     keys = parts * len(values) + np.unique(values, return_inverse=True)[1]
     return np.unique(keys, return_inverse=True)[1].astype(np.int64)

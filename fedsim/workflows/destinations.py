@@ -20,7 +20,7 @@ _KEPT = (
     ("result.json", "report.html", SCENARIO),  # a run that was copied without its ledger
     (
         *("journal.jsonl", "report.html", "runs.csv", "rounds.csv"),
-        *("sites.csv", "groups.csv", "joining.csv"),
+        *("sites.csv", "groups.csv", "joining.csv", "left_out.csv"),
         *("spending.jsonl", ".spending.jsonl.tally", "split.secret"),
     ),
     ("own-encoder.json", "own-weights.safetensors", "not-private.txt"),

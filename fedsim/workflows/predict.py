@@ -58,7 +58,8 @@ def write_predictions(
             verbatim=keep,
             keep_empty_rows=True,
         )
-        kept = kept[[find_column(name, list(kept.columns), context=str(path)) for name in keep]]
+        names = (find_column(name, list(kept.columns), context=str(path)) for name in keep)
+        kept = kept[list(dict.fromkeys(names))]
 
     notes, threshold = list(rows.attrs.get("notes", ())), None
     if rule:  # a share is of the whole table, so it takes a pass of its own
@@ -74,22 +75,19 @@ def write_predictions(
             if explain is None
             else model.explained_batches(rows, explain, allow_drift=allow_drift)
         ):
-            parts = [
-                kept.iloc[start : start + len(batch)].reset_index(drop=True),
-                pd.DataFrame({"prediction": _spelt(model, batch)}),
-            ]
+            parts = [pd.DataFrame({"prediction": _spelt(model, batch)})]
             if threshold is not None:
-                parts[1]["prediction"] = np.take(layout.classes, batch[:, 1] >= threshold)
+                parts[0]["prediction"] = np.take(layout.classes, batch[:, 1] >= threshold)
                 flagged += int((batch[:, 1] >= threshold).sum())
             if isinstance(model, PersonalisedModel):
-                parts[1]["model"] = "personalised (not private)"
+                parts[0]["model"] = "personalised (not private)"
             if layout.classes:
                 parts.append(pd.DataFrame(batch, columns=layout.classes).add_prefix("probability_"))
             if asked:
                 names = [f"survival_{each:.12g}" for each in asked]
                 parts.append(pd.DataFrame(survival_at(batch, asked), columns=names))
-            yield pd.concat([*parts, *reasons], axis=1)
-            start += len(batch)
+            own = kept.iloc[start : (start := start + len(batch))].reset_index(drop=True)
+            yield _beside(own, pd.concat([*parts, *reasons], axis=1))
 
     write_table(batches(), out)
     if threshold is not None:
@@ -98,6 +96,16 @@ def write_predictions(
             f"at a threshold of {threshold:.6g}."
         )
     return len(rows), notes
+
+
+def _beside(kept: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
+    """A kept column that has a result's name, such as `score`, becomes `score_kept`."""
+    taken, names = {*kept.columns, *results.columns}, {}
+    for name in kept.columns.intersection(results.columns):
+        names[name] = name
+        while names[name] in taken:
+            names[name] += "_kept"
+    return pd.concat([kept.rename(columns=names), results], axis=1)
 
 
 def _spelt(model: Model, batch: NDArray[np.float64]) -> NDArray[Any]:

@@ -135,11 +135,9 @@ def query(
     """
     schema, federation = schema or Schema(), dict(federation or {})
     across = len(tables) > 1 or bool(federation.keys() & {"sites", "site_column"})
-    for option in () if across else federation:
-        raise InputError(
-            f"--{option.replace('_', '-')} is for sites. "
-            "Give several tables, --sites or --site-column."
-        )
+    if federation and not across:
+        option = next(iter(federation)).replace("_", "-")
+        raise InputError(f"--{option} is for sites. Give several tables, --sites or --site-column.")
     division = {key: federation.pop(key, None) for key in ("sites", "site_column")}
     keys = [*question.by, *question.where, *filter(None, [person_column])]
     # With a site column, it takes every column to tell a blank from a row that lacks these.

@@ -85,10 +85,8 @@ def fit_across_sites(
         >>> sorted(set(generator.sample().ward))
         ['A', 'B']
     """
-    named, schema = (
-        {} if isinstance(sites, pd.DataFrame) else by_site_name(sites),
-        Schema.of(schema),
-    )
+    named = {} if isinstance(sites, pd.DataFrame) else by_site_name(sites)
+    schema = Schema.of(schema)
     if not named or not all(isinstance(t, pd.DataFrame) and len(t) for t in named.values()):
         raise InputError("Give a list or mapping of DataFrames, one for each site, none empty.")
     (first, expected), *_ = named.items()

@@ -21,11 +21,8 @@ CANARIES = 300
 
 
 def run(out: Path, *, quick: bool = False) -> StudyResult:
-    (pool, test), rng, stream = (
-        load_digits(),
-        np.random.default_rng(0),
-        dp.SecretStream.from_seed(0),
-    )
+    pool, test = load_digits()
+    rng, stream = np.random.default_rng(0), dp.SecretStream.from_seed(0)
     features, size = pool.features, len(pool.targets)
     targets = np.where(rng.random(size) < WRONG_LABELS, rng.integers(10, size=size), pool.targets)
     members, count = rng.permutation(size) < size // 2, 8 if quick else 64

@@ -115,15 +115,11 @@ def _with_batch_norm(seed: int, train: Digits, epochs: int) -> nn.Module:
 
 def _influence(model: nn.Module, train: Digits, brightness: float) -> float:
     """The change in the clipped sum when the last record joins the batch, in clip norms."""
-    features, targets = (
-        torch.tensor(train.features[: BATCH + 1]),
-        torch.tensor(train.targets[: BATCH + 1]),
-    )
+    features = torch.tensor(train.features[: BATCH + 1])
+    targets = torch.tensor(train.targets[: BATCH + 1])
     features[-1] *= brightness
-    change = _clipped_sum(model, features, targets) - _clipped_sum(
-        model, features[:-1], targets[:-1]
-    )
-    return float(change.norm()) / CLIP_NORM
+    without = _clipped_sum(model, features[:-1], targets[:-1])
+    return float((_clipped_sum(model, features, targets) - without).norm()) / CLIP_NORM
 
 
 def _clipped_sum(model: nn.Module, features: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

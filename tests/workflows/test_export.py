@@ -489,6 +489,16 @@ def test_a_listed_value_gets_a_line_of_its_own_and_text_stays_text(tmp_path):
         fedsim.export(model, path, schema={"twon": {"categories": ["a"]}})
 
 
+def test_a_listed_value_has_the_points_of_what_predict_reads_it_as(tmp_path):
+    model, path = made_up("linear", encoder_format=1), tmp_path / "points.csv"
+    listed = ["?", "#N/A", unicodedata.normalize("NFD", "Zürich"), "Bern"]
+    fedsim.export(model, path, schema={"town": {"categories": listed}})
+    card = pd.read_csv(path, keep_default_na=False).query("column == 'town'")
+    points = card.set_index("value").loc[listed, "points"].to_numpy()
+    odds = np.diff(np.log2(expected(model, messy(1).iloc[[0] * 4].assign(town=listed))))
+    np.testing.assert_allclose(np.diff(points), 20 * np.diff(odds[:, 0]), atol=1e-4)
+
+
 @pytest.mark.parametrize("outputs", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["linear", "relu", "tanh", "additive", "trees"])
 def test_reasons_add_up_to_the_score(kind, outputs):
@@ -571,3 +581,20 @@ def test_predict_writes_reasons_beside_the_predictions_and_text_stays_text(cli):
     assert cli("predict", "model", "new.csv", "--explain", 0, "--out", "o.csv").exit_code == 2
     with pytest.raises(InputError, match="number of reasons"):
         made_up("linear").explain("new.csv", 1.5)
+
+
+def test_a_kept_column_never_takes_a_results_name(cli):
+    made_up("linear").save(Path("model"))
+    messy(5).assign(score=list("abcde"), score_kept="x").to_csv("new.csv", index=False)
+    keep = ("--keep", "score", "--keep", "Score", "--keep", "score_kept")
+    ran = cli("predict", "model", "new.csv", *keep, "--explain", 1, "--out", "out.parquet")
+    assert ran.exit_code == 0, ran.output
+    out = pd.read_parquet("out.parquet")
+    assert list(out)[:3] == ["score_kept_kept", "score_kept", "prediction"]
+    assert out["score_kept_kept"].tolist() == list("abcde") and out["score"].dtype == float
+
+
+def test_no_export_replaces_a_sweeps_table(cli):
+    made_up("linear").save(Path("model"))
+    Path("journal.jsonl").touch()
+    assert "part of the run" in cli("export", "model", "--out", "left_out.csv").output

@@ -13,14 +13,8 @@ if TYPE_CHECKING:
 
 _FILE = click.Path(path_type=Path)
 _FOR_SITES = (
-    "sites",
-    "site_column",
-    "noise",
-    "colluders",
-    "max_sites_per_person",
-    "engine",
-    "ledger",
-)
+    "sites", "site_column", "noise", "colluders", "max_sites_per_person", "engine", "ledger",
+)  # fmt: skip
 
 
 @click.command()
@@ -127,18 +121,8 @@ def command(**given: Any) -> None:
 def _question(given: dict[str, Any]) -> "Question":
     from fedsim.computations.questions import Question
 
-    plain = (
-        "epsilon",
-        "delta",
-        "bounds",
-        "rows",
-        "neighbours",
-        "time",
-        "event",
-        "horizon",
-        "outcome",
-        "family",
-    )
+    plain = ["epsilon", "delta", "bounds", "rows", "neighbours"]
+    plain += ["time", "event", "horizon", "outcome", "family"]
     arguments = {key: given[key] for key in plain if given[key] is not None}
     for key in ("categories", "features"):
         if given[key] is not None:

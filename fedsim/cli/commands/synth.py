@@ -154,8 +154,10 @@ def _progress() -> Iterator[Callable[[str, float], None]]:
 
 
 def _describe(result: "SynthesisResult", given: dict[str, Any]) -> None:
+    from fedsim.report.terminal import printable
+
     for note in result.notes:
-        click.echo(f"Note: {note}", err=True)
+        click.echo(f"Note: {printable(note)}", err=True)
     card, lines = result.generator.card, []
     lines.append(f"Wrote {len(result.table):,} rows by {card.method.name} to {given['out']}")
     lines.append(f"Privacy: {card.privacy}")

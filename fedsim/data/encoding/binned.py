@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MOST_BINS = 255
 # The edge that gives zero a bin of its own. Runtimes that flush smaller numbers to zero keep it.
 JUST_ABOVE_ZERO = 1e-300
+FIRST_DAY, LAST_DAY = -719_162, 2_932_896  # of the years 1 to 9999, in days since 1970
 
 
 class BinnedEncoding(Settings):
@@ -126,7 +127,7 @@ class BinnedEncoding(Settings):
             The number or the date.
         """
         if self.source.kind == "date":
-            return str(date(1970, 1, 1) + timedelta(days=min(max(edge, -719_162), 2_932_896)))
+            return str(date(1970, 1, 1) + timedelta(days=min(max(edge, FIRST_DAY), LAST_DAY)))
         edge = edge if self.whole else float(f"{edge:.{figures}g}")
         return "0" if abs(edge) <= JUST_ABOVE_ZERO else f"{edge:,.15g}"
 

@@ -103,10 +103,8 @@ def check_columns(raw: RawTable) -> None:
             if isinstance(part.cells, Words):
                 _check_units(name, part, part.cells)
                 for kind, code in CODES.items():
-                    if (part.cells.distinct.kinds == code).any():
-                        part.quantities(
-                            name, kind, raw.declaration(name, kind)
-                        )  # stops if in doubt
+                    if (part.cells.distinct.kinds == code).any():  # reading stops if in doubt
+                        part.quantities(name, kind, raw.declaration(name, kind))
 
 
 def _check_kinds(raw: RawTable, name: str, parts: Sequence[SourceCells]) -> None:

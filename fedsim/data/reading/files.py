@@ -74,9 +74,8 @@ def encoding_of(path: Path, declared: str | None) -> str:
     decoded = UnicodeDammit(telling, user_encodings=("utf-8", "windows-1252"))
     if named := decoded.detector.sniffed_encoding or declared:
         return named
-    if (
-        found := decoded.original_encoding
-    ) == "utf-8" and not decoded.contains_replacement_characters:
+    found = decoded.original_encoding
+    if found == "utf-8" and not decoded.contains_replacement_characters:
         return "utf-8"
     if telling and (found != "windows-1252" or _ANOTHER_SCRIPT.search(telling)):
         raise InputError(f"{path} is not a table in UTF-8 or Windows-1252. {ENCODING_REMEDY}")

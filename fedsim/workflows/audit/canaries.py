@@ -220,11 +220,8 @@ class CanaryRun:
         return choose_guesses(canaries=count, shift=shift, **claim)
 
     def _white_box(self, plan: Plan, result: Result, scores: Floats, guesses: int) -> WhiteBox:
-        members, booked, edges = (
-            self._members,
-            plan.sites[0].costs.round,
-            np.linspace(-5.1, 5.1, 52),
-        )
+        members, booked = self._members, plan.sites[0].costs.round
+        edges = np.linspace(-5.1, 5.1, 52)
         standard = ((scores - np.median(scores)) / (scores.std() or 1.0)).clip(-5, 5)
         return WhiteBox(
             # The headline may be the whole plan's, so the ledger's own last figure is held to it.

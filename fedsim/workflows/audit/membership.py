@@ -53,10 +53,8 @@ class Suspects:
     ) -> MembershipFinding:
         """The attacker knows the settings, and every training row but the suspects."""
         features, targets = map(np.concatenate, zip(*self._sides(result), strict=True))
-        rest, training = (
-            np.delete(np.arange(len(self._train)), self.members),
-            plan.scenario.training,
-        )
+        rest = np.delete(np.arange(len(self._train)), self.members)
+        training = plan.scenario.training
         assert training.learning_rate and training.decay
         trained = train_shadows(
             module_of(plan, result.model.encoder),

@@ -88,10 +88,8 @@ class Probes:
             trains = messages[0].metadata.message_type == wire.TRAIN  # survival has sums too
             for reply in sorted(replies, key=lambda each: each.metadata.src_node_id):
                 if trains and is_request(messages[0]) and not reply.has_error():
-                    sent, masked = (
-                        values_in(messages[0]).astype(np.float64),
-                        MASKED in reply.content,
-                    )
+                    sent = values_in(messages[0]).astype(np.float64)
+                    masked = MASKED in reply.content
                     seen = decode(values_in(reply, MASKED)) if masked else values_in(reply)
                     updates.append(seen[-sent.size :] - sent)
             return replies

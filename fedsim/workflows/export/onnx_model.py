@@ -143,12 +143,9 @@ class _Batch:
         outputs = reduce(Value.__add__, parts)
         if isinstance(network, DenseNetwork):
             outputs += network.weights[0][1]
-            for layer, (weights, bias) in zip(
-                network.layers[1::2], network.weights[1:], strict=True
-            ):
-                outputs = (
-                    outputs.op("Tanh" if isinstance(layer, nn.Tanh) else "Relu") @ weights + bias
-                )
+            kinds = ("Tanh" if isinstance(n, nn.Tanh) else "Relu" for n in network.layers[1::2])
+            for activation, (weights, bias) in zip(kinds, network.weights[1:], strict=True):
+                outputs = outputs.op(activation) @ weights + bias
             return outputs
         trees, leaves, width = network.leaves.shape
         if trees:
@@ -221,10 +218,8 @@ class _Batch:
         if term.hashes and isinstance(axis, Hashed) and axis.hash == "polynomial":
             number, unhashed = texts.hashes
             mixed = (number + axis.salt % HASH_PRIME) % HASH_PRIME * HASH_MULTIPLIER % HASH_PRIME
-            others, unsure = (
-                (mixed % axis.buckets).pick(term.others),
-                unsure | (is_other & unhashed),
-            )
+            others = (mixed % axis.buckets).pick(term.others)
+            unsure |= is_other & unhashed
         elif term.hashes:
             unsure |= is_other
         self.unsure.append(self._places[name].pick(unsure))

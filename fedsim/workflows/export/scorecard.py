@@ -8,28 +8,34 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.encoding import Encoder
+from fedsim.data.encoding.binned import FIRST_DAY, LAST_DAY
 from fedsim.data.encoding.columns import CALENDAR, MOST_DEVIATIONS, NumberEncoding
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Bins
 from fedsim.errors import InputError
 from fedsim.models.attribution import Boosted, DenseNetwork
-from fedsim.workflows.export.terms import Curve, Lookup
+from fedsim.workflows.export.terms import Curve, Lookup, read_cells
 
 COLUMNS = ("column", "rule", "value", "from", "to", "points", "points_per_unit", "within")
 POINTS_TO_DOUBLE, EVEN_POINTS = 20, 600
 _TOLERANCE = 0.5  # points, as if they were rounded; or hundredths of an amount's deviation
 _MOST_HALVINGS = 8
 _DAYS_ADRIFT = 1.25  # the most that leap years put a day of the year from its place in the seasons
-_DAYS_TO_2000 = 30 * 365.2425  # a whole number of years from 1970
-_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
 
 Line = dict[str, object]
 
 
 def scorecard(
-    network: DenseNetwork | Boosted, encoder: Encoder, terms: list[Curve | Lookup]
+    network: DenseNetwork | Boosted,
+    encoder: Encoder,
+    terms: list[Curve | Lookup],
+    *,
+    warning: str = "",
 ) -> pd.DataFrame:
-    """A row has the base's points, and one line's for each column, or each part of a date."""
+    """A row has the base's points, and one line's for each column, or each part of a date.
+
+    A `warning` opens the base's line.
+    """
     if isinstance(network, DenseNetwork) and len(network.weights) > 1:
         raise InputError("An MLP's columns interact, so it has no scorecard. Export it as .onnx.")
     if isinstance(network, Boosted) and len(network.leaves):
@@ -42,13 +48,12 @@ def scorecard(
     per_log, classes = POINTS_TO_DOUBLE / math.log(2), layout.classes
 
     def card(weights: Floats, base: float, meaning: str, tolerance: float) -> pd.DataFrame:
-        lines: list[Line] = [
-            {"rule": "base", "value": meaning, "points": base + intercept @ weights}
-        ]
+        meaning, points = f"{warning} {meaning}".lstrip(), base + intercept @ weights
+        lines: list[Line] = [{"rule": "base", "value": meaning, "points": points}]
         for term in terms:
             is_date = layout.columns.get(term.column) == "date"
             own = list(
-                _looked_up(term, term.table @ weights)
+                _looked_up(term, term.table @ weights, encoder)
                 if isinstance(term, Lookup)
                 else _curved(term.encoding, term.weights @ weights, tolerance)
             )
@@ -90,21 +95,21 @@ def _spelt(line: Line, *, is_date: bool) -> Line:
         if not isinstance(value, float | int):
             return ""
         if is_date and line["rule"] == "band":
-            micros = round(min(max(value, _FIRST_DAY), _LAST_DAY) * 86_400e6)
+            micros = round(min(max(value, FIRST_DAY), LAST_DAY) * 86_400e6)
             return str(np.datetime64(micros, "us").item()).removesuffix(" 00:00:00")
         return repr(float(value) + 0.0).removesuffix(".0")
 
     return line | {key: end(line.get(key)) for key in ("from", "to")}
 
 
-def _looked_up(term: Lookup, points: Floats) -> Iterator[Line]:
+def _looked_up(term: Lookup, points: Floats, encoder: Encoder) -> Iterator[Line]:
     if isinstance(term.axis, Bins):
-        for (low, high), row in zip(
-            pairwise([None, *term.axis.edges, None]), term.rows, strict=False
-        ):
+        bands = pairwise([None, *term.axis.edges, None])
+        for (low, high), row in zip(bands, term.rows, strict=False):
             yield {"rule": "band", "from": low, "to": high, "points": points[row]}
     else:
-        for value, row in zip(term.values, term.rows_of(term.values), strict=True):
+        cells = read_cells(encoder, term.column, term.values)  # some may be read as missing
+        for value, row in zip(term.values, term.rows_of(cells), strict=True):
             yield {"rule": "equals", "value": value, "points": points[row]}
         others = points[term.others]
         usual = np.median(others)

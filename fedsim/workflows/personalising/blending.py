@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.federation.metrics import Array, Floats
+from fedsim.dp.floats import Floats
+from fedsim.federation.metrics import Array
 
 SHARED = "shared"
 # What is expected before any row: the weights, and how far they and the offsets may be from that.
@@ -48,10 +49,8 @@ def best_blend(
     best = _fitted(scores, targets, draws, most=most)
     for name in own:
         rest = {other: scores[other] for other in best.weights if other != name}
-        if (
-            rest
-            and (fewer := _fitted(rest, targets, draws, most=most)).cost < best.cost + _LEAST_GAIN
-        ):
+        fewer = _fitted(rest, targets, draws, most=most) if rest else best
+        if fewer.cost < best.cost + _LEAST_GAIN:
             best = fewer
     return best
 

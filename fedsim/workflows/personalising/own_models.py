@@ -11,8 +11,9 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.columns import MOST_DEVIATIONS, CategoryEncoding, NumberEncoding, Scale
 from fedsim.data.encoding.fitting import HEAVY_TAIL, most_categories
 from fedsim.data.population import Indices, Layout, Rows
+from fedsim.dp.floats import Floats
 from fedsim.dp.queries.axes import Categories, numbers_of, spelling_of
-from fedsim.federation.metrics import Array, Floats
+from fedsim.federation.metrics import Array
 from fedsim.models.forest import Forest
 
 LEAST_ROWS_TO_BOOST = 60  # below this, a fold cannot fill two of scikit-learn's leaves
@@ -164,10 +165,8 @@ class _Fold:
 
     def _start(self) -> tuple[Floats, Floats, Indices]:
         """A constant, and the outputs that scikit-learn fits: none for one class, one for two."""
-        targets, slopes = (
-            self.targets[~self.held],
-            np.zeros((self.features.shape[1], self.classes or 1)),
-        )
+        targets = self.targets[~self.held]
+        slopes = np.zeros((self.features.shape[1], self.classes or 1))
         if not self.classes:
             return np.array([targets.mean()]), slopes, np.arange(1)
         counts = np.bincount(targets, minlength=self.classes)

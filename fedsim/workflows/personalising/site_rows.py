@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.options import ReadingOptions
-from fedsim.data.pool import PREPARED, has_target
+from fedsim.data.pool import has_target
 from fedsim.data.population import Indices, Layout, Rows
 from fedsim.data.reading import Hints, read_raw
 from fedsim.data.reading.tables import Source
@@ -50,7 +50,6 @@ def read_site(
     rows = Rows(features, targets, np.zeros(len(targets), np.int64)).take(np.flatnonzero(known))
     if person_column:
         rows = replace(rows, persons=_persons(raw.column(person_column, "text")[known]))
-    rows.frame.attrs[PREPARED] = True
     return rows, notes
 
 
