@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from fedsim.errors import InputError
 from fedsim.federation.folder import LEDGER, write_atomically
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
+from fedsim.reprs import shown, summary
 from fedsim.settings import Model, Settings
 from fedsim.vertical.intersection import Join
 from fedsim.vertical.mechanisms import PartyTerms
@@ -75,6 +76,17 @@ class VerticalResult(Settings):
     metrics: dict[str, float]
     alone: dict[str, float]
     notes: tuple[str, ...] = Field(default=(), exclude=True)  # exact in every party's data
+
+    def __repr__(self) -> str:
+        whole, each = self.epsilon_at_all_parties, self.terms.epsilon
+        cost = f"epsilon {whole:g} per person, {each:g} at each of {len(self.parties)} parties"
+        return summary(
+            f"VerticalResult: {shown(self.target)} at {shown(self.label_holder)}",
+            f"{cost}, with a {self.join} join" if self.private else "NOT PRIVATE",
+            f"held out (exact, for the label holder only): {shown(self.metrics)}",
+            f"alone: {shown(self.alone)}",
+            f"folder: {self.folder}",
+        )
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -218,6 +218,7 @@ def test_private_runs_draw_new_noise(wire, tmp_path):
     page = results[0].report.read_text()
     assert "The join is not private" in page
     assert "epsilon 9 at delta 1e-05" in page
+    assert "epsilon 9 per person, 3 at each of 3 parties, with a plain join" in str(results[0])
 
 
 def test_a_score_is_repeated_for_nothing_and_a_new_one_is_refused_past_the_cap(run):
