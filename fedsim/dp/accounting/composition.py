@@ -76,19 +76,19 @@ def _repeated(pair: Pair, count: int, grid: LossGrid) -> DensePLDPmf:
     release = _power(pair, 1, grid)
     if count > 16 and release.size > _MOST_POINTS_TO_SQUARE:
         return release.self_compose(count, tail_mass_truncation=count * grid.tail)
-    powers = [1 << bit for bit in range(count.bit_length()) if count >> bit & 1]
-    total = _power(pair, powers[0], grid)
-    for power in powers[1:]:
-        total = _joined(total, _power(pair, power, grid), grid, releases=power)
-    return total
+    return _power(pair, count, grid)
 
 
-@lru_cache(maxsize=48)
-def _power(pair: Pair, power: int, grid: LossGrid) -> DensePLDPmf:
-    if power == 1:
+@lru_cache(maxsize=128)
+def _power(pair: Pair, count: int, grid: LossGrid) -> DensePLDPmf:
+    """Split at the last hexadecimal digit, so that a growing count finds both parts cached."""
+    if count == 1:
         return _one_release(pair, grid)
-    half = _power(pair, power // 2, grid)
-    return _joined(half, half, grid, releases=power)
+    lowest = count & -count
+    digit = count & 15 << (lowest.bit_length() - 1) // 4 * 4
+    part = digit if digit < count else lowest if lowest < count else count // 2
+    halves = _power(pair, count - part, grid), _power(pair, part, grid)
+    return _joined(*halves, grid, releases=count)
 
 
 def _joined(
