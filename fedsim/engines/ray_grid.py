@@ -74,6 +74,10 @@ def _unloaded(error: RayError) -> TrainingError:
     return TrainingError(f"A Ray worker could not load its sites: {cause}")
 
 
+def send_maps_by_reference() -> None:
+    ray.util.register_serializer(np.memmap, serializer=_by_its_file, deserializer=_mapped_again)
+
+
 def _by_its_file(array: Any) -> Any:
     """A memory-mapped array travels as its place in its file, and not as a copy of it all."""
     whole = array
@@ -116,7 +120,7 @@ class RayGrid(ExchangeGrid):
         self._worker_of = {site: w for w, hosted in enumerate(self._hosted) for site in hosted}
         self._actors: dict[int, Any] = {}
         self._loading: dict[int, tuple[Any, bool]] = {}
-        ray.util.register_serializer(np.memmap, serializer=_by_its_file, deserializer=_mapped_again)
+        send_maps_by_reference()
         try:
             for worker in range(len(self._hosted)):
                 self._start(worker, _warm_worker())

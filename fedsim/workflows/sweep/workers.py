@@ -8,11 +8,10 @@ from pathlib import Path
 from pickle import PicklingError
 from typing import Any
 
-import numpy as np
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from fedsim.engines.ray_grid import _by_its_file, _mapped_again
+from fedsim.engines.ray_grid import send_maps_by_reference
 from fedsim.engines.ray_placement import places
 from fedsim.errors import FedsimError, InputError
 from fedsim.workflows.sweep.journal import TrialOutcome
@@ -42,7 +41,7 @@ def run_on_ray(
     """Needs a `ray_session`. A worker that dies fails its own trial alone."""
     # A retry would spend privacy unrecorded. Ray would end a GPU's worker after each call.
     task = ray.remote(max_retries=0, max_calls=0)(_run)
-    ray.util.register_serializer(np.memmap, serializer=_by_its_file, deserializer=_mapped_again)
+    send_maps_by_reference()
     path, shared = [*sys.path, str(Path.cwd())], _put(Bench(bench.supplied, bench.secret))
     device = max((trial.scenario.engine.device for trial in trials), key=lambda name: name != "cpu")
     waiting, running = deque(trials), dict[Any, tuple[Trial, dict[str, Any]]]()
