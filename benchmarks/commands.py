@@ -42,13 +42,18 @@ def write_tables(folder, rows):
     (folder / "study.toml").write_text(STUDY)
 
 
-sizes = [int(word) for word in sys.argv[1:]] or [2000, 200_000]
-with tempfile.TemporaryDirectory() as scratch:
-    for size in sizes:
-        (Path(scratch) / str(size)).mkdir()
-        write_tables(Path(scratch) / str(size), size)
-    print(f"{'seconds':10}" + "".join(f"{size:>10,}" for size in sizes))
-    for line in COMMANDS:
-        words = shlex.split(line)
-        times = [measure([*FEDSIM, *words], cwd=Path(scratch) / str(n)).seconds for n in sizes]
-        print(f"{words[0]:10}" + "".join(f"{seconds:10.1f}" for seconds in times), flush=True)
+def main():
+    sizes = [int(word) for word in sys.argv[1:]] or [2000, 200_000]
+    with tempfile.TemporaryDirectory() as scratch:
+        for size in sizes:
+            (Path(scratch) / str(size)).mkdir()
+            write_tables(Path(scratch) / str(size), size)
+        print(f"{'seconds':10}" + "".join(f"{size:>10,}" for size in sizes))
+        for line in COMMANDS:
+            words = shlex.split(line)
+            times = [measure([*FEDSIM, *words], cwd=Path(scratch) / str(n)).seconds for n in sizes]
+            print(f"{words[0]:10}" + "".join(f"{seconds:10.1f}" for seconds in times), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -24,6 +25,7 @@ class Measured:
     gigabytes: float  # over all its processes, with shared pages counted once
     output: str
     result: dict | None = None
+    engine: str = ""
 
     @property
     def round(self):
@@ -69,4 +71,6 @@ def measure_run(*arguments, settings=(), memory=False):
         command = [*FEDSIM, "run", *arguments, *assignments, "--out", folder]
         measured = measure(command, memory=memory, cwd=Path(__file__).parent)
         measured.result = json.loads((Path(folder) / "result.json").read_text())
+        scenario = tomllib.loads((Path(folder) / "scenario.toml").read_text())
+        measured.engine = scenario["engine"]["name"]
     return measured

@@ -1,7 +1,11 @@
-"""FedAvg in pfl 0.6, with rows in memory and no evaluation. `dp` adds site-level privacy."""
+"""FedAvg in pfl 0.6, with rows in memory and no evaluation.
+
+`dp` adds site-level privacy, `threads` gives torch every core, and `bfloat16` turns on autocast.
+"""
 
 import dataclasses
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -15,13 +19,16 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from workload import Stopwatch, Workload
 
-torch.set_num_threads(1)
+options = sys.argv[2:]
+if "threads" not in options:  # which only slow a small model
+    torch.set_num_threads(1)
 job, stopwatch, rng = Workload(), Stopwatch(), np.random.default_rng(0)
 
 
 class Network(torch.nn.Sequential):
     def loss(self, features, labels):
-        return torch.nn.functional.cross_entropy(self(features), labels)
+        with torch.autocast("cpu") if "bfloat16" in options else nullcontext():
+            return torch.nn.functional.cross_entropy(self(features), labels)
 
     def metrics(self, features, labels):
         return {}
@@ -48,7 +55,7 @@ network = Network(*job.torch_layers())
 stopwatch.lap()
 Unevaluated().run(
     algorithm.NNAlgorithmParams(job.rounds, job.rounds, job.cohort, None),
-    SimulatedBackend(federation, federation, [noise] if sys.argv[3:] == ["dp"] else []),
+    SimulatedBackend(federation, federation, [noise] if "dp" in options else []),
     PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), 1.0)),
     NNTrainHyperParams(
         local_num_epochs=job.epochs,
@@ -59,4 +66,6 @@ Unevaluated().run(
     send_metrics_to_platform=False,
 )
 features, labels = map(torch.from_numpy, job.examples())
-stopwatch.report((network(features).argmax(1) == labels).float().mean())
+with torch.no_grad():
+    outputs = torch.cat([*map(network, features.split(100))])
+stopwatch.report((outputs.argmax(1) == labels).float().mean())

@@ -99,7 +99,7 @@ def main():
 
     run_simulation(
         server,
-        ClientApp(functools.partial(make_site, job, sys.argv[3]), mods=[secaggplus_mod]),
+        ClientApp(functools.partial(make_site, job, sys.argv[2]), mods=[secaggplus_mod]),
         job.sites,
         backend_config={
             "init_args": {"num_cpus": len(os.sched_getaffinity(0))},

@@ -1,6 +1,6 @@
 """A bundled speed scenario, read without fedsim, so that a peer runs the same job.
 
-A peer's script takes the scenario's path and a number of rounds, and prints one line of JSON.
+A peer's script takes the path of the scenario, defaults included, and prints one line of JSON.
 """
 
 import json
@@ -18,26 +18,32 @@ class Workload:
     def __init__(self):
         scenario = tomllib.loads(Path(sys.argv[1]).read_text())
         table, training = scenario["data"]["generate"], scenario["training"]
-        self.rounds = int(sys.argv[2])
+        self.rounds = scenario["rounds"]
         self.sites = scenario["partition"]["sites"]
-        self.cohort = round(self.sites * scenario.get("strategy", {}).get("fraction", 1))
+        self.cohort = round(self.sites * scenario["strategy"]["fraction"])
         self.rows, self.test_rows = table["rows"] // self.sites, table["test_rows"]
         self.widths = [table["features"], *scenario["model"]["hidden"], table["classes"]]
+        self.has_images = "factory" in scenario["model"]
         self.batch_size, self.epochs = training["batch_size"], training["local_epochs"]
         self.learning_rate = training["learning_rate"]
         self.privacy = scenario["privacy"]
-        self.neighbours = scenario.get("secure_aggregation", {}).get("neighbours", self.sites - 2)
+        self.neighbours = scenario["secure_aggregation"].get("neighbours", self.sites - 2)
 
     def examples(self, site=None):
         """A site's rows, or the test rows: standard normal, and labelled by one linear teacher."""
         teacher = np.random.default_rng(0).standard_normal((self.widths[0], self.widths[-1]))
         count, key = (self.test_rows, 1) if site is None else (self.rows, site + 2)
         features = np.random.default_rng(key).standard_normal((count, self.widths[0]), np.float32)
-        return features, (features @ teacher).argmax(axis=1)
+        labels = (features @ teacher).argmax(axis=1)
+        return features.reshape(-1, 3, 32, 32) if self.has_images else features, labels
 
     def torch_layers(self):
         from torch import nn
 
+        if self.has_images:  # as in fedsim.scenarios.networks
+            maps = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
+            dense = nn.Linear(12544, 128), nn.ReLU(), nn.Linear(128, self.widths[-1])
+            return [*maps, nn.Flatten(), *dense]
         pairs = [(nn.Linear(*sizes), nn.ReLU()) for sizes in pairwise(self.widths)]
         return [layer for pair in pairs for layer in pair][:-1]
 
