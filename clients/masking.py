@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fedsim.clients.flattening import flatten, form_to_text
-from fedsim.clients.messages import MASKING, VALUES, Failure, failure, pack
+from fedsim.clients.messages import MASKING, SUMMED, VALUES, Failure, failure, pack
 from fedsim.errors import InputError, ProtocolError
 from fedsim.secagg import Client, Identity, PairCache, RoundTerms, encode
 
@@ -60,6 +60,8 @@ class Masking:
             except ProtocolError as error:
                 replies.append(failure(message, Failure.REFUSED, str(error)))
         answers = self._answer([_unwrapped(message) for message in admitted]) if admitted else []
+        if not any(MASKING in message.content for message in admitted):
+            return replies + answers  # of which one may be the sum of several
         for message in reversed(admitted):
             answer = answers.pop()  # so that only one is ever held in both forms
             masked = MASKING in message.content and not answer.has_error()
@@ -160,5 +162,7 @@ def _round_of(message: Message) -> tuple[str, str]:
 def _unwrapped(message: Message) -> Message:
     if MASKING not in message.content:
         return message
-    records = {name: record for name, record in message.content.items() if name != MASKING}
+    records = {
+        name: each for name, each in message.content.items() if name not in (MASKING, SUMMED)
+    }
     return Message(content=RecordDict(records), metadata=message.metadata)  # type: ignore[call-overload,no-any-return]

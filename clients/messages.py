@@ -4,6 +4,7 @@ A message's `group_id` is the number of its round, or of its query.
 """
 
 import io
+import math
 from collections.abc import Mapping
 from enum import IntEnum
 from functools import lru_cache
@@ -29,6 +30,7 @@ ARRAYS = "arrays"
 CONFIG = "config"
 METRICS = "metrics"
 MASKING = "fedsim.masking"
+SUMMED = "fedsim.summed"
 SURVIVORS = "fedsim.survivors"
 ENCODER = "fedsim.encoder"
 BASIS = "fedsim.basis"
@@ -131,6 +133,10 @@ def _form(dtype: np.dtype[Any] | str, shape: tuple[int, ...]) -> tuple[str, byte
     description = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, description)
     return str(dtype), header.getvalue()
+
+
+def packed_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return len(_form(dtype, shape)[1]) + np.dtype(dtype).itemsize * math.prod(shape)
 
 
 def payload_bytes(content: RecordDict) -> int:

@@ -7,14 +7,14 @@ import numpy as np
 from flwr.app import Message, RecordDict
 from numpy.typing import NDArray
 
-from fedsim.clients.flattening import METRIC, Form, check_alike, flatten, length_of, mean_reply
+from fedsim.clients.flattening import METRIC, Form, RunningSum, flatten, length_of, mean_reply
 from fedsim.clients.messages import SURVIVORS, WEIGHT
 from fedsim.errors import InputError, ProtocolError
 
 
 @dataclass(frozen=True)
 class Total:
-    """Flattened replies added up in double precision, so that their order hardly matters."""
+    """A round's flattened replies, added up."""
 
     form: Form
     vector: NDArray[np.float64]
@@ -42,8 +42,7 @@ class Total:
 
 def total_of(replies: Iterable[Message], *, weight_key: str = WEIGHT) -> Total | None:
     """None if no reply has any weight. A malformed or non-finite reply raises ProtocolError."""
-    first: tuple[Form, NDArray[np.float64]] | None = None
-    sites: list[int] = []
+    total = RunningSum()
     for reply in replies:
         if reply.has_error():
             continue
@@ -54,17 +53,14 @@ def total_of(replies: Iterable[Message], *, weight_key: str = WEIGHT) -> Total |
             raise ProtocolError(f"Site {site}: {error}") from None
         if not np.isfinite(vector.sum()):
             raise ProtocolError(f"Site {site}'s reply holds a value that is not finite.")
-        if first is None:
-            first = (form, vector)
-        else:
-            check_alike(form, first[0], site=site)
-            np.add(first[1], vector, out=first[1])
-        sites += senders_of(reply)
-    return Total(*first, tuple(sites)) if first and first[1][0] > 0 else None
+        total.add(form, vector, senders_of(reply))
+    if total.form is None or not total.vector[0] > 0:
+        return None
+    return Total(total.form, total.vector, tuple(total.sites))
 
 
 def senders_of(reply: Message) -> list[int]:
-    """The sites whose updates a reply holds: its sender, or a masked sum's survivors."""
+    """The sites whose updates a reply holds: its sender, or all those of a sum."""
     if reply.has_error():
         return []
     if SURVIVORS not in reply.content:

@@ -1,7 +1,7 @@
 """A round of training at a host's sites: from the server's weights to what each site replies."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from flwr.app import Message
 from numpy.typing import NDArray
 
 from fedsim.clients import messages as wire
+from fedsim.clients.flattening import Part, RunningSum, add_rows, flatten
 from fedsim.clients.ledger import Ledger
 from fedsim.clients.training.algorithm import SiteReply, Vector
 from fedsim.clients.training.examples import Examples, SiteExamples
@@ -19,6 +20,7 @@ from fedsim.data.encoding import Encoder
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Trainer, get_weights
 from fedsim.plan.learner import calibrated_loss, loss_of, module_of
+from fedsim.plan.modes import Released
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
 
@@ -69,20 +71,61 @@ class LocalTraining:
                 self._use_loss(self._examples.loss_scale)
         vectors: dict[int, Vector] = {}  # sites are sent the same records, which are read once
         works = [self._work(*each, vectors) for each in zip(messages, streams, strict=True)]
-        return partial(self._train, works)
+        is_summed = all(wire.SUMMED in message.content for message in messages)
+        return partial(self._sum if is_summed else self._replies, works)
 
-    def _train(self, works: Sequence["_SiteWork"]) -> list[Message]:
+    def _released(
+        self, works: Sequence["_SiteWork"]
+    ) -> Iterator[tuple[list["_SiteWork"], Released]]:
         groups: dict[float, list[_SiteWork]] = {}
         for work in works:
             mu = work.halves.terms.proximal_mu if work.halves else 0.0
             groups.setdefault(mu, []).append(work)
-        replies = {}
         for mu, group in groups.items():
             cohort = _Cohort(self._trainer, group, mu, self._correction, self._poison)
-            released = self._plan.mode.release(self._plan, cohort)
-            for work, values in zip(group, released, strict=True):
-                replies[id(work.message)] = self._reply(work, values)
+            for released in self._plan.mode.release(self._plan, cohort):
+                yield [group[place] for place in released.places], released
+
+    def _replies(self, works: Sequence["_SiteWork"]) -> list[Message]:
+        replies = {
+            id(work.message): self._reply(work, values)
+            for some, released in self._released(works)
+            for work, values in zip(some, released.vectors(), strict=True)
+        }
         return [replies[id(work.message)] for work in works]
+
+    def _sum(self, works: Sequence["_SiteWork"]) -> list[Message]:
+        """The sum of what `_replies` gives, in memory that does not grow with the sites."""
+        total, is_plain = RunningSum(), not any(work.halves for work in works)
+        for some, released in self._released(works):
+            if is_plain and np.isfinite(released.rows).all():
+                self._add(total, [work.site for work in some], released)
+                continue
+            for work, values in zip(some, released.vectors(), strict=True):
+                if (reply := self._reply(work, values)).has_error():
+                    return [reply]  # which ends the run
+                total.add(*flatten(reply.content, weight_key=wire.WEIGHT), [work.site])
+        if is_plain and self._plan.mode.sends_models:  # each is its start plus its update
+            for key, start in {id(work.weights): work.weights for work in works}.items():
+                weight = sum(self._weight(work.site) for work in works if id(work.weights) == key)
+                add_rows(total.vector[1:], start[None], np.array([weight], float))
+        return [total.reply(works[0].message)]
+
+    def _add(self, total: RunningSum, sites: list[int], released: Released) -> None:
+        _, rows, scales, votes = released
+        weights, size = np.array([*map(self._weight, sites)], float), rows.shape[1]
+        if total.form is None:
+            one = released._replace(rows=rows[:, :0]).vectors()
+            part = Part(wire.ARRAYS, wire.VALUES, str(one.dtype), (size + one.shape[1],))
+            total.add((part,), np.zeros(1 + part.shape[0]), [])
+        total.sites += sites
+        total.vector[0] += weights.sum()
+        add_rows(total.vector[1 : 1 + size], rows, weights if scales is None else weights * scales)
+        if votes is not None:
+            total.vector[-1] += weights @ votes
+
+    def _weight(self, site: int) -> float:
+        return self._plan.sites[site].weight if self._plan.mode.sends_models else 1.0
 
     def _work(
         self, message: Message, stream: SecretStream, known: dict[int, Vector]
@@ -120,16 +163,15 @@ class LocalTraining:
         return _SiteWork(message, weights, job, halves)
 
     def _reply(self, work: "_SiteWork", values: NDArray[Any]) -> Message:
-        arrays, weight, given = {wire.VALUES: values}, 1.0, SiteReply(values)
+        arrays, given = {wire.VALUES: values}, SiteReply(values)
         if self._plan.mode.sends_models:
-            given = work.halves.finish(values) if work.halves else given
+            given = work.halves.finish(values.copy()) if work.halves else given
             arrays = {wire.VALUES: work.weights + given.update}
             arrays |= {wire.sent_key(name): each for name, each in given.sent.items()}
-            weight = self._plan.sites[work.message.metadata.dst_node_id].weight
         finite = all(np.isfinite(each).all() for each in arrays.values())
         if not (finite and math.isfinite(sum(given.reported.values()))):
             return wire.failure(work.message, wire.Failure.DIVERGED, "Its update is not finite.")
-        reply = wire.weighted_reply(work.message, arrays, weight)
+        reply = wire.weighted_reply(work.message, arrays, self._weight(work.site))
         if given.reported:
             reply.content.metric_records[wire.METRICS].update(given.reported)
         return reply
@@ -140,6 +182,10 @@ class _SiteWork(NamedTuple):
     weights: Vector
     job: Job
     halves: HalvesAtWork | None
+
+    @property
+    def site(self) -> int:
+        return self.message.metadata.dst_node_id
 
 
 class _Cohort:
@@ -157,17 +203,18 @@ class _Cohort:
         self._weights = starts[0] if len({*map(id, starts)}) == 1 else np.stack(starts)
         self._trainer, self._poison = trainer, poison
         self._proximal_mu, self._correction = proximal_mu, correction
-        self.sites: Sequence[int] = [work.message.metadata.dst_node_id for work in group]
+        self.sites: Sequence[int] = [work.site for work in group]
         self.jobs: Sequence[Job] = [work.job for work in group]
         self.clip_norm: object = wire.config_of(group[0].message).get(wire.CLIP_NORM)
 
-    def updates(self) -> Vector:
-        updates = self._trainer.train(
+    def updates(self) -> Iterator[tuple[list[int], Vector]]:
+        found = self._trainer.train(
             self._weights, self.jobs, proximal_mu=self._proximal_mu, correction=self._correction
         )
-        for site, update in zip(self.sites, updates, strict=True) if self._poison else ():
-            update *= self._poison.get(site, 1.0)
-        return updates
+        for places, updates in [([*range(len(found))], found)]:
+            for place, update in zip(places, updates, strict=True) if self._poison else ():
+                update *= self._poison.get(self.sites[place], 1.0)
+            yield places, updates
 
     def gradient_sums(self) -> Vector:
         return self._trainer.noisy_sums(self._weights, self.jobs)

@@ -12,11 +12,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
-from fedsim.clients.flattening import Form, check_alike, form_from_text, length_of, mean_reply
+from fedsim.clients.flattening import Form, check_alike, form_from_text, length_of, mean_of_sites
 from fedsim.clients.masking import MASKED, field_of, receipt_for
 from fedsim.clients.messages import (
     MASKING,
-    SURVIVORS,
     VALUES,
     WEIGHT,
     Failure,
@@ -149,8 +148,7 @@ class SecureGrid(WrappedGrid):
         total, survivors = decode(masked.server.total()), masked.server.survivors
         if masked.form is None or not total[0] > 0:
             return []
-        content = mean_reply(masked.form, total, weight_key=self._weight_key)
-        content[SURVIVORS] = ConfigRecord({"nodes": np.array(survivors, np.uint64).tobytes()})
+        content = mean_of_sites(masked.form, total, survivors, weight_key=self._weight_key)
         return [Message(content, reply_to=by_site[survivors[0]])]
 
     def begin(self, messages: Sequence[Message], timeout: float | None) -> MaskedRound:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsim.clients.messages import Failure, payload_bytes
+from fedsim.clients.flattening import bytes_of, read_partial_sum
+from fedsim.clients.messages import SUMMED, Failure, payload_bytes
 from fedsim.engines.grid import WrappedGrid
 from fedsim.errors import TrainingError
+from fedsim.strategies.mean import senders_of
 
 
 class DivergedError(TrainingError):
@@ -31,11 +33,15 @@ class WatchedGrid(WrappedGrid):
         sizes = {id(message.content): message.content for message in messages}
         sized = {key: payload_bytes(content) for key, content in sizes.items()}
         self.bytes += sum(sized[id(message.content)] for message in messages)
-        replies = self.forward(messages, timeout)
+        replies, is_summed = self.forward(messages, timeout), SUMMED in messages[0].content
         silent = {message.metadata.dst_node_id for message in messages}
         for reply in replies:
             site = reply.metadata.src_node_id
-            if not reply.has_error():
+            if not reply.has_error() and is_summed:  # counted as if each had replied
+                form, sites = read_partial_sum(reply)[0], senders_of(reply)
+                self.bytes += len(sites) * bytes_of(form)
+                silent -= {*sites}
+            elif not reply.has_error():
                 self.bytes += payload_bytes(reply.content)
                 silent.discard(site)
             elif reply.error.code == Failure.CRASHED:

@@ -1,9 +1,9 @@
 """The ways in which a round is made private, and all that differs between them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +18,42 @@ if TYPE_CHECKING:
 
 SERVER_OPTIMISERS = ("fedavgm", "fedadam", "fedyogi")
 
+_VALUES_AT_ONCE = 1 << 15  # which stay in the processor's cache
+
 
 class CohortRound(Protocol):
-    """Some sites' round, ready to run. Each result has a row for each site."""
+    """Some sites' round, ready to run."""
 
     sites: Sequence[int]
     jobs: Sequence["Job"]
     clip_norm: object  # as the server names it, if it does
 
-    def updates(self) -> NDArray[np.float32]: ...
+    def updates(self) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
+        """A few sites' places and updates at a time. The next few may overwrite them."""
 
-    def gradient_sums(self) -> NDArray[np.float32]: ...
+    def gradient_sums(self) -> NDArray[np.float32]:
+        """A row for each site."""
+
+
+class Released(NamedTuple):
+    """What the sites at some `places` of a cohort give: a row each.
+
+    With `scales`, it is that row times its scale, and then its vote. They are kept apart so that a
+    sum needs no copy of the rows in double precision.
+    """
+
+    places: list[int]
+    rows: NDArray[np.floating[Any]]
+    scales: NDArray[np.float64] | None = None
+    votes: NDArray[np.float64] | None = None
+
+    def vectors(self) -> NDArray[np.floating[Any]]:
+        if self.scales is None or self.votes is None:
+            return self.rows
+        vectors = np.empty((len(self.rows), self.rows.shape[1] + 1))
+        np.multiply(self.rows, self.scales[:, None], out=vectors[:, :-1])
+        vectors[:, -1] = self.votes
+        return vectors
 
 
 @dataclass(frozen=True)
@@ -52,8 +77,8 @@ class Mode:
     def check(self) -> None:
         """Raises InputError for settings that cannot apply."""
 
-    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
-        """What each site gives for a round: a row, with the site's part of the noise in it."""
+    def release(self, plan: "Plan", cohort: CohortRound) -> Iterator[Released]:
+        """What each site gives for a round, as it is made, with the site's part of the noise."""
         raise NotImplementedError
 
     def _check_strategy(self, cause: str, *others: str) -> None:
@@ -75,8 +100,8 @@ class LocalSteps(Mode):
 
     sends_models = True
 
-    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
-        return cohort.updates()
+    def release(self, plan: "Plan", cohort: CohortRound) -> Iterator[Released]:
+        return (Released(places, updates) for places, updates in cohort.updates())
 
 
 class PooledStep(Mode):
@@ -110,8 +135,9 @@ class PooledStep(Mode):
                     'privacy.noise = "local".'
                 )
 
-    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
-        return cohort.gradient_sums() / np.float64(self.gradient_unit)
+    def release(self, plan: "Plan", cohort: CohortRound) -> Iterator[Released]:
+        for place, own in enumerate(cohort.gradient_sums()):
+            yield Released([place], own[None] / np.float64(self.gradient_unit))
 
 
 class SiteUpdates(Mode):
@@ -129,7 +155,7 @@ class SiteUpdates(Mode):
     def check(self) -> None:
         self._check_strategy('privacy.unit = "site"', "fedprox")
 
-    def release(self, plan: "Plan", cohort: CohortRound) -> NDArray[np.floating[Any]]:
+    def release(self, plan: "Plan", cohort: CohortRound) -> Iterator[Released]:
         from fedsim.dp.sgd.noise import gaussians, round_to_noise_grid  # which needs torch
 
         sites, clip_norm = [plan.sites[site] for site in cohort.sites], None
@@ -139,14 +165,18 @@ class SiteUpdates(Mode):
                 raise ProtocolError("The request's clip norm is out of range.")
             clip_norm = cohort.clip_norm
         shares = np.array([site.weight for site in sites]) / plan.largest_weight
-        vectors = SiteContribution.of(plan, clip_norm).vectors(cohort.updates(), shares)
+        contribution = SiteContribution.of(plan, clip_norm)
         share = plan.aggregation.site_share(plan.cohorts.size)
-        if not (plan.noised and share):
-            return vectors
         deviations = np.array([[site.costs.round.noise_multiplier * share] for site in sites])
-        streams = [job.stream.derive("update noise") for job in cohort.jobs]
-        noise = gaussians(streams, steps=1, count=vectors.shape[1]).numpy()[:, 0]
-        return round_to_noise_grid(vectors + deviations * noise, deviations)
+        for places, updates in cohort.updates():
+            clipped = contribution.clipped(places, updates, shares[places])
+            if not (plan.noised and share):
+                yield clipped
+                continue
+            vectors, own = clipped.vectors(), deviations[places]
+            streams = [cohort.jobs[place].stream.derive("update noise") for place in places]
+            noise = gaussians(streams, steps=1, count=vectors.shape[1]).numpy()[:, 0]
+            yield Released(places, round_to_noise_grid(vectors + own * noise, own))
 
 
 class BoostingSums(Mode):
@@ -217,24 +247,29 @@ class SiteContribution:
     def update_unit(self) -> float:
         return (self.clip_norm or 1.0) / math.sqrt(1 - self.vote_size**2)
 
-    def vectors(
-        self, updates: NDArray[np.floating], weights: NDArray[np.floating]
-    ) -> NDArray[np.float64]:
-        """A row for each site. Weights are at most 1. A non-finite update counts as zero."""
-        vectors = np.zeros((len(updates), updates.shape[1] + 1))
-        vectors[:, :-1] = updates
-        scales = weights / self.update_unit
+    def clipped(
+        self, places: list[int], updates: NDArray[np.floating], weights: NDArray[np.floating]
+    ) -> Released:
+        """Weights are at most 1. A non-finite update is set to zero."""
+        scales = np.asarray(weights, np.float64) / self.update_unit
         within = np.ones(len(updates), bool)
         if self.clip_norm is not None:
-            norms = np.sqrt(np.einsum("kp,kp->k", vectors, vectors))
-            vectors[~np.isfinite(norms)] = 0.0
+            norms = _norms(updates)
+            updates[~np.isfinite(norms)] = 0.0
             within = norms <= self.clip_norm
             scales = scales * self.clip_norm / np.fmax(norms, self.clip_norm)
-        vectors *= scales[:, None]
-        vectors[:, -1] = np.where(within, self.vote_size, -self.vote_size)
-        return vectors
+        return Released(places, updates, scales, np.where(within, self.vote_size, -self.vote_size))
 
     def read(self, total: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
         """From a sum of vectors: the weighted updates, and the votes for less those against."""
         votes = float(total[-1]) / self.vote_size if self.vote_size else 0.0
         return total[:-1] * self.update_unit, votes
+
+
+def _norms(rows: NDArray[np.floating]) -> NDArray[np.float64]:
+    """In double precision, where no square overflows and rounding is far below what is allowed."""
+    squares, step = np.zeros(len(rows)), max(256, _VALUES_AT_ONCE // len(rows))
+    for start in range(0, rows.shape[1], step):
+        block = rows[:, start : start + step].astype(np.float64)
+        squares += np.einsum("kp,kp->k", block, block)
+    return np.sqrt(squares)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from flwr.serverapp import Grid
 
@@ -25,12 +26,16 @@ from fedsim.plan.stages import StagedPlan
 
 @dataclass(frozen=True)
 class Simulation:
-    """`tap` may wrap the engine's Grid, to see what the coordinator sees."""
+    """`tap` may wrap the engine's Grid, to see each site's reply as a coordinator would.
+
+    `on_open` is shown that Grid, and changes nothing.
+    """
 
     plan: StagedPlan
     population: Population
     encoder: Encoder | None = None
-    tap: Callable[[Grid], Grid] = lambda grid: grid
+    tap: Callable[[Grid], Grid] | None = None
+    on_open: Callable[[Any], object] = lambda _: None
 
     def ledger(self, folder: Path | None) -> Journal:
         # Rows are held out by position, so other rows or another order must not continue a run.
@@ -42,9 +47,17 @@ class Simulation:
         plan, rows, names = with_engine(self.plan), self.population, self.plan.metadata.names
         held = rows.train, rows.test, key, self.encoder, plan.scenario.data.factory
         sites = Sites(plan, range(len(names)), *held)
-        with _engine(sites, journal) as engine, _with_threads(plan, self.tap(engine)) as grid:
-            faulty, timeout = FaultyGrid(grid, plan), plan.scenario.round_timeout
-            yield Channel(faulty, plan.aggregation, names=names, timeout=timeout)
+        may_sum = self.tap is None and not plan.scenario.faults.stragglers
+        with _engine(sites, journal) as engine:
+            self.on_open(engine)
+            with _with_threads(plan, self.tap(engine) if self.tap else engine) as grid:
+                yield Channel(
+                    FaultyGrid(grid, plan),
+                    plan.aggregation,
+                    names=names,
+                    timeout=plan.scenario.round_timeout,
+                    hosts_may_sum=may_sum,
+                )
 
     def book_preparation(self, journal: Journal) -> None:
         costs = self.plan.preparation_costs() if self.plan.noised else {}

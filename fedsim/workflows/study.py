@@ -30,18 +30,13 @@ def execute(
     save: bool = True,
     resume: bool = False,
     on_round: OnRound | None = None,
-    tap: Callable[[Grid], Grid] = lambda grid: grid,
+    tap: Callable[[Grid], Grid] | None = None,
 ) -> Result:
     """Runs the study. Without `save` nothing is written. `tap` may wrap the engine's Grid."""
     plan, population, name = study.plan, study.population, study.plan.scenario.name
     strategy = strategy_of(plan)
     check_start(plan, out=out, resume=resume, save=save)
     engines: list[Any] = []
-
-    def opened(grid: Grid) -> Grid:
-        engines.append(grid)
-        return tap(grid)
-
     training = training_of(plan.scenario)(
         strategy=strategy,
         encoder=study.encoder,
@@ -52,7 +47,7 @@ def execute(
     with claim_folder(out, name=name, resume=resume) if save else nullcontext() as folder:
         if folder:
             Preparation.of(study.shuffle, encoder=study.encoder).keep(folder)
-        sites = Simulation(plan, population, study.encoder, opened)
+        sites = Simulation(plan, population, study.encoder, tap, engines.append)
         return train(training, sites, folder, population=population)
 
 

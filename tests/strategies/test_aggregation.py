@@ -91,7 +91,7 @@ def test_the_servers_variate_moves_by_the_share_of_all_sites():
 def test_no_sites_contribution_is_longer_than_one(vote_size):
     updates = np.array([[0, 0], [np.nan, 1e6], [3e30, 4e30], [0.3, 0.4], [np.inf, 0]], np.float32)
     contribution = SiteContribution(clip_norm=2.0, vote_size=vote_size)
-    vectors = contribution.vectors(updates, np.array([1, 1, 1, 0.5, 1]))
+    vectors = contribution.clipped([*range(5)], updates, np.array([1, 1, 1, 0.5, 1])).vectors()
     assert np.linalg.norm(vectors, axis=1).max() <= 1 + 1e-12
     read = np.array([contribution.read(vector)[0] for vector in vectors])
     assert read == pytest.approx(np.array([[0, 0], [0, 0], [1.2, 1.6], [0.15, 0.2], [0, 0]]))

@@ -29,6 +29,7 @@ from fedsim.federation.result import RoundRecord
 from fedsim.federation.watched_grid import DivergedError
 from fedsim.plan.plan import Plan
 from fedsim.strategies.mean import senders_of
+from fedsim.strategies.mean_only import needs_only_mean
 from fedsim.strategies.requests import check_requests
 from fedsim.strategies.reuse import end_run
 
@@ -57,6 +58,7 @@ class RoundLoop:
         self._journal, self._spending = journal, spending
         self._evaluator, self._checkpoints = evaluator, checkpoints
         self._calibration, self._checks = calibration, checks
+        self._mean_only = not plan.mode.sends_models or needs_only_mean(strategy)
         self._weight_limit = DIVERGED_AT * max(1.0, float(np.abs(first_weights).max()))
 
     def run(self, progress: Progress, on_round: OnRound) -> None:
@@ -112,7 +114,7 @@ class RoundLoop:
     def _play(self, number: int, progress: Progress) -> RoundRecord:
         plan, watch = self._plan, self._channel.watch
         cohort = plan.cohorts.draw(number, server_stream(plan, "cohort", number))
-        self._channel.open(number, cohort)
+        self._channel.open(number, cohort, mean_only=self._mean_only)
         tuning, config = progress.tuning, ConfigRecord()
         if tuning:
             steps = plan.scenario.training.local_steps or 1
@@ -185,7 +187,7 @@ class RoundLoop:
         if len(arrays) != 1 or (found := next(iter(arrays.values()))).shape != before.shape:
             raise InputError(f"The strategy must return one array of {before.size} weights.")
         weights = unpack(found)
-        if not np.abs(weights).max() < self._weight_limit:
+        if not (-self._weight_limit < weights.min() and weights.max() < self._weight_limit):
             raise DivergedError("its weights blew up")
         return weights.astype(np.float32)
 
