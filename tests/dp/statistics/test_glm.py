@@ -126,6 +126,18 @@ def test_references_interactions_filters_and_missing_cells_are_as_in_a_formula(r
     assert f"About {len(clean):,} rows were fitted" in release.notes[0]
 
 
+def test_large_overdispersed_counts_leave_the_slope_unbiased(random):
+    """Clipping the highest counts most would put it a standard error too low."""
+    found = []
+    for _ in range(30):
+        x = random.normal(size=3000)
+        y = random.poisson(200 * np.exp(0.6 * x) * random.gamma(4, 1 / 4, 3000))
+        fit = dp.glm(pooled({"x": x, "y": y}, random), "y", features="x", family="poisson", **TERMS)
+        found.append(strays(fit.value.loc[["x"]], 0.6))
+    assert abs(np.mean(found)) < 0.6
+    assert_honest(found)
+
+
 def test_columns_with_no_bounds_find_their_own_scale(random):
     found = []
     for _ in range(12):

@@ -72,8 +72,10 @@ class _Search:
         if self.tails and answered.third:
             is_near = bool(step @ step < self.tails.scale**2 / 4)
             self.tails.learn(answered.third.values, answered.third.deviation, memory=0.5 * is_near)
-            # A wide reach already leaves most rows room for longer residuals.
-            clip = self.tails.clip(self.sizes.noise, spare=self.sizes.widening**0.6)
+            # A wide reach already leaves most rows room for longer residuals. Of overdispersed
+            # counts, those that it leaves none are all high, so their clipping would not cancel.
+            spare = self.sizes.widening ** (0.6 * (1 - self._overdispersion))
+            clip = self.tails.clip(self.sizes.noise, spare=spare)
             self.clip = max(clip, self.model.family.least_clip)
         self._whiten(noise)
 
@@ -81,6 +83,12 @@ class _Search:
         answered = self._ask(shares, is_last=True)
         self._step(answered.score, *denoised(answered.curvature, self.curvature))
         return answered
+
+    @property
+    def _overdispersion(self) -> float:
+        if self.tails is None or self.model.family.kind != "poisson":
+            return 0.0
+        return max(1 - self.tails.scale**-2, 0.0)
 
     def _ask(self, shares: Floats, *, is_last: bool) -> Round:
         model = self.model
@@ -91,6 +99,7 @@ class _Search:
             most_curvature=self.sizes.room * self.information,
             clip=self.clip,
             follow_up=FOLLOW_UP * self.sizes.widening,
+            overdispersion=self._overdispersion,
         )
         requests: list[Request] = [
             (Score(model=model, point=point), shares[0]),

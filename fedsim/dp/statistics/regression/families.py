@@ -30,7 +30,8 @@ class Point(Settings):
 
     A row's terms x become z = whitening' x. Its weight keeps the length of z, times the family's
     spread, within `reach`, and its curvature within `most_curvature`. Its score is cut to a length
-    of `reach` times `clip`. `follow_up` is for hazards.
+    of `reach` times `clip`. `follow_up` is for hazards. `overdispersion` is the share of a usual
+    count's variance that Poisson's does not explain.
     """
 
     coefficients: tuple[float, ...]
@@ -39,6 +40,7 @@ class Point(Settings):
     most_curvature: float = Field(gt=0)
     clip: float = Field(gt=0)
     follow_up: float = Field(gt=0)
+    overdispersion: float = Field(default=0.0, ge=0, le=1)
 
     def weights(self, lengths: Floats, spreads: Floats, slopes: Floats) -> Floats:
         room = self.reach / (spreads * lengths), self.most_curvature / (slopes * lengths**2)
@@ -94,10 +96,13 @@ class _Family(Settings):
     def score(self, terms: Floats, outcomes: Floats, point: Point) -> Scored:
         predictors, whitened = _projected(terms, point)
         means, slopes, spreads = self.moments(predictors)
-        residuals = outcomes[0] - means
+        residuals, spreads = outcomes[0] - means, spreads * self._extra_spread(predictors, point)
         weights = point.weights(lengths_of(whitened), spreads, slopes)
         factor = whitened * np.sqrt(weights * slopes)
         return Scored(whitened * (weights * residuals), [factor], residuals, spreads)
+
+    def _extra_spread(self, predictors: Floats, point: Point) -> Floats | float:
+        return 1.0
 
 
 class Logistic(_Family):
@@ -146,6 +151,10 @@ class Poisson(_Family):
     def moments(self, predictors: Floats) -> tuple[Floats, Floats, Floats]:
         means = np.exp(predictors)
         return means, means, np.sqrt(means + 0.5)
+
+    def _extra_spread(self, predictors: Floats, point: Point) -> Floats:
+        """A negative binomial's, over a usual row's. Else high counts would be clipped most."""
+        return np.sqrt(1 + point.overdispersion * np.expm1(predictors - point.coefficients[0]))
 
 
 class Hazards(_Family):
