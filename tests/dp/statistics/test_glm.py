@@ -138,6 +138,25 @@ def test_large_overdispersed_counts_leave_the_slope_unbiased(random):
     assert_honest(found)
 
 
+@pytest.mark.parametrize(
+    ("case", "column"),
+    [("logistic", "age"), ("linear", "y"), ("poisson", "y"), ("hazards", "days")],
+)
+def test_a_code_for_missing_costs_no_more_than_a_blank(case, column, random):
+    table, _ = bench.study(case, 4000, random)
+    terms = {"features": ["age", "arm"], "schema": {"arm": bench.SCHEMA["arm"]}, **TERMS}
+    terms["schema"][column] = {"missing": [-999, 9999]}
+    gaps, errors = random.random(len(table)) < 0.2, []
+    for code in (np.nan, -999, 9999):
+        sums = pooled(table.assign(**{column: table[column].mask(gaps, code)}), random)
+        if case == "hazards":
+            fit = dp.proportional_hazards(sums, time="days", event="y", horizon=730, **terms)
+        else:
+            fit = dp.glm(sums, "y", family=case, **terms)
+        errors.append(fit.value.standard_error["age"])
+    assert errors == pytest.approx([errors[0]] * 3, rel=0.3)
+
+
 def test_columns_with_no_bounds_find_their_own_scale(random):
     found = []
     for _ in range(12):

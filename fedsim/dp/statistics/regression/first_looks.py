@@ -54,7 +54,7 @@ def first_looks(model: Specification, rounds: Rounds) -> Start:
     if isinstance(family, Hazards):
         columns.append(family.time)
     elif isinstance(family, Poisson):  # even parts of its bounds would not tell 0 from 1
-        columns.append(Number(column=family.outcome.column))
+        columns.append(family.outcome.model_copy(update={"bounds": None}))
     elif isinstance(family, Linear):
         columns.append(family.outcome)
     whole = np.clip(rounds.share_for(rows / _CLARITY) * len(columns), LEAST_SHARE, MOST_SHARE)
@@ -68,7 +68,7 @@ def first_looks(model: Specification, rounds: Rounds) -> Start:
         [counts(share, _first_axis(c)) for c, share in zip(columns, shares, strict=False)]
     )
     found = {
-        place: Distribution.first(answer, Known(each.bounds), rows=rows + left_out.sum())
+        place: Distribution.first(answer, _known(each), rows=rows + left_out.sum())
         for place, (each, answer) in enumerate(zip(columns, answers, strict=True))
         if isinstance(each, Number)
     }
@@ -77,14 +77,14 @@ def first_looks(model: Specification, rounds: Rounds) -> Start:
         clarity = events / rounds.deviation(LIFE_TABLE_SHARE)
         times = _times(found.pop(len(design.features)), family.times[-1], clarity)
         intervals = Bins(column=family.time.column, edges=times[1:])
-        last = [counts(LIFE_TABLE_SHARE, intervals, family.outcome.axis)]
+        last = [counts(LIFE_TABLE_SHARE, _known(family.time).axis(intervals), family.outcome.axis)]
     cuts = {
         place: each.cuts(rounds.deviation(shares[place]))
         for place, each in found.items()
         if each.nonzero and each.is_narrow
     }
     axes = {p: Bins(column=columns[p].column, edges=found[p].edges(own)) for p, own in cuts.items()}
-    closer = rounds([*(counts(shares[place], axis) for place, axis in axes.items()), *last])
+    closer = rounds([*(counts(shares[p], found[p].known.axis(a)) for p, a in axes.items()), *last])
     for (place, axis), answer in zip(axes.items(), closer, strict=False):
         found[place] = found[place].divided(cuts[place], axis, answer)
 
@@ -126,7 +126,13 @@ def _doubts(
 def _first_axis(feature: Feature) -> Axis:
     if isinstance(feature, Levels):
         return Categories(column=feature.column, values=feature.values)
-    return Bins(column=feature.column, edges=tuple(Known(feature.bounds).first_edges().tolist()))
+    known = _known(feature)
+    return known.axis(Bins(column=feature.column, edges=tuple(known.first_edges().tolist())))
+
+
+def _known(number: Number) -> Known:
+    """Its codes for missing are counted apart, or they would set its scale."""
+    return Known(number.bounds, spikes=tuple(sorted({*number.missing})))
 
 
 def _values(found: Distribution) -> Floats:
@@ -160,7 +166,7 @@ def _with_life_table(
     family: Hazards, times: tuple[float, ...], table: Answer, clarity: float
 ) -> Hazards:
     degree = 1 + int(np.searchsorted(_DEGREE_CLARITIES, clarity))
-    censored, seen = table.values[:-1, :2].T
+    censored, seen = table.values[: len(times), :2].T
     least = (table.deviation + 1) / 2
     later = np.cumsum((censored + seen).clip(least / 10)[::-1])[::-1][1:]
     censored, seen = censored[:-1].clip(0), seen[:-1].clip(least)
