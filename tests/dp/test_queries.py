@@ -200,6 +200,14 @@ def test_a_vector_and_the_products_beside_it_keep_within_one_bound(row):
     assert sum(int(each) ** 2 for each in steps[0]) <= STEPS_PER_UNIT**2
 
 
+@given(st.lists(st.floats() | st.floats(-1, 1), min_size=12, max_size=12))
+def test_a_person_moves_vectors_and_the_products_beside_them_by_at_most_their_rows(cells):
+    table = pd.DataFrame(np.reshape(cells, (4, 3)), columns=list("abc"))
+    rows = CodedTable(table, persons=np.zeros(4, int), rows_per_person=2)
+    steps = VectorsAndProducts().steps(rows)
+    assert sum(int(each) ** 2 for each in steps[0]) <= (2 * STEPS_PER_UNIT) ** 2
+
+
 def test_products_get_only_what_the_vector_beside_them_leaves():
     table = pd.DataFrame({"a": [0.25, 0.18**0.5, 5], "b": 0.0, "c": [0.5, 1, 1]})
     steps = VectorsAndProducts().steps(CodedTable(table, np.arange(3), 3)) / STEPS_PER_UNIT

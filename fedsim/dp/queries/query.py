@@ -1,7 +1,7 @@
 """A query: what each row adds to a sum. Whoever holds the rows clips that, and adds it up."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -212,33 +212,47 @@ def _outer_steps(
     size: int,
     most: Floats | int = STEPS_PER_UNIT,
 ) -> NDArray[np.int64]:
-    """A square of `size` cells, to which each row adds a length of at `most` so many steps.
-
-    The vectors are made whole, so that their products add up exactly in floats.
-    """
-    width, owners = math.isqrt(max(size, 0)), rows.owners[counted]
+    """A square of `size` cells, to which each row adds a length of at `most` so many steps."""
     factors = [_by_row(query, np.asarray(each, np.float64), len(rows)) for each in found.factors]
     if any(each.shape[1] ** 2 != size for each in factors):
         raise InputError(f"{type(query).__name__}.per_row gave rows of the wrong shape.")
-    factors = [each[counted] for each in factors]
-    rounding = math.sqrt(width * len(factors)) / 2
-    longest = np.maximum(np.sqrt(most) * JUST_UNDER_ONE - rounding, 0)
-    lengths = np.sqrt(sum(line * line for each in factors for line in each.T))
-    scales = np.fmin(math.sqrt(STEPS_PER_UNIT / query.l2_bound), longest / lengths)[:, None]
+    assert len(rows) * STEPS_PER_UNIT < 2**53  # or floats would not add exactly
+    owners, totals = rows.owners[counted], np.zeros((rows.parties, size), np.int64)
     persons = rows.persons_at_parties(counted) if found.by_person else None
-    assert len(rows) * STEPS_PER_UNIT < 2**53
-    totals = np.zeros((rows.parties, size), np.int64)
-    for factor in factors:
-        vectors, holders = factor * scales, owners
-        vectors[~np.isfinite(lengths)] = 0
+    unit = STEPS_PER_UNIT / query.l2_bound
+    for factor in _in_roots([each[counted] for each in factors], unit=unit, most=most):
+        vectors, holders = factor, owners
         if persons is not None:
             _, firsts, places = np.unique(persons, return_index=True, return_inverse=True)
-            sums = np.zeros((len(firsts), width))
-            np.add.at(sums, places, vectors)
+            sums = np.zeros((len(firsts), factor.shape[1]))
+            np.add.at(sums, places, factor)
             vectors, holders = sums / math.sqrt(rows.rows_per_person), owners[firsts]
-        parts = _by_party(np.rint(vectors, out=vectors), holders, rows.parties)
-        totals += np.array([(own.T @ own).ravel() for own in parts], np.int64)
+        totals += np.array([*map(_products, _by_party(vectors, holders, rows.parties))])
     return totals
+
+
+def _in_roots(
+    factors: Sequence[Floats], *, unit: Floats | float, most: Floats | int
+) -> Iterator[Floats]:
+    """Each factor, scaled so that a product of 1 is a `unit` of steps, and each row cut to `most`.
+
+    The length of a row's products is at most its vectors' squared lengths together. The cut leaves
+    room for rounding each entry by a half.
+    """
+    rounding = math.sqrt(sum(each.shape[1] for each in factors)) / 2
+    longest = np.maximum(np.sqrt(most) * JUST_UNDER_ONE - rounding, 0)
+    lengths = np.sqrt(sum(np.einsum("ij,ij->i", each, each) for each in factors))
+    scales = np.fmin(np.sqrt(unit), longest / lengths)[:, None]
+    for factor in factors:
+        vectors = factor * scales
+        vectors[~np.isfinite(lengths)] = 0
+        yield vectors
+
+
+def _products(vectors: Floats) -> NDArray[np.int64]:
+    """The sum of v v', flat. The vectors are made whole in place, so that floats add it exactly."""
+    np.rint(vectors, out=vectors)
+    return np.asarray((vectors.T @ vectors).ravel(), np.int64)
 
 
 def _by_party(array: NDArray[Any], owners: NDArray[np.int64], parties: int) -> list[NDArray[Any]]:
@@ -258,9 +272,8 @@ def in_steps(amounts: Floats, places: NDArray[np.int64] | None = None) -> NDArra
     """Each row cut to a length of 1 and rounded towards zero."""
     lengths = np.sqrt(np.einsum("ij,ij->i", amounts, amounts))
     plain_sums = np.abs(amounts).sum(axis=1)
-    if (
-        places is not None and places.ndim == 2 and places.shape[1] > 1
-    ):  # amounts in one cell add up
+    if places is not None and places.ndim == 2 and places.shape[1] > 1:
+        # Amounts that fall in one cell add up.
         repeats = (np.diff(np.sort(places, axis=1), axis=1) == 0).any(axis=1)
         lengths = np.where(repeats, plain_sums, lengths)
     # Whole steps that add up to at most 1 are within the bound exactly, and are left as they are.
@@ -282,18 +295,16 @@ def cut(vectors: Floats, bound: float) -> Floats:
 def bounded_steps(vectors: Floats, shares: Floats, *, outer: bool) -> NDArray[np.int64]:
     """The sum, in steps, of the vectors or of their `outer` products, whatever they hold.
 
-    Each is cut to a length of 1, weighted by its share and rounded towards zero, so the sum is
-    exact. The `shares` of one unit's rows must add up to at most 1.
+    Each is cut to a length of 1, weighted by its share and made whole, so the sum is exact. The
+    `shares` of one unit's rows must add up to at most 1.
     """
-    vectors, scales = cut(vectors, JUST_UNDER_ONE), shares[:, None] * STEPS_PER_UNIT
+    assert len(vectors) * STEPS_PER_UNIT < 2**53  # or floats would not add exactly
+    scales = shares * STEPS_PER_UNIT
     if outer:
-        factors = np.trunc(vectors * np.sqrt(scales))
-        total = (factors.T @ factors).ravel()
-    else:
-        total = np.trunc(vectors * scales).sum(axis=0)
-    assert len(vectors) * STEPS_PER_UNIT < math.ldexp(1, 53)  # or floats would not add exactly
-    steps: NDArray[np.int64] = total.astype(np.int64)
-    return steps
+        with np.errstate(all="ignore"):
+            return _products(*_in_roots([vectors], unit=scales, most=scales))
+    total = np.trunc(cut(vectors, JUST_UNDER_ONE) * scales[:, None]).sum(axis=0)
+    return np.asarray(total, np.int64)
 
 
 def on_grid(factor: NDArray[np.floating]) -> NDArray[np.float64]:
