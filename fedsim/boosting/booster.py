@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedsim.boosting.ensemble import Ensemble
-from fedsim.boosting.loss import Loss
+from fedsim.boosting.loss import Loss, as_scores
 from fedsim.boosting.queries import (
     BoostingSum,
     LeafSums,
@@ -24,7 +24,6 @@ from fedsim.calibrated.method import Method
 from fedsim.calibrated.row_sums import Ask, Mean, RowSum
 from fedsim.calibrated.targets import measure_amount, measure_classes
 from fedsim.data.encoding import Encoder
-from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Arrays
 
 # Asks for a sum at a share of the budget. It gives the mean over the rows of the sites that
@@ -62,9 +61,8 @@ class Booster:
         columns, classes = encoder.binned, len(encoder.layout.classes)
         signs = [directions.get(column.column, 0) for column in columns]
         self._free = np.array([c.size > 1 and not s for c, s in zip(columns, signs, strict=True)])
+        trees = trees and bool(self._free.any())
         self._schedule = Schedule.of(method, constrained=len(directions), allowed=trees)
-        if not self._free.any():  # every column that varies is constrained
-            self._schedule = Schedule(method, trees=False)
         self._played, self._filled = 0, 1.0
         self._trees: Trees | None = None
         self._finished: Ensemble | None = None
@@ -79,7 +77,7 @@ class Booster:
             zoomed = {"centre": centre, "deviation": scale.deviation * target.stretch}
             self._encoder = encoder.model_copy(update={"target": scale.model_copy(update=zoomed)})
         self._target, self._filled, self._loss = target, target.filled, Loss.of(target, method)
-        start = replace(blank, intercept=_as_scores(target.constant))
+        start = replace(blank, intercept=as_scores(target.constant))
         steps = self._schedule.table_rounds
         self._tables = Tables(columns, start, self._loss, directions=signs, steps=steps)
 
@@ -116,7 +114,7 @@ class Booster:
         for part in self._schedule.last_step_parts if method.noise else ():
             asker = self._asker(model, [part * each for each in self._schedule.last_step_shares])
             level, slope = last_step(asker, method, self._target)
-            self._finished = model = model.rescaled(_as_scores(level), slope)
+            self._finished = model = model.rescaled(as_scores(level), slope)
             if slope < FAR_SLOPE:
                 break
 
@@ -140,7 +138,3 @@ class Booster:
             return found and asked.means(found)
 
         return ask
-
-
-def _as_scores(outputs: Floats) -> Floats:
-    return np.diff(outputs) if len(outputs) == 2 else outputs

@@ -19,6 +19,11 @@ class ScaledResiduals(NamedTuple):
     slopes: Floats
 
 
+def as_scores(outputs: Floats) -> Floats:
+    """Two classes have one score, the difference of their outputs."""
+    return np.diff(outputs) if len(outputs) == 2 else outputs
+
+
 def residuals(targets: Floats, scores: Floats, *, farthest: float) -> ScaledResiduals:
     """An amount's are cut at `farthest`. A class's are divided by the most that any label gives.
 
@@ -74,7 +79,7 @@ class Loss:
                 farthest=farthest,
             )
         unit = 1.0 if len(shares) == 2 else 2 / (len(shares) - 1)
-        constant = np.diff(target.constant) if len(shares) == 2 else target.constant
+        constant = as_scores(target.constant)
         curvature = unit * residuals(shares[:, None], constant[:, None], farthest=1).slopes.item()
         return cls(
             rows=rows,

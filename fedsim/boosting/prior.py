@@ -59,9 +59,8 @@ class Prior:
                 variances = self._first[:-1] * scales.prod(axis=0)
                 trust = variances / (variances + errors)
                 found = np.bincount(groups, scale * trust**2 * squares / variances)
-                scale[:] = ((found + doubt) / (np.bincount(groups, trust * outputs) + doubt))[
-                    groups
-                ]
+                measured = np.bincount(groups, trust * outputs)
+                scale[:] = ((found + doubt) / (measured + doubt))[groups]
         self.variances = self._first * np.append(scales.prod(axis=0), 1)
 
 

@@ -52,11 +52,8 @@ class Tables:
         steps: int,
     ) -> None:
         self._start, self._loss, self._directions, self._steps = model, loss, directions, steps
-        self._shapes = list(map(shapes_of, columns))
-        self._shares, self._prior = (
-            list(map(shares_of, columns)),
-            Prior(columns, self._shapes, loss),
-        )
+        self._shapes, self._shares = list(map(shapes_of, columns)), list(map(shares_of, columns))
+        self._prior = Prior(columns, self._shapes, loss)
         # The size of every shape, and then the change in the intercept.
         self._sizes = np.zeros((len(model.tables) + 1, len(model.intercept)))
         self._velocity = self._last = self._sizes

@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.calibrated.row_sums import Arrays
 from fedsim.calibrated.whitening import Whitening
 from fedsim.dp.floats import Floats
+from fedsim.dp.queries import Arrays
 from fedsim.errors import ProtocolError
 
 Weights = NDArray[np.float32]

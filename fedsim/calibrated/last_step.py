@@ -58,9 +58,8 @@ def _for_classes(ask: Ask, method: Method, target: Target) -> tuple[Floats, floa
 
 def _for_amount(ask: Ask, method: Method, target: Target) -> tuple[Floats, float]:
     middle, size, slope = np.zeros(1), 0.5, 1.0
-    if found := ask(
-        RowSum("scores", (Block(1, 2.0, 0.3), Block(1, 2.0, 0.7)), {"constant": middle})
-    ):
+    blocks = (Block(1, 2.0, 0.3), Block(1, 2.0, 0.7))
+    if found := ask(RowSum("scores", blocks, {"constant": middle})):
         size, middle = found[0].value, found[1].values
         size = max(math.sqrt(max(size**2 - middle.item() ** 2, 0)), size / 2)
     spread = 1.5 * max(size, 0.05)
@@ -76,9 +75,8 @@ def _for_amount(ask: Ask, method: Method, target: Target) -> tuple[Floats, float
     level = -slope * middle
     allowed = np.clip(0.04 * target.mean, 0.01, 0.03)
     bound = float(np.clip(allowed * math.sqrt(0.5) / noise, least, farthest))
-    if found := ask(
-        RowSum("errors", (Block(1, bound),), {"level": level, "slope": np.array(slope)})
-    ):
+    public = {"level": level, "slope": np.array(slope)}
+    if found := ask(RowSum("errors", (Block(1, bound),), public)):
         level = level + found[0].values
     return level, slope
 

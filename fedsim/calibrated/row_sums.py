@@ -5,18 +5,15 @@ private whatever the function does, since `bounded_steps` has the last word.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.dp.floats import Floats
-from fedsim.dp.queries.query import bounded_steps, cut
-from fedsim.dp.queries.sums import STEPS_PER_UNIT
-
-Arrays = Mapping[str, NDArray[Any]]
+from fedsim.dp.queries.query import STEPS_PER_UNIT, Arrays, bounded_steps, cut
 
 
 class Seen(NamedTuple):

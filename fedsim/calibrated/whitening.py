@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.calibrated.method import MOST_BLUR, UNWHITENED_VARIANCE, Method
-from fedsim.calibrated.row_sums import Arrays, Ask, Block, Mean, RowSum
+from fedsim.calibrated.row_sums import Ask, Block, Mean, RowSum
 from fedsim.calibrated.targets import Target
 from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.columns import CALENDAR, INDICATOR, NumberEncoding
 from fedsim.dp.floats import Floats
+from fedsim.dp.queries import Arrays
 
 BLUR_FOR_INDICATORS = 0.02  # above it, only numbers are whitened
 LEAST_SQUARE = 0.05

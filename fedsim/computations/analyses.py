@@ -21,6 +21,7 @@ from fedsim.dp.mechanisms.release import NOISE_ONLY, Release
 from fedsim.dp.queries import Answer, Measurement
 from fedsim.dp.schema import Schema
 from fedsim.dp.statistics.queries import STATISTIC_QUERIES
+from fedsim.dp.statistics.source import listed
 from fedsim.errors import InputError, suggest
 from fedsim.plan.stages import StagedPlan
 from fedsim.settings import Settings
@@ -57,9 +58,9 @@ class Analysis(Settings):
         columns = arguments.pop("columns", ()) if statistic == "describe" else ()
         return Question(
             statistic=statistic,
-            columns=[*_listed(self.column), *map(str, _listed(columns))],
-            by=self.by if isinstance(self.by, dict) else dict.fromkeys(_listed(self.by)),
-            where={name: _listed(values) for name, values in self.where.items()},
+            columns=[*listed(self.column), *map(str, listed(columns))],
+            by=self.by if isinstance(self.by, dict) else dict.fromkeys(listed(self.by)),
+            where={name: listed(values) for name, values in self.where.items()},
             arguments=arguments,
         )
 
@@ -117,7 +118,7 @@ class Analyses(Computation[Answers]):
         names: list[str] = []
         for each in self.analysis:
             with each.named_in_errors():
-                names += [*each.question().measured, *_listed(each.by), *each.where]
+                names += [*each.question().measured, *listed(each.by), *each.where]
         return names
 
     def plan(self, metadata: PublicMetadata, privacy: PrivacyTarget) -> tuple[Stage, ...]:
@@ -187,10 +188,6 @@ class _NoSites:
 def _epsilon_of(stage: Stage, delta: float) -> float:
     """Just under the stage's own, so that a statistic's rounding cannot take it past that."""
     return accounting.epsilon(stage.cost, delta=delta) * (1 - 1e-6)
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | dict) else [value]
 
 
 def _schema(metadata: PublicMetadata) -> Schema:

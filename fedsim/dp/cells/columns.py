@@ -129,9 +129,8 @@ class SourceCells:
         others = rows[cells.kinds != NO_VALUE].sum() - 2 * rows[cells.kinds == CODES[kind]].sum()
         if as_text or others >= 3:
             return alone
-        if (
-            stops := is_open & (rows > 0) & (np.isnan(values) | ((others > 0) & (values != alone)))
-        ).any():
+        stops = is_open & (rows > 0) & (np.isnan(values) | ((others > 0) & (values != alone)))
+        if stops.any():
             cell = self.quote(int(stops[words.codes].argmax()))
             raise InputError(f"{origin.label}, column {name!r}: {cell} {_AMBIGUITIES[kind]}.")
         return values
@@ -148,10 +147,8 @@ def _numbers(cells: Spellings, rows: NDArray[np.int64], origin: Origin) -> Readi
 
 def _dates(cells: Spellings, rows: NDArray[np.int64], origin: Origin) -> Readings:
     day_first, is_open = spellings.date_orders(cells.strings, rows, origin.day_first)
-    values, nothing = (
-        spellings.parse_dates(cells.strings, day_first == 1),
-        np.datetime64("NaT", "us"),
-    )
+    values = spellings.parse_dates(cells.strings, day_first == 1)
+    nothing = np.datetime64("NaT", "us")
     values[np.isnan(day_first)] = nothing
     return values, np.where(is_open, nothing, values), is_open
 

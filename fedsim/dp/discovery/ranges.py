@@ -269,10 +269,7 @@ class Distribution:
         rows = np.bincount(octave, self.counts)
         kept = rows >= min(FAINT * self.noise, rows.max())
         beside = np.convolve(kept, [1, 0, 1])[1:-1] > 0
-        plain: NDArray[np.bool_] = (kept & (beside | (rows >= min(5 * self.noise, rows.max()))))[
-            octave
-        ]
-        return plain
+        return np.asarray(kept & (beside | (rows >= min(5 * self.noise, rows.max()))))[octave]
 
     def without_strays(self) -> Self:
         """Less the bins far from most of the rows, if noise could have filled them.

@@ -219,10 +219,8 @@ def exponential_interval(
     grid = np.linspace(
         *checked_bounds(bounds), checked_whole("points", points, at_most=MOST_POINTS)
     )
-    cost, stream = (
-        Price.of(checked_epsilon(epsilon), neighbours=neighbours, unit=unit),
-        checked_stream(stream),
-    )
+    cost = Price.of(checked_epsilon(epsilon), neighbours=neighbours, unit=unit)
+    stream = checked_stream(stream)
     rate = rate_for(cost.epsilon, sensitivity, monotonic=monotonic)
     cost.charge(budget, "exponential mechanism over an interval")
     labels = grid.tolist()
@@ -286,6 +284,5 @@ def _scores_and_labels(scores: Any, candidates: Any) -> tuple[NDArray[Any], Sequ
 
 
 def _finite(scores: NDArray[Any]) -> Floats:
-    return np.nan_to_num(faithful_floats(scores), nan=-WIDEST_SCORE).clip(
-        -WIDEST_SCORE, WIDEST_SCORE
-    )
+    values = np.nan_to_num(faithful_floats(scores), nan=-WIDEST_SCORE)
+    return values.clip(-WIDEST_SCORE, WIDEST_SCORE)

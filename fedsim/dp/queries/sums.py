@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
-from fedsim.dp.queries.axes import Axis, Categories, Codes
+from fedsim.dp.queries.axes import Axis, Categories
 from fedsim.dp.queries.query import MAX_CELLS as MAX_CELLS
 from fedsim.dp.queries.query import STEPS_PER_UNIT as STEPS_PER_UNIT
 from fedsim.dp.queries.query import Arrays, Cells, Query
@@ -23,13 +23,19 @@ def _check_size(size: int) -> None:
         raise ValueError(f"a query may have {MAX_CELLS:,} cells, not {size:,}.")
 
 
-class _OneUnit(Query):
+class CountingQuery(Query):
+    """A sum in which a row splits at most one unit among the cells."""
+
     @property
     def sensitivity(self) -> Sensitivity:
         return ONE_ROW
 
+    @property
+    def replacement_sensitivity(self) -> Sensitivity:
+        return BETWEEN_CELLS
 
-class Counts(_OneUnit):
+
+class Counts(CountingQuery):
     """The number of rows in each cell of a table of axes. With no axes, the number of rows.
 
     Only rows with a listed value in each column of `where` count.
@@ -63,16 +69,8 @@ class Counts(_OneUnit):
     def per_row(self, rows: CodedTable, public: Arrays) -> Cells:
         return Cells(rows.cells(self.axes))
 
-    def cells_of(self, rows: CodedTable) -> Codes:
-        """The cell of each row that counts."""
-        return rows.cells(self.axes)[rows.selection(self.where)]
 
-    def numbers_of(self, rows: CodedTable, column: str) -> NDArray[np.float64]:
-        """The value of each row that counts."""
-        return rows.numbers(column)[rows.selection(self.where)]
-
-
-class _OfColumn(_OneUnit):
+class _OfColumn(CountingQuery):
     column: str
     bounds: tuple[float, float]
     cells: Counts = Counts()
@@ -151,10 +149,6 @@ class Moments(_OfColumn):
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.cells.shape, self.degree + 1)
-
-    @property
-    def replacement_sensitivity(self) -> Sensitivity:
-        return BETWEEN_CELLS
 
     def per_row(self, rows: CodedTable, public: Arrays) -> Cells:
         low, high = self.bounds

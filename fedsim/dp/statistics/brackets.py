@@ -16,10 +16,11 @@ from pydantic import model_validator
 from fedsim.dp.floats import Floats
 from fedsim.dp.privacy_filter import Noisy
 from fedsim.dp.queries import Arrays, Cells, CodedTable
+from fedsim.dp.queries.sums import CountingQuery
 from fedsim.dp.statistics.groups import Groups
 from fedsim.dp.statistics.regression.design import Number
 from fedsim.dp.statistics.summaries.estimates import z_for
-from fedsim.dp.statistics.summaries.sums import GroupCounts
+from fedsim.dp.statistics.summaries.sums import ByGroup
 from fedsim.dp.statistics.survey import Survey
 
 SHARES = (0.12, 0.18, 0.7)  # of each round
@@ -28,7 +29,7 @@ _FIRST_PARTS, _HALVINGS, _PARTS = 16, 8, 8
 _REACH, _SPARE = 2.0, 5.0
 
 
-class Ranks(GroupCounts):
+class Ranks(ByGroup, CountingQuery):
     """A histogram in which each group has `edges` of its own. Missing adds nothing."""
 
     number: Number
@@ -108,9 +109,8 @@ class Brackets:
         lower, upper = self._limits(noisy, z_for(miss))
         steps = 10 ** (2 - np.floor(np.log10(np.where(upper > lower, upper - lower, 1))))
         ends = self.marks[:, :1], self.marks[:, -1:]
-        return (np.floor(lower * steps) / steps).clip(*ends), (np.ceil(upper * steps) / steps).clip(
-            *ends
-        )
+        lower, upper = np.floor(lower * steps) / steps, np.ceil(upper * steps) / steps
+        return lower.clip(*ends), upper.clip(*ends)
 
     def _limits(self, noisy: Noisy, z: float) -> tuple[Floats, Floats]:
         """The last edges, coming from each end, whose rank is `z` deviations off the target's."""

@@ -170,10 +170,8 @@ def _by_brackets(
     share = survey.filter.left / len(numbers)
     searches = brackets.close_in(survey, numbers, targets, share=share, sampling=0)
     answers = survey.ask([(each.query(survey), share * brackets.SHARES[-1]) for each in searches])
-    parts, places = (
-        list(zip(ranges, searches, answers, strict=True)),
-        np.argsort(np.argsort(targets)),
-    )
+    parts = list(zip(ranges, searches, answers, strict=True))
+    places = np.argsort(np.argsort(targets))
     values = [span.vouch(np.sort(each.estimates(noisy))[:, places]) for span, each, noisy in parts]
 
     def limits(miss: float) -> list[Floats]:
@@ -199,12 +197,12 @@ def _by_exponential(
     multiplier = survey.filter.take(survey.filter.left) * len(ranges) * survey.source.rows_per_unit
     rate = 1 / (2 * multiplier * float(moves.sum()))
     groups = survey.groups.rows_of(np.arange(cells.size).reshape(cells.shape))
-    results = []
+    results, counted = [], survey.rows.selection(cells.where)
     for column, span in zip(survey.columns, ranges, strict=True):
-        numbers = cells.numbers_of(survey.rows, column).clip(*span.bounds)
+        numbers = survey.rows.numbers(column)[counted].clip(*span.bounds)
         present = ~np.isnan(numbers)
         points = np.rint((numbers[present] - span.low) / span.width * POINTS).astype(np.int64)
-        keys = np.sort(cells.cells_of(survey.rows)[present] * (POINTS + 1) + points)
+        keys = np.sort(survey.rows.cells(cells.axes)[counted][present] * (POINTS + 1) + points)
         drawn = np.empty((len(groups), len(targets)))
         for row, first in enumerate(groups * (POINTS + 1)):
             start, stop = np.searchsorted(keys, [first, first + POINTS + 1])

@@ -1,7 +1,7 @@
 """What a fit will cost, fixed from public settings before any row is read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from fedsim.dp import accounting
@@ -75,13 +75,12 @@ def price(settings: Method, *, epsilon: float, delta: float, thresholds: bool) -
         )
     threshold_delta = min(delta / 2, MOST_THRESHOLD_DELTA) if thresholds else 0.0
     rho = accounting.zcdp_for(epsilon=epsilon, delta=delta - threshold_delta)
+    whole = SynthesisPrice(rho=rho, delta=delta, threshold_delta=threshold_delta)
     if not isinstance(settings, Neural):
-        return SynthesisPrice(rho=rho, delta=delta, threshold_delta=threshold_delta)
+        return whole
     # The rate and the steps are not taken from the noisy row count: a plan that is composed as a
     # whole must be fixed before its first answer.
-    columns = SynthesisPrice(
-        rho=rho * settings.columns_share, delta=delta, threshold_delta=threshold_delta
-    )
+    columns = replace(whole, rho=rho * settings.columns_share)
     noise = accounting.calibrate(
         target_epsilon=epsilon,
         delta=delta,
@@ -90,6 +89,4 @@ def price(settings: Method, *, epsilon: float, delta: float, thresholds: bool) -
         alongside=columns.events,
     )
     plan = StepPlan(settings.sampling_rate, settings.private_steps, noise, settings.clip_norm)
-    return SynthesisPrice(
-        rho=columns.rho, delta=delta, threshold_delta=threshold_delta, training=plan
-    )
+    return replace(columns, training=plan)

@@ -68,6 +68,12 @@ class Truths(Categories):
         fine = Categories(column=self.column, values=self.values + self.missing)
         return Grouped(fine=fine, groups=(*groups, 2, 3))
 
+    @property
+    def notes(self) -> list[str]:
+        """Which value is the event, unless that goes without saying."""
+        is_plain = self.values == NO_AND_YES
+        return [] if is_plain else [f"The event is that {self.column} is {self.values[1]}."]
+
     def coded(self, rows: CodedTable) -> Floats:
         return np.array([[0, 1, UNREADABLE, np.nan]])[:, rows.cells((self.axis,))]
 

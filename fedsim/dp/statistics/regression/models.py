@@ -1,23 +1,19 @@
 """`glm` and `proportional_hazards`: from arguments to a model, and from its fit to a table."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, Unpack
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
-from fedsim.dp.floats import as_float
 from fedsim.dp.mechanisms.arguments import checked_size
 from fedsim.dp.mechanisms.release import Release
-from fedsim.dp.queries.axes import spelling_of
 from fedsim.dp.schema import Schema, SchemaLike, Value
-from fedsim.dp.statistics.groups import categories_of
-from fedsim.dp.statistics.regression.design import INTERCEPT, Design, Feature, Levels, Number
+from fedsim.dp.statistics.regression.declarations import Declarations
+from fedsim.dp.statistics.regression.design import INTERCEPT, Design
 from fedsim.dp.statistics.regression.engine import fit
 from fedsim.dp.statistics.regression.families import (
-    NO_AND_YES,
     Family,
     Hazards,
     Linear,
@@ -155,52 +151,6 @@ def proportional_hazards(
     return _release(survey, fit(model, Rounds(survey)))
 
 
-@dataclass(frozen=True)
-class Declarations:
-    """Reads each column's part in a model from what is declared."""
-
-    source: Source
-    schema: Schema
-    reference: Mapping[str, Value]
-
-    def number(self, name: str) -> Number:
-        declared = self.schema.column(self.source.check(name, numeric=True), numeric=True)
-        missing = (as_float(each) for each in declared.missing)
-        codes = tuple(each for each in missing if np.isfinite(each))
-        return Number(column=name, bounds=declared.bounds, missing=codes)
-
-    def feature(self, name: str) -> Feature:
-        if values := self._categories(name):
-            if len(values) < 2:
-                raise InputError(f"{name!r} needs two categories or more to be a feature.")
-            return Levels(column=name, values=values, shares=(1 / len(values),) * len(values))
-        if self.source.holds_words(name) or self.schema.column(name, numeric=False).is_text:
-            raise InputError(f"The values of {name!r} are private. Declare its categories.")
-        return self.number(name)
-
-    def truths(self, name: str) -> Truths:
-        values = self._categories(self.source.check(name)) or NO_AND_YES
-        if name not in self.reference and set(map(spelling_of, values)) <= set(NO_AND_YES):
-            values = NO_AND_YES
-        elif len(values) != 2:
-            raise InputError(
-                f"{name!r} must have two categories, of which the second is the event."
-            )
-        missing = self.schema.column(name, numeric=False).missing
-        return Truths(column=name, values=values, missing=missing)
-
-    def _categories(self, name: str) -> tuple[Value, ...]:
-        """With the reference first."""
-        declared = self.schema.column(name, numeric=False).categories
-        values = categories_of(name, declared).values if declared else ()
-        if name not in self.reference:
-            return values
-        first = spelling_of(self.reference[name])
-        if first not in map(spelling_of, values):
-            raise InputError(f"The reference {first!r} is not a declared category of {name!r}.")
-        return tuple(sorted(values, key=lambda value: spelling_of(value) != first))
-
-
 def _model(
     survey: Survey,
     columns: Declarations,
@@ -270,6 +220,4 @@ def notes_on(found: Fit, refused: Sequence[str]) -> list[str]:
             f"About {start.rows:,.0f} rows were fitted. About {start.left_out:,.0f} were left out, "
             "for a cell that is missing or holds no declared category."
         )
-    if isinstance(family.outcome, Truths) and family.outcome.values != NO_AND_YES:
-        notes.append(f"The event is that {family.outcome.column} is {family.outcome.values[1]}.")
-    return notes
+    return notes + (family.outcome.notes if isinstance(family.outcome, Truths) else [])

@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Arrays, Categories, Cells, CodedTable, Query
 from fedsim.dp.queries.query import Beside, Outer, Sensitivity, cut
-from fedsim.dp.queries.sums import BETWEEN_CELLS, ONE_ROW
+from fedsim.dp.queries.sums import CountingQuery
 from fedsim.dp.statistics.regression.design import Design
 from fedsim.dp.statistics.regression.families import UNREADABLE, Family, Point, Scored, lengths_of
 from fedsim.settings import Settings
@@ -53,17 +53,7 @@ class _OfModel(Query):
         return self.model.where
 
 
-class _Counting(_OfModel):
-    @property
-    def sensitivity(self) -> Sensitivity:
-        return ONE_ROW
-
-    @property
-    def replacement_sensitivity(self) -> Sensitivity:
-        return BETWEEN_CELLS
-
-
-class OutcomeCounts(_Counting):
+class OutcomeCounts(_OfModel, CountingQuery):
     """Complete rows with an outcome up to 0, and above; incomplete rows; unreadable outcomes."""
 
     @property
@@ -165,7 +155,7 @@ class ScoreProducts(_Square):
         return Outer([self.scores(rows)], by_person=True)
 
 
-class ResidualCounts(_AtPoint, _Counting):
+class ResidualCounts(_AtPoint, CountingQuery):
     """The number of residuals below each of the `edges` in turn, and then above them all."""
 
     edges: tuple[float, ...] = Field(max_length=200)

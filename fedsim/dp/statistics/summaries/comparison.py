@@ -79,17 +79,16 @@ def compare(
     (name,) = study.columns
     study.refuse_groups_as_outcomes()
     is_event = study.schema.column(name, numeric=False).categories
-    declared = study.declared.truths(name) if is_event else study.number(name)
+    declared = study.declared.truths(name) if is_event else study.declared.quantity(name)
     study.begin("comparison", cells=4, least_share=0.05)
 
     outcome = study.settle([declared])[0] if isinstance(declared, Number) else declared
     measures = OF_RISKS if isinstance(outcome, Truths) else OF_MEANS
-    found = None
     with np.errstate(all="ignore"):
-        if outcome is not None:
-            found = (
-                _risks(study, outcome) if isinstance(outcome, Truths) else _means(study, outcome)
-            )
+        if isinstance(outcome, Truths):
+            found = _risks(study, outcome)
+        else:
+            found = None if outcome is None else _means(study, outcome)
     blank = np.full(len(measures), np.nan)
     figures, limits = found or ({}, lambda _: (blank, blank))
     figures["lower"], figures["upper"] = limits(0.05)
@@ -119,7 +118,7 @@ def _means(study: DeclaredSurvey, number: Number) -> Found:
 
 def _risks(study: DeclaredSurvey, truths: Truths) -> Found | None:
     (noisy,) = study.measure([study.cells(truths.axis)])
-    study.note_event(truths)
+    study.notes += truths.notes
     if study.misreads(truths.column, noisy.values[:, 2], noisy.noise.deviation):
         return None
     shares = Shares(noisy.values[:, :2], noisy.noise.deviation, study.sampling)

@@ -99,7 +99,7 @@ def kaplan_meier(
     shares = [share * study.filter.left for share in _SHARES]
     answers = study.ask(list(zip(queries, shares, strict=True)))
     cells, covariance = _joined(queries, answers)
-    study.note_event(truths)
+    study.notes += truths.notes
     if is_misread := study.misreads(event, cells[:, -1], math.sqrt(covariance[-1, -1])):
         cells = np.full_like(cells, np.nan)
     if (lost := cells[:, -2].sum()) > CERTAIN * math.sqrt(covariance[-2, -2] * len(cells)) + 0.5:

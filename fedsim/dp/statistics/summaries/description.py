@@ -123,7 +123,7 @@ def _declared(study: DeclaredSurvey, name: str) -> Number | Grouped:
     """Categories have a cell each, then one for other values and one for missing."""
     column = study.schema.column(name, numeric=False)
     if not column.categories:
-        return study.number(name)
+        return study.declared.quantity(name)
     values = categories_of(name, column.categories).values
     fine, others = Categories(column=name, values=values + column.missing), len(values)
     groups = (*range(others), *(others + 1 for _ in column.missing), others, others + 1)

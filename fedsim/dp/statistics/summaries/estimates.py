@@ -109,9 +109,11 @@ class Means:
 
     def limits(self, miss: float) -> Limits:
         reach = t_for(miss, self.variances, self.doubts) * np.sqrt(self.variances)
-        return self._within_bounds(self.estimates - reach), self._within_bounds(
-            self.estimates + reach
+        assert self.number.bounds is not None
+        lower, upper = np.clip(
+            [self.estimates - reach, self.estimates + reach], *self.number.bounds
         )
+        return lower, upper
 
     @property
     def standard_deviations(self) -> Floats:
@@ -137,10 +139,6 @@ class Means:
         """The variance that noise gives this mix of the rows, the sum and the squares, a row."""
         mix = np.column_stack(np.broadcast_arrays(*weights)) @ TO_POWERS
         return np.asarray((mix**2).sum(axis=1) * (self.deviation / self.rows) ** 2)
-
-    def _within_bounds(self, values: Floats) -> Floats:
-        assert self.number.bounds is not None
-        return values.clip(*self.number.bounds)
 
 
 def freedom_of(variances: Floats, doubts: Floats) -> Floats:

@@ -12,9 +12,9 @@ from fedsim.dp.queries import Counts
 from fedsim.dp.schema import Schema, SchemaLike
 from fedsim.dp.statistics.groups import By
 from fedsim.dp.statistics.ranges import found_ranges
+from fedsim.dp.statistics.regression.declarations import Declarations
 from fedsim.dp.statistics.regression.design import Number
 from fedsim.dp.statistics.regression.families import NO_AND_YES, Truths
-from fedsim.dp.statistics.regression.models import Declarations
 from fedsim.dp.statistics.source import Data, Source, listed
 from fedsim.dp.statistics.summaries.estimates import CERTAIN, CLEAR, Limits
 from fedsim.dp.statistics.summaries.layout import as_text
@@ -46,12 +46,6 @@ class DeclaredSurvey(Survey):
         self.declared = Declarations(source, self.schema, {})
         self.sampling: int = getattr(source.sites, "rows_per_unit", source.rows_per_unit)
 
-    def number(self, name: str) -> Number:
-        """A column with no declared categories, which must then hold numbers or truths."""
-        if self.source.holds_words(name) or self.schema.column(name, numeric=False).is_text:
-            raise InputError(f"The values of {name!r} are private. Declare its categories.")
-        return self.declared.number(name)
-
     def refuse_groups_as_outcomes(self) -> None:
         for name in sorted({*self.columns} & {axis.column for axis in self.groups.axes}):
             raise InputError(f"{name!r} makes the groups, so it cannot also be their outcome.")
@@ -79,10 +73,6 @@ class DeclaredSurvey(Survey):
             bounded = number.model_copy(update={"bounds": span.bounds})
             found[number.column] = bounded if span.known else None
         return [_scaled(each) if isinstance(each, Number) else each for each in found.values()]
-
-    def note_event(self, truths: Truths) -> None:
-        if truths.values != NO_AND_YES:
-            self.notes.append(f"The event is that {truths.column} is {truths.values[1]}.")
 
     def misreads(self, column: str, others: Floats, deviation: float) -> bool:
         """Whether an undeclared column of events holds other values too. If so, a note says it."""

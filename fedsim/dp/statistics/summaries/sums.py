@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from fedsim.dp.floats import Floats
 from fedsim.dp.queries import Arrays, Categories, Cells, CodedTable, Query
 from fedsim.dp.queries.axes import Codes
-from fedsim.dp.queries.sums import BETWEEN_CELLS, ONE_ROW, Sensitivity
+from fedsim.dp.queries.sums import CountingQuery, Sensitivity
 from fedsim.dp.statistics.regression.design import Number
 from fedsim.dp.statistics.regression.families import UNREADABLE, Truths
 
@@ -68,19 +68,7 @@ class Spread(ByGroup):
         return Cells(3 * self.group_of(rows)[:, None] + np.arange(3), amounts)
 
 
-class GroupCounts(ByGroup):
-    """A row splits at most one unit among its group's cells."""
-
-    @property
-    def sensitivity(self) -> Sensitivity:
-        return ONE_ROW
-
-    @property
-    def replacement_sensitivity(self) -> Sensitivity:
-        return BETWEEN_CELLS
-
-
-class LifeTable(GroupCounts):
+class LifeTable(ByGroup, CountingQuery):
     """How each row's follow-up ends, over the intervals from 0 up to each of the `times`.
 
     An event adds 1 to its interval, which includes its end. A row that is censored a fraction f of

@@ -1,6 +1,5 @@
 """A distribution over cells as a chain of conditional tables, and drawing rows from it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedsim.dp.floats import Floats
-from fedsim.dp.synthetic.graphical.junction_tree import Clique
+from fedsim.dp.synthetic.graphical.junction_tree import Clique, cell_count
 
 Cells = NDArray[np.int64]  # a row for each column of the table, a column for each of its rows
 
@@ -26,8 +25,7 @@ def flat_index(cells: NDArray[Any], columns: Clique, sizes: Sequence[int]) -> ND
 
 
 def tabulate(cells: NDArray[Any], columns: Clique, sizes: Sequence[int]) -> NDArray[np.int64]:
-    size = math.prod(sizes[column] for column in columns)
-    return np.bincount(flat_index(cells, columns, sizes), minlength=size)
+    return np.bincount(flat_index(cells, columns, sizes), minlength=cell_count(columns, sizes))
 
 
 def sums_by(groups: ArrayLike, values: ArrayLike) -> Floats:
@@ -92,7 +90,7 @@ class BayesianNetwork:
         conditionals = []
         for index in range(len(arrays) // 3):
             drawn, given = (tuple(arrays[f"{index}.{key}"].tolist()) for key in ("drawn", "given"))
-            shape = [math.prod(sizes[column] for column in part) for part in (given, drawn)]
+            shape = [cell_count(part, sizes) for part in (given, drawn)]
             conditionals.append(
                 Conditional(drawn, given, arrays[f"{index}.chances"].reshape(shape))
             )

@@ -11,6 +11,10 @@ from functools import lru_cache
 Clique = tuple[int, ...]
 
 
+def cell_count(columns: Clique, sizes: Sequence[int]) -> int:
+    return math.prod(sizes[column] for column in columns)
+
+
 @lru_cache(maxsize=2**16)
 def _members(mask: int) -> Clique:
     return tuple(column for column in range(mask.bit_length()) if mask >> column & 1)
@@ -113,5 +117,5 @@ class JunctionTree:
 
     def _cells(self, mask: int) -> int:
         if mask not in self._known_cells:
-            self._known_cells[mask] = math.prod(self.sizes[each] for each in _members(mask))
+            self._known_cells[mask] = cell_count(_members(mask), self.sizes)
         return self._known_cells[mask]

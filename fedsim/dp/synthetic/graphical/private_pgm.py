@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 
 from fedsim.dp.floats import Floats
 from fedsim.dp.synthetic.graphical.bayesian_network import BayesianNetwork, Conditional, sums_by
-from fedsim.dp.synthetic.graphical.junction_tree import Clique, JunctionTree, Node
+from fedsim.dp.synthetic.graphical.junction_tree import Clique, JunctionTree, Node, cell_count
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,10 @@ class _Tree:
     """Belief propagation over one flat vector that holds every node's table."""
 
     def __init__(self, structure: JunctionTree, cliques: Sequence[Clique]) -> None:
-        self._sizes = structure.sizes
+        self._sizes = sizes = structure.sizes
         self._nodes = nodes = structure.nodes()
-        self._shapes = [(self._cells(node.drawn), self._cells(node.given)) for node in nodes]
-        cells = [self._cells(node.columns) for node in nodes]
+        self._shapes = [(cell_count(n.drawn, sizes), cell_count(n.given, sizes)) for n in nodes]
+        cells = [cell_count(node.columns, sizes) for node in nodes]
         self._starts = np.cumsum([0, *cells])
         self._links = [
             None
@@ -119,7 +119,7 @@ class _Tree:
             host = next(each for each in smallest_first if members[each].issuperset(clique))
             observed.append(offset + self._index(nodes[host], clique))
             hosted.append(np.arange(self._starts[host], self._starts[host + 1]))
-            offset += self._cells(clique)
+            offset += cell_count(clique, sizes)
         row, column = (np.concatenate(each, dtype=np.int32) for each in (observed, hosted))
         shape = offset, int(self._starts[-1])
         self._sums = csr_array((np.ones(len(row)), (row, column)), shape=shape)
@@ -156,9 +156,6 @@ class _Tree:
             if link:
                 tables[link[0]].ravel()[:] += (peak + np.log(total)).take(link[1])
         return flat, tables
-
-    def _cells(self, columns: Clique) -> int:
-        return math.prod(self._sizes[column] for column in columns)
 
     def _index(self, node: Node, columns: Clique) -> NDArray[np.int64]:
         """For each cell of a node's table, its cell in the marginal of some of its columns."""

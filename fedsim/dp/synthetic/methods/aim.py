@@ -13,7 +13,7 @@ import numpy as np
 
 from fedsim.dp.discovery import TableCounts
 from fedsim.dp.synthetic.graphical.bayesian_network import BayesianNetwork, tabulate
-from fedsim.dp.synthetic.graphical.junction_tree import Clique
+from fedsim.dp.synthetic.graphical.junction_tree import Clique, cell_count
 from fedsim.dp.synthetic.graphical.private_pgm import PrivatePGM
 from fedsim.dp.synthetic.methods.base import FitTask
 from fedsim.dp.synthetic.methods.selection import (
@@ -41,7 +41,7 @@ def fit_aim(task: FitTask, settings: AIM) -> BayesianNetwork:
     weights = {
         clique: weight
         for clique, weight in _workload(task, settings).items()
-        if _cells(clique, domain.sizes) <= _LARGEST_MARGINAL
+        if cell_count(clique, domain.sizes) <= _LARGEST_MARGINAL
     }
     if not weights:
         return network
@@ -98,7 +98,7 @@ def _candidates(
     cells = network.sample(drawn, task.rng)
     candidates = []
     for clique, weight in weights.items():
-        hopeless = len(clique) > 2 and _cells(clique, sizes) * deviation > rows
+        hopeless = len(clique) > 2 and cell_count(clique, sizes) * deviation > rows
         if not hopeless and estimator.structure.growth(clique) <= max(room, 0):
             estimate = tabulate(cells, clique, sizes) * np.float64(rows / drawn)
             # The error that measuring would leave, and that the drawn rows show by chance.
@@ -125,10 +125,6 @@ def _workload(task: FitTask, settings: AIM) -> dict[Clique, int]:
         cliques += task.cliques(3)
     target = None if settings.target is None else names.index(settings.target)
     return {clique: 2 if target in clique else 1 for clique in cliques}
-
-
-def _cells(clique: Clique, sizes: Sequence[int]) -> int:
-    return math.prod(sizes[column] for column in clique)
 
 
 def _subsets(columns: Sequence[int]) -> list[Clique]:

@@ -45,9 +45,8 @@ def fit_mst(task: FitTask) -> BayesianNetwork:
 
     task.progress("Fitting the model", 0.8)
     estimator = task.estimator()
-    for pair, seen in measure(
-        counts, domain, dict.fromkeys(tree, counts.filter.left / edges)
-    ).items():
+    answers = measure(counts, domain, dict.fromkeys(tree, counts.filter.left / edges))
+    for pair, seen in answers.items():
         observation = seen.pooled(selector.observations.get(pair))
         if differs(observation, estimates[pair[0], pair[1]], domain.sizes):
             estimator.add(observation)
