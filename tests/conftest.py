@@ -59,7 +59,7 @@ def simulate(small_study):
     """Runs such a study, writing nothing unless given `out`."""
     from fedsim.workflows.study import execute
 
-    def run(rows=None, *, out=None, resume=False, tap=lambda grid: grid, **settings):
+    def run(rows=None, *, out=None, resume=False, tap=None, **settings):
         study = small_study(rows, earlier=out if resume else None, **settings)
         return execute(study, save=out is not None, out=out, resume=resume, tap=tap)
 

@@ -7,6 +7,7 @@ counted. So an update that was lost leaves no trace, and a resumed run finds wha
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 from flwr.app import Message, RecordDict
@@ -27,10 +28,12 @@ from fedsim.clients.training.algorithm import (
     SiteRound,
     Vector,
 )
-from fedsim.clients.training.local_layers import LocalLayers
 from fedsim.errors import InputError, ProtocolError
 from fedsim.plan.plan import Plan
 from fedsim.settings import load_object
+
+if TYPE_CHECKING:  # it needs torch
+    from fedsim.clients.training.local_layers import LocalLayers
 
 BUILT_IN = (Proximal, ControlVariates, DynamicRegulariser, NormalisedSteps, Discounted)
 _RESERVED = {wire.ARRAYS, wire.CONFIG, wire.COUNTED_ROUND, wire.CLIP_NORM, *wire.LEARNING_RATES}
@@ -83,7 +86,7 @@ class HalvesAtWork:
         vectors: Mapping[str, Vector],
         learning_rates: NDArray[np.float64],
         momentum: float,
-        local: LocalLayers,
+        local: "LocalLayers",
     ) -> None:
         self._local, self.start = local, weights
         self._ledger, self._site = ledger, message.metadata.dst_node_id

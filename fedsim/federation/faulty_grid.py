@@ -51,8 +51,9 @@ class FaultyGrid(WrappedGrid):
             for message in messages
             if stage not in _SILENT_AT.get(fates.get(message.metadata.dst_node_id), ())
         ]
-        replies = self.forward(delivered, timeout)
-        if stage not in ("input", None):
-            return replies
-        # A straggler has trained and been charged, but the round has closed.
-        return [reply for reply in replies if fates.get(reply.metadata.src_node_id) != "late"]
+        late = {site for site, fate in fates.items() if fate == "late" and stage in ("input", None)}
+        # A straggler trains and is charged, but the round has closed. It is asked apart, since a
+        # host may add its sites' replies together.
+        self.forward([each for each in delivered if each.metadata.dst_node_id in late], timeout)
+        on_time = [each for each in delivered if each.metadata.dst_node_id not in late]
+        return self.forward(on_time, timeout)
