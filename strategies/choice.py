@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy
 
@@ -150,8 +149,8 @@ def _options(chosen: object, plan: Plan) -> dict[str, Any]:
         options = {"total_weight": sum(site.weight for site in plan.sites)}
         if chosen is FedDyn:
             longest = max(site.steps.steps for site in plan.sites)
-            length = np.broadcast_to(plan.learning_rates(1, longest), longest).sum()
-            options["alpha"] = FEDDYN_PULL / float(length)
+            peak = plan.scenario.training.learning_rate or 1.0
+            options["alpha"] = FEDDYN_PULL / (longest * peak)
     elif chosen is flower.Krum:
         options = {"num_malicious_nodes": max(0, (plan.cohorts.size - 3) // 2)}
     if chosen in BY_NAME.values():
@@ -191,6 +190,16 @@ def _check(strategy: Strategy, plan: Plan) -> None:
         raise InputError(
             f"{half.__name__} keeps or exchanges values, so it needs a ServerAlgorithm whose "
             f"client it is, not {name}."
+        )
+    if half.local_layers and scenario.stopping.keep_best:
+        raise InputError(
+            "Layers that stay at the sites cannot go back to an earlier round. Set "
+            "stopping.keep_best = false."
+        )
+    if half.local_layers and any(site.held_out_rows and not site.rounds for site in plan.sites):
+        raise InputError(
+            "A site that never trains has no layers of its own to be scored with. Remove "
+            "data.test_sites, or raise strategy.fraction or the rounds."
         )
     for key in ("min_train_nodes", "min_available_nodes"):
         if getattr(strategy, key, 0) > plan.cohorts.size:

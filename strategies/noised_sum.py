@@ -54,7 +54,9 @@ class NoisedSumStrategy(FedAvg):
                 )
             check_requests(asked, self.plan)
             self._asked, content = asked[0], asked[0].content
-            arrays, config = content.array_records[ARRAYS], content.config_records[CONFIG]
+            # Copies, since what is done to them next depends on the cohort, which may be secret.
+            arrays = pack({VALUES: unpack(content.array_records[ARRAYS][VALUES])})
+            config = ConfigRecord(dict(content.config_records[CONFIG]))
         self._weights = torch.tensor(unpack(arrays[VALUES]), dtype=torch.float32)
         self.begin(server_round, config)
         if not list(grid.get_node_ids()):  # a secret sample can be empty

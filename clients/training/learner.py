@@ -172,6 +172,8 @@ class Learner:
             raise ProtocolError("The request's sum does not fit the model.")
         totals = np.zeros((len(streams), query.size), np.int64)
         for total, (site, stream) in zip(totals, streams.items(), strict=True):
+            if module is not None and local_layers_of(self._plan):
+                set_weights(module, self._training.weights_at(site, public[WEIGHTS].astype("f")))
             shard = self._examples.shard(site)
             sizes = np.diff(shard.unit_starts)
             if self._plan.mode.protects_sites and len(sizes):

@@ -14,8 +14,8 @@ NOISED_CHECKS = 10
 
 
 class Stopping(Settings):
-    """Checks of the model on held-out rows. One fails if it is worse than the best before it, by
-    more than their noise can explain."""
+    """Checks of the model on held-out rows. One fails if it is no better than the best before it,
+    beyond what their noise can explain."""
 
     patience: int | None = Field(
         default=None, ge=1, description="Stop after so many failed checks in a row."

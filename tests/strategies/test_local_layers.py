@@ -65,6 +65,30 @@ def test_a_head_gets_the_noise_that_is_booked(simulate, weights_of, tmp_path):
     assert (own - weights_of(result))[-4002:].std() == pytest.approx(expected, rel=0.05)
 
 
+def test_survival_curves_are_fitted_to_the_sites_own_heads(simulate):
+    def timed(outputs):
+        return torch.nn.Sequential(*network()[:2], torch.nn.Linear(3, outputs))
+
+    alone = {"partition__sites": 1, "reproducible": True, "data__task": "survival", **OWN}
+    own, shared = (
+        simulate(**alone | {"model__factory": timed, "strategy__client": half}).metrics["loss"]
+        for half in (OwnHead, None)
+    )
+    assert own == pytest.approx(shared, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stopping__patience": 2}, "cannot go back"),
+        ({"data__test_sites": ["site-1"]}, "never trains"),
+    ],
+)
+def test_a_model_that_no_site_has_is_never_scored(simulate, settings, message):
+    with pytest.raises(InputError, match=message):
+        simulate(**OWN | settings)
+
+
 @pytest.mark.parametrize(("layers", "message"), [(("3",), "no layer '3'"), (("0", "2"), "not all")])
 def test_layers_that_cannot_stay_are_refused(simulate, layers, message):
     half = type("Half", (ClientAlgorithm,), {"local_layers": layers})

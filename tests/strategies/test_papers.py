@@ -99,6 +99,8 @@ def test_feddyn_reaches_the_optimum_by_its_default(bowls, weights_of):
         for name in ("feddyn", "fedavg")
     )
     assert found == pytest.approx(optimum, abs=2e-3) and np.abs(plain - optimum).max() > 0.05
+    warming = bowls(strategy__name="feddyn", training__warmup=0.3, **settings)
+    assert weights_of(execute(warming, save=False)) == pytest.approx(optimum, abs=0.01)
     with pytest.raises(InputError, match="alpha must be"):
         FedDyn(alpha=0, total_weight=1)
 

@@ -44,6 +44,24 @@ def test_it_steps_from_the_noised_sum_and_sees_no_cohort(simulate, weights_of, m
     assert heavy.shown == [[0]] * 3
 
 
+def test_it_cannot_tell_an_empty_secret_cohort_by_the_records_that_it_gave(simulate):
+    seen = set()
+
+    class Peeking(ServerAlgorithm):
+        def configure_train(self, server_round, arrays, config, grid):
+            (self.message,) = super().configure_train(server_round, arrays, config, grid)
+            del self.message.content["config"]["server-round"]
+            return [self.message]
+
+        def combine(self, replies):
+            seen.add((*self.message.content, *self.message.content["config"]))
+            return replies.mean
+
+    settings = MODES[2] | {"strategy__fraction": 0.2, "rounds": 12, "reproducible": True}
+    simulate(strategy__name=Peeking(), **settings)
+    assert seen == {("arrays", "config")}
+
+
 def test_flowers_optimiser_resumes_with_its_state(simulate, weights_of, tmp_path):
     class Crash(BaseException):
         pass

@@ -416,3 +416,8 @@ def test_on_ray_sites_print_and_keep_their_state_when_a_worker_dies(run, capsys,
     assert ran.failures == {"train": 1}
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("in ")]
     assert len(lines) == 8 and len(set(lines) - {f"in {os.getpid()}"}) == 3
+
+
+def test_a_reply_too_large_to_mask_stops_the_run_and_names_its_site(run):
+    with pytest.raises(fedsim.InputError, match="Site 1's reply cannot be masked"):
+        run(masked=True, run_config="step.size=1e13")

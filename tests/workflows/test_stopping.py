@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 
 import fedsim
+from fedsim.clients.messages import SCORE
 from fedsim.clients.training.metric_sums import MOST_LOSS
+from fedsim.computations.training.checks import Checks
+from fedsim.computations.training.progress import Progress
 from fedsim.dp import sgd
 from fedsim.errors import InputError
+from fedsim.federation.result import StoppingCheck
 from fedsim.strategies import ServerAlgorithm
+from fedsim.workflows.audit.runs import tap
 
 
 class Spoiling(ServerAlgorithm):
@@ -50,6 +55,38 @@ def test_the_checks_have_the_noise_that_is_booked_and_do_not_stop_a_flat_run(sim
     assert np.sqrt(np.mean(errors**2)) == pytest.approx(expected, rel=0.3)
     assert result.checks[0].margin == pytest.approx(1.96 * expected, rel=0.1)
     assert result.noised_score.epsilon < 0.81 * result.privacy.epsilon
+
+
+def test_a_check_that_gets_no_answer_says_nothing(simulate):
+    def lose_the_fifth(messages, send):
+        address = messages[0].metadata
+        return [] if (address.message_type, address.group_id) == (SCORE, "4") else send(messages)
+
+    result = simulate(tap=tap(lose_the_fifth), **spoilt())
+    assert (result.checks[4].score, len(result.rounds), result.kept_round) == (None, 6, 3)
+
+
+def test_noise_alone_seldom_fails_a_check(small_study):
+    plan, rng, failed = (
+        small_study(**spoilt(strategy__name="fedavg")).plan,
+        np.random.default_rng(0),
+        0,
+    )
+    for scores in rng.normal(size=(500, 10)).tolist():
+        checks = [StoppingCheck(round=1, score=s, margin=1.96, failed=False) for s in scores]
+        judges = (
+            Checks(plan, None, Progress(None, None, checks=checks[:n]), ()) for n in range(10)
+        )
+        failed += any(each._is_worse(s, 1.96) for each, s in zip(judges, scores, strict=True))
+    assert 0.01 < failed / 500 < 0.07
+
+
+def test_every_site_is_checked_though_it_trains_in_few_rounds(simulate):
+    few = {"partition__sites": 12, "strategy__fraction": 0.25, "rounds": 4}
+    few |= {"privacy__noise": "shared", "training__local_steps": 1}
+    sites = simulate(**spoilt(strategy__name="fedavg", **few)).privacy.sites
+    assert min(site.rounds for site in sites) == 0
+    assert all(site.held_out_events and 2.39 < site.epsilon <= 3 for site in sites)
 
 
 def test_a_resumed_run_decides_alike_and_pays_once(simulate, weights_of, tmp_path):

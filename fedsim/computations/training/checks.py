@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from statistics import NormalDist
 
 from fedsim.computations.training.progress import Progress
 from fedsim.computations.training.surveys import noised_check
@@ -31,13 +32,19 @@ class Checks:
             return
         self.aggregator.skip(SCORE, (number - 1) // every)
         score, margin = noised_check(plan, self.aggregator, progress, self.sites)
-        scored = [(rule.sign * c.score, c.margin) for c in checks if c.score is not None]
-        failed = False
-        if scored and score is not None:
-            best, its_margin = max(scored)
-            failed = rule.sign * score <= best - math.hypot(margin, its_margin)
+        failed = score is not None and self._is_worse(score, margin)
         checks.append(StoppingCheck(round=number, score=score, margin=margin, failed=failed))
-        if not failed and rule.keep_best:
+        if score is not None and not failed and rule.keep_best:
             progress.best = progress.trained_weights
-        failures = len([*takewhile(lambda each: each.failed, reversed(checks))])
+        failures = len([*takewhile(lambda each: each.failed, reversed(progress.scored_checks))])
         progress.stopped |= failures >= (rule.patience or math.inf)
+
+    def _is_worse(self, score: float, margin: float) -> bool:
+        """Of all the pairs of checks in a run whose score is flat, one fails 1 time in 20."""
+        rule, normal = self.plan.scenario.stopping, NormalDist()
+        if not (earlier := self.progress.scored_checks):
+            return False
+        best, its_margin = max((rule.sign * (each.score or 0), each.margin) for each in earlier)
+        pairs = math.comb(rule.checks_in(self.plan.rounds), 2)
+        widening = normal.inv_cdf(1 - 0.05 / pairs) / normal.inv_cdf(0.975)
+        return rule.sign * score <= best - widening * math.hypot(margin, its_margin)

@@ -30,11 +30,16 @@ class Progress:
     stopped: bool = False  # before its last round, and for good
 
     @property
+    def scored_checks(self) -> list[StoppingCheck]:
+        """One that the sites could not answer says nothing either way."""
+        return [check for check in self.checks if check.score is not None]
+
+    @property
     def kept_round(self) -> int | None:
         """The round to go back to, if the last check failed."""
-        if self.best is None or not self.checks[-1].failed:
+        if self.best is None or not self.scored_checks[-1].failed:
             return None
-        return max(check.round for check in self.checks if not check.failed)
+        return max(check.round for check in self.scored_checks if not check.failed)
 
     @property
     def released_encoder(self) -> Encoder:

@@ -24,7 +24,7 @@ from fedsim.federation.result import (
 from fedsim.plan import wording
 from fedsim.plan.cohorts import survey
 from fedsim.plan.faults import Faults
-from fedsim.plan.plan import Plan
+from fedsim.plan.plan import Plan, SitePlan
 from fedsim.plan.units import (
     RUN_NEIGHBOURS,
     Spent,
@@ -77,12 +77,15 @@ class Spending:
         return self._epsilon(spent._replace(training=tuple(used)))
 
     def scorers(self) -> tuple[int, ...]:
-        """Sites whose held-out score costs no more than they have spent, and so adds nothing."""
+        """Sites whose held-out score costs no more than they have spent, and so adds nothing.
+
+        Checks need every site, and stay within its target even where its training spends less.
+        """
         plan = self._plan
         if plan.mode.protects_sites:  # held-out rows are part of that same unit
             return ()
         sites = [number for number, site in enumerate(plan.sites) if site.held_out_rows]
-        if plan.noised:
+        if plan.noised and not plan.scenario.stopping.is_on:
             sites = [
                 site for site in sites if not plan.sites[site].rows or self._covers_score(site)
             ]
@@ -102,7 +105,7 @@ class Spending:
         worst = max(units, key=self._epsilon)
         guarantee = accounting.guarantee(worst.events, delta=plan.delta)
         risks = [accounting.attack_risk(unit.events) for unit in units]
-        whole_weight = sum(site.weight for site in plan.sites)
+        whole_weight = sum(map(self._weight, plan.sites))
         return RunPrivacy(
             **wording.stated_terms(plan),
             epsilon=guarantee.epsilon,
@@ -191,17 +194,23 @@ class Spending:
         own = spent._replace(score=()) if site.rows else spent
         return SiteRecord(
             name=site.name,
-            epsilon=self._epsilon(own) if plan.noised else math.inf,
+            epsilon=max(map(self._epsilon, (own, Spent(score=spent.score))))
+            if plan.noised
+            else math.inf,
             events=(*own.scales, *own.training, *own.row_sums, *own.score),
             held_out_events=spent.score,
             rows=site.rows,
             held_out_rows=site.held_out_rows,
-            weight=site.weight / whole_weight,
+            weight=self._weight(site) / whole_weight,
             rounds=self._rounds(number) if plan.noised else site.rounds,
             sampling_rate=site.costs.round.sampling_rate,
             steps=site.steps.steps,
             noise_multiplier=site.costs.round.noise_multiplier,
         )
+
+    def _weight(self, site: SitePlan) -> float:
+        """Among buffered updates, a site counts as often as it arrives."""
+        return site.weight * (site.rounds if self._plan.cohorts.buffers else 1)
 
     def _stages(self, unit: Spent) -> tuple[AccountingStep, ...]:
         stages = [

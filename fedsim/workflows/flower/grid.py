@@ -12,7 +12,7 @@ from flwr.server import History
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
-from fedsim.clients.messages import WEIGHT
+from fedsim.clients.messages import WEIGHT, Failure
 from fedsim.engines.flower_internals import set_message_id
 from fedsim.engines.grid import WrappedGrid
 from fedsim.errors import InputError
@@ -120,6 +120,13 @@ class MaskedAppGrid(AppGrid):
         weight_key = getattr(caller.strategy, "weighted_by_key", WEIGHT)
         relay = _ErrorKeeper(self.inner)
         outcome = SecureGrid(relay, weight_key=weight_key).exchange(messages, timeout)
+        for node, error in relay.errors.items():
+            if (
+                error.code == Failure.DIVERGED
+            ):  # leaving it out would give another mean than Flower's
+                raise InputError(
+                    f"Site {node - FIRST_NODE}'s reply cannot be masked. {error.reason}"
+                )
         means = [reply for reply in outcome if not reply.has_error()]
         counted = {node for mean in means for node in senders_of(mean)}
         for mean in means:
