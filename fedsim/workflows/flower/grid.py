@@ -120,7 +120,7 @@ class MaskedAppGrid(AppGrid):
         weight_key = getattr(caller.strategy, "weighted_by_key", WEIGHT)
         relay = _ErrorKeeper(self.inner)
         outcome = SecureGrid(relay, weight_key=weight_key).exchange(messages, timeout)
-        for node, error in relay.errors.items():
+        for node, error in sorted(relay.errors.items()):
             if (
                 error.code == Failure.DIVERGED
             ):  # leaving it out would give another mean than Flower's
