@@ -56,4 +56,5 @@ class Commands(click.Group):
 @click.version_option(package_name="fedsim-dp")
 def main() -> None:
     """Private federated learning. Start with: fedsim run hospitals"""
+    gc.set_threshold(10_000)  # or imports spend half a second in collections that free nothing
     atexit.register(gc.freeze)  # collecting torch's objects on the way out takes half a second
