@@ -23,7 +23,8 @@ def torch_threads(count: int | None) -> Iterator[int]:
     try:
         yield count or before
     finally:
-        torch.set_num_threads(before)
+        if torch.get_num_threads() != before:
+            torch.set_num_threads(before)
 
 
 class OnFreeCores(WrappedGrid):

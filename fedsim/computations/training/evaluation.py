@@ -1,9 +1,11 @@
 """Exact scores on held-out rows, for the analyst of a simulation, who holds them all anyway."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -35,6 +37,7 @@ class Evaluator:
         self._own_weights = own_weights
         # A copy, since a layer could keep something of the rows that it sees in its buffers.
         self._rows, self.encoder, self.module = rows, encoder, copy_module(module)
+        self._lay_out(torch.channels_last)  # which halves the time of convolutions
         sample = rows
         if len(rows) > ROWS_A_ROUND:
             picked = np.random.default_rng(0).choice(len(rows), ROWS_A_ROUND, replace=False)
@@ -57,6 +60,11 @@ class Evaluator:
         features = self.encoder.features(rows.features)
         return self._predict(weights, rows, features, apart=apart), rows.targets
 
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        for layer in self.module.modules():
+            if type(layer) is nn.Conv2d:
+                layer.weight.data = layer.weight.data.clone(memory_format=layout)
+
     def _predict(
         self,
         weights: NDArray[np.float32],
@@ -68,7 +76,12 @@ class Evaluator:
         def outputs(own: NDArray[np.float32], span: slice) -> NDArray[np.float32]:
             set_weights(self.module, own)
             classes = len(self.encoder.layout.classes)
-            return outputs_of(self.module, features[span], classes=classes, apart=apart)
+            run = partial(outputs_of, self.module, features[span], classes=classes, apart=apart)
+            try:
+                return run()
+            except RuntimeError:  # as from a `view` of maps that have their channels last
+                self._lay_out(torch.contiguous_format)
+                return run()
 
         if not self._own_weights:
             return self.encoder.predictions(outputs(weights, slice(None)))

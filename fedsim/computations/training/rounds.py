@@ -23,6 +23,8 @@ from fedsim.computations.training.evaluation import Evaluator
 from fedsim.computations.training.progress import Progress
 from fedsim.computations.training.spending import Spending
 from fedsim.computations.training.surveys import server_stream
+from fedsim.engines.ray_runtime import allowed_cores
+from fedsim.engines.threads import torch_threads
 from fedsim.errors import InputError, ProtocolError
 from fedsim.federation.channel import Channel
 from fedsim.federation.result import RoundRecord
@@ -35,6 +37,8 @@ from fedsim.strategies.reuse import end_run
 
 # No working model has a weight this many times its largest at the start, or than 1.
 DIVERGED_AT = 1e4
+
+_SLOW_SCORING = 0.2  # seconds
 
 _SEEDING = threading.RLock()  # runs in other threads share the `random` module
 
@@ -59,6 +63,7 @@ class RoundLoop:
         self._evaluator, self._checkpoints = evaluator, checkpoints
         self._calibration, self._checks = calibration, checks
         self._mean_only = not plan.mode.sends_models or needs_only_mean(strategy)
+        self._scoring_threads: int | None = None
         self._weight_limit = DIVERGED_AT * max(1.0, float(np.abs(first_weights).max()))
 
     def run(self, progress: Progress, on_round: OnRound) -> None:
@@ -136,7 +141,7 @@ class RoundLoop:
         metrics = {}
         due = number % plan.scenario.report.evaluate_every == 0 or number == plan.rounds
         if self._evaluator and due:
-            metrics = self._evaluator.round_scores(progress.released_weights)
+            metrics = self._scores(self._evaluator, progress.released_weights)
         counted = {site for reply in replies for site in senders_of(reply)}
         dropped = [plan.metadata.names[site] for site in sorted(watch.silent - counted)]
         public = plan.cohorts.secret_rate is None
@@ -155,6 +160,18 @@ class RoundLoop:
             metrics=metrics,
             reason=self._channel.why_empty(replies) if arrays is None else "",
         )
+
+    def _scores(
+        self, evaluator: Evaluator | DatasetEvaluator, weights: NDArray[np.float32]
+    ) -> dict[str, float]:
+        """Ray's workers wait meanwhile, so scoring that has proved slow takes their cores."""
+        engine, started = self._plan.scenario.engine, time.perf_counter()
+        with torch_threads(self._scoring_threads):
+            metrics = evaluator.round_scores(weights)
+        is_slow = time.perf_counter() - started > _SLOW_SCORING and not self._scoring_threads
+        if is_slow and engine.name == "ray" and not (self._plan.reproducible or engine.workers):
+            self._scoring_threads = allowed_cores()
+        return metrics
 
     def _ask(
         self, number: int, weights: NDArray[np.float32], config: ConfigRecord
