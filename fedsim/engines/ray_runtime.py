@@ -36,6 +36,7 @@ _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _SYSTEM_CONFIG = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
+    "max_direct_call_object_size": 1 << 20,  # larger replies take a detour through the store
     "worker_niceness": 0,  # at Ray's own 15, any other busy program stalls the run
 }
 # A socket's path may take 107 bytes, of which Ray adds up to 68 and our folder's name 16.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from fedsim.engines.choice import with_engine
 from fedsim.engines.launch import open_engine
 from fedsim.federation.channel import Channel
 from fedsim.federation.faulty_grid import FaultyGrid
+from fedsim.federation.lookahead import CarryingGrid, OverlappedRounds
 from fedsim.plan.plan import Plan
 from fedsim.plan.stages import StagedPlan
 
@@ -47,22 +49,32 @@ class Simulation:
         plan, rows, names = with_engine(self.plan), self.population, self.plan.metadata.names
         held = rows.train, rows.test, key, self.encoder, plan.scenario.data.factory
         sites = Sites(plan, range(len(names)), *held)
-        may_sum = self.tap is None and not plan.scenario.faults.stragglers
         with _engine(sites, journal) as engine:
             self.on_open(engine)
             with _with_threads(plan, self.tap(engine) if self.tap else engine) as grid:
-                yield Channel(
-                    FaultyGrid(grid, plan),
-                    plan.aggregation,
-                    names=names,
-                    timeout=plan.scenario.round_timeout,
-                    hosts_may_sum=may_sum,
-                )
+                yield _channel(plan, grid, is_tapped=self.tap is not None)
 
     def book_preparation(self, journal: Journal) -> None:
         costs = self.plan.preparation_costs() if self.plan.noised else {}
         unbooked = (site for site in costs if not journal.count(site, SCALES))
         journal.append(Entries([Booking(site, SCALES, 0, costs[site]) for site in unbooked]))
+
+
+def _channel(plan: StagedPlan, grid: Grid, *, is_tapped: bool) -> Channel:
+    scenario, faults = plan.scenario, plan.scenario.faults
+    channel = partial(
+        Channel,
+        aggregation=plan.aggregation,
+        names=plan.metadata.names,
+        timeout=scenario.round_timeout,
+        hosts_may_sum=not is_tapped,
+    )
+    # Only on Ray does an exchange cost enough to save. Taps and faults take stages one by one.
+    is_watched = is_tapped or faults.dropout or faults.stragglers or faults.drop
+    if is_watched or scenario.engine.name != "ray" or not isinstance(plan, Plan):
+        return channel(FaultyGrid(grid, plan))
+    engine = CarryingGrid(grid)
+    return channel(engine, secure=lambda watch, _: OverlappedRounds(watch, engine, plan))
 
 
 def _engine(sites: Sites, journal: Journal) -> AbstractContextManager[Grid]:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ import pytest
 import ray
 
 from fedsim.engines.grid import WrappedGrid
-from fedsim.engines.ray_grid import balance
+from fedsim.engines.ray_grid import RayGrid, balance
 from fedsim.engines.ray_runtime import _short_folder, allowed_cores, ray_session
 
 pytestmark = pytest.mark.skipif(allowed_cores() < 2, reason="needs two cores")
@@ -85,6 +87,50 @@ def test_a_lost_worker_is_dropouts_and_its_sites_come_back(simulate, weights_of,
     np.testing.assert_allclose(weights_of(result), weights_of(expected), atol=1e-6)
     # A death that the seed did not fix may depend on the outputs, so the whole plan is reported.
     assert result.privacy.sites == simulate(**settings).privacy.sites
+
+
+@pytest.mark.parametrize(
+    ("settings", "exchanges"),
+    [
+        ({"strategy__fraction": 0.8}, [4, 2, 2, 2]),
+        ({"stopping": {"every": 2, "keep_best": True}}, [4, 2, 4, 2]),  # a check comes between
+    ],
+)
+def test_a_rounds_keys_ride_on_the_round_before(
+    simulate, weights_of, monkeypatch, settings, exchanges
+):
+    rounds, exchange = [], RayGrid.exchange
+
+    def counting(self, messages, timeout):
+        if messages[0].metadata.message_type == "train":
+            rounds.append(messages[0].metadata.group_id)
+        return exchange(self, messages, timeout)
+
+    monkeypatch.setattr(RayGrid, "exchange", counting)
+    settings = {**UNEQUAL, **settings, "rounds": 4, "tap": None}
+    on_ray, local = simulate(engine={"workers": 2}, **settings), simulate(**settings)
+    assert [*Counter(rounds).values()] == exchanges
+    np.testing.assert_allclose(weights_of(on_ray), weights_of(local), atol=1e-6)
+    assert on_ray.privacy == local.privacy
+    assert [each.bytes for each in on_ray.rounds] == [each.bytes for each in local.rounds]
+
+
+@pytest.mark.slow
+def test_a_worker_lost_with_the_next_rounds_keys_costs_only_its_own_round(simulate, tmp_path):
+    def die_once(weights, start):
+        with suppress(FileNotFoundError):
+            (tmp_path / "now").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return weights * 0
+
+    result = simulate(
+        tap=None,
+        engine={"workers": 2},
+        training__correction=die_once,
+        callback=lambda record: record.round == 1 and (tmp_path / "now").touch(),
+        rounds=4,
+    )
+    assert [record.dropped for record in result.rounds] == [0, 2, 0, 0]
 
 
 NOTING = """

@@ -36,6 +36,7 @@ def reply_counts(monkeypatch):
     "settings",
     [
         {"faults": {"dropout": 0.3, "poison": [{"site": "site-2", "scale": 3}]}},
+        {"faults__stragglers": 0.5, "round_timeout": 20},
         {"strategy__name": "scaffold", "faults__dropout": 0.3},
         {"strategy__name": "fednova"},
         {"strategy__name": "fedadam"},
