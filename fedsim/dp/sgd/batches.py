@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from fedsim.dp.sgd.jobs import Shard
 
 Indices = NDArray[np.int64]
+# How far a piece is padded: not at all, to one of few sizes, or always to the largest.
+Padding = Literal["none", "few", "fixed"]
 
 
 class Sample(NamedTuple):
@@ -33,6 +35,8 @@ class Microbatch(NamedTuple):
     targets: Tensor
     shares: Tensor
     units: int
+    more_features: tuple[Tensor, ...] = ()
+    seeds: Sequence[int] = ()  # for each row's random layers, which else draw by position
 
     def by_unit(self) -> list[Tensor]:
         """The first job's features, targets and shares, as [units, rows of each, ...]."""
@@ -58,6 +62,7 @@ class _Layout(NamedTuple):
 
     length: int
     widths: list[int]
+    units_a_piece: list[int]
     rows: Sequence[Tensor]
     targets: Sequence[Tensor]
     shares: Sequence[Tensor]
@@ -73,9 +78,11 @@ class Batches:
         *,
         active: Indices,
         rows_a_piece: int,
+        padding: Padding,
         device: torch.device,
     ) -> None:
         self._active, self._rows_a_piece, self._device = active, rows_a_piece, device
+        self._padding = padding
         rows, lengths = sample.unit, None
         if any(shard.units is not None for shard in shards):
             rows, lengths = _rows_of_persons(shards, sample)
@@ -108,35 +115,45 @@ class Batches:
     def _lay_out(self, sample: Sample, rows: Indices, shares: float | NDArray[Any]) -> _Layout:
         steps, jobs = len(self._active), int(self._active[0])
         counts = np.bincount(sample.job * steps + sample.step, minlength=jobs * steps)
-        widths = counts.reshape(jobs, steps).max(axis=0)
+        length = rows.shape[1]
+        widths, units_a_piece = self._cut(counts.reshape(jobs, steps).max(axis=0), length)
         starts = np.concatenate([[0], np.cumsum(widths * self._active)])
         firsts = starts[:-1] + np.arange(jobs)[:, None] * widths
         slots = np.repeat(firsts.ravel(), counts) + ranks(counts)
-        length = rows.shape[1]
         padded_rows = np.zeros((starts[-1], length), np.int64)
         padded_shares = np.zeros((starts[-1], length), np.float32)
         padded_rows[slots], padded_shares[slots] = rows, shares
-        index = _tensor(padded_rows.ravel(), self._device)
+        index = as_tensor(padded_rows.ravel(), self._device)
         columns = (
             index,
             self._targets.index_select(0, index),
-            _tensor(padded_shares.ravel(), self._device),
+            as_tensor(padded_shares.ravel(), self._device),
         )
         sizes = (np.diff(starts) * length).tolist()
-        return _Layout(length, widths.tolist(), *(column.split(sizes) for column in columns))
+        by_step = (column.split(sizes) for column in columns)
+        return _Layout(length, widths.tolist(), units_a_piece.tolist(), *by_step)
+
+    def _cut(self, widths: Indices, length: int) -> tuple[Indices, Indices]:
+        """Each step's padded width, and the width of its pieces."""
+        most = np.maximum(1, self._rows_a_piece // (self._active * length))
+        pieces = -(-widths // most)
+        each = most if self._padding == "fixed" else -(-widths // np.maximum(pieces, 1))
+        if self._padding == "few":
+            grain = 1 << np.maximum(np.frexp(each)[1] - 5, 0)
+            each = -(-each // grain) * grain
+        return widths if self._padding == "none" else pieces * each, each
 
     def pieces(self, step: int) -> Iterator[Microbatch]:
         """One step's batch, in pieces of bounded size. An empty batch has none."""
         jobs = int(self._active[step])
-        for length, widths, *columns in self._layouts:
+        for length, widths, units_a_piece, *columns in self._layouts:
             if not widths[step]:
                 continue
             whole = [column[step] for column in columns]
-            count = -(-widths[step] * jobs * length // self._rows_a_piece)
-            if count == 1:
+            if widths[step] == units_a_piece[step]:
                 yield self._piece(jobs, length, *whole)
                 continue
-            rows = -(-widths[step] // count) * length
+            rows = units_a_piece[step] * length
             split = (column.unflatten(0, (jobs, -1)).split(rows, dim=1) for column in whole)
             for parts in zip(*split, strict=True):
                 yield self._piece(jobs, length, *(part.flatten(0, 1) for part in parts))
@@ -169,7 +186,7 @@ def _pool(
 ) -> tuple[Tensor, Tensor, Indices]:
     """One table of features and targets that holds the sampled rows, and their places in it."""
     if len(shards) == 1 and device.type == "cpu":
-        return _tensor(shards[0].features, device), _tensor(shards[0].targets, device), rows
+        return as_tensor(shards[0].features, device), as_tensor(shards[0].targets, device), rows
     features, targets = [shard.features for shard in shards], [shard.targets for shard in shards]
     sizes = np.array([len(part) for part in features])
     counts = np.bincount(owners, minlength=len(shards))
@@ -182,8 +199,8 @@ def _pool(
         sizes[job], places[own] = counts[job], np.arange(counts[job])
     places += (np.cumsum(sizes) - sizes)[owners]
     return (
-        _tensor(np.concatenate(features), device),
-        _tensor(np.concatenate(targets), device),
+        as_tensor(np.concatenate(features), device),
+        as_tensor(np.concatenate(targets), device),
         places,
     )
 
@@ -193,8 +210,9 @@ def ranks(counts: Indices) -> Indices:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+def as_tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+    """On a CPU, not a copy."""
     if array.flags.writeable:
         return torch.from_numpy(array).to(device)
-    with warnings.catch_warnings(action="ignore"):  # rows are only ever read
+    with warnings.catch_warnings(action="ignore"):  # it is only ever read
         return torch.from_numpy(array).to(device)

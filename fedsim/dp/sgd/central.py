@@ -125,6 +125,7 @@ def train_private(
         optimizer=recipe.optimizer,
         device=device,
         gradients=recipe.gradients,
+        precision=recipe.precision,
     )
     trainer.check(shard, private=private)
     plan = recipe.plan(

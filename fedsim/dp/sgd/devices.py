@@ -9,8 +9,17 @@ import torch
 
 from fedsim.errors import InputError
 
-# torch's generators and precision belong to the process, and tracing a model patches every module.
+# torch's generators and precision belong to the process.
 TORCH_LOCK = threading.RLock()
+
+
+def warm_allocator() -> None:
+    """Frees one large block that was never touched, as any program with a large tensor does.
+
+    glibc gives freed memory back to the system until it has seen that, and each step would then
+    fault its tensors in again. No setting is changed, and at most 64 MB more are kept.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def find_device(name: str) -> torch.device:
@@ -20,6 +29,15 @@ def find_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {name!r}, but torch finds no such GPU here. Use 'cpu'.")
     return torch.device(name if index else kind)
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """The one that random layers draw from."""
+    if device.type == "cpu":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    generator: torch.Generator = torch.cuda.default_generators[index]
+    return generator
 
 
 @contextmanager
@@ -46,3 +64,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     finally:
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
+
+
+def rounding(device: torch.device, *, coarse: bool) -> torch.autocast:
+    """For a block whose products are in bfloat16 if it is `coarse`."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=coarse, cache_enabled=False)

@@ -11,6 +11,7 @@ from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd.datasets import DatasetShard
 from fedsim.dp.sgd.settings import StepPlan
 from fedsim.errors import InputError
+from fedsim.reprs import abridged
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,8 @@ class Shard:
     features: NDArray[np.number]
     targets: NDArray[np.number]
     units: NDArray[np.integer] | None = None
+
+    __repr__ = abridged
 
     def __post_init__(self) -> None:
         for name in ("features", "targets"):
@@ -105,6 +108,8 @@ class Job:
     learning_rate: float | NDArray[np.floating] = 1.0
     offset: NDArray[np.floating] | None = None
     public_size: int | None = None
+
+    __repr__ = abridged
 
     def __post_init__(self) -> None:
         rates, steps = self.learning_rate, self.plan.steps

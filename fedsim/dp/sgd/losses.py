@@ -118,7 +118,7 @@ def rescaled(loss: Loss, *, scale: float, label_free_norm: float | None) -> Loss
     """A built-in loss times `scale`.
 
     Clipping shortens the gradients of surprising labels most, and so understates a rare outcome.
-    With a `label_free_norm`, which is the clip norm, the stacked backend shortens each row's
+    With a `label_free_norm`, which is the clip norm, the traced backend shortens each row's
     gradient as much as its worst label would need. That weight depends on the features alone, so
     the estimate stays consistent, and it is never above clipping's own, so the sensitivity stands.
     """

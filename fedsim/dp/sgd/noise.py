@@ -14,9 +14,8 @@ from fedsim.dp.randomness import SecretStream
 # Noise is made in tiles whose size depends on the vector's length alone, so a stream gives the
 # same noise however many steps and other streams are drawn along with it.
 _PAIRS_A_TILE = 1 << 14
-_PAIRS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 22}
+_PAIRS_AT_ONCE = {"cpu": 1 << 15, "cuda": 1 << 22}
 _CPU = torch.device("cpu")
-_SMALLEST, _ONE = torch.tensor([2.0**-126, 1.0])
 
 
 def gaussian(stream: SecretStream, count: int) -> Tensor:
@@ -40,28 +39,36 @@ def gaussians(
             bits = np.empty((*part.shape[:2], 3 * pairs), np.int32)
             for stream, own_bits in zip(streams[group], bits, strict=True):
                 stream.fill(own_bits)
-            _box_muller(torch.from_numpy(bits).to(device), out=part)
+            _box_muller(bits, out=part)
     return noise.view(len(streams), steps, -1)[..., :count]
 
 
-def _box_muller(bits: Tensor, *, out: Tensor) -> None:
+def _box_muller(bits: NDArray[np.int32], *, out: Tensor) -> None:
     """Two normal values from a 63-bit radius and a 32-bit angle."""
     pairs = out.shape[-1]
-    signed = bits[..., : 2 * pairs].view(torch.int64).float()
+    words = bits[..., : 2 * pairs].view(np.int64), bits[..., 2 * pairs :]
+    # On a CPU, NumPy's logarithms and sines take a third of the time of torch's.
+    arrays: Any = np if out.is_cpu else torch
+    into: Any = out.numpy() if out.is_cpu else out
+    radius, angle = (
+        each.astype(np.float32) if out.is_cpu else torch.from_numpy(each).to(out.device).float()
+        for each in words
+    )
     # The square of a uniform value u, so that minus its logarithm is -2 ln u.
-    torch.addcmul(_SMALLEST.to(out.device), signed, signed, value=2.0**-126, out=signed)
-    diameter = signed.log_().mul_(-4.0).sqrt_()
-    # With t the tangent of half the angle, cos = 2 / (1 + t^2) - 1 and sin = 2t / (1 + t^2).
-    # One tangent costs much less than a sine and a cosine.
-    tangent = out[..., 1, :].copy_(bits[..., 2 * pairs :]).mul_(math.pi * 2.0**-32).tan_()
-    scaled = torch.addcmul(_ONE.to(out.device), tangent, tangent, out=out[..., 0, :])
-    torch.div(diameter, scaled, out=scaled)
-    tangent.mul_(scaled)
-    scaled.sub_(diameter, alpha=0.5)
+    radius *= 2.0**-63
+    radius *= radius
+    radius += 2.0**-126
+    arrays.sqrt(arrays.negative(arrays.log(radius, out=radius), out=radius), out=radius)
+    angle *= math.pi * 2.0**-31
+    arrays.multiply(arrays.cos(angle), radius, out=into[..., 0, :])
+    arrays.multiply(arrays.sin(angle, out=angle), radius, out=into[..., 1, :])
 
 
 def round_to_noise_grid(
-    values: NDArray[np.floating[Any]], deviation: float | NDArray[np.floating[Any]]
+    values: NDArray[np.floating[Any]],
+    deviation: float | NDArray[np.floating[Any]],
+    *,
+    in_place: bool = False,
 ) -> NDArray[np.floating[Any]]:
     """Rounds noisy values to the power of two between 1/2048 and 1/1024 of their noise.
 
@@ -73,11 +80,13 @@ def round_to_noise_grid(
         return values
     with np.errstate(all="ignore"):  # a diverged job's values stay huge or non-finite
         grid = np.ldexp(1.0, np.maximum(np.frexp(deviation)[1] - 11, -126)).astype(values.dtype)
-        rounded: NDArray[np.floating[Any]] = values / grid
-        np.rint(rounded, out=rounded)
-        rounded *= grid
+        where = True if noisy.all() else noisy
+        rounded = values if in_place else values.copy()
+        np.multiply(values, 1 / grid, out=rounded, where=where)
+        np.rint(rounded, out=rounded, where=where)
+        np.multiply(rounded, grid, out=rounded, where=where)
         rounded += 0.0  # the sign of a zero is one more low bit
-    return rounded if noisy.all() else np.where(noisy, rounded, values)
+    return rounded
 
 
 def seed_torch(stream: SecretStream, device: torch.device) -> None:

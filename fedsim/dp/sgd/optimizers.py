@@ -31,6 +31,12 @@ class Descent:
     correction: Correction | None
     state: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a step is only the gradient times minus the learning rate."""
+        terms = self.offsets is not None or self.proximal_mu or self.correction is not None
+        return not terms and self.settings == OptimizerSettings()
+
     def step(self, gradient: Tensor, learning_rates: Tensor) -> None:
         """Moves as many of the first jobs as `gradient` has rows. The others have finished."""
         if (jobs := gradient.shape[0]) < self.weights.shape[0]:

@@ -28,6 +28,7 @@ OptimizerKind = Literal["sgd", "adam"]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 WeightDecay = Annotated[float, Field(ge=0)]
 GradientMode = Literal["fastest", "opacus"]
+Precision = Literal["float32", "bfloat16"]
 
 _CHECKS = ConfigDict(extra="forbid", allow_inf_nan=False)
 _MOST_STEPS = 10**8
@@ -149,6 +150,8 @@ class Recipe:
         warmup: The share of the steps over which the rate rises.
         decay: How the rate then falls: "none", "linear" or "cosine".
         gradients: "fastest", or "opacus" to have Opacus find every per-example gradient.
+        precision: "float32", or "bfloat16" for convolutions and large dense layers. Weights,
+            clipping and noise stay in float32.
 
     Example:
         >>> from fedsim.dp.sgd import Recipe
@@ -168,6 +171,7 @@ class Recipe:
     warmup: Warmup = 0.0
     decay: Decay = "none"
     gradients: GradientMode = "fastest"
+    precision: Precision = "float32"
 
     def plan(self, *, units: int, epsilon: float, delta: float) -> StepPlan:
         """Works out the steps, and the least noise that meets a target.

@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.dp.sgd.batches import Indices, Sample, ranks
+from fedsim.dp.sgd.batches import Indices, Padding, Sample, ranks
 from fedsim.dp.sgd.gradients.book_keeping import Backend
+from fedsim.dp.sgd.gradients.traced import TracedBackend
 from fedsim.dp.sgd.jobs import Job, Shard
 
 # In floats. On a CPU, a step that outgrows the cache gains nothing from more jobs or rows.
 _STEP_SIZE = {"cpu": 1 << 20, "cuda": 1 << 26}
 _PIECE_SIZE = {"cpu": 1 << 21, "cuda": 1 << 28}
 _NOISE_SIZE = {"cpu": 1 << 17, "cuda": 1 << 23}
-_GENERAL_PIECE_SIZE = 1 << 24
 _POOL_SIZE = 1 << 25
 _FLOATS_AN_INDEX = 16  # what sampling and laying out take for each row drawn
 _ROWS_A_DRAW = 1 << 20
@@ -41,6 +41,20 @@ class Stack:
         """How many steps' noise to draw at once, which does not change the noise."""
         return max(1, _NOISE_SIZE[self.device.type] // (jobs * self.size))
 
+    def pieces(self) -> tuple[int, Padding]:
+        """The most rows in a piece of a step, and how pieces are padded.
+
+        A kernel's order of addition depends on the shape of its batch. In float32 that moves only
+        a gradient's last bits, but bfloat16 would magnify them, so that one more unit changed the
+        gradients of all the others. There every piece has one shape, which public numbers fix.
+        """
+        job, most = self.jobs[0], rows_a_piece(self.backend, self.device)
+        if job.plan.clip_norm is None or not isinstance(self.backend, TracedBackend):
+            return most, "none"
+        if self.backend.is_coarse:
+            return min(most, 8 * math.ceil(job.expected_batch / 32)), "fixed"
+        return most, "few" if len(self.jobs) == 1 else "none"  # oneDNN compiles for each shape
+
     def learning_rates(self) -> NDArray[np.float64]:
         """[steps, jobs], and 0 once a job has finished."""
         rates = np.zeros((self.jobs[0].plan.steps, len(self.jobs)))
@@ -58,10 +72,8 @@ class Stack:
         return torch.from_numpy(offsets).to(self.device)
 
 
-def rows_a_piece(backend: Backend, size: int, device: torch.device) -> int:
-    # Every piece reads all the weights, and the other backends have a high fixed cost besides.
-    least = 4 * size if backend.stacks else max(4 * size, _GENERAL_PIECE_SIZE)
-    return max(1, max(_PIECE_SIZE[device.type], least) // backend.floats_a_row)
+def rows_a_piece(backend: Backend, device: torch.device) -> int:
+    return max(1, max(_PIECE_SIZE[device.type], backend.least_floats) // backend.floats_a_row)
 
 
 def group_jobs(jobs: Sequence[Job]) -> list[list[int]]:

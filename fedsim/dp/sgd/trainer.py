@@ -5,7 +5,7 @@ The steps of a `StepPlan` are what its event says, by these functions:
     poisson_sample   takes each unit with chance `sampling_rate`
     add_clipped      scales each unit's gradient by min(1, clip_norm / norm), and sums them
     noisy_steps      adds Gaussian noise of deviation `noise_multiplier * clip_norm` to each sum
-    Trainer.train    divides by the public batch size, descends, and rounds what it returns
+    Trainer._descend divides by the public batch size, descends, and rounds what it returns
 
 They take on trust only that a backend gives each unit's norm and a weighted sum, that `_batches`
 gathers the sampled units, and that `gaussians` is standard normal.
@@ -14,7 +14,8 @@ gathers the sampled units, and that `gaussians` is standard normal.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from itertools import chain, islice
+from typing import Any, cast, get_args
 
 import numpy as np
 import torch
@@ -22,9 +23,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd.batches import Batches, Indices, Sample
+from fedsim.dp.sgd.batches import Batches, Indices, Padding, Sample, as_tensor
 from fedsim.dp.sgd.datasets import DatasetShard
-from fedsim.dp.sgd.devices import find_device, full_precision, same_draws
+from fedsim.dp.sgd.devices import find_device, full_precision, same_draws, warm_allocator
 from fedsim.dp.sgd.gradients.book_keeping import Backend, PerExampleGradients
 from fedsim.dp.sgd.gradients.datasets import DatasetBackend
 from fedsim.dp.sgd.gradients.selection import select_backend
@@ -34,7 +35,7 @@ from fedsim.dp.sgd.modules.isolation import site_by_site
 from fedsim.dp.sgd.modules.preparation import copy_module, set_training_mode
 from fedsim.dp.sgd.noise import gaussians, round_to_noise_grid, seed_torch
 from fedsim.dp.sgd.optimizers import Correction, Descent, update_deviation
-from fedsim.dp.sgd.settings import GradientMode, OptimizerSettings
+from fedsim.dp.sgd.settings import GradientMode, OptimizerSettings, Precision
 from fedsim.dp.sgd.stacks import (
     Stack,
     group_jobs,
@@ -78,18 +79,23 @@ def poisson_sample(jobs: Sequence[Job], steps: Indices) -> Sample:
     return Sample(owner, step, unit)
 
 
-def add_clipped(gradients: PerExampleGradients, clip_norms: Tensor | None) -> None:
+def add_clipped(gradients: PerExampleGradients, clip_norms: Tensor) -> None:
     """Adds every unit's gradient, cut to its job's clip norm. A non-finite one counts as zero."""
-    if clip_norms is None:
-        finite = gradients.are_finite()
-        factors = None if finite else gradients.squared_norms().isfinite().float()
-    else:
-        squares = gradients.squared_norms()
-        finite = math.isfinite(squares.sum().item())
-        factors = squares.rsqrt_().mul_(clip_norms).clamp_max_(1.0)
-    if factors is not None and not finite:
+    squares = gradients.squared_norms()
+    finite = math.isfinite(squares.sum().item())
+    factors = squares.rsqrt_().mul_(clip_norms).clamp_max_(1.0)
+    if not finite:
         factors.nan_to_num_(0.0)
         gradients.zero_non_finite()  # zero times NaN is NaN
+    gradients.add_weighted(factors)
+
+
+def add_whole(gradients: PerExampleGradients, factors: Tensor | None = None) -> None:
+    """Adds every finite gradient, unclipped, times any factor of its job."""
+    if not gradients.are_finite():
+        finite = gradients.squared_norms().isfinite()
+        factors = finite.float() if factors is None else finite * factors
+        gradients.zero_non_finite()
     gradients.add_weighted(factors)
 
 
@@ -109,10 +115,29 @@ def noisy_steps(stack: Stack, weights: Tensor, counts: Sequence[int]) -> Iterato
             gradients_of = stack.backend.bind(weights[:active], sums)
         sums.zero_()
         for piece in batch:
-            add_clipped(gradients_of(piece), None if plans[0].clip_norm is None else clip_norms)
+            if plans[0].clip_norm is None:
+                add_whole(gradients_of(piece))
+            else:
+                add_clipped(gradients_of(piece), clip_norms)
         if noise is not None:
             sums.addcmul_(noise, deviations)
         yield sums
+
+
+def plain_descent(stack: Stack, weights: Tensor, factors: Tensor) -> None:
+    """Plain SGD, with each step's gradient added straight to the `weights`, and never formed.
+
+    `factors` [steps, jobs, 1] are minus the learning rate over the batch size.
+    """
+    bound, before = None, torch.empty_like(weights)
+    draws = _draws(stack, [job.plan.steps for job in stack.jobs])
+    for (active, batch, _), factor in zip(draws, factors, strict=True):
+        first = list(islice(batch, 2))
+        read = before.copy_(weights) if len(first) > 1 else weights  # all pieces read the same
+        if bound != (bound := (active, len(first) > 1)):
+            gradients_of = stack.backend.bind(read[:active], weights[:active])
+        for piece in chain(first, batch):
+            add_whole(gradients_of(piece), factor[:active])
 
 
 def _draws(
@@ -133,7 +158,9 @@ def _draws(
         steps = np.minimum([count - first for count in counts if count > first], most_steps)
         jobs, active = stack.jobs[: len(steps)], np.searchsorted(-steps, -np.arange(steps[0]))
         shards, streams = [job.shard for job in jobs], [job.stream for job in jobs]
-        pieces = _batches(stack.backend, shards, sample(jobs, steps), active, stack.size, device)
+        pieces = _batches(
+            stack.backend, shards, sample(jobs, steps), active, stack.pieces(), device
+        )
         step = 0
         while step < len(active):
             count = int(active[step])
@@ -152,18 +179,23 @@ def _batches(
     shards: Sequence[Shard | DatasetShard],
     sample: Sample,
     active: Indices,
-    size: int,
+    pieces: tuple[int, Padding],
     device: torch.device,
 ) -> Callable[[int], Iterator[Any]]:
     """A function from a step to the sampled units, in the pieces that the backend takes."""
     if isinstance(backend, DatasetBackend):
         return backend.batches(cast(DatasetShard, shards[0]), sample)
-    arrays, most = cast(Sequence[Shard], shards), rows_a_piece(backend, size, device)
-    return Batches(arrays, sample, active=active, rows_a_piece=most, device=device).pieces
+    arrays, (most, padding) = cast(Sequence[Shard], shards), pieces
+    return Batches(
+        arrays, sample, active=active, rows_a_piece=most, padding=padding, device=device
+    ).pieces
 
 
-def _released(values: Tensor, deviations: NDArray[np.float64]) -> Weights:
-    return round_to_noise_grid(values.float().cpu().numpy(), deviations[:, None])
+def _released(values: Tensor, deviations: NDArray[np.float64]) -> NDArray[np.float32]:
+    """Rounds in place where it can."""
+    array: NDArray[np.float32] = values.float().cpu().numpy()
+    round_to_noise_grid(array, deviations[:, None], in_place=True)
+    return array
 
 
 class Trainer:
@@ -182,6 +214,8 @@ class Trainer:
             call. Jobs then run one by one, but for small perceptrons, which stay stacked in double
             precision, where stacking changes only bits that the result does not keep.
         gradients: "fastest", or "opacus" to have Opacus find every per-example gradient.
+        precision: "float32", or "bfloat16" for convolutions and large dense layers. Weights,
+            clipping and noise stay in float32, so the clip norm bounds a unit just as exactly.
 
     Example:
         >>> import numpy as np
@@ -203,14 +237,18 @@ class Trainer:
         device: str = "cpu",
         batch_invariant: bool = False,
         gradients: GradientMode = "fastest",
+        precision: Precision = "float32",
     ) -> None:
+        if precision not in get_args(Precision):
+            raise InputError(f"precision must be 'float32' or 'bfloat16', not {precision!r}.")
+        warm_allocator()
         self._device = find_device(device)
         self._module = set_training_mode(copy_module(module).float().to(self._device))
         self._size = WeightLayout(self._module).size
         if not self._size:
             raise InputError("The model has no trainable weights. Leave some layer unfrozen.")
         self._loss, self._optimizer, self._batch_invariant = loss, optimizer, batch_invariant
-        self._mode = gradients
+        self._mode, self._coarse = gradients, precision == "bfloat16"
         self._backends: dict[tuple[object, ...], Backend] = {}
 
     def check(self, like: Shard, *, private: bool) -> None:
@@ -220,8 +258,7 @@ class Trainer:
             like: Rows of the right shape and type. Their values are not read.
             private: Whether gradients will be clipped, which needs a model that keeps rows apart.
         """
-        with self._running():
-            self._backend(like, clipped=private)
+        self._backend(like, clipped=private)
 
     def train(
         self,
@@ -247,33 +284,72 @@ class Trainer:
             that diverges gives huge or non-finite values.
         """
         updates = np.empty((len(jobs), self._size), np.float32)
-        with self._running():
-            for stack, start in self._stacks(weights, jobs):
-                current = start.expand(len(stack.jobs), -1).clone()
+        for places, found in self.each_update(
+            weights, jobs, proximal_mu=proximal_mu, correction=correction, on_step=on_step
+        ):
+            updates[places] = found
+        return updates
+
+    def each_update(
+        self,
+        weights: Weights,
+        jobs: Sequence[Job],
+        *,
+        proximal_mu: float = 0.0,
+        correction: Correction | None = None,
+        on_step: Callable[[int, Tensor], object] | None = None,
+    ) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
+        """Trains as `train` does, and hands over the updates as they are made, a few at a time.
+
+        Args:
+            weights: Where to start: one flat vector, or one for each job.
+            jobs: The parties' rows and plans.
+            proximal_mu: FedProx's pull towards the start.
+            correction: A function of (current, start), as for `train`.
+            on_step: Called with the steps done and a stack's current weights.
+
+        Returns:
+            Pairs of some jobs' places in `jobs` and their updates, in no set order. The caller may
+            change the updates in place. The next pair may overwrite them.
+        """
+        memory = torch.empty(0)
+        for stack, start in self._stacks(weights, jobs):
+            count = len(stack.jobs)
+            if len(memory) < count or memory.dtype != start.dtype:
+                memory = start.new_empty(count, self._size)
+            with self._running():
+                current = memory[:count].copy_(start)
                 # Weights that no noise protects must not pass from one job to the next.
                 exact = not stack.jobs[0].plan.noise_multiplier
                 apart = site_by_site(correction, forgetful=exact) if correction else None
                 descent = Descent(
                     current, start, self._optimizer, stack.offsets(), proximal_mu, apart
                 )
-                rates = stack.learning_rates()
-                columns = torch.from_numpy(rates).to(self._device, torch.float32).unsqueeze(2)
-                batches = np.array([job.expected_batch for job in stack.jobs])
-                reciprocals = current.new_tensor(batches[:, None]).reciprocal()
-                steps = noisy_steps(stack, current, [job.plan.steps for job in stack.jobs])
-                # Inference mode saves a tenth of a small step, but a user's code may not expect it.
-                is_ours = stack.backend.is_perceptron and not (correction or on_step)
-                with torch.inference_mode() if is_ours else nullcontext():
-                    for step, sums in enumerate(steps):
-                        if (active := sums.shape[0]) < reciprocals.shape[0]:
-                            reciprocals, columns = reciprocals[:active], columns[:, :active]
-                        descent.step(sums.mul_(reciprocals), columns[step])
-                        if on_step is not None:
-                            on_step(step + 1, descent.weights)
-                noise = np.array([job.plan.noise_deviation for job in stack.jobs]) / batches
-                deviations = update_deviation(rates, noise, self._optimizer)
-                updates[stack.places] = _released(current.sub_(start), deviations)
-        return updates
+                updates = self._descend(stack, descent, on_step)
+            yield stack.places, updates
+
+    def _descend(
+        self, stack: Stack, descent: Descent, on_step: Callable[[int, Tensor], object] | None
+    ) -> NDArray[np.float32]:
+        current, start, rates = descent.weights, descent.start, stack.learning_rates()
+        columns = torch.from_numpy(rates).to(self._device, torch.float32).unsqueeze(2)
+        batches = np.array([job.expected_batch for job in stack.jobs])
+        reciprocals = current.new_tensor(batches[:, None]).reciprocal()
+        # Inference mode saves a tenth of a small step, but a user's code may not expect it.
+        is_ours = stack.backend.is_perceptron and not (descent.correction or on_step)
+        with torch.inference_mode() if is_ours else nullcontext():
+            if descent.is_plain and stack.jobs[0].plan.clip_norm is None and on_step is None:
+                plain_descent(stack, current, -columns * reciprocals)
+            else:
+                counts = [job.plan.steps for job in stack.jobs]
+                for step, sums in enumerate(noisy_steps(stack, current, counts)):
+                    if (active := sums.shape[0]) < reciprocals.shape[0]:
+                        reciprocals, columns = reciprocals[:active], columns[:, :active]
+                    descent.step(sums.mul_(reciprocals), columns[step])
+                    if on_step is not None:
+                        on_step(step + 1, descent.weights)
+        noise = np.array([job.plan.noise_deviation for job in stack.jobs]) / batches
+        return _released(current.sub_(start), update_deviation(rates, noise, self._optimizer))
 
     def noisy_sums(self, weights: Weights, jobs: Sequence[Job]) -> NDArray[np.float32]:
         """Samples, clips and noises for one step of each job, and does not descend.
@@ -315,7 +391,8 @@ class Trainer:
             start = self._tensor(weights, jobs=1).view(1, -1)
             gradients_of = backend.bind(start, torch.empty_like(start))
             everyone, one = Sample(0 * units, 0 * units, units), np.ones(1, np.int64)
-            pieces = _batches(backend, [shard], everyone, one, self._size, self._device)
+            most = rows_a_piece(backend, self._device)
+            pieces = _batches(backend, [shard], everyone, one, (most, "none"), self._device)
             norms += [gradients_of(piece).squared_norms()[0].cpu() for piece in pieces(0)]
         return torch.cat(norms).sqrt_().nan_to_num_(0.0, 0.0).numpy()
 
@@ -342,15 +419,18 @@ class Trainer:
                 yield stack, start if start.ndim == 1 else start[places[part]]
 
     def _backend(self, shard: Shard | DatasetShard, *, clipped: bool) -> Backend:
-        if isinstance(shard, DatasetShard):
-            if (clipped,) not in self._backends:
-                self._backends[clipped,] = DatasetBackend(self._module, self._loss, clipped=clipped)
-            return self._backends[clipped,]
-        key = clipped, *((each.shape[1:], each.dtype) for each in (shard.features, shard.targets))
+        arrays = (shard.features, shard.targets) if isinstance(shard, Shard) else ()
+        key = clipped, *((each.shape[1:], each.dtype) for each in arrays)
         if key not in self._backends:
-            self._backends[key] = select_backend(
-                self._module, self._loss, shard, clipped=clipped, mode=self._mode
-            )
+            module, loss, coarse = self._module, self._loss, self._coarse
+            with self._running():
+                self._backends[key] = (
+                    select_backend(
+                        module, loss, shard, clipped=clipped, mode=self._mode, coarse=coarse
+                    )
+                    if isinstance(shard, Shard)
+                    else DatasetBackend(module, loss, clipped=clipped, coarse=coarse)
+                )
         return self._backends[key]
 
     def _tensor(self, weights: Weights, *, jobs: int) -> Tensor:
@@ -358,4 +438,4 @@ class Trainer:
             raise InputError(
                 f"The model has {self._size} trainable weights, not shape {weights.shape}."
             )
-        return torch.tensor(weights, dtype=torch.float32, device=self._device)
+        return as_tensor(np.ascontiguousarray(weights, np.float32), self._device)

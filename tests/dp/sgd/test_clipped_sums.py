@@ -1,6 +1,7 @@
 """Every way of finding clipped sums, against Opacus and against one example at a time."""
 
 import copy
+import random
 from itertools import pairwise
 
 import numpy as np
@@ -24,6 +25,7 @@ from fedsim.dp.sgd import (
     squared_error,
     stacks,
 )
+from fedsim.dp.sgd.gradients import traced
 from fedsim.dp.sgd.trainer import poisson_sample
 from fedsim.models import builtin
 
@@ -205,17 +207,140 @@ def trained_norm():
     return dense(lambda m, x: m.b(m.norm(m.a(x))), norm=norm.eval())
 
 
+def picture(function, **parts):
+    return (
+        Net(function, a=nn.Conv2d(3, 3, 3, padding=1), b=nn.Linear(3, 3), **parts),
+        (3, 4, 4),
+        False,
+    )
+
+
+def changed_through_a_view(model, rows):
+    hidden = model.a(rows)
+    hidden[:, :2].mul_(3)
+    return model.b(hidden)
+
+
+def changed_in_place(model, rows):
+    hidden = model.a(rows.mul_(2))
+    before = hidden * 2
+    hidden[:, 0] = rows[:, 1]
+    hidden += before
+    return model.b(hidden.unsqueeze_(1).relu_()).squeeze(1)
+
+
+def partly_without_gradients(model, rows):
+    with torch.no_grad():
+        gate = model.a(rows).sigmoid()
+    return model.b(model.a(rows) * gate + model.a(rows).detach().relu())
+
+
+def clamped_unseen(model, rows):
+    hidden = model.a(rows)
+    with torch.no_grad():
+        hidden.clamp_(-0.1, 0.1)
+    return model.b(hidden)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, values):
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(_, backprops):
+        return -backprops
+
+
+def with_a_hook_on_a_weight(model, rows):
+    weight = model.a.weight * 1
+    weight.register_hook(torch.neg)
+    return model.b(rows @ weight)
+
+
 CASES = {
-    "trained statistics": ("VmapBackend", trained_norm),
+    "changed through a view": ("AutogradBackend", lambda: dense(changed_through_a_view)),
+    "changed in place": ("TracedBackend", lambda: dense(changed_in_place)),
+    "partly without gradients": ("TracedBackend", lambda: dense(partly_without_gradients)),
+    "changed unseen by autograd": ("AutogradBackend", lambda: dense(clamped_unseen)),
+    "own backward": ("AutogradBackend", lambda: dense(lambda m, x: m.b(Reversed.apply(m.a(x))))),
+    "hook on a weight": ("AutogradBackend", lambda: dense(with_a_hook_on_a_weight)),
+    "weight read as a number": (
+        "AutogradBackend",
+        lambda: dense(lambda m, x: m.b(m.a(x) * m.a.bias[0].item())),
+    ),
+    "input read by a skip and a relu": (
+        "TracedBackend",
+        lambda: dense(lambda m, x: m.b((h := m.a(x)).relu() + h + (r := m.a(h).relu()) + m.a(r))),
+    ),
+    "activations": (
+        "TracedBackend",
+        lambda: dense(
+            lambda m, x: m.b(functional.leaky_relu(0.5 * functional.silu(m.norm(m.a(x))), 0.3)),
+            norm=nn.GroupNorm(1, 4),
+        ),
+    ),
+    "products by hand": (
+        "TracedBackend",
+        lambda: dense(lambda m, x: m.b(torch.addmm(m.a.bias, x, m.a.weight).tanh())),
+    ),
+    "normalised weight": (
+        "TracedBackend",
+        lambda: dense(
+            lambda m, x: m.b(m.c(x)), c=nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        ),
+    ),
+    "constant input": (
+        "TracedBackend",
+        lambda: dense(lambda m, x: m.b(x + m.a(torch.eye(4).to(x)).sum(0) + m.a(m.a.bias))),
+    ),
+    "residual picture": (
+        "TracedBackend",
+        lambda: picture(
+            lambda m, x: m.b((m.norm(m.c(m.a(x).relu())) + x).relu().mean((2, 3))),
+            c=nn.Conv2d(3, 3, 3, padding="same", groups=3, padding_mode="reflect"),
+            norm=nn.GroupNorm(3, 3),
+        ),
+    ),
+    "convolution used twice": (
+        "TracedBackend",
+        lambda: picture(lambda m, x: m.b(m.a(m.a(x).tanh()).view(len(x), 3, -1).amax(2))),
+    ),
+    "frames of a film": (
+        "TracedBackend",
+        lambda: (
+            Net(
+                lambda m, x: m.b(m.a(x.flatten(0, 1)).view(len(x), -1)),
+                a=nn.Sequential(
+                    nn.Conv2d(1, 2, 2), nn.GroupNorm(1, 2), nn.MaxPool2d(2, ceil_mode=True)
+                ),
+                b=nn.Linear(24, 3),
+            ),
+            (3, 1, 4, 4),
+            False,
+        ),
+    ),
+    "many places": (
+        "TracedBackend",
+        lambda: sequence(
+            nn.Conv2d(7, 15, 3),
+            nn.ReLU(),
+            nn.ConvTranspose2d(15, 3, 1, bias=False),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            shape=(7, 19, 19),
+        ),
+    ),
+    "trained statistics": ("TracedBackend", trained_norm),
     "packed sequences": ("AutogradBackend", lambda: text(packed, rnn=nn.GRU(8, 8))),
-    "rows sorted by length": ("VmapBackend", lambda: text(sorted_by_length)),
-    "fault hidden by zero weights": ("VmapBackend", hidden_by_zeros),
+    "rows sorted by length": ("TracedBackend", lambda: text(sorted_by_length)),
+    "fault hidden by zero weights": ("TracedBackend", hidden_by_zeros),
     "rows routed by value": (
         "AutogradBackend",
         lambda: dense(lambda m, x: m.b(x.index_put((x[:, 0] >= 0,), m.a(x[x[:, 0] >= 0])))),
     ),
     "functional pooling": (
-        "StackedBackend",
+        "TracedBackend",
         lambda: (
             Net(
                 lambda m, x: m.b(torch.flatten(functional.max_pool2d(m.a(x), 3), 1)),
@@ -226,12 +351,12 @@ CASES = {
             False,
         ),
     ),
-    "built-in cnn": ("StackedBackend", lambda: (builtin.cnn((1, 28, 28), 3), (1, 28, 28), False)),
-    "small cnn": ("StackedBackend", lambda: (builtin.cnn((8, 8), 3), (8, 8), False)),
-    "wide": ("StackedBackend", lambda: (builtin.mlp((90,), 3, hidden=[80]), (90,), False)),
-    "bare layer": ("StackedBackend", lambda: (nn.Linear(4, 3), (4,), False)),
+    "built-in cnn": ("TracedBackend", lambda: (builtin.cnn((1, 28, 28), 3), (1, 28, 28), False)),
+    "small cnn": ("TracedBackend", lambda: (builtin.cnn((8, 8), 3), (8, 8), False)),
+    "wide": ("TracedBackend", lambda: (builtin.mlp((90,), 3, hidden=[80]), (90,), False)),
+    "bare layer": ("TracedBackend", lambda: (nn.Linear(4, 3), (4,), False)),
     "own forward": (
-        "StackedBackend",
+        "TracedBackend",
         lambda: dense(
             lambda m, x: functional.log_softmax(
                 m.b(functional.relu(m.a(x.view(x.size(0), -1) / 2))), dim=1
@@ -239,7 +364,7 @@ CASES = {
         ),
     ),
     "in place": (
-        "StackedBackend",
+        "TracedBackend",
         lambda: sequence(
             nn.Linear(4, 4),
             nn.ReLU(True),
@@ -249,14 +374,14 @@ CASES = {
             shape=(4,),
         ),
     ),
-    "unused layer": ("StackedBackend", lambda: dense(lambda m, x: m.b(x))),
-    "frozen first": ("StackedBackend", lambda: frozen(dense(lambda m, x: m.b(m.a(x).tanh())), "a")),
+    "unused layer": ("TracedBackend", lambda: dense(lambda m, x: m.b(x))),
+    "frozen first": ("TracedBackend", lambda: frozen(dense(lambda m, x: m.b(m.a(x).tanh())), "a")),
     "frozen parts": (
-        "StackedBackend",
+        "TracedBackend",
         lambda: frozen(dense(lambda m, x: m.b(m.a(x).tanh())), "a.bias", "b.weight"),
     ),
     "norms": (
-        "StackedBackend",
+        "TracedBackend",
         lambda: sequence(
             nn.Conv2d(2, 4, 3, padding="same"),
             nn.GroupNorm(2, 4),
@@ -266,10 +391,10 @@ CASES = {
             shape=(2, 3, 3),
         ),
     ),
-    "residual": ("VmapBackend", lambda: dense(lambda m, x: m.b(m.a(x).relu_().clone().add_(x)))),
-    "layer used twice": ("VmapBackend", lambda: dense(lambda m, x: m.b(m.a(m.a(x).tanh())))),
+    "residual": ("TracedBackend", lambda: dense(lambda m, x: m.b(m.a(x).relu_().clone().add_(x)))),
+    "layer used twice": ("TracedBackend", lambda: dense(lambda m, x: m.b(m.a(m.a(x).tanh())))),
     "grouped convolution": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: sequence(
             nn.Conv1d(2, 4, 3, groups=2),
             nn.GroupNorm(2, 4),
@@ -279,17 +404,17 @@ CASES = {
         ),
     ),
     "embedding": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: text(lambda m, x: m.head(m.words(x).mean(1)), padding_idx=0),
     ),
     "bag": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: text(
             lambda m, x: m.head(m.bag(x)), bag=nn.EmbeddingBag(VOCABULARY, 8, padding_idx=1)
         ),
     ),
     "masked transformer": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: text(
             lambda m, x: m.head(
                 m.block(m.words(x), src_key_padding_mask=(x == 0).cumsum(1) > 1).mean(1)
@@ -299,40 +424,40 @@ CASES = {
             ),
         ),
     ),
-    "tied": ("VmapBackend", tied),
+    "tied": ("TracedBackend", tied),
     "lstm": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: recurrent(nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True)),
     ),
     "gru": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: frozen(recurrent(nn.GRU(8, 8, batch_first=True)), "rnn.weight_hh"),
     ),
     "weight used outside its layer": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: dense(lambda m, x: m.b(m.a(x).tanh() @ m.a.weight)),
     ),
     "bare parameter": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: dense(lambda m, x: m.b(x * m.gain), gain=nn.Parameter(torch.ones(4))),
     ),
-    "sequence first": ("VmapBackend", lambda: text(lambda m, x: m.head(m.words(x.T)).mean(0))),
+    "sequence first": ("TracedBackend", lambda: text(lambda m, x: m.head(m.words(x.T)).mean(0))),
     "attention": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: text(
             lambda m, x: m.head(m.block(m.words(x)).mean(1)),
             block=nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True),
         ),
     ),
     "head tied by hand": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: text(
             lambda m, x: m.head(m.words(x).mean(1)) + (m.words(x)[:, 0] @ m.words.weight.T)[:, :3],
             padding_idx=0,
         ),
     ),
     "positions and a norm beside a bare parameter": (
-        "VmapBackend",
+        "TracedBackend",
         lambda: text(
             lambda m, x: m.head(
                 m.norm(m.words(x) * m.gain + m.places(torch.arange(5).to(x)))[:, 2]
@@ -342,7 +467,7 @@ CASES = {
             gain=nn.Parameter(torch.ones(8)),
         ),
     ),
-    "tied to a layer that is used outside": ("VmapBackend", tied_and_used_outside),
+    "tied to a layer that is used outside": ("TracedBackend", tied_and_used_outside),
     "branches on values": (
         "AutogradBackend",
         lambda: dense(
@@ -353,16 +478,14 @@ CASES = {
 }
 
 
-ATTENTION = ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"]
-UNHOOKED = {  # every other weight is found by book-keeping
-    "fault hidden by zero weights": {"a.weight", "a.bias"},
-    "weight used outside its layer": {"a.weight", "a.bias"},
-    "tied to a layer that is used outside": {"a.weight", "a.bias", "c.bias"},
-    "head tied by hand": {"words.weight"},
-    "bare parameter": {"gain"},
-    "positions and a norm beside a bare parameter": {"gain"},
-    "attention": {f"block.self_attn.{name}" for name in ATTENTION},
-    "masked transformer": {f"block.layers.0.self_attn.{name}" for name in ATTENTION},
+BARE = {  # how many weights no layer knows, so that each row's gradient is written out
+    "tied to a layer that is used outside": 4,
+    "head tied by hand": 88,
+    "bare parameter": 4,
+    "normalised weight": 24,
+    "constant input": 4,
+    "many places": 45,
+    "positions and a norm beside a bare parameter": 8,
 }
 
 
@@ -387,12 +510,14 @@ def test_every_kind_of_model_matches_a_loop_for_records_and_persons(name, device
     assert_close(trainer.gradient_norms(get_weights(module), shards[0]), norms)
     backend = trainer._backend(shards[0], clipped=True)
     assert type(backend).__name__ == path
-    assert set(getattr(backend, "unhooked", ())) == UNHOOKED.get(name, set())
+    assert getattr(backend, "bare_floats", 0) == BARE.get(name, 0)
 
 
 @pytest.mark.parametrize("clip", [0.5, None])
 @pytest.mark.parametrize("broken", [np.nan, np.inf, -1e300])
-@pytest.mark.parametrize("name", ["small cnn", "wide", "residual", "bare parameter"])
+@pytest.mark.parametrize(
+    "name", ["small cnn", "wide", "residual", "bare parameter", "residual picture", "many places"]
+)
 def test_a_row_that_is_not_finite_counts_as_zero(name, broken, clip):
     torch.manual_seed(0)
     module, shape, _ = CASES[name][1]()
@@ -426,7 +551,71 @@ def test_dropout_does_not_keep_a_transformers_dense_layers_from_book_keeping():
     )
     trainer, shard = Trainer(module, cross_entropy()), make_shard(1, shape, tokens=True)
     assert np.linalg.norm(whole_sums(trainer, module, [shard], 1e-3)) == pytest.approx(1e-3, 1e-3)
-    assert set(trainer._backend(shard, clipped=True).unhooked) == UNHOOKED["attention"]
+    assert not trainer._backend(shard, clipped=True).bare
+
+
+def test_a_draw_from_python_is_made_anew_for_each_row():
+    module = Net(
+        lambda m, x: m.a(x) * (1 + (m.training and random.random() < 2)), a=nn.Linear(4, 3)
+    )
+    backend = Trainer(module, cross_entropy())._backend(make_shard(1, (4,)), clipped=True)
+    assert type(backend).__name__ == "AutogradBackend"
+
+
+def test_in_plain_training_a_model_may_count_its_steps():
+    def counting(model, rows):
+        model.calls += 1
+        return model.a(rows)
+
+    module = Net(counting, a=nn.Linear(4, 3), calls=0)
+    backend = Trainer(module, cross_entropy())._backend(make_shard(1, (4,)), clipped=False)
+    assert type(backend).__name__ == "AutogradBackend"
+
+
+@pytest.mark.parametrize("clip", [0.5, None])
+def test_a_model_with_several_outputs_matches_a_loop(clip):
+    def loss(outputs, targets):
+        return cross_entropy()(outputs["scores"], targets) + outputs["hidden"].square().sum(1)
+
+    module, shape, _ = dense(lambda m, x: {"hidden": (h := m.a(x)), "scores": m.b(h.relu())})
+    shards, trainer = [make_shard(5, shape), make_shard(6, shape, seed=1)], Trainer(module, loss)
+    for shard, found in zip(shards, whole_sums(trainer, module, shards, clip), strict=True):
+        assert_close(found, clipped_sum(unit_gradients(module, loss, shard), clip))
+    assert trainer._backend(shards[0], clipped=True).stacks
+
+
+def test_a_person_too_large_to_write_out_takes_a_backward_pass(monkeypatch):
+    monkeypatch.setattr(traced, "_MOST_FLOATS_A_UNIT", 1)
+    module, shape, _ = dense(
+        lambda m, x: m.b(x * m.gain.mean(0)), gain=nn.Parameter(torch.rand(2000, 4))
+    )
+    shard = make_shard(4, shape, units=np.array([0, 1, 1, 1]))
+    (found,) = whole_sums(Trainer(module, cross_entropy()), module, [shard], 0.1)
+    assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), 0.1))
+
+
+@pytest.mark.parametrize("clip", [0.5, None])
+def test_large_products_and_padded_pieces_match_a_loop(clip):
+    module, shard = builtin.mlp((300,), 3, hidden=[200, 200]), make_shard(67, (300,))
+    (found,) = whole_sums(Trainer(module, cross_entropy()), module, [shard], clip)
+    assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), clip))
+
+
+@pytest.mark.parametrize("name", ["norms", "grouped convolution", "tied", "lstm", "bag"])
+def test_opacuss_rules_match_a_loop_for_persons(name):
+    module, shape, tokens = CASES[name][1]()
+    shard = make_shard(6, shape, tokens=tokens, units=np.array([0, 1, 1, 2, 2, 2]))
+    trainer = Trainer(module, cross_entropy(), gradients="opacus")
+    (found,) = whole_sums(trainer, module, [shard], 0.1)
+    assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), 0.1))
+
+
+def test_dropout_keeps_a_value_at_its_rate_and_scales_it():
+    module = nn.Sequential(nn.Dropout(0.25), nn.Linear(20_000, 1, bias=False))
+    shard = Shard(np.ones((1, 20_000)), np.zeros(1))
+    (found,) = whole_sums(Trainer(module, lambda o, _: o[:, 0]), module, [shard], 1e6)
+    assert np.unique(found) == pytest.approx([0, 4 / 3])
+    assert (found == 0).mean() == pytest.approx(0.25, abs=0.02)
 
 
 def test_a_broken_row_costs_a_person_only_that_row():
@@ -470,7 +659,7 @@ def test_huge_gradients_that_nearly_cancel_are_still_clipped():
 
 @pytest.mark.parametrize("units", [None, np.repeat(np.arange(150), [1, 2, 3] * 50)])
 def test_sampled_batches_split_into_pieces_sum_the_sampled_units(monkeypatch, units):
-    monkeypatch.setitem(stacks._PIECE_SIZE, "cpu", 1)
+    monkeypatch.setattr(stacks, "rows_a_piece", lambda *_: 14)
     module = builtin.mlp((30,), 3, hidden=[4])
     shards = [make_shard(300, (30,), seed=seed, units=units) for seed in range(2)]
 
@@ -550,11 +739,9 @@ def test_a_factor_whose_square_underflows_hides_no_gradient(bias, rows, feature,
 
 
 def test_asked_for_opacus_every_layer_goes_through_its_rules(monkeypatch):
-    from fedsim.dp.sgd.gradients import vmapped
-
     rule, layers = GradSampleModule.GRAD_SAMPLERS[nn.Linear], set()
     spy = lambda layer, *rest: layers.add(layer.out_features) or rule(layer, *rest)  # noqa: E731
-    monkeypatch.setitem(vmapped._SAMPLERS, nn.Linear, spy)
+    monkeypatch.setitem(GradSampleModule.GRAD_SAMPLERS, nn.Linear, spy)
     module, shard = builtin.mlp([5], 3, hidden=(7,)), make_shard(20, [5])
     (found,) = whole_sums(
         Trainer(module, cross_entropy(), gradients="opacus"), module, [shard], 0.5

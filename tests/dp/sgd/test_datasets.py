@@ -12,6 +12,7 @@ from fedsim.dp import SecretStream, sgd
 from fedsim.dp.sgd.modules.example_runner import usual_loss
 
 CLIP = 0.05
+CALLS = []
 MODULE_RNG = np.random.default_rng(0)
 
 
@@ -79,6 +80,32 @@ def test_images_of_several_shapes_match_a_plain_loop(clip):
     items = [(torch.randn(1, *shape), number % 2) for number, shape in enumerate(shapes)]
     losses = (entropy(module(image[None]), label) for image, label in items)
     assert clipped_sum(module, items, clip=clip) == by_hand(module, losses, clip)
+
+
+def test_sequences_of_one_length_are_run_together_whatever_their_masks_hold():
+    class Masked(Reader):
+        def forward(self, tokens, mask):
+            CALLS.append(1)
+            if not torch.compiler.is_compiling() and mask.all():  # a short cut, as transformers'
+                return super().forward(tokens)
+            return self.head((self.table(tokens) * mask[..., None]).mean(1))
+
+    module, rows = Masked(), [([1 + k % 8, 2, 3][: 2 + k % 2], k % 3) for k in range(20)]
+    items = [{"tokens": t, "mask": [int(e != 3) for e in t], "labels": label} for t, label in rows]
+    found = clipped_sum(module, items)
+    assert len(CALLS) == 4  # two tries at a trace for each length
+    batches = ([torch.tensor([item[name]]) for name in ("tokens", "mask")] for item in items)
+    losses = (entropy(module(*each), label) for each, (_, label) in zip(batches, rows, strict=True))
+    assert found == by_hand(module, losses)
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout, nn.AlphaDropout])
+def test_examples_that_run_together_each_draw_their_own_dropout(dropout):
+    module = nn.Sequential(nn.Linear(4, 50), dropout(0.5), nn.Linear(50, 2))
+    item = torch.ones(4), 1
+    first, second = clipped_sum(module, [item, None]), clipped_sum(module, [None, item])
+    assert clipped_sum(module, [item, item]) == pytest.approx(first + second, abs=1e-7)
+    assert np.linalg.norm(first - second) > CLIP / 4
 
 
 def test_the_usual_loss_follows_the_targets_shape():

@@ -43,11 +43,7 @@ PATHS = {
     "bare parameter": lambda m, x: m.b(x * m.gain),
     "branching": lambda m, x: m.b(torch.stack([row if row[0] > 0 else -row for row in x])),
 }
-BACKENDS = {
-    "perceptron": "StackedBackend",
-    "line": "StackedBackend",
-    "branching": "AutogradBackend",
-}
+BACKENDS = {"branching": "AutogradBackend"}
 
 
 def token_losses(outputs, targets):
@@ -86,9 +82,8 @@ def test_a_row_adds_only_its_own_gradient_under_a_loss_that_counts_the_batch(pat
     )
     assert 0 < np.linalg.norm(everyone - others) <= CLIP
     np.testing.assert_allclose(everyone - others, alone, atol=1e-5)
-    if loss is by_mean_count or path != "bare parameter":
-        backend = trainer._backend(Shard(features, targets), clipped=True)
-        assert type(backend).__name__ == BACKENDS.get(path, "VmapBackend")
+    backend = trainer._backend(Shard(features, targets), clipped=True)
+    assert type(backend).__name__ == BACKENDS.get(path, "TracedBackend")
 
 
 def test_one_row_moves_central_training_by_at_most_the_clip_norm():

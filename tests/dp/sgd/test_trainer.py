@@ -127,6 +127,27 @@ def test_whole_batches_follow_torchs_own_optimizers(settings, reference, clip, d
     np.testing.assert_allclose(start + update, get_weights(module), atol=2e-5)
 
 
+@pytest.mark.parametrize("rows_a_piece", [7, 1000])
+def test_descending_in_place_takes_the_same_steps_in_one_piece_or_many(monkeypatch, rows_a_piece):
+    monkeypatch.setattr(stacks, "rows_a_piece", lambda *_: rows_a_piece)
+    module = make_mlp()
+    trainer, start = Trainer(module, cross_entropy()), get_weights(module)
+    in_place = trainer.train(start, unlike_jobs()[-2:])
+    summed = trainer.train(start, unlike_jobs()[-2:], on_step=lambda *_: None)
+    np.testing.assert_allclose(in_place, summed, atol=1e-6)
+
+
+def test_updates_that_are_handed_over_one_stack_at_a_time_are_those_of_train():
+    module = make_mlp()
+    trainer, start = Trainer(module, cross_entropy()), get_weights(module)
+    expected, seen = trainer.train(start, unlike_jobs()), []
+    for places, updates in trainer.each_update(start, unlike_jobs()):
+        assert np.array_equal(updates, expected[places]) and torch.is_grad_enabled()
+        updates[:] = np.nan
+        seen += places
+    assert sorted(seen) == list(range(9)) and np.array_equal(start, get_weights(module))
+
+
 def test_learning_rates_warm_up_then_decay():
     assert learning_rates(peak=2, steps=6, warmup=1 / 3, decay="linear").tolist() == [
         1,
@@ -258,6 +279,7 @@ def test_built_in_losses_survive_pickling_and_equal_torchs():
         (lambda: Shard(np.zeros((3, 1)), np.zeros(3), np.array([0, 1, 0])), "adjacent"),
         (lambda: Job(make_shard(3), StepPlan(0.1, 2), stream(0), np.ones(3)), "3 learning rates"),
         (lambda: Trainer(make_mlp(), cross_entropy(), device="cuda:99"), "no such GPU"),
+        (lambda: Trainer(make_mlp(), cross_entropy(), precision="half"), "precision must be"),
         (lambda: Trainer(make_mlp(), cross_entropy()).train(np.zeros(3), []), "58 trainable"),
         (
             lambda: Trainer(make_mlp(nn.BatchNorm1d(8, affine=False)), cross_entropy()).check(

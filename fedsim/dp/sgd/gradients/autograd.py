@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.dp.sgd.batches import Microbatch
+from fedsim.dp.sgd.devices import rounding
 from fedsim.dp.sgd.gradients.book_keeping import Explicit, PerExampleGradients, Term
 from fedsim.dp.sgd.losses import Loss
 from fedsim.dp.sgd.modules.isolation import StateSnapshot
@@ -16,9 +17,10 @@ class AutogradBackend:
     """A backward pass for each unit if it is to be `clipped`, and else one for the whole batch.
 
     The module keeps nothing from one unit to the next or, unclipped, from one job to the next.
+    If `coarse`, it runs under autocast to bfloat16.
     """
 
-    stacks, is_random, is_perceptron = False, True, False
+    stacks, is_random, is_perceptron, is_coarse = False, True, False, False
 
     def __init__(
         self,
@@ -27,11 +29,13 @@ class AutogradBackend:
         loss: Loss,
         example: Tensor,
         *,
-        clipped: bool = True,
+        clipped: bool,
+        coarse: bool,
     ) -> None:
         self._module, self._loss, self._layout, self._takes = module, loss, layout, example.dtype
-        self._activations = _activations_a_row(module, example)
-        self.floats_a_row = self._activations + clipped * layout.size
+        self._coarse = coarse
+        self.floats_a_row = _activations_a_row(module, example) + clipped * layout.size
+        self.least_floats = max(4 * layout.size, 1 << 24)
         self._untrained = None if clipped else StateSnapshot(module)
 
     def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Microbatch], PerExampleGradients]:
@@ -49,8 +53,8 @@ class AutogradBackend:
     def _terms(self, piece: Microbatch, sums: Tensor) -> Sequence[Term]:
         if self._untrained is not None:
             with StateSnapshot(self._loss):
-                self._add_whole(piece.features[0], piece.targets[0], piece.shares[0], sums=sums[0])
-            return []
+                total = self._total(piece.features[0], piece.targets[0], piece.shares[0])
+            return [Explicit(total[None, None], sums)]
         gradients, memory = [], StateSnapshot(self._module, self._loss)
         for unit in zip(*piece.by_unit(), strict=True):
             with memory:
@@ -58,17 +62,23 @@ class AutogradBackend:
         return [Explicit(torch.stack(gradients)[None], sums)]
 
     def _flat_gradient(self, features: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-        total = (self._loss(self._module(features.clone()), targets) * shares).sum()
+        with rounding(features.device, coarse=self._coarse):
+            outputs = self._module(features.clone())
+        if self._coarse and isinstance(outputs, Tensor):
+            outputs = outputs.float()
+        total = (self._loss(outputs, targets) * shares).sum()
         parts = torch.autograd.grad(total, self._layout.parameters, materialize_grads=True)
         return torch.cat([part.to_dense().flatten() for part in parts])
 
-    def _add_whole(self, *columns: Tensor, sums: Tensor) -> None:
+    def _total(self, *columns: Tensor) -> Tensor:
         gradient = self._flat_gradient(*columns)
         if gradient.sum().isfinite():
-            sums.add_(gradient)
-        elif len(columns[0]) > 1 and all(each.isfinite().all() for each in self._layout.parameters):
+            return gradient
+        gradient.zero_()
+        if len(columns[0]) > 1 and all(each.isfinite().all() for each in self._layout.parameters):
             for half in zip(*(column.chunk(2) for column in columns), strict=True):
-                self._add_whole(*half, sums=sums)  # to leave out only the rows at fault
+                gradient += self._total(*half)  # to leave out only the rows at fault
+        return gradient
 
 
 def _activations_a_row(module: nn.Module, features: Tensor) -> int:

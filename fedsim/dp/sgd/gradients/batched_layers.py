@@ -1,256 +1,536 @@
-"""Layers that run many jobs at once, each with its own weights, and their backward passes.
+"""Layers that run a traced call for many rows of many jobs at once, and their backward passes.
 
-Tensors are [jobs, rows, ...], and images have their channels last in memory. Every layer treats
-each row alone.
+A symbol of shape [1, ...] is held as [jobs, rows, ...], and any other as [jobs, rows, its shape].
+Images have their channels last in memory. Every layer treats each row alone.
 """
 
-from collections.abc import Callable
-from functools import partial
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from fedsim.dp.sgd.gradients.book_keeping import ONE, Term, dense_terms, explicit_term
+from fedsim.dp.sgd.devices import generator_of, same_draws
+from fedsim.dp.sgd.gradients.book_keeping import ONE, Explicit, Factored, Lookups, Term, row_sums
+from fedsim.dp.sgd.gradients.products import Window, product
+from fedsim.dp.sgd.gradients.tracing import Call, Symbol
 from fedsim.dp.sgd.weights import WeightLayout
+
+_aten = torch.ops.aten
+# With fewer, a dense layer takes longer to round its weights than bfloat16 saves.
+_LEAST_ROWS_TO_ROUND, _LEAST_WEIGHTS_TO_ROUND = 64, 1 << 14
+_FEW_PLACES, _LITTLE_WORK = 128, 1 << 18
+
+
+@dataclass(slots=True)
+class Pass:
+    """One microbatch's way through the layers and back.
+
+    Terms are for each of the `units` of a job or, with None, only for the job's total.
+    """
+
+    shares: Tensor  # [jobs, rows]
+    units: int | None
+    values: dict[Symbol, Tensor]
+    seeds: Sequence[int]
+    gradients: dict[Symbol, Tensor] = field(default_factory=dict)
+    terms: list[Term] = field(default_factory=list)
+
+    @property
+    def rows(self) -> torch.Size:
+        return self.shares.shape
+
+    def drawing(self, function: Callable[..., list[Tensor]], *flat: Tensor) -> list[Tensor]:
+        """A random function of the rows. A row that has a seed of its own draws from that alone."""
+        if not self.seeds:
+            return function(*flat)
+        self.seeds, found = [seed + 1 for seed in self.seeds], []
+        with same_draws(device := self.shares.device):
+            for seed, *row in zip(self.seeds, *(each.split(1) for each in flat), strict=True):
+                generator_of(device).manual_seed(seed)
+                found.append(function(*row))
+        return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+    def send(self, symbol: Symbol, gradient: Tensor) -> None:
+        known = self.gradients.get(symbol)
+        self.gradients[symbol] = gradient if known is None else known + gradient
+
+    def held(self, symbol: Symbol, values: Tensor) -> Tensor:
+        """Any tensor of the symbol's values, in order, in the shape in which they are held."""
+        return values.reshape(*self.rows, *symbol.shape[symbol.shape[:1] == (1,) :])
+
+    def flat(self, symbol: Symbol, values: Tensor) -> Tensor:
+        """As [jobs * rows, the symbol's shape], in the type that was traced."""
+        return values.reshape(self.rows.numel(), *symbol.shape).to(symbol.dtype)
+
+    def leaf(self, symbol: Symbol) -> Tensor:
+        """The symbol's values, flat, for autograd to start from."""
+        return self.flat(symbol, self.values[symbol]).detach().requires_grad_(symbol.learns)
+
+    def send_by_autograd(
+        self, ends: list[Tensor], backprops: list[Tensor] | None, leaves: dict[Symbol, Tensor]
+    ) -> None:
+        if ends and (learning := [each for each in leaves if each.learns]):
+            starts = [leaves[each] for each in learning]
+            found = torch.autograd.grad(ends, starts, backprops, allow_unused=True)
+            for symbol, gradient in zip(learning, found, strict=True):
+                if gradient is not None:
+                    self.send(symbol, self.held(symbol, gradient.to_dense()))
 
 
 class BatchedLayer:
-    """`forward` keeps what the next `backward` and `terms` need."""
+    """From one symbol to another, unless `run` and `run_back` are replaced.
 
-    parameters: tuple[Tensor, ...] = ()
-    extra_floats = 0  # for each row, beyond the output
+    What `forward` has `kept` for the backward pass stays until the next microbatch replaces it. So
+    memory is handed on layer by layer, and is not given back to the system to be faulted in again.
+    """
+
+    sources: Sequence[Symbol]
+    results: Sequence[Symbol]
+    parameters: Sequence[Tensor] = ()  # those that it trains
+    kept: Any = None
+    is_fresh = False  # whether its output is a new tensor, of which it has no further need
+    is_coarse = False  # whether it may work in bfloat16
+    is_shared = False  # whether another layer trains one of its parameters too
+    stacks = True  # whether it takes several jobs at once
+
+    def between(self, source: Symbol, result: Symbol) -> "BatchedLayer":
+        self.source, self.result, self.sources, self.results = source, result, [source], [result]
+        return self
+
+    def floats_a_row(self, *, clipped: bool) -> int:
+        return sum(each.shape.numel() for each in self.results)
 
     def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
         """Takes views of the stacked weights and sums."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def run(self, state: Pass) -> None:
+        state.values[self.result] = self.forward(state.values[self.source], state)
+
+    def run_back(self, state: Pass) -> None:
+        if (backprops := state.gradients.pop(self.result, None)) is not None:
+            found = self.backward(backprops, state)
+            if found is not None and self.source.learns:
+                state.send(self.source, found)
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
         raise NotImplementedError
 
-    def backward(self, backprops: Tensor) -> Tensor:
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor | None:
+        """Adds the terms of its parameters, and gives the gradient at its input if that learns."""
         raise NotImplementedError
 
-    def terms(self, backprops: Tensor, *, units: int, clipped: bool) -> list[Term]:
-        return []
+
+class Vmapped(BatchedLayer):
+    """Any run of calls. `torch.func.vmap` keeps the rows apart, and autograd differentiates."""
+
+    def __init__(self, calls: Sequence[Call], *, wanted: set[Symbol]) -> None:
+        made = [each for call in calls for each in call.results]
+        taken = dict.fromkeys(each for call in calls for each in call.sources)
+        self.sources = [each for each in taken if each not in made]
+        self.results = [each for each in made if each in wanted]
+        self._draws = any(call.is_random for call in calls)
+        self._each_row = torch.func.vmap(self._of_row, randomness="different")
+        self._calls, self._floats = calls, sum(each.shape.numel() for each in made)
+
+    def floats_a_row(self, *, clipped: bool) -> int:
+        return self._floats
+
+    def run(self, state: Pass) -> None:
+        inputs = {each: state.leaf(each) for each in self.sources}
+        with torch.enable_grad():
+            rows = state.shares.flatten(), *inputs.values()
+            outputs = state.drawing(self._each_row, *rows) if self._draws else self._each_row(*rows)
+        self.kept = inputs, dict(zip(self.results, outputs, strict=True))
+        for symbol, output in self.kept[1].items():
+            state.values[symbol] = state.held(symbol, output.detach())
+
+    def _of_row(self, _: Tensor, *inputs: Tensor) -> list[Tensor]:
+        known = dict(zip(self.sources, inputs, strict=True))
+        for call in self._calls:
+            call.run(known)
+        return [known[each] for each in self.results]
+
+    def run_back(self, state: Pass) -> None:
+        inputs, outputs = self.kept
+        reached = [each for each in self.results if each in state.gradients]
+        backprops = [state.flat(each, state.gradients.pop(each)) for each in reached]
+        state.send_by_autograd([outputs[each] for each in reached], backprops, inputs)
 
 
 class _Weighted(BatchedLayer):
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    """Its weight and bias are each a trainable parameter or a constant."""
+
+    is_fresh = True
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._weight, self._bias = weight, bias
-        self.parameters = (weight,) if bias is None else (weight, bias)
+        self.parameters = [
+            each for each in (weight, bias) if each is not None and each.requires_grad
+        ]
 
     def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
-        self._weights = layout.values(weights, self._weight)
-        self._biases = (
-            None if self._bias is None else layout.values(weights, self._bias).unsqueeze(1)
-        )
+        self._weights, self._biases = layout.values(weights, self._weight), None
+        if self._bias is not None:
+            self._biases = layout.values(weights, self._bias).reshape(len(weights), 1, -1)
         self._weight_sums = layout.target(sums, self._weight)
         self._bias_sums = layout.target(sums, self._bias)
 
+    def _add_bias_term(self, backprops: Tensor, state: Pass) -> None:
+        if self._bias_sums is not None:
+            state.terms.append(row_sums(backprops, state.units, self._bias_sums))
+
+
+class Repeated(_Weighted):
+    """A constant, or a parameter that no layer here knows, given to each row as its own."""
+
+    is_fresh = False
+
+    def __init__(self, tensor: Tensor, result: Symbol) -> None:
+        super().__init__(tensor)
+        self.source = self.result = result
+        self.sources, self.results = [], [result]
+
+    def run(self, state: Pass) -> None:
+        each = self._weights.clone().unsqueeze(1).expand(*state.rows, *self._weight.shape)
+        state.values[self.result] = state.held(self.result, each)
+
+    def backward(self, backprops: Tensor, state: Pass) -> None:
+        assert self._weight_sums is not None
+        state.terms.append(row_sums(backprops, state.units, self._weight_sums))
+
 
 class Dense(_Weighted):
+    """A weight is [outputs, inputs] or, if it is `flipped`, the other way round."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, flipped: bool, coarse: bool) -> None:
+        super().__init__(weight, bias)
+        self._flipped = flipped
+        self.is_coarse = coarse and weight.numel() >= _LEAST_WEIGHTS_TO_ROUND
+
     def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
         super().bind(layout, weights, sums)
-        self._transposed = self._weights.mT  # in a small step, views cost as much as arithmetic
+        # In a small step, views cost as much as arithmetic.
+        self._forth, self._back = self._weights.mT, self._weights
+        if self._flipped:
+            self._forth, self._back = self._back, self._forth
+        self._is_flat = self.source.shape == (1, self._forth.shape[1])
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        self._inputs = inputs
-        if self._biases is None:
-            return torch.bmm(inputs, self._transposed)
-        return torch.baddbmm(self._biases, inputs, self._transposed)
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        weights, back, biases = self._forth, self._back, self._biases
+        if not self._is_flat:
+            inputs = inputs.reshape(len(inputs), -1, weights.shape[1])
+        if self.is_coarse and inputs.shape[1] >= _LEAST_ROWS_TO_ROUND:
+            weights, biases = weights.bfloat16(), None if biases is None else biases.bfloat16()
+            back = weights.mT
+        inputs = _packed(inputs, weights.dtype)
+        self.kept = None if self._weight_sums is None else inputs, back
+        outputs = product(inputs, weights, biases)
+        return outputs if self._is_flat else state.held(self.result, outputs)
 
-    def backward(self, backprops: Tensor) -> Tensor:
-        return torch.bmm(backprops, self._weights)
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor | None:
+        inputs, weights = self.kept[:2]
+        if not self._is_flat:
+            backprops = backprops.reshape(len(backprops), -1, weights.shape[1])
+        backprops = _packed(backprops, weights.dtype)
+        is_joint = not (inputs is None or self.is_shared or self._flipped)
+        if self._weight_sums is not None:
+            self.kept = inputs, weights, backprops
+            left, right = (backprops, inputs) if self._flipped else (inputs, backprops)
+            bias_sums = self._bias_sums if is_joint else None
+            state.terms.append(Factored(left, right, state.units, self._weight_sums, bias_sums))
+        if not is_joint:
+            self._add_bias_term(backprops, state)
+        if not self.source.learns:
+            return None
+        found = product(backprops, weights)
+        return found if self._is_flat else state.held(self.source, found)
 
-    def terms(self, backprops: Tensor, *, units: int, clipped: bool) -> list[Term]:
-        return dense_terms(
-            self._inputs,
-            backprops,
-            units=units,
-            weight_sums=self._weight_sums,
-            bias_sums=self._bias_sums,
-            clipped=clipped,
+
+class Convolution(_Weighted):
+    """Of two dimensions, or of one, which is taken as an image one pixel high."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, window: Window, *, coarse: bool
+    ) -> None:
+        super().__init__(weight, bias)
+        self._window, self.is_coarse = window, coarse
+
+    def floats_a_row(self, *, clipped: bool) -> int:
+        outputs = self.result.shape.numel()
+        patches = outputs // len(self._weight) * self._weight[0].numel()
+        return outputs + bool(clipped and self.parameters) * min(patches, self._weight.numel())
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        dtype = torch.bfloat16 if self.is_coarse else torch.float32
+        images = _packed(self._images(self.source, inputs), dtype)
+        kernels = _packed(self._kernels(self._weights), dtype)
+        self.kept = images, kernels
+        biases = None if self._biases is None else self._biases.to(dtype)
+        outputs = self._window.convolve(images, kernels, biases)
+        return state.held(self.result, outputs.movedim(4, 2))
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor | None:
+        images, kernels = self.kept
+        backprops = _packed(self._images(self.result, backprops), images.dtype)
+        self._add_bias_term(backprops, state)
+        if self._weight_sums is not None:
+            state.terms.append(
+                term := self._term(images, backprops, state.units, self._weight_sums)
+            )
+            self.kept = images, kernels, term
+        if not self.source.learns:
+            return None
+        found = self._window.image_gradients(backprops, images, kernels)
+        return state.held(self.source, found.movedim(4, 2))
+
+    def _term(self, images: Tensor, backprops: Tensor, units: int | None, sums: Tensor) -> Term:
+        jobs, by_place = len(images), backprops.flatten(1, 3)
+        places, (outputs, width) = by_place.shape[1] // (units or 1), sums[0].flatten(1).shape
+        # oneDNN is slow to write out many gradients that each take little work.
+        is_light = places <= _FEW_PLACES or places * outputs * width < _LITTLE_WORK
+        pays = (is_light and jobs * (units or 1) > 1) or (
+            units and Factored.pays(places, width, outputs)
         )
+        if pays and self._window.groups == 1 and not self.is_shared:
+            return Factored(
+                self._window.patches(images), by_place, units, self._kernels(sums), None
+            )
+        sets = (each.view(jobs * (units or 1), -1, *each.shape[2:]) for each in (backprops, images))
+        gradients = self._window.kernel_gradients(*sets)
+        if self.is_shared:  # in the order in which the others give it
+            return Explicit(gradients.movedim(4, 2).reshape(jobs, units or 1, -1), sums)
+        return Explicit(gradients.view(jobs, units or 1, -1), self._kernels(sums))
+
+    @staticmethod
+    def _images(symbol: Symbol, values: Tensor) -> Tensor:
+        _, channels, *sides = symbol.shape
+        return values.reshape(len(values), -1, channels, *(1, *sides)[-2:]).movedim(2, 4)
+
+    @staticmethod
+    def _kernels(weights: Tensor) -> Tensor:
+        return (weights if weights.ndim == 5 else weights.unsqueeze(3)).movedim(2, 4)
 
 
-class ChannelScale(_Weighted):
-    """The weight and bias of a normalisation layer, along the axis after the rows."""
+class Lookup(_Weighted):
+    """An embedding, for one job. A token outside it is taken for the nearest."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        self._inputs = inputs
-        shape = (len(inputs), 1, -1, *[1] * (inputs.ndim - 3))
-        self._scales = self._weights.view(shape)
-        outputs = inputs * self._scales
-        return outputs if self._biases is None else outputs.add_(self._biases.view(shape))
+    stacks = False
 
-    def backward(self, backprops: Tensor) -> Tensor:
-        return backprops * self._scales
+    def __init__(self, weight: Tensor, padding: int | None) -> None:
+        super().__init__(weight)
+        self._padding = padding
 
-    def terms(self, backprops: Tensor, *, units: int, clipped: bool) -> list[Term]:
-        parts = (backprops * self._inputs, self._weight_sums), (backprops, self._bias_sums)
-        return [
-            explicit_term(part.unsqueeze(3).flatten(3).sum(3), units=units, sums=sums)
-            for part, sums in parts
-            if sums is not None
-        ]
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        self.kept = inputs.clamp(0, len(self._weight) - 1).long().reshape(1, -1)
+        return state.held(self.result, functional.embedding(self.kept, self._weights[0]))
 
-
-class Activation(BatchedLayer):
-    """An elementwise function whose derivative follows from its output."""
-
-    in_place = False  # whether nothing else needs its input, or the gradient at its output
-    _derivative: Callable[..., Tensor]
-
-    def _apply_in_place(self, values: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        self._outputs = self._apply_in_place(inputs if self.in_place else inputs.clone())
-        return self._outputs
-
-    def backward(self, backprops: Tensor) -> Tensor:
-        into = backprops if self.in_place else torch.empty_like(self._outputs)
-        return self._derivative(backprops, self._outputs, grad_input=into)
+    def backward(self, backprops: Tensor, state: Pass) -> None:
+        assert self._weight_sums is not None
+        backprops = _packed(backprops.reshape(*self.kept.shape, -1), torch.float32)
+        if self._padding is not None:
+            backprops = backprops * (self.kept != self._padding % len(self._weight)).unsqueeze(2)
+        state.terms.append(Lookups(self.kept, backprops, state.units or 1, self._weight_sums))
 
 
-class Relu(Activation):
-    _derivative = staticmethod(partial(torch.ops.aten.threshold_backward.grad_input, threshold=0))
+class Scale(_Weighted):
+    """A normalisation layer's weight and bias: `by_channel`, or else along the last axes."""
 
-    def _apply_in_place(self, values: Tensor) -> Tensor:
-        return values.relu_()
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, by_channel: bool) -> None:
+        super().__init__(weight, bias)
+        self._by_channel = by_channel
+
+    def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
+        super().bind(layout, weights, sums)
+        self._weights = self._weights.reshape(len(weights), 1, -1)
+        # Counted from the end, since a symbol's first axis may not be held.
+        self._axis = 1 - len(self.source.shape) if self._by_channel else -1
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        inputs = inputs.movedim(self._axis, -1)
+        flat = inputs.reshape(len(inputs), -1, self._weights.shape[2])
+        self.kept = inputs.shape, None if self._weight_sums is None else flat
+        if self._biases is None:
+            return self._restored(flat * self._weights)
+        return self._restored(torch.addcmul(self._biases, flat, self._weights))
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor | None:
+        flat = backprops.movedim(self._axis, -1).reshape(len(backprops), -1, self._weights.shape[2])
+        self._add_bias_term(flat, state)
+        if self._weight_sums is not None:
+            state.terms.append(row_sums(flat * self.kept[1], state.units, self._weight_sums))
+        return self._restored(flat * self._weights) if self.source.learns else None
+
+    def _restored(self, flat: Tensor) -> Tensor:
+        return flat.view(self.kept[0]).movedim(-1, self._axis)
 
 
-class Tanh(Activation):
-    _derivative = staticmethod(torch.ops.aten.tanh_backward.grad_input)
+class LayerNorm(BatchedLayer):
+    """Standardises each run of `width` values, with no weights."""
 
-    def _apply_in_place(self, values: Tensor) -> Tensor:
+    def __init__(self, width: int, epsilon: float) -> None:
+        self._width, self._epsilon = [width], epsilon
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        rows = _packed(inputs, torch.float32).view(-1, *self._width)
+        outputs, *moments = torch.native_layer_norm(rows, self._width, None, None, self._epsilon)
+        self.kept = rows, self._width, *moments
+        return outputs.view(inputs.shape)
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        rows = _packed(backprops, torch.float32).view(-1, *self._width)
+        found: list[Tensor] = _aten.native_layer_norm_backward.default(
+            rows, *self.kept, None, None, [True, False, False]
+        )
+        return found[0].view(backprops.shape)
+
+
+class GroupNorm(BatchedLayer):
+    """Standardises groups of an image's channels, with no weights."""
+
+    def __init__(self, groups: int, epsilon: float) -> None:
+        self._groups, self._epsilon = groups, epsilon
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        images = self._images(inputs)
+        sizes = *images.shape[:2], images.shape[2:].numel(), self._groups
+        outputs, *moments = _aten.native_group_norm.default(
+            images, None, None, *sizes, self._epsilon
+        )
+        self.kept = images, *moments, None, *sizes
+        return state.held(self.result, outputs)
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        found: list[Tensor] = _aten.native_group_norm_backward.default(
+            self._images(backprops), *self.kept, [True, False, False]
+        )
+        return found[0].view(backprops.shape)
+
+    def _images(self, values: Tensor) -> Tensor:
+        _, channels, *sides = self.source.shape
+        return _as_images(values.reshape(-1, channels, 1, math.prod(sides)), torch.float32)
+
+
+class MaxPool(BatchedLayer):
+    def __init__(self, *options: object) -> None:
+        self._options = options
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        images = _as_images(inputs, inputs.dtype)
+        outputs, places = _aten.max_pool2d_with_indices.default(images, *self._options)
+        self.kept = images, *self._options, places
+        return state.held(self.result, outputs)
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        backprops = _as_images(backprops, self.kept[0].dtype)
+        found = _aten.max_pool2d_with_indices_backward.default(backprops, *self.kept)
+        return state.held(self.source, found)
+
+
+class Elementwise(BatchedLayer):
+    """A `function` of each value, whose `derivative` takes the backprops and the inputs."""
+
+    def __init__(self, function: Callable[..., Tensor], derivative: Callable[..., Tensor]) -> None:
+        self._function, self._derivative = function, derivative
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        self.kept = inputs.float()
+        return self._function(self.kept)
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        return self._derivative(backprops.float(), self.kept)
+
+
+class Relu(BatchedLayer):
+    # Whether nothing else needs its input, and the gradient at its output.
+    in_place = back_in_place = False
+    _derivative = staticmethod(_aten.threshold_backward.grad_input)
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        self.kept = outputs = inputs.relu_() if self.in_place else inputs.relu()
+        return outputs
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        into = backprops if self.back_in_place else torch.empty_like(self.kept)
+        found: Tensor = self._derivative(backprops, self.kept, 0, grad_input=into)
+        return found
+
+
+class Tanh(BatchedLayer):
+    _derivative = staticmethod(_aten.tanh_backward.default)
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
         # On a CPU the sigmoid is three times as fast as tanh itself.
-        return values.add_(values).sigmoid_().add_(values).sub_(ONE)
+        inputs = inputs.float() if inputs.dtype == torch.bfloat16 else inputs
+        self.kept = outputs = (inputs + inputs).sigmoid_()
+        return outputs.add_(outputs).sub_(ONE)
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        found: Tensor = self._derivative(backprops, self.kept)
+        return found
+
+
+class Dropout(BatchedLayer):
+    is_fresh = True
+
+    def __init__(self, chance: float) -> None:
+        self._chance = chance
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        (draws,) = state.drawing(_uniform_like, inputs.flatten(0, 1))
+        self.kept = mask = draws.ge_(self._chance).div_(1 - self._chance).view(inputs.shape)
+        return inputs * mask
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        return backprops.mul(self.kept)
 
 
 class Reshape(BatchedLayer):
-    def __init__(self, shape: torch.Size) -> None:
-        self._shape = shape
+    def floats_a_row(self, *, clipped: bool) -> int:
+        return 0
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        self._input_shape = inputs.shape
-        return inputs.reshape(*inputs.shape[:2], *self._shape)
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        self.kept = None if inputs.is_contiguous() else inputs
+        return state.held(self.result, inputs)
 
-    def backward(self, backprops: Tensor) -> Tensor:
-        return backprops.reshape(self._input_shape)
-
-
-class RowWise(BatchedLayer):
-    """A function of each row alone, without parameters, which autograd differentiates."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self._function = function
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        self._inputs = inputs.flatten(0, 1).detach().requires_grad_()
-        with torch.enable_grad():
-            self._outputs = self._function(self._inputs)
-        return torch.unflatten(self._outputs.detach(), 0, inputs.shape[:2])
-
-    def backward(self, backprops: Tensor) -> Tensor:
-        (gradient,) = torch.autograd.grad(self._outputs, self._inputs, backprops.flatten(0, 1))
-        return torch.unflatten(gradient, 0, backprops.shape[:2])
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        found = state.held(self.source, backprops)
+        # Tensors that lie differently in memory are slow to combine.
+        return found if self.kept is None else torch.empty_like(self.kept).copy_(found)
 
 
-class Convolution(Dense):
-    """A dense layer on the patches of an image."""
+class Sum(BatchedLayer):
+    """Of two symbols of one shape, as in a skip connection."""
 
-    def __init__(self, layer: nn.Conv2d, *, inputs: torch.Size, outputs: torch.Size) -> None:
-        super().__init__(layer.weight, layer.bias)
-        self._layer, self._input_shape, self._places = layer, inputs, outputs[1:]
-        self.extra_floats = self._places.numel() * layer.weight[0].numel()
-        self.extra_floats += min(layer.weight.numel(), self._places.numel() ** 2)
-        self._images_indexed = 0
+    is_fresh = True
 
-    def bind(self, layout: WeightLayout, weights: Tensor, sums: Tensor) -> None:
-        super().bind(layout, weights, sums)
-        self._kernels = self._weights.permute(0, 1, 3, 4, 2)
-        if self._weight_sums is not None:
-            self._weight_sums = self._weight_sums.permute(0, 1, 3, 4, 2)
+    def __init__(self, sources: Sequence[Symbol], result: Symbol) -> None:
+        self.sources, self.results, self.result = sources, [result], result
 
-    def _patches(self, images: Tensor) -> Tensor:
-        """[images, height, width, channels] to [images, down, across, *kernel, channels]."""
-        layer = self._layer
-        if any(padding := layer._reversed_padding_repeated_twice):
-            images = functional.pad(images, (0, 0, *padding))
+    def run(self, state: Pass) -> None:
+        state.values[self.result] = state.values[self.sources[0]] + state.values[self.sources[1]]
 
-        def windows(values: Tensor, *, axis: int, side: int) -> Tensor:
-            size, gap = layer.kernel_size[side], layer.dilation[side]
-            return values.unfold(axis, (size - 1) * gap + 1, layer.stride[side])[..., ::gap]
-
-        columns = windows(images, axis=2, side=1).permute(0, 2, 1, 4, 3)
-        if columns.shape[3] * columns.shape[4] < 32:
-            columns = columns.contiguous()  # short runs copy slowly, so copy each of them once
-        return windows(columns, axis=2, side=0).permute(0, 2, 1, 5, 3, 4).contiguous()
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        jobs, rows = inputs.shape[:2]
-        self._weights = self._kernels.flatten(2)
-        self._transposed = self._weights.mT
-        patches = self._patches(inputs.flatten(0, 1).permute(0, 2, 3, 1))
-        outputs = super().forward(patches.view(jobs, -1, self._weights.shape[2]))
-        return outputs.view(jobs, rows, *self._places, -1).permute(0, 1, 4, 2, 3)
-
-    def backward(self, backprops: Tensor) -> Tensor:
-        """Each pixel sums its copies in the patches, which a bag of embeddings does fastest."""
-        jobs, rows = backprops.shape[:2]
-        channels, height, width = self._input_shape
-        if jobs * rows > self._images_indexed:
-            self._index_copies(jobs * rows * 5 // 4, backprops.device)
-        pixels = functional.embedding_bag(
-            self._copies[: jobs * rows].flatten(),
-            super().backward(_by_place(backprops)).view(-1, channels),
-            self._first_copies[: jobs * rows].flatten(),
-            mode="sum",
-        )
-        return pixels.view(jobs, rows, height, width, channels).permute(0, 1, 4, 2, 3)
-
-    def _index_copies(self, images: int, device: torch.device) -> None:
-        _, height, width = self._input_shape
-        numbered = torch.arange(1, height * width + 1, device=device).view(1, height, width, 1)
-        pixels, copies = self._patches(numbered).flatten().sort(stable=True)
-        firsts = torch.searchsorted(pixels, numbered.flatten())
-        padding = int(firsts[0])  # its copies are numbered 0, and sort first
-        image = torch.arange(images, device=device).unsqueeze(1)
-        self._copies = (image * len(pixels) + copies[padding:]).int()
-        self._first_copies = (image * (len(pixels) - padding) + firsts - padding).int()
-        self._images_indexed = images
-
-    def terms(self, backprops: Tensor, *, units: int, clipped: bool) -> list[Term]:
-        return super().terms(_by_place(backprops), units=units, clipped=clipped)
+    def run_back(self, state: Pass) -> None:
+        if (backprops := state.gradients.pop(self.result, None)) is not None:
+            for source in self.sources:
+                if source.learns:
+                    state.send(source, backprops)
 
 
-def _by_place(images: Tensor) -> Tensor:
-    return images.permute(0, 1, 3, 4, 2).reshape(len(images), -1, images.shape[2])
+def _uniform_like(values: Tensor) -> list[Tensor]:
+    return [torch.rand_like(values, dtype=torch.float32)]
 
 
-class LargerOfTwo(BatchedLayer):
-    """Max pooling of neighbours along one axis. Across and then down, it pools 2 x 2 windows."""
+def _packed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    if values.dtype == dtype:
+        return values.contiguous()
+    return values.to(dtype, memory_format=torch.contiguous_format)
 
-    def __init__(self, *, axis: int, stride: int, count: int) -> None:
-        before = (slice(None),) * axis
-        self._first = (*before, slice(0, count * stride, stride))
-        self._second = (*before, slice(1, count * stride + 1, stride))
-        self._rest = (*before, slice(count, None) if stride == 1 else slice(None))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        self._inputs = inputs
-        return torch.maximum(inputs[self._first], inputs[self._second])
-
-    def backward(self, backprops: Tensor) -> Tensor:
-        inputs = self._inputs
-        lead = inputs[self._second] - inputs[self._first]
-        if backprops.stride(2) != lead.stride(2):
-            backprops = torch.empty_like(lead).copy_(backprops)
-        # A tie goes to the first, as in torch.
-        torch.ops.aten.threshold_backward.grad_input(backprops, lead, 0, grad_input=lead)
-        spread = torch.empty_like(inputs)
-        spread[self._rest].zero_()
-        torch.sub(backprops, lead, out=spread[self._first])
-        spread[self._second].add_(lead)
-        return spread
+def _as_images(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """[images, channels, height, width], with the channels last in memory."""
+    images = values.flatten(0, -4).permute(0, 2, 3, 1)
+    return _packed(images, dtype).view(-1).view(images.shape).permute(0, 3, 1, 2)

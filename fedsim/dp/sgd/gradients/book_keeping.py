@@ -3,10 +3,13 @@
 A dense layer's gradient for one row is the outer product of the layer's input and the gradient at
 its output. Norms and weighted sums follow from those two factors, with one backward pass and no
 gradient per example in memory (book-keeping: Bu, Wang, Zha and Karypis 2023).
+
+A term that is given bfloat16 widens it at once, which is exact. So the vector whose norm is taken
+is the very one that is scaled and summed, and all of that is done in float32.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +18,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from fedsim.dp.sgd.batches import Microbatch
+from fedsim.dp.sgd.gradients.products import add_product
 
 # A sum over pairs of positions can cancel, and rounding could then hide a large gradient. This
 # share of the sum without cancellation keeps the squared norm an upper bound.
@@ -33,6 +37,8 @@ ONE = torch.ones(())  # torch takes longer to wrap a Python number than to add i
 class Term(Protocol):
     """Each unit's gradient for some of the parameters, and where their sum goes."""
 
+    sums: Tensor
+
     @property
     def tensors(self) -> Sequence[Tensor]: ...
 
@@ -41,6 +47,9 @@ class Term(Protocol):
 
     def add(self, scales: Tensor | None) -> None:
         """Adds the units' gradients, each times its scale [jobs, units, 1], to the sums."""
+
+    def written_out(self) -> Tensor:
+        """[jobs, units, size]"""
 
 
 @dataclass(slots=True)
@@ -52,6 +61,7 @@ class PerExampleGradients:
 
     terms: Sequence[Term]
     inflation: Tensor | None = None
+    _finite: bool | None = None
 
     def squared_norms(self) -> Tensor:
         """[jobs, units], never below the true ones by more than rounding."""
@@ -67,7 +77,10 @@ class PerExampleGradients:
             term.add(scales)
 
     def are_finite(self) -> bool:
-        return math.isfinite(sum(each.sum().item() for term in self.terms for each in term.tensors))
+        if self._finite is None:
+            sums = [each.sum() for term in self.terms for each in term.tensors]
+            self._finite = math.isfinite(torch.stack(sums).sum().item())
+        return self._finite
 
     def zero_non_finite(self) -> None:
         for term in self.terms:
@@ -81,7 +94,9 @@ class Backend(Protocol):
     stacks: bool  # whether it takes several jobs at once
     is_random: bool  # whether it may draw from torch's generator
     is_perceptron: bool  # whether it needs neither autograd nor float32
+    is_coarse: bool  # whether it rounds a batch's products to bfloat16
     floats_a_row: int  # about how much memory it needs
+    least_floats: int  # in a microbatch that is worth its fixed cost
 
     def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Microbatch], PerExampleGradients]:
         """A function that reads the current `weights`, and whose gradients add to `sums`."""
@@ -94,6 +109,9 @@ class Explicit:
     gradients: Tensor
     sums: Tensor
 
+    def __post_init__(self) -> None:
+        self.gradients = _widened(self.gradients)
+
     @property
     def tensors(self) -> Sequence[Tensor]:
         return (self.gradients,)
@@ -103,23 +121,37 @@ class Explicit:
 
     def add(self, scales: Tensor | None) -> None:
         each = self.gradients
-        total = each.sum(1) if scales is None else torch.bmm(scales.mT, each)
+        if each.shape[1] > 1:
+            total = each.sum(1) if scales is None else torch.bmm(scales.mT, each)
+        else:
+            total = each if scales is None else each * scales
         self.sums.add_(total.view(self.sums.shape))
+
+    def written_out(self) -> Tensor:
+        return self.gradients
 
 
 @dataclass(slots=True)
-class FactoredTerm:
+class Factored:
     """A unit's gradient is the sum over its positions of backprop times input.
 
     Both are [jobs, units * positions, width]. Positions are a person's rows, the places of a
-    convolution or the tokens of a sequence.
+    convolution or the tokens of a sequence. With no `units`, only each job's total is wanted.
     """
 
     inputs: Tensor
     backprops: Tensor
-    units: int
-    weight_sums: Tensor
+    units: int | None
+    sums: Tensor
     bias_sums: Tensor | None
+
+    def __post_init__(self) -> None:
+        self.inputs, self.backprops = _widened(self.inputs), _widened(self.backprops)
+
+    @staticmethod
+    def pays(positions: int, width: int, outputs: int) -> bool:
+        """Whether a unit takes less time in this form than written out, and read again."""
+        return positions**2 * (width + outputs) <= width * outputs * (positions / 2 + 48)
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -130,17 +162,26 @@ class FactoredTerm:
         if inputs.shape[1] == self.units:
             products = _squares(inputs, plus=_LEAST_SQUARE if self.bias_sums is None else ONE)
             return products.mul_(_squares(backprops, plus=_LEAST_SQUARE))
-        products = _gram(inputs, self.units)
+        products = _gram(inputs, self.units or 1)
         if self.bias_sums is not None:
             products.add_(ONE)
-        products.mul_(_gram(backprops, self.units))
+        products.mul_(_gram(backprops, self.units or 1))
         return _sum_of_pairs(products, terms=inputs.shape[2] + backprops.shape[2])
 
     def add(self, scales: Tensor | None) -> None:
         scaled = _scaled(self.backprops, scales)
-        _add_product(self.weight_sums, scaled.mT, self.inputs)
+        add_product(self.sums, scaled.mT, self.inputs)
         if self.bias_sums is not None:
             self.bias_sums.add_(scaled.sum(1))
+
+    def by_unit(self) -> list[Tensor]:
+        """The two factors, as [jobs, units, positions, width]."""
+        return [each.unflatten(1, (self.units or 1, -1)) for each in self.tensors]
+
+    def written_out(self) -> Tensor:
+        """The weight's part alone."""
+        inputs, backprops = self.by_unit()
+        return (backprops.mT @ inputs).flatten(2)
 
 
 @dataclass(slots=True)
@@ -158,9 +199,7 @@ class Lookups:
 
     def squared_norms(self) -> Tensor:
         vocabulary, width = self.sums.shape[1:]
-        owners = torch.arange(self.units, device=self.tokens.device).unsqueeze(1)
-        keys = self.tokens.view(self.units, -1) + owners * vocabulary
-        distinct, places = keys.flatten().unique(return_inverse=True)
+        distinct, places = self._keys().unique(return_inverse=True)
         rows = self.backprops.new_zeros(len(distinct), width).index_add_(
             0, places, self.backprops[0]
         )
@@ -171,47 +210,63 @@ class Lookups:
     def add(self, scales: Tensor | None) -> None:
         self.sums[0].index_add_(0, self.tokens[0], _scaled(self.backprops, scales)[0])
 
+    def written_out(self) -> Tensor:
+        vocabulary, width = self.sums.shape[1:]
+        tables = self.backprops.new_zeros(self.units * vocabulary, width)
+        return tables.index_add_(0, self._keys(), self.backprops[0]).view(1, self.units, -1)
 
-def dense_terms(
-    inputs: Tensor,
-    backprops: Tensor,
-    *,
-    units: int,
-    weight_sums: Tensor | None,
-    bias_sums: Tensor | None,
-    clipped: bool,
-) -> list[Term]:
-    """The terms of a matrix product with a bias, in the form that takes the least arithmetic."""
-    jobs, rows, width = inputs.shape
-    positions, outputs = rows // units, backprops.shape[2]
-    cheaper = not clipped or positions == 1 or 2 * positions * (width + outputs) < width * outputs
-    if weight_sums is not None and cheaper:
-        return [FactoredTerm(inputs, backprops, units, weight_sums, bias_sums)]
-    terms: list[Term] = []
-    by_unit = backprops.reshape(jobs * units, positions, outputs)
-    if weight_sums is not None:
-        products = torch.bmm(by_unit.mT, inputs.reshape(jobs * units, positions, width))
-        terms.append(Explicit(products.view(jobs, units, -1), weight_sums))
-    if bias_sums is not None:
-        terms.append(Explicit(by_unit.sum(1).view(jobs, units, -1), bias_sums))
-    return terms
+    def _keys(self) -> Tensor:
+        """Each position's place in a table of every unit's every token."""
+        owners = torch.arange(self.units, device=self.tokens.device).unsqueeze(1)
+        return (self.tokens.view(self.units, -1) + owners * self.sums.shape[1]).flatten()
 
 
-def explicit_term(gradients: Tensor, *, units: int, sums: Tensor) -> Term:
-    """The term of one gradient a row, [jobs, rows, ...]."""
-    jobs, rows = gradients.shape[:2]
-    if rows == units:
-        return Explicit(gradients.reshape(jobs, units, -1).contiguous(), sums)
-    return Explicit(gradients.reshape(jobs, units, rows // units, -1).sum(2), sums)
+def row_sums(parts: Tensor, units: int | None, sums: Tensor) -> Term:
+    """The term of gradients [jobs, ...] that come whole, one or more for each unit in turn."""
+    parts = _widened(parts).reshape(len(sums), units or 1, -1, sums[0].numel())
+    return Explicit(parts[:, :, 0].contiguous() if parts.shape[2] == 1 else parts.sum(2), sums)
 
 
-def _add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
-    if sums.ndim != 3:
-        sums.add_(torch.bmm(left, right).view(sums.shape))
-    elif sums.is_contiguous():
-        sums.baddbmm_(left, right)
-    else:
-        sums.add_(torch.bmm(left, right))  # into a strided view, torch multiplies job by job
+def merged(terms: Iterable[Term], shared: Collection[int]) -> list[Term]:
+    """Makes one term of those whose sums are at each `shared` address.
+
+    The norm of a weight that is used twice is that of the sum of its uses.
+    """
+    groups: dict[object, list[Term]] = {}
+    for place, term in enumerate(terms):
+        address = term.sums.data_ptr()
+        groups.setdefault(address if address in shared else (place,), []).append(term)
+    return [group[0] if len(group) == 1 else _sum_of_uses(group) for group in groups.values()]
+
+
+def _sum_of_uses(uses: list[Term]) -> Term:
+    dense = [each for each in uses if isinstance(each, Factored)]
+    if len(dense) == len(uses):  # each use is then only more positions
+        sides = zip(*(each.by_unit() for each in dense), strict=True)
+        inputs, backprops = (torch.cat(side, dim=2).flatten(1, 2) for side in sides)
+        return Factored(inputs, backprops, dense[0].units, dense[0].sums, None)
+    total = uses[0].written_out() + uses[1].written_out()
+    for each in uses[2:]:
+        total += each.written_out()
+    return Explicit(total, uses[0].sums)
+
+
+def cheapest(terms: Iterable[Term]) -> list[Term]:
+    """Writes out the factored terms that have too many positions to pay."""
+    found: list[Term] = []
+    for term in terms:
+        if isinstance(term, Factored) and term.units:
+            _, rows, width = term.inputs.shape
+            if rows > term.units and not term.pays(rows // term.units, width, term.sums.shape[1]):
+                if term.bias_sums is not None:
+                    found.append(row_sums(term.backprops, term.units, term.bias_sums))
+                term = Explicit(term.written_out(), term.sums)
+        found.append(term)
+    return found
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if values.dtype == torch.bfloat16 else values
 
 
 def _squares(values: Tensor, *, plus: Tensor | None = None) -> Tensor:
@@ -245,6 +300,6 @@ def _sum_of_pairs(products: Tensor, *, terms: int) -> Tensor:
 def _scaled(backprops: Tensor, scales: Tensor | None) -> Tensor:
     if scales is None:
         return backprops
-    if scales.shape[1] != backprops.shape[1]:
+    if scales.shape[1] not in (1, backprops.shape[1]):
         scales = scales.repeat_interleave(backprops.shape[1] // scales.shape[1], dim=1)
     return backprops * scales

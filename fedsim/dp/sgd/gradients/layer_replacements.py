@@ -7,15 +7,24 @@ model keeps its own layers and keys.
 from typing import cast
 
 import torch
-from opacus.layers import DPGRU, DPLSTM, DPRNN
 from torch import Tensor, nn
 
-_RECURRENT = {nn.LSTM: DPLSTM, nn.GRU: DPGRU, nn.RNN: DPRNN}
+from fedsim.dp.sgd.modules.preparation import copy_module, replace_layers
+from fedsim.dp.sgd.weights import WeightLayout
 
 
-def replacement_for(layer: nn.Module) -> nn.Module:
-    """The layer itself, if it needs no replacement or has none."""
-    if isinstance(layer, nn.RNNBase) and type(layer) in _RECURRENT and not layer.proj_size:
+def with_replacements(module: nn.Module) -> tuple[nn.Module, WeightLayout]:
+    """The module itself, or a copy with its fused layers replaced, and where its weights lie."""
+    if not any(isinstance(each, nn.RNNBase | nn.EmbeddingBag) for each in module.modules()):
+        return module, WeightLayout(module)
+    module = copy_module(module)
+    layout = WeightLayout(module)  # first, since replacements list their weights in another order
+    return replace_layers(module, _replacement), layout
+
+
+def _replacement(layer: nn.Module) -> nn.Module:
+    is_stock = type(layer) in (nn.LSTM, nn.GRU, nn.RNN)
+    if isinstance(layer, nn.RNNBase) and is_stock and not layer.proj_size:
         return _unrolled(layer)
     if type(layer) is nn.EmbeddingBag and layer.mode != "max":
         return _Bag(layer)
@@ -23,10 +32,13 @@ def replacement_for(layer: nn.Module) -> nn.Module:
 
 
 def _unrolled(layer: nn.RNNBase) -> nn.Module:
+    from opacus import layers  # which is slow to import
+
     names = ["num_layers", "bias", "batch_first", "dropout", "bidirectional"]
     names += ["nonlinearity"] if isinstance(layer, nn.RNN) else []
     options = {name: getattr(layer, name) for name in names}
-    unrolled = _RECURRENT[type(layer)](layer.input_size, layer.hidden_size, **options)
+    kind = {nn.LSTM: layers.DPLSTM, nn.GRU: layers.DPGRU, nn.RNN: layers.DPRNN}[type(layer)]
+    unrolled = kind(layer.input_size, layer.hidden_size, **options)
     for inner_name, name in unrolled.old_to_new.items():
         owner, _, attribute = inner_name.rpartition(".")
         shared = getattr(layer, name)

@@ -76,36 +76,45 @@ class ExampleRunner:
         parameters = inspect.signature(inner.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._named, self._takes_any = frozenset(parameters), takes_any
-        self._seeding = Seeding(module, loss, others)
-        self._memory = StateSnapshot(module, loss, others, leaving=trainable(module).values())
+        self.owners = module, loss, others
+        self.seeding = Seeding(self.owners)
+        self._memory = StateSnapshot(self.owners, leaving=trainable(module).values())
 
     @contextmanager
     def alone(self, seed: int) -> Iterator[None]:
         """For all the work on one example."""
-        with self._memory, self._seeding(seed):
+        with self._memory, self.seeding(seed):
             yield
 
-    def run(self, example: Example) -> tuple[Any, Tensor]:
-        """The model's outputs, and the example's loss, which is finite. Raises what fails."""
-        # A dict may have other columns, such as the text that its tokens were made from.
+    def taken(self, example: Example) -> Example:
+        """Without the other columns that a dict may have, such as the text behind its tokens."""
         keywords = {
             name: value
             for name, value in example.keywords.items()
             if name in self._named or (self._takes_any and isinstance(value, Tensor))
         }
-        arguments, wants_own = example.arguments, self._loss is usual_loss
+        arguments = example.arguments
         if not (arguments or keywords):
             arguments = tuple(v for v in example.keywords.values() if isinstance(v, Tensor))
+        return Example(arguments, keywords, example.target)
+
+    def run(self, example: Example) -> tuple[Any, Tensor]:
+        """The model's outputs, and the example's loss, which is finite. Raises what fails."""
+        outputs, loss = self.outputs_and_loss(example)
+        if not loss.isfinite():
+            raise FloatingPointError("The loss is not finite.")
+        return outputs, loss
+
+    def outputs_and_loss(self, example: Example) -> tuple[Any, Tensor]:
+        arguments, keywords, _ = self.taken(example)
+        wants_own = self._loss is usual_loss
         if wants_own and "labels" in self._named and example.target is not None:
             keywords["labels"] = example.target
         outputs = self._module(*arguments, **keywords)
         if isinstance(outputs, Tensor) and outputs.shape[:1] != (1,):  # as after `squeeze()`
             outputs = outputs[None]
         own = outputs.get("loss") if wants_own and isinstance(outputs, Mapping) else None
-        loss = value_of(self._loss, outputs, example.target) if own is None else own.mean()
-        if not loss.isfinite():
-            raise FloatingPointError("The loss is not finite.")
-        return outputs, loss
+        return outputs, value_of(self._loss, outputs, example.target) if own is None else own.mean()
 
 
 def value_of(function: Loss, outputs: Any, target: Any) -> Tensor:

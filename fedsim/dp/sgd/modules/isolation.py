@@ -119,24 +119,31 @@ def _twice(rows: Tensor) -> Tensor:
     return torch.cat([rows, rows])
 
 
-class _Doubling(nn.Module):
-    def __init__(self, inner: nn.Module) -> None:
+class _TakingOneRow(nn.Module):
+    def __init__(self, inner: nn.Module, *, doubled: bool) -> None:
         super().__init__()
-        self.inner = inner
+        self.inner, self._doubled = inner, doubled
 
     def forward(self, rows: Tensor) -> Any:
         if len(rows) > 1:
             return self.inner(rows)
+        if not self._doubled:
+            return self.inner(rows).unsqueeze(0)
         return tree_map_only(Tensor, lambda each: each[:1], self.inner(_twice(rows)))
 
 
 def taking_one_row(module: nn.Module, features: Tensor) -> nn.Module:
-    """The module, given a lone row twice if it cannot take it once, as after `squeeze()`."""
-    with suppress(Exception), same_draws(features.device), StateSnapshot(module, parameters=False):
-        one, two = (module(features[:rows].clone()) for rows in (1, 2))
+    """The module, made to take a lone row if it cannot, as after `squeeze()`."""
+    doubled = True
+    with suppress(Exception), StateSnapshot(module, parameters=False), torch.enable_grad():
+        with same_draws(features.device):
+            one = module(features[:1].clone())
+        with same_draws(features.device):
+            two = module(features[:2].clone())
         if not isinstance(two, Tensor) or one.ndim == two.ndim:
             return module
-    return _Doubling(module)
+        doubled = one.shape != two.shape[1:] or not torch.allclose(one, two[0], 1e-4, 1e-5)
+    return _TakingOneRow(module, doubled=doubled)
 
 
 def site_by_site(correction: Any, *, forgetful: bool) -> Callable[[Tensor, Tensor], Tensor]:

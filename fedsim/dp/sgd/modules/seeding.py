@@ -4,6 +4,7 @@ How many numbers an augmentation draws may depend on its example. From a generat
 share, that would change what all the later ones get.
 """
 
+import pickle
 import random
 import site
 import sysconfig
@@ -74,6 +75,10 @@ class Seeding:
             *(each for each in own if not isinstance(each, random.SystemRandom)),
         ]
 
+    def other_states(self) -> bytes:
+        """Changes when any generator but torch's own is drawn from."""
+        return pickle.dumps([_state(each) for each in self._generators[1:]])
+
     @contextmanager
     def __call__(self, seed: int) -> Iterator[None]:
         """Afterwards every generator is as it was."""
@@ -84,6 +89,13 @@ class Seeding:
             finally:
                 for each in reversed(undo):
                     each()
+
+
+def _state(generator: Any) -> object:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    state = generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+    return state.tolist() if isinstance(state, torch.Tensor) else state
 
 
 def _seed(generator: Any, seed: int, number: int) -> Callable[[], object]:

@@ -1,0 +1,115 @@
+"""Matrix products and convolutions for each of several jobs, by the quickest kernel."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# torch gives float32 products to MKL, which on AMD's processors leaves AVX-512 unused and runs at
+# half the speed of oneDNN. But oneDNN takes longer to start each product.
+_HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+_LEAST_FOR_ONEDNN = 1 << 21
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[jobs, m, k] times [jobs, k, n], plus [jobs, 1, n]."""
+    jobs, rows, inner = left.shape
+    if rows * inner * right.shape[2] < _LEAST_FOR_ONEDNN or not _suits_onednn(left):
+        return torch.bmm(left, right) if bias is None else torch.baddbmm(bias, left, right)
+    found: list[Tensor] = [
+        torch.ops.mkldnn._linear_pointwise(
+            left[job], _dense(right[job].T), None if bias is None else bias[job, 0], "none", [], ""
+        )
+        for job in range(jobs)
+    ]
+    return found[0][None] if jobs == 1 else torch.stack(found)
+
+
+def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds a `product` to sums of any shape. A product of few terms is never written out."""
+    # Into a strided view, torch would multiply job by job.
+    if sums.ndim == 3 and sums.is_contiguous() and (left.shape[2] < 32 or not _suits_onednn(left)):
+        sums.baddbmm_(left, right)
+    else:
+        sums.add_(product(left, right).view(sums.shape))
+
+
+def _suits_onednn(values: Tensor) -> bool:
+    return _HAS_ONEDNN and values.is_cpu and values.dtype == torch.float32
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    return matrix if matrix.T.is_contiguous() else matrix.contiguous()
+
+
+class Window(NamedTuple):
+    """How a kernel moves over an image. Images are [sets, images, height, width, channels].
+
+    Each set has kernels of its own, [sets, outputs, height, width, channels], and torch is given
+    the sets as the groups of one convolution.
+    """
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def convolve(self, images: Tensor, kernels: Tensor, bias: Tensor | None) -> Tensor:
+        sets, bias = len(images), None if bias is None else bias.flatten()
+        outputs = torch.convolution(_joined(images), _kernels(kernels), bias, *self._terms(sets))
+        return _parted(outputs, sets)
+
+    def image_gradients(self, backprops: Tensor, images: Tensor, kernels: Tensor) -> Tensor:
+        return _parted(self._backward(backprops, images, kernels, wanted=0), len(images))
+
+    def kernel_gradients(self, backprops: Tensor, images: Tensor) -> Tensor:
+        """Summed over the images of each set."""
+        shape = len(images), backprops.shape[4], *self.size, images.shape[4] // self.groups
+        found = self._backward(backprops, images, images.new_empty(shape), wanted=1)
+        return found.permute(0, 2, 3, 1).reshape(shape)
+
+    def patches(self, images: Tensor) -> Tensor:
+        """What the kernel sees at each place: [sets, images * places, its size * channels]."""
+
+        def windows(values: Tensor, *, axis: int, side: int) -> Tensor:
+            size, gap = self.size[side], self.dilation[side]
+            return values.unfold(axis, (size - 1) * gap + 1, self.stride[side])[..., ::gap]
+
+        padded = images.flatten(0, 1)
+        if any(self.padding):
+            down, across = self.padding
+            padded = functional.pad(padded, (0, 0, across, across, down, down))
+        columns = windows(padded, axis=2, side=1).permute(0, 2, 1, 4, 3)
+        if columns.shape[3] * columns.shape[4] < 32:
+            columns = columns.contiguous()  # short runs copy slowly, so copy each of them once
+        patches = windows(columns, axis=2, side=0).permute(0, 2, 1, 5, 3, 4).contiguous()
+        return patches.view(len(images), -1, patches.shape[3:].numel())
+
+    def _backward(self, backprops: Tensor, images: Tensor, kernels: Tensor, wanted: int) -> Tensor:
+        tensors = _joined(backprops), _joined(images), _kernels(kernels)
+        found: list[Tensor] = torch.ops.aten.convolution_backward.default(
+            *tensors, None, *self._terms(len(images)), [wanted == 0, wanted == 1, False]
+        )
+        return found[wanted]
+
+    def _terms(self, sets: int) -> tuple[Any, ...]:
+        return self.stride, self.padding, self.dilation, False, (0, 0), sets * self.groups
+
+
+def _joined(images: Tensor) -> Tensor:
+    """As torch's [images, sets * channels, height, width], with the channels last in memory."""
+    _, count, height, width, _ = images.shape
+    return images.movedim(0, 3).contiguous().view(count, height, width, -1).permute(0, 3, 1, 2)
+
+
+def _parted(images: Tensor, sets: int) -> Tensor:
+    parted: Tensor = images.permute(0, 2, 3, 1).unflatten(3, (sets, -1))
+    return parted.movedim(3, 0).contiguous()
+
+
+def _kernels(kernels: Tensor) -> Tensor:
+    return kernels.flatten(0, 1).permute(0, 3, 1, 2)
