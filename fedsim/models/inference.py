@@ -15,7 +15,7 @@ from fedsim.dp.sgd.modules.isolation import StateSnapshot, map_rows, taking_one_
 from fedsim.dp.sgd.modules.preparation import clamp_tokens, takes_tokens
 
 _VALUES_AT_ONCE = 1 << 18
-_MOST_ACTIVATIONS = 1 << 24  # in one layer's output
+_MOST_ACTIVATIONS = 1 << 21  # in one layer's output, which then stays in the processor's cache
 _MOST_ROWS = 4096
 _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clamp")
 
