@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import ray
@@ -36,18 +36,29 @@ def on_a_worker(work: Callable[[], Found]) -> Found:
         pickled = ray.cloudpickle.dumps(work)  # type: ignore[no-untyped-call]
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise _unsendable(error) from None
-    actor: Any = ray.remote(Worker).options(num_cpus=0).remote()
-    actor.begin.remote(Surroundings.here(threads=1, same_machine=is_private()))
+    if warm := _warm_worker():
+        with suppress(InputError, TrainingError):  # some modules cannot be imported twice
+            return cast(Found, _call(warm, pickled))
+    return cast(Found, _call(ray.remote(Worker).options(num_cpus=0).remote(), pickled))
+
+
+def _call(actor: Any, pickled: bytes) -> object:
+    finish: Callable[[Any], object] = ray.kill
     try:
-        found: Found
+        actor.begin.remote(Surroundings.here(threads=1, same_machine=is_private()))
         found, problem = ray.get(actor.call.remote(pickled), timeout=START_TIMEOUT)
+        if problem:
+            raise InputError(problem)
+        finish = _leave_warm if is_private() else finish
+        return found
     except RayError as error:
         raise _unloaded(error) from None
     finally:
-        ray.kill(actor)
-    if problem:
-        raise InputError(problem)
-    return found
+        finish(actor)
+
+
+def _leave_warm(actor: Any) -> None:
+    warm_workers().append((actor, actor.forget.remote()))
 
 
 def _warm_worker() -> Any:
@@ -195,8 +206,7 @@ class RayGrid(ExchangeGrid):
     def leave_warm(self) -> None:
         """After a run that ended well, hands the workers on to the next."""
         while self._actors:
-            actor = self._actors.popitem()[1]
-            warm_workers().append((actor, actor.forget.remote()))
+            _leave_warm(self._actors.popitem()[1])
 
     def close(self) -> None:
         while self._actors:

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from fedsim.clients.host import Hostable
@@ -35,6 +36,7 @@ class Surroundings(NamedTuple):
 class Worker:
     def __init__(self) -> None:
         self._first_path, self._first_modules = [*sys.path], {*sys.modules}
+        self._sites: Callable[[], object] = lambda: None
 
     def begin(self, surroundings: Surroundings) -> None:
         """Comes first, so that the user's own modules import here as they do in the coordinator."""
@@ -71,7 +73,7 @@ class Worker:
 
     def forget(self) -> bool:
         """Drops the run's rows, secrets and modules. False if any may remain: then end it."""
-        del self._host
+        vars(self).pop("_host", None)
         only_python = True
         for name, module in [*sys.modules.items()]:
             members = getattr(module, "__dict__", {})
