@@ -199,9 +199,10 @@ def allowance_of(plan: Plan) -> PrivacyFilter:
 
 
 def before_discovery(scenario: Scenario) -> Scenario:
-    """The scenario less what names a class. It plans the same events."""
+    """The scenario less what names a class or presumes a task. It plans the same events."""
     unweighted = scenario.training.model_copy(update={"class_weights": {}})
-    return scenario.model_copy(update={"training": unweighted})
+    by_loss = scenario.stopping.model_copy(update={"metric": "loss"})
+    return scenario.model_copy(update={"training": unweighted, "stopping": by_loss})
 
 
 def discover_layout(

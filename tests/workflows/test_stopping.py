@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedsim
@@ -64,6 +65,14 @@ def test_a_check_that_gets_no_answer_says_nothing(simulate):
 
     result = simulate(tap=tap(lose_the_fifth), **spoilt())
     assert (result.checks[4].score, len(result.rounds), result.kept_round) == (None, 6, 3)
+
+
+def test_a_metric_may_presume_a_task_that_is_still_to_be_discovered(small_study):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(2000, 2)), columns=["x", "cost"])
+    stopping = {"patience": 1, "metric": "r2"}
+    plan = small_study(rows, data__target="cost", stopping=stopping, reproducible=True).plan
+    assert plan.metadata.discovered
+    assert (plan.metadata.layout.task, plan.scenario.stopping.metric) == ("regression", "r2")
 
 
 def test_noise_alone_seldom_fails_a_check(small_study):

@@ -48,10 +48,12 @@ def training(result: Result) -> list[Block]:
             by_time = [Series("Loss", times, losses)]
             blocks.append(LineChart("Held-out loss by simulated time", "Seconds", "Loss", by_time))
     if result.checks:
+        verdicts = {False: "Passed", True: "Failed"}
         checks = [
-            [c.round, c.score, c.margin, "Failed" if c.failed else "Passed"] for c in result.checks
+            [c.round, c.score, c.margin, "No answer" if c.score is None else verdicts[c.failed]]
+            for c in result.checks
         ]
-        note = "A check fails if it is worse than the best before it, by more than their noise."
+        note = "A check fails if it is no better than the best before it, beyond their noise."
         heads = ["Round", "Noised score", "Margin", "Check"]
         blocks.append(Table(heads, checks, "Checks for stopping", note=note))
     if is_noised(result.privacy):
