@@ -21,7 +21,7 @@ _RAY_EXCHANGE = 1.5e-3
 _MESSAGE, _NEIGHBOUR, _MASKED_VALUE = 1e-4, 6e-5, 1.2e-9
 _PRODUCT = 6e-11  # one weight on one example, forwards and backwards
 _NOISED_WEIGHT, _PLAIN_WEIGHT = 4e-9, 1e-9  # at each step
-_STEP_ALONE = 3e-4  # of a model whose sites may not train stacked
+_OWN_STEP = 6e-5  # of a user's model, whose sites usually train stacked
 _CELL = 2e-8  # of a table, in one sum
 
 _USUAL_SUMS = 10  # of an analysis or a synthesis, whose stages allow far more than they use
@@ -78,7 +78,7 @@ def _sum_seconds(plan: StagedPlan, stage: Stage) -> float:
 def _training_seconds(plan: Plan) -> float:
     weights, products = _model_size(plan)
     step = weights * (_NOISED_WEIGHT if plan.sites[0].steps.noise_multiplier else _PLAIN_WEIGHT)
-    step += _STEP_ALONE if plan.scenario.model.factory else 0.0
+    step += _OWN_STEP if plan.scenario.model.factory else 0.0
     example = products * _PRODUCT
     reply = _reply_seconds(plan, sites=plan.cohorts.size, values=weights)
     seconds = sum(

@@ -1,6 +1,6 @@
 """Opens the engine that a scenario asks for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from flwr.serverapp import Grid
@@ -19,13 +19,14 @@ def open_engine(
     *,
     one_thread: bool = False,
     leave_warm: bool = False,
+    cohorts: Sequence[Sequence[int]] = (),
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[Grid]:
     """A Grid whose sites are ready. `meanwhile` runs while workers load.
 
     Cores beyond one a worker go to torch's threads, unless `one_thread` fixes the arithmetic. With
-    `leave_warm`, a private Ray's workers serve the next run too. "auto" means Ray here, since work
-    that `with_engine` has not judged has an unknown cost.
+    `leave_warm`, a private Ray's workers serve the next run too. `cohorts` are the sites of
+    the rounds that are known. "auto" means Ray here, since the work's cost is then unknown.
     """
     if settings.name == "local":
         meanwhile()
@@ -44,7 +45,9 @@ def open_engine(
         threads = allowed_cores() // workers if spare_cores else 1
         with (
             places(workers, settings.device) as options,
-            closing(RayGrid(sites, journal, workers=options, threads=threads)) as grid,
+            closing(
+                RayGrid(sites, journal, workers=options, threads=threads, cohorts=cohorts)
+            ) as grid,
         ):
             meanwhile()
             grid.wait_until_ready()

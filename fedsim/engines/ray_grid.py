@@ -1,6 +1,5 @@
 """The Ray engine: a resident actor a core, each hosting many sites; one call an actor a stage."""
 
-import heapq
 import mmap
 import os
 import pickle
@@ -123,10 +122,11 @@ class RayGrid(ExchangeGrid):
         *,
         workers: Sequence[dict[str, Any]],
         threads: int = 1,
+        cohorts: Sequence[Sequence[int]] = (),
     ) -> None:
         super().__init__()
         self._sites, self._journal, self._threads = sites, journal or Journal(), threads
-        self._hosted = balance(sites, len(workers))
+        self._hosted = balance(sites, len(workers), cohorts)
         self._options = workers
         self._worker_of = {site: w for w, hosted in enumerate(self._hosted) for site in hosted}
         self._actors: dict[int, Any] = {}
@@ -224,12 +224,23 @@ class RayGrid(ExchangeGrid):
             raise _unsendable(error) from None
 
 
-def balance(sites: Hostable, workers: int) -> list[list[int]]:
-    """Deals the sites out, the heaviest first, each to the worker with the least work."""
+def balance(
+    sites: Hostable, workers: int, cohorts: Sequence[Sequence[int]] = ()
+) -> list[list[int]]:
+    """Deals the sites out, the heaviest first, each to the worker with least work in its rounds.
+
+    A round lasts as long as its busiest worker, so any known `cohorts` are each split evenly.
+    """
     hosted: list[list[int]] = [[] for _ in range(min(workers, len(sites.ids)))]
-    loads = [(0.0, worker) for worker in range(len(hosted))]
-    for site in sorted(sites.ids, key=sites.work, reverse=True):
-        load, worker = loads[0]
+    rounds = {site: [0] for site in sites.ids}  # round 0 has them all, and breaks ties
+    for number, cohort in enumerate(cohorts, start=1):
+        for site in cohort:
+            rounds[site].append(number)
+    loads = np.zeros((len(cohorts) + 1, len(hosted)))
+    for site in sorted(sites.ids, key=lambda each: -sites.work(each) * len(rounds[each])):
+        worker = loads[rounds[site]].sum(axis=0).argmin()
         hosted[worker].append(site)
-        heapq.heapreplace(loads, (load + sites.work(site), worker))
+        loads[0, worker] += 1e-6 * sites.work(site)
+        if own := rounds[site][1:]:
+            loads[own, worker] += sites.work(site)
     return [sorted(each) for each in hosted]

@@ -25,6 +25,8 @@ from fedsim.federation.lookahead import CarryingGrid, OverlappedRounds
 from fedsim.plan.plan import Plan
 from fedsim.plan.stages import StagedPlan
 
+_MOST_TURNS, _MOST_ROUNDS = 100_000, 1000  # that are looked at, to balance workers
+
 
 @dataclass(frozen=True)
 class Simulation:
@@ -85,8 +87,20 @@ def _engine(sites: Sites, journal: Journal) -> AbstractContextManager[Grid]:
         journal,
         one_thread=plan.reproducible,
         leave_warm=True,
+        cohorts=_cohorts(plan),
         meanwhile=lambda: isinstance(plan, Plan) and import_module(coordinator),
     )
+
+
+def _cohorts(plan: StagedPlan) -> list[tuple[int, ...]]:
+    """The first rounds' sites, where they are public and Ray's workers share them."""
+    if not isinstance(plan, Plan) or plan.scenario.engine.name != "ray":
+        return []
+    cohorts = plan.cohorts
+    if cohorts.secret_rate is not None or cohorts.size == len(cohorts.candidates):
+        return []
+    known = min(plan.rounds, _MOST_TURNS // cohorts.size, _MOST_ROUNDS)
+    return [cohorts.eligible(number + 1) for number in range(known)]
 
 
 @contextmanager

@@ -218,3 +218,19 @@ def test_workers_get_about_equal_work():
 
     assert balance(Sites, 2) == [[0], [1, 2, 3, 4, 5]]
     assert len(balance(Sites, 50)) == 6
+
+
+@pytest.mark.parametrize("workers", [2, 8])
+def test_known_cohorts_are_each_split_more_evenly(workers):
+    class Sites:
+        ids = range(300)
+        work = staticmethod(lambda site: 1.0)
+
+    rng = np.random.default_rng(0)
+    cohorts = [{*rng.choice(300, 48, replace=False).tolist()} for _ in range(30)]
+
+    def waste(hosted):
+        busiest = [max(len(cohort.intersection(own)) for own in hosted) for cohort in cohorts]
+        return np.mean(busiest) - 48 / workers
+
+    assert waste(balance(Sites, workers, cohorts)) < 0.5 * waste(balance(Sites, workers))
