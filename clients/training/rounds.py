@@ -59,6 +59,7 @@ class LocalTraining:
             optimizer=plan.strategy_optimizer,
             device=plan.scenario.engine.device,
             gradients=plan.scenario.training.gradients or "fastest",
+            precision=plan.scenario.training.precision or "float32",
             batch_invariant=plan.reproducible,
         )
 
@@ -208,10 +209,9 @@ class _Cohort:
         self.clip_norm: object = wire.config_of(group[0].message).get(wire.CLIP_NORM)
 
     def updates(self) -> Iterator[tuple[list[int], Vector]]:
-        found = self._trainer.train(
+        for places, updates in self._trainer.each_update(
             self._weights, self.jobs, proximal_mu=self._proximal_mu, correction=self._correction
-        )
-        for places, updates in [([*range(len(found))], found)]:
+        ):
             for place, update in zip(places, updates, strict=True) if self._poison else ():
                 update *= self._poison.get(self.sites[place], 1.0)
             yield places, updates

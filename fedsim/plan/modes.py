@@ -176,7 +176,7 @@ class SiteUpdates(Mode):
             vectors, own = clipped.vectors(), deviations[places]
             streams = [cohort.jobs[place].stream.derive("update noise") for place in places]
             noise = gaussians(streams, steps=1, count=vectors.shape[1]).numpy()[:, 0]
-            yield Released(places, round_to_noise_grid(vectors + own * noise, own))
+            yield Released(places, round_to_noise_grid(vectors + own * noise, own, in_place=True))
 
 
 class BoostingSums(Mode):

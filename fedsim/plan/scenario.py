@@ -82,6 +82,11 @@ class Training(Settings):
         default=None,
         description='With "opacus", Opacus finds all per-example gradients. It is slower.',
     )
+    precision: sgd.Precision | None = Field(
+        default=None,
+        description='"bfloat16" multiplies convolutions and large dense layers in that type. '
+        "Weights, clipping and noise stay in float32.",
+    )
     class_weights: dict[str, Positive] = Field(
         default={}, description="A weight in the loss for each named class; the others have 1."
     )

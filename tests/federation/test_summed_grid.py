@@ -1,5 +1,7 @@
 """Unmasked rounds whose replies are added up at the hosts."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,19 @@ def test_a_site_that_diverges_is_named(simulate):
 
     with pytest.raises(TrainingError, match=r"site 'site-.' has no usable update"):
         simulate(tap=None, training__correction=ruin, **UNMASKED)
+
+
+@pytest.mark.parametrize("privacy", [{"epsilon": float("inf")}, SITE_LEVEL])
+def test_a_rounds_memory_does_not_grow_with_its_cohort(simulate, privacy):
+    def peak(sites):
+        settings = {**UNMASKED, "partition": {"sites": sites}, "model__hidden": [500, 500]}
+        tracemalloc.start()
+        try:
+            simulate(tap=None, rounds=1, privacy=privacy, **settings)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    model_bytes = 4 * 500 * 500
+    peak(2)  # which imports
+    assert peak(40) - peak(4) < model_bytes
