@@ -41,6 +41,11 @@ class Stack:
         """How many steps' noise to draw at once, which does not change the noise."""
         return max(1, _NOISE_SIZE[self.device.type] // (jobs * self.size))
 
+    def parts_of_noise(self) -> list[slice]:
+        """The runs of weights whose noise is drawn at once. The model's size alone fixes them."""
+        most = _NOISE_SIZE[self.device.type]
+        return [slice(first, min(first + most, self.size)) for first in range(0, self.size, most)]
+
     def pieces(self) -> tuple[int, Padding]:
         """The most rows in a piece of a step, and how pieces are padded.
 

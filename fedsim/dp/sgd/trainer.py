@@ -12,7 +12,7 @@ gathers the sampled units, and that `gaussians` is standard normal.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, cast, get_args
@@ -48,6 +48,8 @@ from fedsim.dp.sgd.weights import WeightLayout
 from fedsim.errors import InputError
 
 Weights = NDArray[np.floating]
+# Standard normal values [jobs, count], each for a part of the weights or, with None, for them all.
+Noise = Iterable[tuple[slice | None, Tensor]]
 
 # Far more than the rounding of the sampler's logarithms, so the true rate is never the higher.
 _RATE_MARGIN = 1 - 2.0**-32
@@ -99,16 +101,18 @@ def add_whole(gradients: PerExampleGradients, factors: Tensor | None = None) -> 
     gradients.add_weighted(factors)
 
 
-def noisy_steps(stack: Stack, weights: Tensor, counts: Sequence[int]) -> Iterator[Tensor]:
+def noisy_steps(
+    stack: Stack, weights: Tensor, sums: Tensor, counts: Sequence[int]
+) -> Iterator[Tensor]:
     """Each step's clipped sums plus noise, at the `weights` [jobs, size] as they then are.
 
     `counts` are the jobs' numbers of steps, longest first, and each sum has a row for every job
-    that is still stepping. An empty batch is a step like any other.
+    that is still stepping. It is written over `sums`. An empty batch is a step like any other.
     """
     plans = [job.plan for job in stack.jobs]
     clip_norms = weights.new_tensor([[plan.clip_norm or 0] for plan in plans])
     deviations = weights.new_tensor([[plan.noise_multiplier] for plan in plans]) * clip_norms
-    sums, gradients_of = weights.new_empty(weights.shape), None
+    gradients_of = None
     for active, batch, noise in _draws(stack, counts):
         if gradients_of is None or active < sums.shape[0]:
             sums, clip_norms, deviations = sums[:active], clip_norms[:active], deviations[:active]
@@ -119,17 +123,18 @@ def noisy_steps(stack: Stack, weights: Tensor, counts: Sequence[int]) -> Iterato
                 add_whole(gradients_of(piece))
             else:
                 add_clipped(gradients_of(piece), clip_norms)
-        if noise is not None:
-            sums.addcmul_(noise, deviations)
+        for part, values in noise:
+            (sums if part is None else sums[:, part]).addcmul_(values, deviations)
         yield sums
 
 
-def plain_descent(stack: Stack, weights: Tensor, factors: Tensor) -> None:
+def plain_descent(stack: Stack, weights: Tensor, before: Tensor, factors: Tensor) -> None:
     """Plain SGD, with each step's gradient added straight to the `weights`, and never formed.
 
-    `factors` [steps, jobs, 1] are minus the learning rate over the batch size.
+    `factors` [steps, jobs, 1] are minus the learning rate over the batch size. `before` is room for
+    a copy of the weights.
     """
-    bound, before = None, torch.empty_like(weights)
+    bound = None
     draws = _draws(stack, [job.plan.steps for job in stack.jobs])
     for (active, batch, _), factor in zip(draws, factors, strict=True):
         first = list(islice(batch, 2))
@@ -140,9 +145,7 @@ def plain_descent(stack: Stack, weights: Tensor, factors: Tensor) -> None:
             add_whole(gradients_of(piece), factor[:active])
 
 
-def _draws(
-    stack: Stack, counts: Sequence[int]
-) -> Iterator[tuple[int, Iterator[Any], Tensor | None]]:
+def _draws(stack: Stack, counts: Sequence[int]) -> Iterator[tuple[int, Iterator[Any], Noise]]:
     """For each step: how many jobs take it, their batch, and their standard normal noise.
 
     Jobs share a stack only if all or none of them clip, add noise or may shuffle. A job's stream
@@ -165,13 +168,28 @@ def _draws(
         while step < len(active):
             count = int(active[step])
             ahead = min(int(steps[count - 1]) - step, stack.steps_of_noise(count))
-            noises: Sequence[Tensor | None] = [None] * ahead
-            if plan.noise_multiplier:
-                drawn = gaussians(streams[:count], steps=ahead, count=stack.size, device=device)
-                noises = drawn.unbind(1)
-            for noise in noises:
+            for noise in _noises(stack, streams[:count], ahead):
                 yield count, pieces(step), noise
                 step += 1
+
+
+def _noises(stack: Stack, streams: Sequence[SecretStream], steps: int) -> Sequence[Noise]:
+    """A small model's noise is drawn for several steps at once, and a large one's part by part."""
+    size, device, parts = stack.size, stack.device, stack.parts_of_noise()
+    if not stack.jobs[0].plan.noise_multiplier:
+        return [()] * steps
+    if len(parts) == 1:
+        drawn = gaussians(streams, steps=steps, count=size, device=device)
+        return [[(None, each)] for each in drawn.unbind(1)]
+
+    def by_part() -> Noise:
+        for part in parts:
+            yield (
+                part,
+                gaussians(streams, steps=1, count=part.stop - part.start, device=device)[:, 0],
+            )
+
+    return [by_part() for _ in range(steps)]
 
 
 def _batches(
@@ -312,24 +330,28 @@ class Trainer:
             Pairs of some jobs' places in `jobs` and their updates, in no set order. The caller may
             change the updates in place. The next pair may overwrite them.
         """
-        memory = torch.empty(0)
+        memory = torch.empty(0, 0)  # for the weights and sums of one stack after another
         for stack, start in self._stacks(weights, jobs):
             count = len(stack.jobs)
-            if len(memory) < count or memory.dtype != start.dtype:
-                memory = start.new_empty(count, self._size)
+            if memory.shape[1] < count or memory.dtype != start.dtype:
+                memory = start.new_empty(2, count, self._size)
             with self._running():
-                current = memory[:count].copy_(start)
+                current = memory[0, :count].copy_(start)
                 # Weights that no noise protects must not pass from one job to the next.
                 exact = not stack.jobs[0].plan.noise_multiplier
                 apart = site_by_site(correction, forgetful=exact) if correction else None
                 descent = Descent(
                     current, start, self._optimizer, stack.offsets(), proximal_mu, apart
                 )
-                updates = self._descend(stack, descent, on_step)
+                updates = self._descend(stack, descent, memory[1, :count], on_step)
             yield stack.places, updates
 
     def _descend(
-        self, stack: Stack, descent: Descent, on_step: Callable[[int, Tensor], object] | None
+        self,
+        stack: Stack,
+        descent: Descent,
+        scratch: Tensor,
+        on_step: Callable[[int, Tensor], object] | None,
     ) -> NDArray[np.float32]:
         current, start, rates = descent.weights, descent.start, stack.learning_rates()
         columns = torch.from_numpy(rates).to(self._device, torch.float32).unsqueeze(2)
@@ -339,10 +361,10 @@ class Trainer:
         is_ours = stack.backend.is_perceptron and not (descent.correction or on_step)
         with torch.inference_mode() if is_ours else nullcontext():
             if descent.is_plain and stack.jobs[0].plan.clip_norm is None and on_step is None:
-                plain_descent(stack, current, -columns * reciprocals)
+                plain_descent(stack, current, scratch, -columns * reciprocals)
             else:
                 counts = [job.plan.steps for job in stack.jobs]
-                for step, sums in enumerate(noisy_steps(stack, current, counts)):
+                for step, sums in enumerate(noisy_steps(stack, current, scratch, counts)):
                     if (active := sums.shape[0]) < reciprocals.shape[0]:
                         reciprocals, columns = reciprocals[:active], columns[:, :active]
                     descent.step(sums.mul_(reciprocals), columns[step])
@@ -365,7 +387,8 @@ class Trainer:
         with self._running():
             for stack, start in self._stacks(weights, jobs):
                 count = len(stack.jobs)
-                (noisy,) = noisy_steps(stack, start.expand(count, -1), [1] * count)
+                room = start.new_empty(count, self._size)
+                (noisy,) = noisy_steps(stack, start.expand(count, -1), room, [1] * count)
                 deviations = np.array([job.plan.noise_deviation for job in stack.jobs])
                 sums[stack.places] = _released(noisy, deviations)
         return sums

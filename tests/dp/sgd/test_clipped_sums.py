@@ -25,7 +25,7 @@ from fedsim.dp.sgd import (
     squared_error,
     stacks,
 )
-from fedsim.dp.sgd.gradients import traced
+from fedsim.dp.sgd.gradients import products, traced
 from fedsim.dp.sgd.trainer import poisson_sample
 from fedsim.models import builtin
 
@@ -300,6 +300,17 @@ CASES = {
             lambda m, x: m.b((m.norm(m.c(m.a(x).relu())) + x).relu().mean((2, 3))),
             c=nn.Conv2d(3, 3, 3, padding="same", groups=3, padding_mode="reflect"),
             norm=nn.GroupNorm(3, 3),
+        ),
+    ),
+    "pooling after a relu that is read twice": (
+        "TracedBackend",
+        lambda: picture(
+            lambda m, x: m.b(
+                m.pool(h := m.a(x).relu()).mean((2, 3))
+                + h.mean((2, 3))
+                + m.pool(m.pool(m.a(x).relu())).sum((2, 3))
+            ),
+            pool=nn.MaxPool2d(2, padding=1),
         ),
     ),
     "convolution used twice": (
@@ -584,6 +595,13 @@ def test_a_model_with_several_outputs_matches_a_loop(clip):
     assert trainer._backend(shards[0], clipped=True).stacks
 
 
+def test_long_sequences_through_wide_layers_match_a_loop():
+    body = nn.Linear(20, 600), nn.Linear(600, 600), nn.Linear(600, 60), nn.Flatten()
+    module, shard = nn.Sequential(*body, nn.Linear(3840, 3)), make_shard(3, (64, 20))
+    (found,) = whole_sums(Trainer(module, cross_entropy()), module, [shard], 0.1)
+    assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), 0.1))
+
+
 def test_a_person_too_large_to_write_out_takes_a_backward_pass(monkeypatch):
     monkeypatch.setattr(traced, "_MOST_FLOATS_A_UNIT", 1)
     module, shape, _ = dense(
@@ -595,7 +613,8 @@ def test_a_person_too_large_to_write_out_takes_a_backward_pass(monkeypatch):
 
 
 @pytest.mark.parametrize("clip", [0.5, None])
-def test_large_products_and_padded_pieces_match_a_loop(clip):
+def test_large_products_and_padded_pieces_match_a_loop(monkeypatch, clip):
+    monkeypatch.setattr(products, "_MOST_RESULT", 40_000)
     module, shard = builtin.mlp((300,), 3, hidden=[200, 200]), make_shard(67, (300,))
     (found,) = whole_sums(Trainer(module, cross_entropy()), module, [shard], clip)
     assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), clip))

@@ -101,7 +101,9 @@ def test_dropout_draws_from_a_whole_secret_state():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_each_job_in_a_stack_gets_its_own_booked_noise(device):
+@pytest.mark.parametrize("at_once", [7000, 1 << 17])
+def test_each_job_in_a_stack_gets_its_own_booked_noise(monkeypatch, device, at_once):
+    monkeypatch.setitem(stacks._NOISE_SIZE, device, at_once)
     width, rate = 20_000, 0.1
     trainer = counting_trainer(width, device=device)
     settings = [(50, StepPlan(0.02, 9, 1.5, 0.3)), (10, StepPlan(0.3, 4, 0.7, 2.0))]
@@ -123,6 +125,7 @@ def test_each_job_in_a_stack_gets_its_own_booked_noise(device):
             assert deviation / 2048 < grid <= deviation / 1024
             assert not (values % grid).any()
     assert abs(np.corrcoef(updates)[0, 1]) < 0.03
+    assert abs(np.corrcoef(sums[0, :14_000].reshape(2, -1))[0, 1]) < 0.05
 
 
 def test_rounding_leaves_noiseless_values_and_hides_the_sign_of_zero():

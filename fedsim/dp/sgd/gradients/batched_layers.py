@@ -22,7 +22,7 @@ from fedsim.dp.sgd.weights import WeightLayout
 _aten = torch.ops.aten
 # With fewer, a dense layer takes longer to round its weights than bfloat16 saves.
 _LEAST_ROWS_TO_ROUND, _LEAST_WEIGHTS_TO_ROUND = 64, 1 << 14
-_FEW_PLACES, _LITTLE_WORK = 128, 1 << 18
+_FEW_PLACES, _LITTLE_WORK = 32, 1 << 18
 
 
 @dataclass(slots=True)
@@ -292,9 +292,8 @@ class Convolution(_Weighted):
         places, (outputs, width) = by_place.shape[1] // (units or 1), sums[0].flatten(1).shape
         # oneDNN is slow to write out many gradients that each take little work.
         is_light = places <= _FEW_PLACES or places * outputs * width < _LITTLE_WORK
-        pays = (is_light and jobs * (units or 1) > 1) or (
-            units and Factored.pays(places, width, outputs)
-        )
+        pays = is_light and jobs * (units or 1) > 1
+        pays |= units is not None and 2 * places * (width + outputs) < width * outputs
         if pays and self._window.groups == 1 and not self.is_shared:
             return Factored(
                 self._window.patches(images), by_place, units, self._kernels(sums), None
@@ -415,8 +414,11 @@ class GroupNorm(BatchedLayer):
 
 
 class MaxPool(BatchedLayer):
-    def __init__(self, *options: object) -> None:
-        self._options = options
+    is_fresh = True
+
+    def __init__(self, *options: Any) -> None:
+        self._options, (size, stride, _, dilation, _) = options, options
+        self._is_apart = size == stride and dilation == (1, 1)  # so no pixel is chosen twice
 
     def forward(self, inputs: Tensor, state: Pass) -> Tensor:
         images = _as_images(inputs, inputs.dtype)
@@ -426,7 +428,10 @@ class MaxPool(BatchedLayer):
 
     def backward(self, backprops: Tensor, state: Pass) -> Tensor:
         backprops = _as_images(backprops, self.kept[0].dtype)
-        found = _aten.max_pool2d_with_indices_backward.default(backprops, *self.kept)
+        if self._is_apart:
+            found = _aten.max_unpool2d.default(backprops, self.kept[-1], self.source.shape[2:])
+        else:
+            found = _aten.max_pool2d_with_indices_backward.default(backprops, *self.kept)
         return state.held(self.source, found)
 
 
@@ -499,7 +504,9 @@ class Reshape(BatchedLayer):
     def backward(self, backprops: Tensor, state: Pass) -> Tensor:
         found = state.held(self.source, backprops)
         # Tensors that lie differently in memory are slow to combine.
-        return found if self.kept is None else torch.empty_like(self.kept).copy_(found)
+        if self.kept is None:
+            return found
+        return torch.empty_like(self.kept).copy_(found.to(self.kept.dtype))
 
 
 class Sum(BatchedLayer):

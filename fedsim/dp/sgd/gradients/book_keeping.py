@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from fedsim.dp.sgd.batches import Microbatch
-from fedsim.dp.sgd.gradients.products import add_product
+from fedsim.dp.sgd.gradients.products import add_product, product
 
 # A sum over pairs of positions can cancel, and rounding could then hide a large gradient. This
 # share of the sum without cancellation keeps the squared norm an upper bound.
@@ -180,8 +180,8 @@ class Factored:
 
     def written_out(self) -> Tensor:
         """The weight's part alone."""
-        inputs, backprops = self.by_unit()
-        return (backprops.mT @ inputs).flatten(2)
+        inputs, backprops = (each.flatten(0, 1) for each in self.by_unit())
+        return product(backprops.mT, inputs).view(len(self.inputs), self.units or 1, -1)
 
 
 @dataclass(slots=True)
@@ -223,7 +223,7 @@ class Lookups:
 
 def row_sums(parts: Tensor, units: int | None, sums: Tensor) -> Term:
     """The term of gradients [jobs, ...] that come whole, one or more for each unit in turn."""
-    parts = _widened(parts).reshape(len(sums), units or 1, -1, sums[0].numel())
+    parts = parts.reshape(len(sums), units or 1, -1, sums[0].numel())
     return Explicit(parts[:, :, 0].contiguous() if parts.shape[2] == 1 else parts.sum(2), sums)
 
 
@@ -279,8 +279,8 @@ def _squares(values: Tensor, *, plus: Tensor | None = None) -> Tensor:
 
 
 def _gram(values: Tensor, units: int) -> Tensor:
-    by_unit: Tensor = values.unflatten(1, (units, -1))
-    gram = by_unit @ by_unit.mT
+    by_unit = values.reshape(len(values) * units, -1, values.shape[2])
+    gram: Tensor = product(by_unit, by_unit.mT).unflatten(0, (-1, units))
     gram.diagonal(dim1=2, dim2=3).add_(_LEAST_SQUARE)
     return gram
 

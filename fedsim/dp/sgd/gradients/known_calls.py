@@ -6,8 +6,9 @@ gives the layers that stand for it in turn, or None.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -42,7 +43,18 @@ def batched_layers(trace: Trace, *, coarse: bool) -> list[BatchedLayer]:
         backwards += found[::-1]
     taken = dict.fromkeys([*trace.outputs, *(s for layer in backwards for s in layer.sources)])
     bare = [layers.Repeated(each.weight, each) for each in taken if each.weight is not None]
-    return [*bare, *backwards[::-1]]
+    return _pooling_first([*bare, *backwards[::-1]], trace)
+
+
+def _pooling_first(line: list[BatchedLayer], trace: Trace) -> list[BatchedLayer]:
+    """A ReLU and max pooling give the same in either order, and pooling leaves less to do."""
+    read = [*trace.outputs, *(each for layer in line for each in layer.sources)]
+    for place, (relu, pool) in enumerate(pairwise(line.copy())):
+        is_pair = isinstance(relu, layers.Relu) and isinstance(pool, layers.MaxPool)
+        if is_pair and pool.source is relu.result and read.count(relu.result) == 1:
+            source, pooled, result = relu.source, replace(pool.result), pool.result
+            line[place : place + 2] = pool.between(source, pooled), relu.between(pooled, result)
+    return line
 
 
 def _line_for(call: Call, coarse: bool) -> Line:

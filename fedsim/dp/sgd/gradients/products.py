@@ -12,6 +12,7 @@ _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _LEAST_FOR_ONEDNN = 1 << 21
+_MOST_RESULT = 1 << 20  # in floats. A larger one would leave the cache, and be faulted in anew
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -33,8 +34,11 @@ def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
     # Into a strided view, torch would multiply job by job.
     if sums.ndim == 3 and sums.is_contiguous() and (left.shape[2] < 32 or not _suits_onednn(left)):
         sums.baddbmm_(left, right)
-    else:
+    elif (rows := max(1, _MOST_RESULT // right.shape[2])) >= left.shape[1]:
         sums.add_(product(left, right).view(sums.shape))
+    else:
+        for part, factor in zip(sums.split(rows, dim=1), left.split(rows, dim=1), strict=True):
+            part.add_(product(factor, right).view(part.shape))
 
 
 def _suits_onednn(values: Tensor) -> bool:
