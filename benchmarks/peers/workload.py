@@ -24,7 +24,7 @@ class Workload:
         self.rows, self.test_rows = table["rows"] // self.sites, table["test_rows"]
         self.widths = [table["features"], *scenario["model"]["hidden"], table["classes"]]
         self.has_images = "factory" in scenario["model"]
-        self.batch_size, self.epochs = training["batch_size"], training["local_epochs"]
+        self.batch_size, self.epochs = training["batch_size"], int(training["local_epochs"])
         self.learning_rate = training["learning_rate"]
         self.privacy = scenario["privacy"]
         self.neighbours = scenario["secure_aggregation"].get("neighbours", self.sites - 2)
