@@ -122,11 +122,12 @@ def connect(
         federation: The folder that `fedsim deploy init` made. Its SuperLink must be running.
         noise: Whether each site adds all of its own noise, or the sites share it.
         colluders: How many sites may side with the server under shared noise.
-        threshold: How many sites must finish a masked sum. By default, over half.
+        threshold: How many sites must finish a masked sum. By default, two thirds, or as many
+            more as shared noise needs.
         max_rows_per_person: How many of a person's rows count at a site, if it has people.
         max_sites_per_person: How many sites may hold rows of one person.
-        patience: How many seconds to wait for sites.
-        transport: Carries the messages in place of Flower.
+        patience: How many seconds to wait for sites, and for their operators' approval.
+        transport: Carries the messages in place of the link.
 
     Yields:
         The sites. Each charges each statistic's epsilon and delta to its own budget.

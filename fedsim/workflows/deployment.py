@@ -53,9 +53,10 @@ def deploy(
         scenario: A TOML file, a bundled name, or a mapping of the same shape.
         out: The run's folder. By default a new one under runs/.
         resume: Whether to carry on the run in `out`, or else the latest of its name.
-        patience: How many seconds to wait for sites that the run cannot go on without.
+        patience: How many seconds to wait for the link, for an operator's approval, or for sites
+            that the run cannot go on without.
         on_round: Called with the record of each round of training.
-        transport: Carries the messages in place of Flower.
+        transport: Carries the messages in place of the link.
 
     Returns:
         A `Result` if the scenario trains, or else a `ComputationResult`.

@@ -29,6 +29,7 @@ from fedsim.deploy.keys import (
 )
 from fedsim.deploy.mail.protocol import KEY_HEADER, PROOF_HEADER, proof_by
 from fedsim.deploy.site.node_folder import NodeFolder
+from fedsim.deploy.sockets import ask
 from fedsim.errors import ProtocolError
 from fedsim.plan.files import load_scenario, plain_values
 from fedsim.secagg import messages
@@ -164,6 +165,11 @@ def test_only_the_link_listens_and_all_talk_on_loopback(stage, hostile):
         }
         assert any(each.status == "LISTEN" for each in connections) == (name == "link")
         assert bool(connections) == (name != "site0")
+
+
+def test_a_request_that_is_too_large_gets_its_refusal_through_the_socket(stage):
+    reply = ask(stage.cast.sites[0].node.socket, bytes(100_000_000))
+    assert b"larger than the site's policy allows" in reply
 
 
 def test_an_unregistered_node_is_refused(stage, hostile, tmp_path):

@@ -51,7 +51,8 @@ class ResidentNode:
 
     def __init__(self, folder: NodeFolder) -> None:
         self._link, self._pulse, self._socket = client_of(folder), client_of(folder), folder.socket
-        self._piece, self._asking, self._site_is_away = FIRST_PIECE, False, False
+        self._piece, self._asking = FIRST_PIECE, False
+        self._failed_at = 0.0  # when the site's process last failed to reply, until it replies
         self._begin(b"")
 
     def run(self) -> NoReturn:
@@ -100,20 +101,22 @@ class ResidentNode:
             self._ask_site()
 
     def _ask_site(self) -> None:
-        self._asking = not self._site_is_away
+        self._asking = not self._failed_at
         try:
             self._reply = ask(self._socket, bytes(self._envelope))
         except OSError as error:
-            if not self._site_is_away:
+            if not self._failed_at:
                 logger.warning("The site's process does not answer at %s: %s", self._socket, error)
-            self._asking, self._site_is_away = False, True
+            self._asking, self._failed_at = False, time.monotonic()
             time.sleep(SITE_PAUSE)
             return
         self._reply_name, self._envelope = hashlib.sha256(self._reply).digest(), bytearray()
-        self._asking = self._site_is_away = False
+        self._asking, self._failed_at = False, 0.0
 
     def _heartbeat(self) -> bytes:
-        return pack(Heartbeat(serving=self._asking or is_listening(self._socket)))
+        is_failing = self._failed_at and time.monotonic() - self._failed_at < BEAT_SECONDS
+        serving = self._asking or (not is_failing and is_listening(self._socket))
+        return pack(Heartbeat(serving=serving))
 
     def _beat(self) -> None:
         """On a connection of its own, so that no long upload or dead call holds it up."""

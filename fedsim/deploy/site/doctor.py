@@ -29,6 +29,9 @@ def examine(path: Path) -> Iterator[Diagnosis]:
         if not node.key.exists():
             node = yield from _examine_site(path)
         yield from _examine_node(node)
+    except PermissionError as error:
+        remedy = "Run this as the site's user, or on the node's folder as one in its group."
+        yield Diagnosis("FAULT", "permissions", f"Cannot open {error.filename}. {remedy}")
     except (FedsimError, OSError) as error:
         yield Diagnosis("FAULT", "set-up", str(error))
 

@@ -45,6 +45,8 @@ def _answer(site: Site, connection: socket.socket) -> None:
     try:
         with connection, connection.makefile("rb") as stream:
             if envelope := stream.read(site.largest_request + 1):
+                while stream.read(1 << 20):  # or the node could not hear that it is too large
+                    pass
                 connection.sendall(site.handle(envelope))
     except OSError as error:
         logger.warning("The relay went away: %s", error)
