@@ -6,6 +6,7 @@ With `login` it is an HTTPS proxy, which wants CONNECT and that user and passwor
 import asyncio
 import base64
 import json
+import os
 import random
 import subprocess
 import sys
@@ -106,6 +107,7 @@ async def _main(listen: str, target: str, login: str) -> None:
     while line := await asyncio.to_thread(sys.stdin.readline):
         proxy.faults |= json.loads(line)
         print(json.dumps(proxy.counts), flush=True)
+    os._exit(0)  # without unwinding each connection
 
 
 if __name__ == "__main__":
