@@ -22,6 +22,7 @@ from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Scenario
 from fedsim.plan.units import RUN_NEIGHBOURS
 from fedsim.workflows.deployment import propose
+from fedsim.workflows.federate import summary_of
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,9 @@ class Connection:
         self.unit, self.columns = plan.scenario.privacy.unit, list(layout.table_columns)
         self.noise_factor = plan.noise_scale * plan.aggregation.noise_factor(len(ones))
         self.rows_per_unit = plan.rows_per_unit * plan.scenario.privacy.max_sites_per_person
+
+    def __repr__(self) -> str:
+        return summary_of(self, self.site_names, self.unit, self.columns)
 
     def holds_words(self, column: str) -> bool:
         return self._terms.layout.table_columns.get(column) == "text"

@@ -28,6 +28,7 @@ from fedsim.plan.aggregation import Aggregation, NoiseMode
 from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.scenario import Privacy, Scenario
 from fedsim.plan.stages import Stage, StagedPlan
+from fedsim.reprs import shown, summary
 from fedsim.settings import Settings, parse
 from fedsim.workflows.simulation import Simulation
 
@@ -68,6 +69,9 @@ class FederatedSum:
         self.unit, self.columns, self.noise_factor = sums.unit, sums.columns, sums.noise_factor
         self.rows_per_unit = sums.rows_per_unit
 
+    def __repr__(self) -> str:
+        return summary_of(self, self.site_names, self.unit, self.columns)
+
     def __call__(self, measurements: Sequence[Measurement]) -> list[Answer]:
         self._aggregator.skip(_STAGE.name, self._next_number())
         return self._sums(measurements)
@@ -88,6 +92,11 @@ class FederatedSum:
     def events(self) -> dict[str, tuple[Event, ...]]:
         """What each site's ledger holds."""
         return {name: self._journal.events(s, MEASURE) for s, name in enumerate(self.site_names)}
+
+
+def summary_of(sites: object, names: Sequence[str], unit: str, columns: Sequence[str]) -> str:
+    headline = f"{type(sites).__name__}: {len(names):,} sites, protecting each {unit}"
+    return summary(headline, f"columns: {shown(columns)}")
 
 
 @contextmanager

@@ -104,6 +104,7 @@ def test_a_coordinator_and_a_site_that_die_mid_sum_resume_at_no_cost(federate):
 def test_each_statistic_over_a_connection_is_priced_by_the_sites(federate):
     local = federate(policy=ANY, rows=3000)
     with fedsim.connect(local.cast.coordinator.path, transport=local, patience=0) as sites:
+        assert repr(sites).startswith("<Connection: 4 sites, protecting each record")
         mean = fedsim.dp.mean(sites, "age", bounds=(20, 90), epsilon=1, delta=1e-7)
         assert mean.value == pytest.approx(everyone(local)["age"].mean(), abs=3 * mean.error)
         assert 0 < (spent := local.spent(0)) <= 1.1
