@@ -290,7 +290,7 @@ class Model(FittedEstimator):
         if self.card.local_layers:
             raise InputError(
                 f"{', '.join(self.card.local_layers)} stayed at the sites, so this is only the "
-                "shared part. Open a site's whole model with fedsim.load_model(RUN, site=NAME)."
+                "shared part. Name a site with --site, or fedsim.load_model(RUN, site=NAME)."
             )
         if "factory" in self.card.model or not self.columns:
             return None
@@ -310,10 +310,7 @@ class Model(FittedEstimator):
         if encoder.array:
             ready: Features = encoder.features(encoder.read(rows, reading) if reading else rows)
         else:
-            from fedsim.data.pool import PREPARED  # pandas is slow to import
-
             ready = encoder.read(rows, reading)
-            ready.attrs[PREPARED] = True
             if not allow_drift:
                 check_drift(encoder, ready)
         width = 2 * INTERVALS if self.horizon else encoder.outputs

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Literal, NoReturn, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
@@ -20,6 +19,7 @@ from fedsim.data.encoding import Encoder
 from fedsim.data.encoding.encoder import VALUES_A_BLOCK
 from fedsim.data.options import ReadingOptions
 from fedsim.data.population import Features
+from fedsim.dp.floats import Floats
 from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.folder import LEDGER
@@ -27,8 +27,6 @@ from fedsim.federation.model import SHARED_FOLDER, Model, ModelCard, NewRows
 from fedsim.federation.result import Epsilon, Record
 from fedsim.models.forest import Forest
 from fedsim.reprs import abridged
-
-Floats = NDArray[np.float64]
 
 STAYS = (
     "It is personalised: it learnt from one site's own rows with no privacy, and can reveal them. "
@@ -162,10 +160,7 @@ class PersonalisedModel(Model):
         Yields:
             Probabilities or values.
         """
-        from fedsim.data.pool import PREPARED  # pandas is slow to import
-
         table, start = self.encoder.read(rows, reading), 0
-        table.attrs[PREPARED] = True
         if not allow_drift:
             knows_enough = self.card.personalised.rows >= _ENOUGH_TO_KNOW_COLUMNS
             check_drift(self.own.encoder if knows_enough else self.encoder, table)

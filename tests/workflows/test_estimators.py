@@ -21,8 +21,9 @@ from sklearn.utils.validation import check_is_fitted
 
 import fedsim
 from fedsim import FederatedClassifier, FederatedRegressor
-from fedsim.dp import Budget
+from fedsim.dp import Budget, SecretStream
 from fedsim.errors import BudgetExceededError, InputError
+from fedsim.workflows.estimators.labels import slots_of
 
 QUICK = {"epsilon": 3, "sites": 2, "overrides": {"rounds": 6, "report.pages": False}}
 
@@ -163,7 +164,7 @@ def test_a_clone_keeps_its_request_for_sites():
 )
 def test_classes_are_sorted_and_spelt_as_in_y(clients, labels):
     X, y = clients[0], np.array(labels)[(clients[1] == "bad").to_numpy(int)]
-    estimator = FederatedClassifier(classes=labels, **QUICK).fit(X, y)
+    estimator = FederatedClassifier(classes=labels, reproducible=True, **QUICK).fit(X, y)
     assert estimator.classes_.tolist() == sorted(labels)
     assert estimator.classes_.dtype.kind == y.dtype.kind
     assert estimator.score(X, y) > 0.8 < get_scorer("roc_auc")(estimator, X, y)
@@ -176,6 +177,25 @@ def test_too_few_rows_to_find_classes_give_a_model_that_knows_no_label():
     assert estimator.classes_.tolist() == ["cat", "dog", "one's own"]
     assert estimator.model_.classes == tuple(range(10))
     assert estimator.predict_proba(X).sum(axis=1) == pytest.approx(1)
+
+
+@pytest.mark.filterwarnings("ignore:These rows")
+def test_among_few_rows_no_two_labels_share_a_class():
+    X, words = np.eye(10).repeat(2, axis=0), [*"abcdefghij"]
+    estimator = FederatedClassifier(**QUICK).fit(X, ["A", *np.repeat(words, 2)[1:]])
+    assert [each.lower() for each in estimator.classes_] == words
+    assert len({*estimator.predict_proba(X)[0]}) == 10
+    for labels in ([10, 20], [*words, "k"]):
+        with pytest.raises(InputError, match="Declare them"):
+            FederatedClassifier(**QUICK).fit(X.repeat(2, axis=0), np.resize(labels, 40))
+
+
+def test_a_further_label_does_not_change_the_chances_of_anothers_slot():
+    streams = (SecretStream.from_seed(seed) for seed in range(2000))
+    for keys in (["cat", "dog"], ["ant", "cat", "dog"]):
+        drawn = [slots_of(keys, next(streams))["dog"] for _ in range(1000)]
+        assert np.abs(np.bincount(drawn, minlength=10) - 100).max() < 40
+    assert slots_of(["0", "1", "-1"], SecretStream()) == {"0": 0, "1": 1, "-1": 9}
 
 
 def test_a_loaded_model_is_a_fitted_estimator(clients):

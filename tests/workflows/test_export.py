@@ -24,6 +24,7 @@ from fedsim.errors import InputError
 from fedsim.federation.model import Model, ModelCard
 from fedsim.models import BoostedModel, builtin
 from fedsim.models.attribution import Boosted, DenseNetwork
+from fedsim.strategies import ClientAlgorithm
 
 STORED = Path(__file__).parent.parent / "stored" / "0.1.0"
 TOWNS = (
@@ -393,6 +394,39 @@ def test_an_export_says_when_the_model_is_not_private(tmp_path):
     model = made_up("linear")
     card = model.card.model_copy(update={"private": False, "not_private_because": "no noise"})
     assert "no noise" in fedsim.export(replace(model, card=card), tmp_path / "points.csv")[0]
+    assert "NOT PRIVATE. no noise" in pd.read_csv(tmp_path / "points.csv")["value"][0]
+    fedsim.export(model, tmp_path / "points.csv")
+    assert b"PRIVATE" not in (tmp_path / "points.csv").read_bytes()
+
+
+class OwnHead(ClientAlgorithm):
+    local_layers = ("2",)
+
+
+def test_every_command_takes_a_sites_own_layers_or_refuses(cli, simulate):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(600, 2)), columns=["a", "b"])
+    rows.assign(y=rows["a"] > 0).to_csv("rows.csv", index=False)
+    own = {"model__hidden": [3], "strategy__client": OwnHead, "report__pages": False}
+    data = {"files": ["rows.csv"], "target": "y"}
+    result = simulate(out=Path("run"), data=data, partition__sites=2, **own)
+    first, second = (each.name for each in result.privacy.sites)
+    for command in (
+        ("predict", "run", "rows.csv", "--explain", 1, "--out", "out.csv"),
+        ("export", "run", "--out", "out.onnx"),
+        ("personalise", "run", "rows.csv", "--out", "ours"),
+    ):
+        refused = cli(*command)
+        assert refused.exit_code == 2 and "--site" in refused.output
+        assert not Path(command[-1]).exists()
+        ran = cli(*command, "--site", second)
+        assert ran.exit_code == 0, ran.output
+    other, found = (expected(fedsim.load_model("run", site=n), rows) for n in (first, second))
+    assert np.abs(other - found).max() > 1e-3
+    np.testing.assert_allclose(pd.read_csv("out.csv").filter(like="probability"), found)
+    np.testing.assert_allclose(scored("out.onnx", rows), found)
+    np.testing.assert_allclose(expected(fedsim.load_model("ours").shared, rows), found)
+    by_ledger = cli("export", "run/model", "--out", "o.onnx", "--site", "run/ledger.sqlite")
+    assert "one site's layers" in by_ledger.output
 
 
 def by_hand(card, row):

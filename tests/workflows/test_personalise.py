@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -314,3 +315,11 @@ def test_a_table_that_does_not_fit_is_refused_and_nothing_is_written(
     with pytest.raises(InputError, match=message):
         fedsim.personalise(shared(), change(clients(50)), out=tmp_path / "ours")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_unsaved_run_takes_no_settings_from_the_current_folder(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scenario.toml").write_text('data.person_column = "branch"')
+    assert shared().model
+    unsaved = shared().model_copy(update={"folder": Path()})
+    assert fedsim.personalise(unsaved, clients(30)).card.personalised.people is None

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fedsim.cli.model_options import drift_option, factory_option, site_option
 from fedsim.cli.options import reading_options
 
 if TYPE_CHECKING:
@@ -32,8 +33,9 @@ if TYPE_CHECKING:
 @click.option("--threshold", type=float, help="Call a row positive from this probability up.")
 @click.option("--miss-cost", type=float, help="Or by cost: a miss equals so many false alarms.")
 @click.option("--review-share", type=float, help="Or flag this share of the rows, such as 0.05.")
-@click.option("--factory", metavar="MODULE:NAME", help="What built the model, if it is your own.")
-@click.option("--allow-drift", is_flag=True, help="Go on if a column does not fit the model.")
+@site_option
+@factory_option
+@drift_option
 @reading_options
 def command(
     run: Path,
@@ -42,6 +44,7 @@ def command(
     keep: tuple[str, ...],
     times: tuple[float, ...],
     explain: int | None,
+    site: str | Path | None,
     factory: str | None,
     allow_drift: bool,
     reading: "ReadingOptions",
@@ -59,7 +62,7 @@ def command(
     from fedsim.workflows.predict import write_predictions
 
     check_destinations([out], [table])
-    model = load_model(run, factory=factory)
+    model = load_model(run, factory=factory, site=site)
     rule = rule_of(classes=len(model.classes), **threshold)
     count, notes = write_predictions(
         model,

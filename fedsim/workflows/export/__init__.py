@@ -51,12 +51,13 @@ def export(
     network, card = model.table_network("exported"), model.card
     terms = terms_of(network, model.encoder, Schema.of(schema))
     hashed = [term for term in terms if isinstance(term, Lookup) and term.hashes]
-    notes = [] if card.private else [f"This model is not private: {card.not_private_because}"]
+    warning = "" if card.private else f"This model is NOT PRIVATE. {card.not_private_because}"
+    notes = [warning] if warning else []
     if suffix == ".csv":
         from fedsim.data.writing import write_table
         from fedsim.workflows.export.scorecard import scorecard
 
-        write_table(scorecard(network, model.encoder, terms), out)
+        write_table(scorecard(network, model.encoder, terms, warning=warning), out)
         fate = "The line for other values stands for them, and is right only `within` its margin"
     else:
         hashed = [t for t in hashed if isinstance(t.axis, Hashed) and t.axis.hash != "polynomial"]

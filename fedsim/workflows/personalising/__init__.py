@@ -12,10 +12,11 @@ from torch import nn
 from fedsim.data.options import ReadingOptions
 from fedsim.data.population import Features, Rows
 from fedsim.data.reading.tables import Source
+from fedsim.dp.floats import Floats
 from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.folder import SCENARIO
-from fedsim.federation.metrics import Floats, final_scores
+from fedsim.federation.metrics import final_scores
 from fedsim.federation.model import Model
 from fedsim.federation.model_loading import load_model
 from fedsim.federation.personalised import (
@@ -29,6 +30,7 @@ from fedsim.federation.personalised import (
 from fedsim.federation.result import Result
 from fedsim.models.forest import Forest
 from fedsim.settings import read_toml
+from fedsim.workflows.outputs import RESULT
 from fedsim.workflows.personalising.blending import SHARED, Blend, best_blend
 from fedsim.workflows.personalising.own_models import OwnModels, own_models, scaled
 from fedsim.workflows.personalising.site_rows import read_site
@@ -46,6 +48,7 @@ def personalise(
     reading: ReadingOptions | None = None,
     allow_drift: bool = False,
     factory: str | Callable[..., nn.Module] | None = None,
+    site: str | PathLike[str] | None = None,
     seed: int = 0,
 ) -> PersonalisedModel:
     """Combines a shared model with one site's rows, into a model that must stay at that site.
@@ -62,6 +65,8 @@ def personalise(
         reading: What a file leaves open, such as its decimal mark.
         allow_drift: Go on even if a column plainly does not fit, such as one in other units.
         factory: What built the shared model, if it is of your own design and is given as a folder.
+        site: Whose layers to put in, as for `load_model`, if some stayed at the sites of a run
+            that is given as a folder.
         seed: Chooses the folds.
 
     Returns:
@@ -80,12 +85,14 @@ def personalise(
     """
     if out is not None:
         check_own_folder(Path(out))
-    if isinstance(model, Result):
-        run, shared = model.folder, model.model
+    if site is not None and isinstance(model, Result | Model):
+        raise InputError("With a site, give the run's folder, which holds that site's layers.")
+    if isinstance(model, Result):  # which has no folder of its own unless it was saved
+        run, shared = model.folder if (model.folder / RESULT).is_file() else None, model.model
     elif isinstance(model, Model):
         run, shared = None, model
     else:
-        run, shared = Path(model), load_model(model, factory=factory)
+        run, shared = Path(model), load_model(model, factory=factory, site=site)
     if reason := why_not(shared):
         raise InputError(reason)
     if person_column is None and run and (run / SCENARIO).is_file():
@@ -112,6 +119,8 @@ def why_not(model: Model) -> str:
     layout = model.encoder.layout
     if isinstance(model, PersonalisedModel):
         return "This model is personalised already. Start from the shared one, which it has too."
+    if model.card.local_layers:
+        return "Some layers of this model stayed at the sites. Name yours with --site (site=)."
     if not layout.feature_columns or layout.task not in ("classification", "regression"):
         return "Only a model of a table's classes or amounts can be personalised."
     return ""

@@ -1,8 +1,7 @@
-"""`fedsim.run` as scikit-learn estimators."""
+"""`fedsim.run` behind scikit-learn's `fit`: what the classifier and the regressor share."""
 
 import copy
 import warnings
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -11,15 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_consistent_length, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fedsim.data.reading.names import name_key
 from fedsim.dp.budget import Budget
-from fedsim.dp.discovery.labels import OTHER, label_key
 from fedsim.dp.schema import Schema, SchemaLike, Value
 from fedsim.errors import InputError
 from fedsim.federation.model import Model
@@ -32,20 +29,17 @@ if TYPE_CHECKING:
     from flwr.serverapp.strategy import Strategy
     from torch import Tensor, nn
 
-    from fedsim.federation.result import RoundRecord
+    from fedsim.federation.result import LiveRound
     from fedsim.plan.weightings import SiteFacts
 
 Found = TypeVar("Found")
-
-# Below this many rows times epsilon no label stands out of the noise, so labels go to fixed slots.
-_LEAST_TO_FIND_CLASSES, _SLOTS = 200, 10
 
 
 class _LeftBehind:
     """Stands for a budget in memory in a pickled estimator, since a copy could spend it again."""
 
 
-class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
+class FederatedEstimator(BaseEstimator):  # type: ignore[misc]
     """Each `fit` is a whole run, and spends its epsilon again on the rows that it is given.
 
     Five-fold cross-validation therefore costs five runs. A `budget` adds them up, and refuses the
@@ -96,7 +90,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         weighting: "str | Mapping[str, float] | Callable[[SiteFacts], float] | None" = None,
         loss: "str | Callable[[Tensor, Tensor], Tensor] | None" = None,
         correction: "str | Callable[[Tensor, Tensor], Tensor] | None" = None,
-        callback: "Callable[[RoundRecord], object] | str | None" = None,
+        callback: "Callable[[LiveRound], object] | str | None" = None,
         scenario: ScenarioSource | None = None,
         overrides: Mapping[str, object] | None = None,
         engine: Literal["ray", "local"] = "local",
@@ -161,9 +155,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
             table[site_column] = np.asarray(sites)
         scenario = self._scenario(table, target, site_column, deals=sites is None)
         scenario, table[target] = self._targets(scenario, labels)
-        in_memory = (
-            self.budget if isinstance(self.budget, Budget) and not self.budget.path else None
-        )
+        in_memory = self._budget_in_memory
         is_repeat = hasattr(self, "result_") or getattr(self, "_is_clone", False)
         result = train_scenario(
             scenario,
@@ -198,6 +190,10 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         found = self._apply(partial(self.model_.explain, reasons=reasons), X)
         return found.set_axis(X.index) if isinstance(X, pd.DataFrame) else found
+
+    @property
+    def _budget_in_memory(self) -> Budget | None:
+        return self.budget if isinstance(self.budget, Budget) and not self.budget.path else None
 
     def _apply(self, method: Callable[..., Found], X: ArrayLike) -> Found:
         rows = self._table(X)
@@ -294,7 +290,7 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, object]:
         state = {name: each for name, each in super().__getstate__().items() if name != "result_"}
-        if isinstance(self.budget, Budget) and not self.budget.path:
+        if self._budget_in_memory is not None:
             state["budget"] = _LeftBehind()
         return state
 
@@ -302,121 +298,6 @@ class _FederatedEstimator(BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         tags.non_deterministic = not self.reproducible
-        return tags
-
-
-class FederatedClassifier(ClassifierMixin, _FederatedEstimator):  # type: ignore[misc]
-    """A classifier trained privately across sites. Each `fit` spends again, so give it a `budget`.
-
-    Attributes:
-        classes_: The declared classes, or those found under noise, sorted. They are spelt as in
-            `y`, which is the analyst's own: `model_` holds only its own names for them.
-
-    Example:
-        >>> import fedsim
-        >>> from sklearn.datasets import make_classification
-        >>> X, y = make_classification(2000, random_state=0)
-        >>> budget = fedsim.dp.Budget(epsilon=3, delta=1e-4)
-        >>> classifier = fedsim.FederatedClassifier(epsilon=2, budget=budget).fit(X, y)
-        >>> classifier.classes_.tolist(), round(budget.remaining.epsilon)
-        ([0, 1], 1)
-    """
-
-    _task = "classification"
-
-    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
-        """Gives the classes' probabilities.
-
-        Args:
-            X: Rows with the columns that were fitted. A DataFrame may have others besides.
-
-        Returns:
-            For each row, the probability of each of `classes_`.
-        """
-        check_is_fitted(self)
-        found = self._apply(self.model_.predict_proba, X)[:, self._places]
-        return found / found.sum(axis=1, keepdims=True) if self._has_slots else found
-
-    def predict(self, X: ArrayLike) -> NDArray[np.generic]:
-        """Gives the likeliest classes.
-
-        Args:
-            X: Rows with the columns that were fitted. A DataFrame may have others besides.
-
-        Returns:
-            One of `classes_` for each row.
-        """
-        likeliest = self.predict_proba(X).argmax(axis=1)
-        return np.asarray(self.classes_[likeliest])
-
-    def _targets(
-        self, scenario: Scenario, labels: "pd.Series[Any]"
-    ) -> "tuple[Scenario, pd.Series[Any]]":
-        data, epsilon = scenario.data, scenario.privacy.epsilon or 3.0
-        declared = data.columns.get(data.target or "")
-        is_declared = (
-            data.classes or data.positive is not None or (declared and declared.categories)
-        )
-        if not is_declared:
-            check_classification_targets(labels.dropna().infer_objects().to_numpy())
-        self._has_slots = not is_declared and len(labels) * epsilon < _LEAST_TO_FIND_CLASSES
-        if not self._has_slots:
-            return scenario, labels
-        warnings.warn(
-            f"These rows are too few to find their classes under noise, so model_ has {_SLOTS} "
-            "numbered ones, and classes_ is read from y for you alone. Declare classes=[...].",
-            stacklevel=3,
-        )
-        slotted = data.model_copy(update={"classes": tuple(range(_SLOTS))})
-        return scenario.model_copy(update={"data": slotted}), labels.map(_slot, na_action="ignore")
-
-    def _adopt(self, model: Model, labels: "pd.Series[Any] | None") -> None:
-        self._has_slots = labels is not None and self._has_slots
-        if labels is not None and self._has_slots:
-            self.classes_ = np.unique(labels.dropna().tolist())
-            self._places = np.array([*map(_slot, self.classes_)])
-        else:
-            classes = list(model.classes) if labels is None else _spelt_as(labels, model)
-            is_mixed = len({isinstance(each, str) for each in classes}) > 1
-            unsorted = np.array(classes, object if is_mixed else None)
-            self._places = np.arange(len(classes)) if is_mixed else np.argsort(unsorted)
-            self.classes_ = unsorted[self._places]
-        self.model_ = model
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.poor_score = self.epsilon != np.inf
-        return tags
-
-
-class FederatedRegressor(RegressorMixin, _FederatedEstimator):  # type: ignore[misc]
-    """A regression trained privately across sites. Each `fit` spends again, so give it a `budget`.
-
-    Example:
-        >>> import fedsim
-        >>> from sklearn.datasets import make_regression
-        >>> X, y = make_regression(4000, 3, random_state=0)
-        >>> fedsim.FederatedRegressor(epsilon=3).fit(X, y).score(X, y) > 0.8
-        True
-    """
-
-    _task = "regression"
-
-    def predict(self, X: ArrayLike) -> NDArray[np.float64]:
-        """Gives the expected values.
-
-        Args:
-            X: Rows with the columns that were fitted. A DataFrame may have others besides.
-
-        Returns:
-            A value for each row, in the target's units.
-        """
-        check_is_fitted(self)
-        return np.asarray(self._apply(self.model_.predict, X), np.float64)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.regressor_tags.poor_score = self.epsilon != np.inf
         return tags
 
 
@@ -429,30 +310,8 @@ def _cell_by_cell(values: Any) -> Any:
 
 def _free_name(name: object, usual: str, table: pd.DataFrame) -> str:
     """`name` if it is text, or else the `usual` one, made unlike any of the table's."""
-    chosen, taken = (
-        name if isinstance(name, str) and name else usual,
-        {*map(name_key, table.columns)},
-    )
+    chosen = name if isinstance(name, str) and name else usual
+    taken = {*map(name_key, table.columns)}
     while name_key(chosen) in taken:
         chosen += "'"
     return chosen
-
-
-def _slot(label: object) -> int:
-    """By the label alone, so that no row decides another's class."""
-    key = label_key(label)
-    return (int(key) if key.removeprefix("-").isdecimal() else zlib.crc32(key.encode())) % _SLOTS
-
-
-def _spelt_as(labels: "pd.Series[Any]", model: Model) -> list[Any]:
-    """The model's classes as most of `labels` have them, so that predictions compare equal."""
-    commonest: dict[str, Any] = {}
-    for label in labels.value_counts().index.tolist():
-        commonest.setdefault(label_key(label), label)
-    names = model.encoder.layout.classes
-    is_text = all(isinstance(label, str) for label in commonest.values())
-    absent = names if is_text else model.classes
-    return [
-        each if name == OTHER else commonest.get(label_key(name), each)
-        for name, each in zip(names, absent, strict=True)
-    ]
