@@ -21,7 +21,7 @@ QUICK = {"name": MARKUP, "rounds": 2, "report.pages": False}
 
 def rows():
     table = pd.DataFrame({"dose": np.arange(400.0) % 20, "ward": [MARKUP, "b"] * 200})
-    return table.assign(ill=table["dose"] > 8, telling=TELLING)
+    return table.assign(ill=table["dose"] > 8, telling=[TELLING, *np.linspace(0, 1, 399)])
 
 
 @pytest.fixture(scope="module")

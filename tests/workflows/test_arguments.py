@@ -73,6 +73,16 @@ def test_lists_of_items_stand_in_place_of_a_scenario_and_a_misspelt_section_does
         assemble({"analyses": [{"name": "rows", "kind": "count"}]})
 
 
+def test_each_site_may_have_its_own_file():
+    table()[:150].to_csv("one.csv", index=False)
+    table()[150:].to_csv("two.csv", index=False)
+    given = {"north": "one.csv", "south": "two.csv"}
+    result = fedsim.run(given, target="ill", engine="local", overrides=QUICK)
+    assert [site.name for site in result.privacy.sites] == ["north", "south"]
+    with pytest.raises(fedsim.InputError, match="twice"):
+        fedsim.run(given | {"east": "one.csv"}, target="ill")
+
+
 def test_a_sweep_tells_when_a_named_sites_file_has_changed():
     digests = set()
     for count in (5, 6):
@@ -132,6 +142,7 @@ def test_pooled_datasets_hold_the_same_items_in_the_same_parts(dealt):
     assert sorted(seen) == [*range(30)]
 
 
+@pytest.mark.slow
 def test_each_dataset_is_left_out_in_turn():
     given = study(data={name: points(20, len(name)) for name in ("a", "bb", "ccc")})
     by_site = fedsim.sweep(**given, leave_sites_out=True, reproducible=True).by_left_out_site()
