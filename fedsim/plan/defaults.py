@@ -21,7 +21,7 @@ DEFAULT_DELTA = 1e-5  # one that followed from the count of rows would give that
 LINEAR_DRIFT, NETWORK_DRIFT = 0.9, 0.14
 LINEAR_RATE, REGRESSION_RATE = 5.0, 0.7
 MLP_RATE, NETWORK_RATE, UNCLIPPED_RATE = 0.5, 0.8, 0.2
-ADAM_RATE = 0.02
+ADAM_RATE, PRIVATE_ADAM_RATE = 0.02, 0.04  # for up to 10,000 weights; the second, for 100 steps
 MLP_INPUTS = 10  # an MLP's gradients are about as long as a linear model's on this many
 
 ROUNDS = 20
@@ -121,6 +121,8 @@ def recommend_for_datasets(facts: StudyFacts, *, adam_on: int | None) -> Recomme
     """Few steps on large batches, since an example may be costly. `adam_on` counts trained weights.
 
     Adam's rate is small for a whole pretrained network, and larger for an adapter or a small one.
+    Under noise it moves each weight at random by about its rate a step, so the rate falls with the
+    root of the steps. benchmarks/fine_tuning.py checks it.
     """
     steps = round(min(400, max(100, facts.rows / 100)))
     rounds = facts.rounds or (affordable_rounds(facts, steps) if facts.one_step_a_round else 10)
@@ -138,11 +140,16 @@ def recommend_for_datasets(facts: StudyFacts, *, adam_on: int | None) -> Recomme
     )
     if adam_on is None:
         return usual
-    shrink = (1e4 / max(adam_on, 1e4)) ** (1 / 3 if facts.is_private_per_step else 1 / 2)
+    share = 1e4 / max(adam_on, 1e4)
+    rate = ADAM_RATE * math.sqrt(share)
+    if facts.is_private_per_step:
+        # The second term takes over at four million weights, which is a network's last block.
+        shrink = min(share ** (1 / 4), math.sqrt(20 * share))
+        rate = PRIVATE_ADAM_RATE * shrink * math.sqrt(100 / steps)
     return replace(
         usual,
         optimizer="adam",
-        learning_rate=rounded(ADAM_RATE * shrink),
+        learning_rate=rounded(rate),
         momentum=0.0,
         decay="linear",
         average_last=0.0,
