@@ -1,6 +1,7 @@
 """What `engine.name = "auto"` stands for. The choice rests on the plan, and so reads no row."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ AnyPlan = TypeVar("AnyPlan", bound=StagedPlan)
 
 # Seconds on one core. They need only be right to a factor of two.
 RAY_START = 3.0
+_A_RUN = 0.4  # its planning, accounting and scores
 _RAY_EXCHANGE = 1.5e-3
 _MESSAGE, _NEIGHBOUR, _MASKED_VALUE = 1e-4, 6e-5, 1.2e-9
 _PRODUCT = 6e-11  # one weight on one example, forwards and backwards
@@ -46,17 +48,33 @@ def _needs_ray(scenario: Scenario) -> bool:
     return is_asked_for or scenario.data.factory is not None or (is_timed and may_hang)
 
 
+def sweep_takes_ray(scenario: Scenario, runs: Sequence[tuple[Plan, int]]) -> bool:
+    """Whether "auto" means Ray for whole runs side by side: each plan so many times."""
+    if _needs_ray(scenario):
+        return True
+    work = sum(count * (_A_RUN + _site_seconds(plan)) for plan, count in runs)
+    return _saves(work, parts=sum(count for _, count in runs), cost=RAY_START)
+
+
 def _repays_ray(plan: StagedPlan) -> bool:
-    """Whether sharing the sites' work among the cores saves more than Ray takes."""
     if plan.scenario.engine.device != "cpu":  # workers would take turns on the one GPU
         return False
-    sums = {stage: _sums_in(plan, stage) for stage in plan.stages}
-    work = sum(count * _sum_seconds(plan, stage) for stage, count in sums.items())
-    rounds = sum(sums.values())
-    if isinstance(plan, Plan) and not plan.mode.boosts:
-        work, rounds = work + _training_seconds(plan), rounds + plan.rounds
+    rounds = sum(_sums_in(plan, stage) for stage in plan.stages)
+    rounds += plan.rounds if isinstance(plan, Plan) and not plan.mode.boosts else 0
     cost = RAY_START + rounds * (4 if plan.aggregation.masked else 1) * _RAY_EXCHANGE
-    return work > cost and work * (1 - 1 / min(allowed_cores(), len(plan.metadata.names))) > cost
+    return _saves(_site_seconds(plan), parts=len(plan.metadata.names), cost=cost)
+
+
+def _saves(work: float, *, parts: int, cost: float) -> bool:
+    """Whether sharing the work among the cores saves more than it costs."""
+    return work > cost and work * (1 - 1 / min(allowed_cores(), parts)) > cost
+
+
+def _site_seconds(plan: StagedPlan) -> float:
+    sums = sum(_sums_in(plan, stage) * _sum_seconds(plan, stage) for stage in plan.stages)
+    if isinstance(plan, Plan) and not plan.mode.boosts:
+        return sums + _training_seconds(plan)
+    return sums
 
 
 def _sums_in(plan: StagedPlan, stage: Stage) -> int:

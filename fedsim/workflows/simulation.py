@@ -41,6 +41,9 @@ class Simulation:
     tap: Callable[[Grid], Grid] | None = None
     on_open: Callable[[Any], object] = lambda _: None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "plan", with_engine(self.plan))  # so that the run's folder says
+
     def ledger(self, folder: Path | None) -> Journal:
         # Rows are held out by position, so other rows or another order must not continue a run.
         identity = self.plan.settings_digest + (fingerprint(self.population) if folder else "")
@@ -48,7 +51,7 @@ class Simulation:
 
     @contextmanager
     def open(self, journal: Journal, key: bytes) -> Iterator[Channel]:
-        plan, rows, names = with_engine(self.plan), self.population, self.plan.metadata.names
+        plan, rows, names = self.plan, self.population, self.plan.metadata.names
         held = rows.train, rows.test, key, self.encoder, plan.scenario.data.factory
         sites = Sites(plan, range(len(names)), *held)
         with _engine(sites, journal) as engine:

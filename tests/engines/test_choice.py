@@ -75,3 +75,8 @@ def test_torch_keeps_to_the_free_cores(monkeypatch):
         grid = threads.OnFreeCores(Counting())
         assert [grid.exchange([None], None) for _ in range(3)] == [[1], [2], [3]]
     assert torch.get_num_threads() == before
+
+
+def test_a_sweep_goes_to_ray_when_it_has_runs_enough(small_study):
+    plan, scenario = small_study().plan, load_scenario({})
+    assert [choice.sweep_takes_ray(scenario, [(plan, n)]) for n in (0, 3, 30)] == [0, 0, 1]
