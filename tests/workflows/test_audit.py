@@ -99,7 +99,7 @@ def scale_the_noise(monkeypatch, factor=0.25):
 
 def skip_the_clipping(monkeypatch):
     add = trainer.add_clipped
-    monkeypatch.setattr(trainer, "add_clipped", lambda terms, _: add(terms, None))
+    monkeypatch.setattr(trainer, "add_clipped", lambda terms, norms: add(terms, 1e9 * norms))
 
 
 def repeat_the_noise(monkeypatch):
@@ -161,13 +161,14 @@ def test_noise_that_is_three_percent_short_fails_its_check(audited, monkeypatch)
 def test_a_fault_in_clipping_the_scenarios_own_layers_is_caught(audited, monkeypatch):
     from fedsim.dp.sgd import Trainer
 
-    train = Trainer.train
+    train = Trainer.each_update
 
     def leaking(trainer, weights, jobs, **options):
         dense = jobs[0].shard.features.dtype.kind == "f"
-        return train(trainer, weights, jobs, **options) * (1.1 if dense else 1)
+        for places, updates in train(trainer, weights, jobs, **options):
+            yield places, updates * (1.1 if dense else 1)
 
-    monkeypatch.setattr(Trainer, "train", leaking)
+    monkeypatch.setattr(Trainer, "each_update", leaking)
     assert audited(canaries=1000).failures == ("model clipping",)
 
 
@@ -240,6 +241,8 @@ def test_every_release_of_a_default_run_is_measured(default_run, settings):
 def leave_calibration_sums_uncut(monkeypatch):
     for module in (row_sums, clipping):
         monkeypatch.setattr(module, "cut", lambda vectors, _: vectors)
+    roots = clipping._in_roots
+    monkeypatch.setattr(clipping, "_in_roots", lambda v, unit, most: roots(v, unit=unit, most=1e15))
 
 
 def count_held_out_rows_twice(monkeypatch):
