@@ -81,7 +81,7 @@ class Residual(torch.nn.Module):
 
 
 def main():
-    print(f"{'':24}{'process s':>10}{'round s':>10}{'peak GB':>9}")
+    print(f"{'':24}{'process s':>10}{'round s':>10}{'peak GB':>9}  engine")
     for name in sys.argv[1:] or [*COMMANDS, *RUNS]:
         if name in COMMANDS:
             print(f"{name:24}{measure([*FEDSIM, *COMMANDS[name]]).seconds:10.2f}", flush=True)
@@ -89,7 +89,7 @@ def main():
         arguments, settings = RUNS[name]
         run = measure_run(*arguments, settings=settings, memory=name[0].isdigit())
         memory = f"{run.gigabytes:9.2f}" if run.gigabytes else ""
-        print(f"{name:24}{run.seconds:10.2f}{run.round:10.3f}{memory}", flush=True)
+        print(f"{name:24}{run.seconds:10.2f}{run.round:10.3f}{memory:9}  {run.engine}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from fedsim.engines.grid import WrappedGrid
 
-_SECONDS_A_LOOK = 0.2  # the system counts idle time in hundredths of a second
+_SECONDS_A_LOOK = 0.2  # the system counts busy time in hundredths of a second
 
 
 @contextmanager
@@ -53,5 +53,6 @@ def _clocks() -> tuple[float, float]:
     allowed = {*process.cpu_affinity()} if hasattr(process, "cpu_affinity") else None
     if allowed and max(allowed) < len(cores):  # a container may number them anew
         cores = [cores[number] for number in allowed]
-    idle = sum(core.idle + getattr(core, "iowait", 0.0) for core in cores)
-    return time.monotonic(), idle + time.process_time()
+    # By what is busy, since some sandboxes count nothing.
+    busy, now = sum(core.user + core.nice + core.system for core in cores), time.monotonic()
+    return now, now * len(cores) - busy + time.process_time()
