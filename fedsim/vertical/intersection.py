@@ -88,7 +88,12 @@ def _fresh_scalar() -> bytes:
 
 
 def _hash_to_group(key: bytes) -> bytes:
-    """Elligator 2, with the cofactor cleared: every key lands in the one group of prime order."""
+    """Elligator 2, with the cofactor cleared: every key lands in the one group of prime order.
+
+    One map is not uniform on the group, and a second would cost a sixth more. The join does not
+    need it: a point has at most a few preimages, which are easy to find, so a proof can turn
+    uniform Diffie-Hellman challenges into hash values by rejection sampling.
+    """
     digest = hashlib.blake2b(key, digest_size=POINT_BYTES, person=b"fedsim join").digest()
     return sodium.crypto_core_ed25519_from_uniform(digest)
 

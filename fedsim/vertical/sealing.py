@@ -1,4 +1,4 @@
-"""Messages between the label holder and a deployed party, which no link or node can read.
+"""Messages between the label holder and a deployed party, which a relay cannot read.
 
 Each is a NaCl box between the two signing keys in the federation's file. A reply begins with the
 digest of its request, so that no other message can pass for it.
