@@ -89,13 +89,16 @@ class Leader:
         holder, terms, study, target = self._holder, self.terms, self._study, self._exact.target
         headers = {self._name: holder.header, **line.headers()}
         check_named(study.data, headers)
+        signal = self._stored_signal(line)
+        told = signal.told if signal else self.told
         shared = dict(zip(line.ids, line.count(line.everyone), strict=True))
-        for site, fitted in zip(line.ids, line.count(self.told), strict=True):
+        for site, fitted in zip(line.ids, line.count(told), strict=True):
             check_shared(line.names[site], self._name, shared=shared[site], fitted=fitted)
         self.charge(key=line.journal.run_id)
-        signal = self._signal(line)
+        signal = signal or self._draw_signal(line)
         line.fit(signal.told, signal.values)
-        evidence = evidence_of(line.score(~signal.told, FIRST_SCORE, Wishes(), terms), terms)
+        levels = line.score(~signal.told, FIRST_SCORE, Wishes(skip_spent=True), terms)
+        evidence = evidence_of(levels, terms)
         table, targets = holder.table(signal.layout), targets_of(holder.pool, signal.layout)
         test, rest = signal.test, ~signal.test & ~signal.told
         part = fit_alone(signal.layout, table[~test], targets[~test])
@@ -127,8 +130,8 @@ class Leader:
         )
         return result, part
 
-    def _signal(self, line: PartyLine) -> _Signal:
-        holder, terms, home = self._holder, self.terms, line.names.index(self._name)
+    def _stored_signal(self, line: PartyLine) -> _Signal | None:
+        holder, home = self._holder, line.names.index(self._name)
         for state in line.journal.history([home]).states:
             signal = _Signal.from_bytes(state.data)
             if not np.array_equal(signal.keys, holder.keys):
@@ -137,15 +140,28 @@ class Leader:
                     "began. Restore it, or start a new run."
                 )
             return signal
-        fit, levels = terms.fit_events(), (terms.level_event(),)
+        if line.journal.count(home, FIT):
+            raise InputError(
+                f"{self._name}'s private fit failed in this run, which stays charged and draws no "
+                "noise twice. Start a new run."
+            )
+        return None
+
+    def _draw_signal(self, line: PartyLine) -> _Signal:
+        holder, terms, home = self._holder, self.terms, line.names.index(self._name)
+        fit = Booking(home, FIT, 0, terms.fit_events())
         seed, test, told = self._seed, self._test, self.told
         stream = SecretStream() if seed is None else SecretStream.from_seed(seed, "signal")
         values = np.zeros(len(told))
-        layout, values[told] = make_signal(
-            holder, fitted=~test & ~told, told=told, terms=terms, stream=stream
-        )
+        try:
+            layout, values[told] = make_signal(
+                holder, fitted=~test & ~told, told=told, terms=terms, stream=stream
+            )
+        except InputError:  # the other parties see the run stop, and the rows had a say in that
+            line.journal.append(Entries([fit]))
+            raise
         signal = _Signal(holder.keys, test, told, values, layout)
-        bookings = [Booking(home, FIT, 0, fit), Booking(home, SCORE, 0, levels)]
+        bookings = [fit, Booking(home, SCORE, 0, (terms.level_event(),))]
         line.journal.append(Entries(bookings, [State(home, 0, signal.to_bytes())]))
         return signal
 

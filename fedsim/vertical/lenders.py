@@ -188,8 +188,10 @@ class _Lender:
         opened["key"], opened["level"] = unseen, ABSENT
         accounts = np.concatenate([accounts, opened])
         places = places_of(keys, accounts["key"])
-        afresh = wishes.afresh and not self._repeats(message)
-        wanted = afresh | (accounts["level"][places] == ABSENT)
+        repeats = self._repeats(message)
+        wanted = (wishes.afresh and not repeats) | (accounts["level"][places] == ABSENT)
+        if repeats and wishes.skip_spent:  # the request is spent, though the table may have grown
+            wanted[:] = False
         allowed = self._terms.allows(accounts["uses"][places] + 1)
         if not wishes.skip_spent and (over := (wanted & ~allowed).sum()):
             raise ProtocolError(

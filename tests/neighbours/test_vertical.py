@@ -60,7 +60,11 @@ def assert_alike(first, second, *, but):
     pd.testing.assert_frame_equal(one, other)
 
 
-@pytest.mark.parametrize("is_holder", [True, False], ids=["label holder", "other party"])
+@pytest.mark.parametrize(
+    "is_holder",
+    [pytest.param(True, marks=pytest.mark.slow), False],
+    ids=["label holder", "other party"],
+)
 def test_one_row_changes_no_public_fact_and_no_other_row(neighbours, observe, is_holder):
     compared = 0
     for pair in map(neighbours, range(12) if is_holder else range(12, 20)):

@@ -14,7 +14,7 @@ from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.site import Site
 from fedsim.dp import Budget
 from fedsim.errors import BudgetExceededError, FedsimError, InputError, ProtocolError
-from fedsim.vertical import lenders, sealing
+from fedsim.vertical import leading, lenders, sealing
 from fedsim.vertical.lenders import BLIND, COUNT, FIT, JOIN, SCORE
 from fedsim.vertical.study import load_study
 from fedsim.workflows.deployment_rehearsal import staged
@@ -156,9 +156,8 @@ def test_a_sealed_reply_opens_only_for_its_party_and_its_request(federation):
             box.open(sealed, answering=asked)
 
 
-@pytest.mark.parametrize(
-    "step", [FIT, *(pytest.param(s, marks=pytest.mark.slow) for s in (BLIND, JOIN, COUNT, SCORE))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [BLIND, JOIN, COUNT, FIT, SCORE])
 def test_a_run_outlives_a_restart_of_every_party_and_draws_nothing_twice(federation, step):
     budget = Budget(24, 1e-5, path=federation.folder / "budget.sqlite")
     faults = [lambda: federation.restart(1), Died]
@@ -179,6 +178,41 @@ def test_a_run_outlives_a_restart_of_every_party_and_draws_nothing_twice(federat
     assert (federation.spent(), budget.spent.epsilon) == ([16, 16], 24)
     assert [party.level_events[0]["count"] for party in result.parties] == [1] * 3
     assert federation.train(resume=True).metrics == result.metrics
+
+
+def test_a_run_resumes_with_its_own_groups_after_a_partys_table_has_grown(federation, tmp_path):
+    def die(step):
+        if step == SCORE:
+            raise Died
+
+    federation.after = die
+    with pytest.raises(Died):
+        federation.train()
+    federation.after = lambda step: None
+    everyone = pd.read_csv(tmp_path / "lender.csv").rename(columns={"debt": "spend"})
+    everyone[["id", "spend"]].to_csv(tmp_path / "cards.csv", index=False)
+    assert federation.train(resume=True).parties[1].people == 200
+    assert [uses(site) for site in federation.cast.sites] == [([180], 2)] * 2
+    asked = [m for m in federation.said if m.metadata.message_type == COUNT]
+    named = [m.content["arrays"]["tags"].shape for m in asked if "tags" in m.content["arrays"]]
+    assert len(named) == 8 and named[:4] == named[4:]
+
+
+def test_a_label_holders_fit_that_fails_is_not_drawn_again_for_the_same_charge(
+    federation, monkeypatch
+):
+    draws = []
+
+    def fail(*_, **__):
+        draws.append(1)
+        raise InputError("No class stands out from the noise.")
+
+    monkeypatch.setattr(leading, "make_signal", fail)
+    with pytest.raises(InputError, match="No class"):
+        federation.train()
+    with pytest.raises(InputError, match="Start a new run"):
+        federation.train(resume=True)
+    assert (len(draws), federation.spent()) == (1, [0, 0])
 
 
 @pytest.mark.slow
@@ -210,6 +244,7 @@ def test_a_study_that_cannot_run_costs_no_site_anything(federation, changes, mes
     assert federation.spent() == [0, 0]
 
 
+@pytest.mark.slow
 def test_keys_that_do_not_match_cost_nothing_and_the_run_resumes_once_they_do(federation, tmp_path):
     table = pd.read_csv(tmp_path / "cards.csv")
     table.assign(id="0" + table["id"]).to_csv(tmp_path / "cards.csv", index=False)
