@@ -313,6 +313,19 @@ CASES = {
             pool=nn.MaxPool2d(2, padding=1),
         ),
     ),
+    "groups of channels": (
+        "TracedBackend",
+        lambda: sequence(
+            nn.GroupNorm(1, 2),
+            nn.Conv2d(2, 6, 2),
+            nn.GroupNorm(2, 6),
+            nn.GELU(),
+            nn.GroupNorm(3, 6, affine=False),
+            nn.Flatten(),
+            nn.Linear(36, 3),
+            shape=(2, 3, 4),
+        ),
+    ),
     "convolution used twice": (
         "TracedBackend",
         lambda: picture(lambda m, x: m.b(m.a(m.a(x).tanh()).view(len(x), 3, -1).amax(2))),
@@ -506,6 +519,10 @@ def test_every_kind_of_model_matches_a_loop_for_records_and_persons(name, device
     torch.manual_seed(0)
     path, make = CASES[name]
     module, shape, tokens = make()
+    for layer in module.modules():  # weights of one and zero would hide mistakes
+        if isinstance(layer, nn.GroupNorm | nn.LayerNorm | nn.BatchNorm1d):
+            for parameter in layer.parameters():
+                nn.init.uniform_(parameter, 0.5, 1.5)
     persons = np.repeat(np.arange(4), [1, 4, 3, 2])
     shards = [
         make_shard(7, shape, tokens=tokens),

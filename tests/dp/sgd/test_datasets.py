@@ -108,6 +108,19 @@ def test_examples_that_run_together_each_draw_their_own_dropout(dropout):
     assert np.linalg.norm(first - second) > CLIP / 4
 
 
+def test_the_traces_of_many_lengths_share_one_copy_of_the_frozen_weights():
+    module = nn.Sequential(nn.Embedding(9, 512), nn.Linear(512, 512).requires_grad_(False))
+    shard = sgd.DatasetShard([([1] * length, [2] * length) for length in (8, 9, 10)])
+    trainer, plan = sgd.Trainer(module, usual_loss), sgd.StepPlan(1.0, 1, clip_norm=CLIP)
+    trainer.noisy_sums(sgd.get_weights(module), [sgd.Job(shard, plan, SecretStream())])
+    backend = trainer._backend(shard, clipped=True)
+    traces = [backend._backend_for(backend._form(shard.read(unit, 0))) for unit in range(3)]
+    dense = [layer for each in traces for layer in each.layers if type(layer).__name__ == "Dense"]
+    assert len(dense) == 3 and len({layer._weights.data_ptr() for layer in dense}) == 1
+    tables = [each.layers[1]._weights.is_meta for each in traces]
+    assert tables == [True, True, False]  # only the last holds on to the trainer's weights
+
+
 def test_the_usual_loss_follows_the_targets_shape():
     scores, labels = torch.randn(1, 3, 3), torch.tensor([[2, -100, 0]])
     assert usual_loss(scores, labels)[0] == pytest.approx(
@@ -143,6 +156,7 @@ class Items:
         lambda image: None,
         lambda image: (image * torch.nan, 1),
         lambda image: (image, 99),
+        lambda image: (torch.tensor([1j, 2j]), 1),
         lambda image: (image, "cat"),
         lambda image: (image.expand(3, -1, -1), 1),
     ],

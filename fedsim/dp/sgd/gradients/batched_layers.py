@@ -4,7 +4,6 @@ A symbol of shape [1, ...] is held as [jobs, rows, ...], and any other as [jobs,
 Images have their channels last in memory. Every layer treats each row alone.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -293,7 +292,7 @@ class Convolution(_Weighted):
         # oneDNN is slow to write out many gradients that each take little work.
         is_light = places <= _FEW_PLACES or places * outputs * width < _LITTLE_WORK
         pays = is_light and jobs * (units or 1) > 1
-        pays |= units is not None and 2 * places * (width + outputs) < width * outputs
+        pays |= units is not None and places * (width + outputs) < width * outputs
         if pays and self._window.groups == 1 and not self.is_shared:
             return Factored(
                 self._window.patches(images), by_place, units, self._kernels(sums), None
@@ -302,7 +301,7 @@ class Convolution(_Weighted):
         gradients = self._window.kernel_gradients(*sets)
         if self.is_shared:  # in the order in which the others give it
             return Explicit(gradients.movedim(4, 2).reshape(jobs, units or 1, -1), sums)
-        return Explicit(gradients.view(jobs, units or 1, -1), self._kernels(sums))
+        return Explicit(gradients.reshape(jobs, units or 1, -1), self._kernels(sums))
 
     @staticmethod
     def _images(symbol: Symbol, values: Tensor) -> Tensor:
@@ -387,30 +386,52 @@ class LayerNorm(BatchedLayer):
         return found[0].view(backprops.shape)
 
 
-class GroupNorm(BatchedLayer):
-    """Standardises groups of an image's channels, with no weights."""
+class GroupNorm(_Weighted):
+    """Of images. Its backward pass follows from the same two sums as its weights' gradients."""
 
-    def __init__(self, groups: int, epsilon: float) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, groups: int, epsilon: float) -> None:
+        super().__init__(weight, bias)
         self._groups, self._epsilon = groups, epsilon
 
     def forward(self, inputs: Tensor, state: Pass) -> Tensor:
-        images = self._images(inputs)
-        sizes = *images.shape[:2], images.shape[2:].numel(), self._groups
-        outputs, *moments = _aten.native_group_norm.default(
-            images, None, None, *sizes, self._epsilon
+        pixels = self._pixels(inputs)
+        jobs, count, places, channels = pixels.shape
+        images = pixels.view(-1, 1, places, channels).permute(0, 3, 1, 2)
+        images = images if images.is_cpu else images.contiguous()  # as a GPU's kernel needs
+        standard, _, gains = _aten.native_group_norm.default(
+            images, None, None, jobs * count, channels, places, self._groups, self._epsilon
         )
-        self.kept = images, *moments, None, *sizes
-        return state.held(self.result, outputs)
+        standard = standard.permute(0, 2, 3, 1).reshape(pixels.shape)
+        self.kept, weights = (standard, gains), self._weights[:, None, None]
+        if self._biases is None:
+            return state.held(self.result, (standard * weights).mT)
+        return state.held(self.result, torch.addcmul(self._biases[:, None], standard, weights).mT)
 
-    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
-        found: list[Tensor] = _aten.native_group_norm_backward.default(
-            self._images(backprops), *self.kept, [True, False, False]
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor | None:
+        (standard, gains), backprops = self.kept, self._pixels(backprops)
+        found = backprops * standard
+        of_bias, of_weight = backprops.sum(2), found.sum(2)
+        self._add_bias_term(of_bias, state)
+        if self._weight_sums is not None:
+            state.terms.append(row_sums(of_weight, state.units, self._weight_sums))
+        if not self.source.learns:
+            return None
+        jobs, count, places, channels = standard.shape
+        weights = gains.view(jobs, count, -1, 1) * self._weights.view(jobs, 1, self._groups, -1)
+        shift, slope = (
+            (each.view(weights.shape) * weights).mean(3, keepdim=True).div_(-places)
+            .expand(weights.shape).reshape(jobs, count, 1, channels)
+            for each in (of_bias, of_weight)
+        )  # fmt: skip
+        torch.addcmul(shift, standard, slope, out=found)
+        return state.held(self.source, found.addcmul_(backprops, weights.view(shift.shape)).mT)
+
+    def _pixels(self, values: Tensor) -> Tensor:
+        """[jobs, images, places, channels]"""
+        shape = self.source.shape
+        return _packed(
+            values.reshape(len(values), -1, shape[1], shape[2:].numel()).mT, torch.float32
         )
-        return found[0].view(backprops.shape)
-
-    def _images(self, values: Tensor) -> Tensor:
-        _, channels, *sides = self.source.shape
-        return _as_images(values.reshape(-1, channels, 1, math.prod(sides)), torch.float32)
 
 
 class MaxPool(BatchedLayer):
@@ -428,7 +449,7 @@ class MaxPool(BatchedLayer):
 
     def backward(self, backprops: Tensor, state: Pass) -> Tensor:
         backprops = _as_images(backprops, self.kept[0].dtype)
-        if self._is_apart:
+        if self._is_apart and not torch.are_deterministic_algorithms_enabled():
             found = _aten.max_unpool2d.default(backprops, self.kept[-1], self.source.shape[2:])
         else:
             found = _aten.max_pool2d_with_indices_backward.default(backprops, *self.kept)
@@ -442,11 +463,17 @@ class Elementwise(BatchedLayer):
         self._function, self._derivative = function, derivative
 
     def forward(self, inputs: Tensor, state: Pass) -> Tensor:
-        self.kept = inputs.float()
-        return self._function(self.kept)
+        # In the order of their memory, without which torch takes slower kernels.
+        order = sorted(range(inputs.ndim), key=inputs.stride, reverse=True)
+        back = [order.index(axis) for axis in range(inputs.ndim)]
+        values = inputs.permute(order).float()
+        self.kept = order, back, values
+        return self._function(values).permute(back)
 
     def backward(self, backprops: Tensor, state: Pass) -> Tensor:
-        return self._derivative(backprops.float(), self.kept)
+        order, back, values = self.kept
+        backprops = _packed(backprops.permute(order), torch.float32)
+        return self._derivative(backprops, values).permute(back)
 
 
 class Relu(BatchedLayer):

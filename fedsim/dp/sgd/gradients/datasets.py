@@ -31,6 +31,7 @@ from fedsim.dp.sgd.weights import WeightLayout
 _SMALL_EXAMPLE = {"cpu": 1 << 14, "cuda": 1 << 18}
 _MOST_TOKENS = 256
 _MOST_WAITING = 512
+_MOST_FLOATS_A_TRACE = 1 << 20
 _COARSE_PIECE = 4
 
 
@@ -57,10 +58,14 @@ class DatasetBackend:
 
     def __init__(self, module: nn.Module, loss: Loss, *, clipped: bool, coarse: bool) -> None:
         self._loss, self._clipped, self._coarse = loss, clipped, coarse
-        module = copy_module(module)
+        original, module = module, copy_module(module)
         self._layout, self._runner = WeightLayout(module), ExampleRunner(module, loss)
         twin, self._traced_layout = with_replacements(module)
         self._traced_runner = self._runner if twin is module else ExampleRunner(twin, loss)
+        # Traces read frozen weights from a module that is never run. The runner's are copied on
+        # write, and oneDNN takes reading for writing.
+        pairs = zip(twin.parameters(), with_replacements(original)[0].parameters(), strict=True)
+        self._untouched = {id(own): untouched for own, untouched in pairs}
         self._device = self._layout.parameters[0].device
         first = next(each for each in module.modules() if [*each.parameters(recurse=False)])
         self._vector = (first.in_features,) if isinstance(first, nn.Linear) else None
@@ -142,7 +147,7 @@ class DatasetBackend:
     def _form(self, example: Example) -> Form | None:
         """Only for shapes of which ragged data has few, since each costs a trace of the model."""
         *inputs, target = tensors = _tensors(example)
-        if not inputs or not all(isinstance(e, Tensor) and e.shape[:1] == (1,) for e in tensors):
+        if not inputs or not all(map(_is_usual, tensors)):
             return None
         main = max(inputs, key=Tensor.numel)
         is_image = main.ndim in (3, 4) and main.shape[-1] == main.shape[-2]
@@ -183,6 +188,11 @@ class DatasetBackend:
                     owners=runner.owners,
                     seeding=runner.seeding,
                 )
+                own = (each for each in record.constants() if not isinstance(each, nn.Parameter))
+                if sum(map(Tensor.numel, own)) > _MOST_FLOATS_A_TRACE:
+                    return None
+                for call in record.calls:
+                    call.leaves = [self._untouched.get(id(each), each) for each in call.leaves]
                 backend = TracedBackend(
                     record, layout, None, clipped=self._clipped, coarse=self._coarse
                 )
@@ -190,6 +200,13 @@ class DatasetBackend:
         except Exception:  # the example's own backward pass will show what is wrong
             return None
         return backend
+
+
+def _is_usual(part: object) -> bool:
+    kinds = torch.float32, torch.int64, torch.int32, torch.bool
+    if not isinstance(part, Tensor) or part.layout != torch.strided or part.is_nested:
+        return False
+    return part.dtype in kinds and part.shape[:1] == (1,)
 
 
 def _tensors(example: Example) -> list[Any]:

@@ -81,10 +81,10 @@ def _line_for(call: Call, coarse: bool) -> Line:
     if source.dtype != result.dtype and rule is not _embedding:
         return None
     if isinstance(source, Tensor):
-        constant, source = source, Symbol(source.shape, source.dtype, learns=False)
+        constant, source = source, Symbol(source.shape, source.dtype, source.device, learns=False)
         start = [layers.Repeated(constant, source)]
     for layer in line[:-1]:
-        source = layer.between(source, Symbol(source.shape, source.dtype, source.learns)).result
+        source = layer.between(source, replace(source, weight=None)).result
     line[-1].between(source, result)
     return [*start, *line]
 
@@ -161,10 +161,12 @@ def _layer_norm(
 def _group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Line:
-    norm: BatchedLayer = layers.GroupNorm(num_groups, eps)
     if len(input.shape) == 2:
         norm = layers.LayerNorm(input.shape[1] // num_groups, eps)
-    return _scaled(norm, weight, bias, by_channel=True)
+        return _scaled(norm, weight, bias, by_channel=True)
+    ones = torch.ones(input.shape[1], dtype=input.dtype, device=input.device)
+    gains = ones if weight is None else _fixed(weight)
+    return [layers.GroupNorm(gains, _fixed(bias), num_groups, eps)]
 
 
 def _batch_norm(

@@ -63,7 +63,7 @@ def select_backend(
 
     by_opacus, found = clipped and mode == "opacus", None
     if traces:
-        shares = torch.ones(1, len(features), device=features.device)
+        shares = torch.ones(1, len(features), dtype=torch.float32, device=features.device)
         trial = Microbatch(features[None], targets[None], shares, len(features))
         try:
             with same_draws(features.device):

@@ -52,16 +52,14 @@ class TracedBackend:
         self.is_coarse = any(each.is_coarse for each in line)
         self.is_perceptron = own_loss and not self.is_coarse
         self.is_perceptron &= all(type(each) in _PERCEPTRON for each in line)
-        self.is_perceptron &= not any(isinstance(e, Tensor) for c in trace.calls for e in c.leaves)
+        self.is_perceptron &= not (constants := trace.constants())
         # In bfloat16, the shape of a stack would bear on each job's rounding.
         self.stacks = not self.is_coarse and self.bare_floats <= FEW_BARE_WEIGHTS
         self.stacks &= all(each.stacks for each in line)
-        constants = {
-            each for call in trace.calls for each in call.leaves if isinstance(each, Tensor)
-        }
         # Every microbatch reads all the weights, and calls every layer.
         weights = layout.size + sum(each.numel() for each in constants)
-        self.least_floats = max(4 * weights, min(len(line), 128) << 18)
+        calls = sum(4 if isinstance(each, layers.Convolution) else 1 for each in line)
+        self.least_floats = max(4 * weights, min(calls, 128) << 18)
         self.floats_a_row = (
             sum(each.shape.numel() for each in trace.inputs)
             + sum(each.floats_a_row(clipped=clipped) for each in line)
@@ -92,7 +90,9 @@ class TracedBackend:
         self.forget()
 
     def forget(self) -> None:
-        """Lets go of the last microbatch's memory."""
+        """Lets go of the last microbatch's memory, and of the weights and sums."""
+        nothing = torch.empty(1, self._layout.size, device="meta")
+        self.bind(nothing, nothing)
         for layer in self.layers:
             layer.kept = None
 

@@ -41,6 +41,7 @@ class Symbol:
 
     shape: torch.Size
     dtype: torch.dtype
+    device: torch.device
     learns: bool  # whether a gradient passes through it
     weight: Tensor | None = None  # the trainable parameter that it is
 
@@ -76,6 +77,9 @@ class Trace:
     calls: list[Call]
     outputs: list[Symbol]
     spec: TreeSpec  # of the outputs
+
+    def constants(self) -> set[Tensor]:
+        return {each for call in self.calls for each in call.leaves if isinstance(each, Tensor)}
 
 
 class UntraceableError(Exception):
@@ -160,7 +164,9 @@ class _Recorder(TorchFunctionMode):
             self.add(weight).weight = weight
 
     def add(self, tensor: Tensor) -> Symbol:
-        symbol = Symbol(tensor.shape, tensor.dtype, debug_unwrap(tensor).requires_grad)
+        symbol = Symbol(
+            tensor.shape, tensor.dtype, tensor.device, debug_unwrap(tensor).requires_grad
+        )
         self._known[id(tensor)] = symbol, _version(tensor), tensor
         return symbol
 
