@@ -1,16 +1,12 @@
-"""Secure aggregation in two exchanges a round, where the protocol has four stages.
-
-Keys and shares do not depend on the model, so the next round's ride on this round's input and
-unmask messages. Each round still has fresh secrets.
-"""
+"""A deployment's masked sums: each is set up during the one before, or else waited for."""
 
 import logging
 import math
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsim.clients.messages import SCORE, number_of
@@ -18,16 +14,15 @@ from fedsim.deploy.coordinator.grid import SiteGrid
 from fedsim.deploy.coordinator.sites import RETRY_SECONDS
 from fedsim.deploy.sums import Contexts, following, form_of, sites_of, sum_name_of
 from fedsim.errors import InputError, TrainingError
-from fedsim.federation.secure_grid import MaskedRound, SecureGrid
+from fedsim.federation.lookahead import SET_UP, LookaheadGrid
+from fedsim.federation.secure_grid import MaskedRound
 from fedsim.federation.watched_grid import WatchedGrid
 from fedsim.secagg import RoundAborted
 
 logger = logging.getLogger(__name__)
 
-_SET_UP = ("keys", "shares")
 
-
-class PipelinedGrid(SecureGrid):
+class PipelinedGrid(LookaheadGrid):
     """`inner` must be a WatchedGrid that leads to `grid`.
 
     Setting a round up costs no privacy. So when too few sites are there it waits for them, rather
@@ -44,14 +39,9 @@ class PipelinedGrid(SecureGrid):
 
         super().__init__(inner, grid.plan.aggregation, context=context, roster=federation.roster)
         self._watch, self._grid, self._plan = inner, grid, grid.plan
-        self._ahead: tuple[MaskedRound, Sequence[Message]] | None = None
 
     def begin(self, messages: Sequence[Message], timeout: float | None) -> MaskedRound:
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0].server.stage == "input" and _key(ahead[1]) == _key(messages):
-            masked = ahead[0]
-        else:
-            masked = self._set_up(messages, timeout)
+        masked = self.take_ahead(messages) or self._set_up(messages, timeout)
         masked.expect(form_of(self._plan, messages[0]))
         self._note_dropouts(masked)
         self._look_ahead(messages[0])
@@ -63,21 +53,13 @@ class PipelinedGrid(SecureGrid):
         server = masked.server
         spare = len(server.requests()) - server.terms.threshold
         self._grid.insist(
-            server.terms.threshold, spare=math.inf if server.stage in _SET_UP else spare
+            server.terms.threshold, spare=math.inf if server.stage in SET_UP else spare
         )
         super().run_stage(masked, messages, timeout)
         self._note_dropouts(masked)
 
-    def forward(self, messages: Sequence[Message], timeout: float | None) -> list[Message]:
-        if self._ahead is None or self._ahead[0].server.stage not in _SET_UP:
-            return super().forward(messages, timeout)
-        masked, addressed = self._ahead
-        with self._grid.carrying(masked.requests(addressed)) as carried:
-            replies = super().forward(messages, timeout)
-        masked.receive(carried)
-        with suppress(RoundAborted):  # it will be set up afresh
-            masked.server.advance()
-        return replies
+    def carrying(self, messages: Sequence[Message]) -> AbstractContextManager[list[Message]]:
+        return self._grid.carrying(messages)
 
     def _note_dropouts(self, masked: MaskedRound) -> None:
         """The watch saw neither the carried stages, nor which replies were malformed."""
@@ -88,12 +70,8 @@ class PipelinedGrid(SecureGrid):
         upcoming = following(self._plan, message.metadata.message_type, number_of(message))
         if upcoming is None:
             return
-        addressed = [
-            Message(RecordDict(), site, upcoming[0], group_id=str(upcoming[1]))
-            for site in sites_of(self._plan, *upcoming)
-        ]
         with suppress(InputError):  # too few sites have held-out rows
-            self._ahead = self.new_round(addressed), addressed
+            self.look_ahead(*upcoming, sites_of(self._plan, *upcoming))
 
     def _set_up(self, messages: Sequence[Message], timeout: float | None) -> MaskedRound:
         sites, started, announced = self._grid.sites, time.monotonic(), False
@@ -106,7 +84,7 @@ class PipelinedGrid(SecureGrid):
                 )
             masked = self.new_round(messages)
             try:
-                while masked.server.stage in _SET_UP:
+                while masked.server.stage in SET_UP:
                     self.run_stage(masked, messages, timeout)
                 return masked
             except RoundAborted as error:
@@ -126,8 +104,3 @@ class PipelinedGrid(SecureGrid):
                 logger.warning("%s Waiting for up to %g s.", problem, sites.patience)
                 announced = True
             time.sleep(RETRY_SECONDS)
-
-
-def _key(messages: Sequence[Message]) -> list[tuple[str, str, int]]:
-    addresses = (message.metadata for message in messages)
-    return sorted((each.message_type, each.group_id, each.dst_node_id) for each in addresses)
