@@ -122,6 +122,9 @@ class Journal(LedgerFile):
     ) -> None:
         """As `append`, and in the same commit it forgets some sums and keeps parts of one."""
         with self._appending(entries) as db:
+            # So that forgotten secrets stay neither in free pages nor in the rollback journal.
+            db.execute("PRAGMA secure_delete = ON")
+            db.execute("PRAGMA journal_size_limit = 0")
             db.execute(_SEALS)
             db.executemany("DELETE FROM seals WHERE sum = ?", [(each,) for each in forget])
             for part in parts.items():

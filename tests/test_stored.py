@@ -175,3 +175,7 @@ def test_a_site_reads_as_format_1_only_for_the_very_run_that_began_so(folders):
     guess = begun.model_copy(update={"census": begun.census.model_copy(update={"rows": (1,) * 3})})
     with pytest.raises(ProtocolError, match="began a run with this id"):
         sites.sites[0].service.offer(guess.text)
+    sites.folders[0].table.write_text("secret\n1\n")
+    with pytest.raises(ProtocolError, match="cannot be read") as refusal:
+        sites.sites[0].service.offer(begun.text)
+    assert "secret" not in str(refusal.value)

@@ -1,6 +1,8 @@
 """What the coordinator tells the sites about a run. Each derives the plan and its cost itself."""
 
 import hashlib
+import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +23,8 @@ from fedsim.settings import Settings, parse
 
 FILE_NAME = "proposal.json"
 MAX_ROWS = 10**12
+# What a connection proposes for any one statistic, since a site prices an analysis by its stage.
+ANY_STATISTIC = {"name": "sums", "kind": "count"}
 
 # All that a site takes from a scenario. Paths, faults, callbacks and keys yet to be invented are
 # refused because they are not listed.
@@ -134,6 +138,13 @@ class Proposal(_Proposed):
                 "strategy.weighting names code, and a site imports none for a message."
             )
         return scenario
+
+
+def run_of(proposal: str) -> str:
+    """The run's id in any kind of proposal, or nothing if it has none."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        return _Proposed(run=json.loads(proposal)["run"], settings={}).run
+    return ""
 
 
 def plan_of(proposal: Proposal) -> StagedPlan:

@@ -22,9 +22,11 @@ def write_unit(
     folder: Path, role: str, arguments: Sequence[object], settings: Mapping[str, str]
 ) -> Path:
     """A unit in `folder`, and named after it, that keeps `fedsim ARGUMENTS` running."""
+    # -P, or any file in the working folder could stand in for a module.
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.resolve().name)
     command = (
-        quoted(each).replace("$", "$$") for each in (sys.executable, "-m", "fedsim", *arguments)
+        quoted(each).replace("$", "$$")
+        for each in (sys.executable, "-P", "-m", "fedsim", *arguments)
     )
     service = {"ExecStart": " ".join(command), **_EVERY_SERVICE, **settings}
     lines = [

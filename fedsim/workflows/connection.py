@@ -13,6 +13,7 @@ from fedsim.core.aggregator import StageSum
 from fedsim.core.execution import opened
 from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.coordinator.sites import PATIENCE, MessageTransport
+from fedsim.deploy.proposal import ANY_STATISTIC
 from fedsim.dp.mechanisms.release import Price
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import Answer, Measurement
@@ -98,12 +99,10 @@ class Connection:
         self._run.close()
 
     def _scenario(self, name: str, **target: float) -> Scenario:
-        """A site prices an analysis by its stage, which is the same for every statistic."""
         data = plain_values(self._terms.data, defaults=False)
-        analysis = [{"name": "sums", "kind": "count"}]
         privacy = {**self._privacy, **target}
         return load_scenario(
-            {"name": name, "data": data, "privacy": privacy, "analysis": analysis},
+            {"name": name, "data": data, "privacy": privacy, "analysis": [ANY_STATISTIC]},
             {"secure_aggregation.threshold": self._threshold},
         )
 

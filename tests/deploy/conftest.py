@@ -17,6 +17,7 @@ from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.site import Site
 from fedsim.deploy.sums import Contexts
+from fedsim.dp.ledger_file import LedgerFile
 from fedsim.dp.sgd import get_weights
 from fedsim.federation.secure_grid import MaskedRound
 from fedsim.plan.files import load_scenario
@@ -161,6 +162,21 @@ class Coordinator:
         round_id = b"" if isinstance(body, messages.KeysRequest) else self.server.terms.round_id()
         message.content[wire.MASKING]["request"] = messages.pack(body, site=site, round_id=round_id)
         return message
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _without_waiting_for_the_disk():
+    """A round is some thirty commits, and no test here cuts the power."""
+    connect = LedgerFile._connect
+
+    def unsynced(self, **options):
+        db = connect(self, **options)
+        db.execute("PRAGMA synchronous = OFF")
+        return db
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LedgerFile, "_connect", unsynced)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -95,6 +95,7 @@ def test_an_outcome_that_no_row_has_is_answered_like_any_other(federate, setting
     assert not [each for each in local.cast.sites[0].log().entries() if "refusal" in each.what]
 
 
+@pytest.mark.slow
 def test_a_time_and_an_event_make_a_survival_outcome(local):
     asked = {"data.target": "age", "data.event": "ill", "data.features": ["ward"], **OTHER}
     result = local.run(overrides=asked)
@@ -103,6 +104,7 @@ def test_a_time_and_an_event_make_a_survival_outcome(local):
     assert risks[0] < risks[1]  # ward A falls ill younger
 
 
+@pytest.mark.slow
 def test_a_site_that_the_federation_holds_out_can_train_and_another_be_held_out(federate):
     local = federate(runs=2, rounds=1, **{"data.test_sites": ["west"]})
     with pytest.raises(InputError, match="no site 'sooth'"):

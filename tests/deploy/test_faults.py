@@ -42,6 +42,7 @@ def test_the_same_sites_drop_from_the_same_rounds(federate, settings):
     assert ours == theirs and len({*ours}) > 2
 
 
+@pytest.mark.slow
 def test_a_slow_site_is_paused_for_its_delay_and_no_longer_than_the_timeout(federate):
     faults = {"stragglers": 0.5, "straggler_seconds": 9, "poison": [{"site": "east"}]}
     local, pauses = federate(round_timeout=10, faults=faults), []
@@ -52,6 +53,7 @@ def test_a_slow_site_is_paused_for_its_delay_and_no_longer_than_the_timeout(fede
     assert result.notes == ("A rehearsal leaves out faults.poison.",)
 
 
+@pytest.mark.slow
 def test_an_analysis_tries_a_sum_again_when_too_many_drop(federate):
     local = federate(policy={"computations": ["analysis"]})
     counts = [{"name": name, "kind": "count"} for name in "abcd"]

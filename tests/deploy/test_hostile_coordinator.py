@@ -175,6 +175,19 @@ def test_control_variates_that_never_count_do_not_pile_up(federate, coordinator)
         assert ledger.execute("SELECT number FROM states ORDER BY 1").fetchall() == [(1,), (4,)]
 
 
+def test_no_run_can_be_begun_that_is_read_as_the_first_format_had_it(federate, coordinator):
+    """That reading takes the file as it is now, and does not count rows that lack a target."""
+    local = federate(sites=3)
+    table = local.cast.sites[0].table
+    table.write_text(table.read_text() + "north-0,50,A,70,\n" * 9)
+    hostile, other = coordinator(local.cast, local), coordinator(local.cast, local)
+    hostile.proposal = Proposal(**dict(hostile.proposal) | {"format": 1})
+    request = hostile.play_until("input")[0]
+    assert other.refusal() == ""
+    table.write_text("secret\n1\n")
+    assert not hostile.send([request])[0].has_error()
+
+
 def test_a_runs_id_is_never_a_path(hostile):
     assert "malformed" in hostile.refusal(run="../" + "0" * 29)
 

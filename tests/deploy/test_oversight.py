@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import fedsim
 from fedsim.deploy import packing
 from fedsim.deploy.envelopes import Reply
 from fedsim.deploy.site.approvals import Approvals
@@ -17,10 +18,14 @@ from fedsim.workflows.deployment import propose
 def local(federate):
     """Only north asks for approval."""
     local = federate(sites=3, runs=3, rounds=2)
+    require_approval(local)
+    return local
+
+
+def require_approval(local):
     settings = local.cast.sites[0].path / "site.toml"
     settings.write_text(settings.read_text().replace("approval = false", "approval = true"))
     local.restart(0)
-    return local
 
 
 def code_of_waiting(local, **options):
@@ -48,6 +53,7 @@ def test_a_run_waits_with_its_plan_and_price_and_one_approval_admits_one_run(loc
     assert code_of_waiting(local) == code
 
 
+@pytest.mark.slow
 def test_a_waiting_coordinator_goes_on_once_it_is_approved(local, monkeypatch):
     monkeypatch.setattr("fedsim.deploy.coordinator.sites.APPROVAL_SECONDS", 0)
     approvals = Approvals(local.cast.sites[0].log())
@@ -84,6 +90,28 @@ def test_a_coordinator_that_does_not_wait_gets_nothing(local, coordinator):
     assert local.spent(0) == 0
 
 
+def test_a_run_that_was_opened_for_nothing_still_needs_a_later_policys_approval(
+    federate, coordinator
+):
+    local = federate(sites=3, runs=2)
+    paid, unpaid = coordinator(local.cast, local), coordinator(local.cast, local)
+    paid.send(paid.play_until("input"))
+    request = unpaid.play_until("input")[0]
+    require_approval(local)
+    assert "waits for its operator" in unpaid.reason(request)
+    assert not paid.send(paid.play_until("keys", paid.questions(2))[:1])[0].has_error()
+
+
+@pytest.mark.slow
+def test_a_statistic_over_a_connection_is_shown_by_its_own_name(federate):
+    local = federate(sites=3, policy={"approval": True, "computations": ["analysis"]})
+    connection = fedsim.connect(local.cast.coordinator.path, transport=local, patience=0)
+    with pytest.raises(InputError, match="waits for"), connection as sites:
+        fedsim.dp.mean(sites, "age", bounds=(20, 90), epsilon=1, delta=1e-7)
+    words = Approvals(local.cast.sites[0].log()).find(None).what
+    assert re.search("says are for: .*mean", words) and "count" not in words
+
+
 def test_the_log_has_every_reply_that_left_the_site(federate, cli):
     local, replies = federate(sites=3, rounds=2), []
     local.after = lambda site, reply: (site == 0 and replies.append(reply)) or reply
@@ -104,4 +132,5 @@ def test_the_log_has_every_reply_that_left_the_site(federate, cli):
     ):
         assert words in text
     assert "counts" not in cli("site", "log", north, "--run", entries[2]["run"][:8]).output
+    assert "refusal" in entries[-1]["what"] and entries[-1]["run"] not in ("", entries[2]["run"])
     assert cli("site", "log", north.parent).exit_code == 2

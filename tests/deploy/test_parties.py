@@ -94,6 +94,19 @@ def test_a_party_is_approved_charged_once_and_repeats_its_bytes(local):
     assert len(local.cast.sites[0].budget().entries()) == 1 and 0.9 < local.spent(0) < 1
 
 
+def test_a_party_that_cannot_pay_remembers_nothing_of_its_answer(local):
+    site = local.cast.sites[0]
+    with open_parties(local.cast.coordinator, PROPOSAL, transport=local, dry_run=True) as parties:
+        approvals = Approvals(site.log())
+        approvals.decide(approvals.find(None), approve=True)
+        parties.exchange("query.join", 0, {0: b"hello"})
+        site.budget().reserve("something else", epsilon=2.5)
+        for _ in range(2):
+            with pytest.raises(ProtocolError, match="past the site's cap"):
+                parties.exchange("train.fit", 1, {0: b"fit"})
+    assert local.released(0) == {}
+
+
 def test_a_partys_price_is_held_to_the_policy(local):
     dear = PartyProposal(run="b" * 32, name="dear", settings={"noise": 1.0})
     with pytest.raises(ProtocolError, match="max_run_epsilon"), opened(local, dear):

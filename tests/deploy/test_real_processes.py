@@ -122,6 +122,7 @@ def test_the_doctor_names_a_wrong_clock_certificate_and_address(stage, cli, tmp_
     assert "Check that `fedsim deploy link` is running" in diagnosis()
 
 
+@pytest.mark.slow
 def test_a_node_behind_an_https_proxy_that_cuts_it_off_loses_no_round(stage, cli, tmp_path):
     bad_line = runpy.run_path(Path(__file__).parents[2] / "benchmarks/bad_line.py")["BadLine"]
     node, way = stage.cast.sites[0].node, f"127.0.0.1:{free_port()}"
@@ -167,6 +168,7 @@ def test_only_the_link_listens_and_all_talk_on_loopback(stage, hostile):
         assert bool(connections) == (name != "site0")
 
 
+@pytest.mark.slow
 def test_a_request_that_is_too_large_gets_its_refusal_through_the_socket(stage):
     reply = ask(stage.cast.sites[0].node.socket, bytes(100_000_000))
     assert b"larger than the site's policy allows" in reply

@@ -5,6 +5,7 @@ import sqlite3
 from collections import defaultdict
 from contextlib import closing
 
+import msgpack
 import pytest
 from flwr.app import ConfigRecord
 
@@ -73,6 +74,7 @@ def test_a_restarted_site_masks_no_second_input_and_gives_no_second_kind_of_shar
     assert "lost releases" in asker.reason(request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "step"), [(Journal, "seal"), (SiteLog, "add")])
 def test_a_site_killed_as_it_writes_has_lost_nothing(federate, monkeypatch, owner, step):
     local, write, writes = federate(rounds=2, **SHARED), getattr(owner, step), []
@@ -126,6 +128,7 @@ def test_a_coordinator_killed_again_and_again_loses_no_sum_of_discovery_and_no_r
         assert ledger.sealed_sums() == []
 
 
+@pytest.mark.slow
 def test_replies_that_are_lost_are_asked_for_again(federate, monkeypatch):
     monkeypatch.setattr("fedsim.deploy.coordinator.sites.RETRY_SECONDS", 0)
     monkeypatch.setattr("fedsim.deploy.coordinator.pipeline.RETRY_SECONDS", 0)
@@ -135,6 +138,7 @@ def test_replies_that_are_lost_are_asked_for_again(federate, monkeypatch):
     assert local.released(1) == {TRAIN: 3, SCORE: 1} and given_once(local.cast.sites[1])
 
 
+@pytest.mark.slow
 def test_a_site_keeps_only_the_sums_under_way(federate):
     local, kept = federate(rounds=3), []
 
@@ -146,6 +150,17 @@ def test_a_site_keeps_only_the_sums_under_way(federate):
     look(None)
     last = f"{SCORE} 0"
     assert kept == [{"train 1", "train 2"}, {"train 2", "train 3"}, {"train 3", last}, {last}]
+
+
+def test_a_finished_sums_secrets_are_in_no_file(federate, coordinator):
+    local = federate(sites=3)
+    asker = coordinator(local.cast, local)
+    requests, (path,) = asker.play_until("unmask"), local.cast.sites[0].ledgers()
+    with closing(sqlite3.connect(path)) as ledger:
+        (state,) = ledger.execute("SELECT data FROM seals WHERE part = 'secrets'").fetchone()
+    both_kinds = msgpack.unpackb(state, strict_map_key=False)[1]["shares"][1]
+    asker.send(requests)
+    assert not [each for each in path.parent.iterdir() if both_kinds in each.read_bytes()]
 
 
 def test_nothing_leaves_a_site_that_cannot_log_it(federate, coordinator):

@@ -102,7 +102,8 @@ def test_a_client_half_runs_only_where_it_is_listed_and_outlives_a_restart(feder
     assert {record.participants for record in result.rounds} == {4}
 
 
-@pytest.mark.parametrize("calibrated", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("calibrated", [False, True])
 def test_checks_for_stopping_come_between_rounds_and_survive_a_kill(federate, calibrated):
     settings = {"stopping": {"keep_best": True, "every": 2}, "training.calibrated": calibrated}
     local = federate(rounds=5, **settings, **{"privacy.noise": "shared"})
@@ -131,6 +132,7 @@ def network(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 3), nn.Tanh(), nn.Linear(3, outputs))
 
 
+@pytest.mark.slow
 def test_layers_that_stay_at_a_site_are_in_its_own_ledger(federate, monkeypatch):
     monkeypatch.setitem(sys.modules, "halves", sys.modules[__name__])
     local = federate(**{"model.factory": "halves:network", "strategy.client": "halves:OwnHead"})

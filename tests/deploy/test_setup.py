@@ -135,7 +135,8 @@ def test_units_keep_the_site_off_the_network_and_the_node_from_its_files(cli, pr
     assert own["PrivateNetwork"] == "yes" and own["User"] == link["User"] == str(os.getuid())
     assert node["User"] == "nobody" and "north.csv" in node["InaccessiblePaths"]
     command = shlex.split(own["ExecStart"].replace("%%", "%").replace("$$", "$"))
-    assert command == [sys.executable, "-m", "fedsim", "site", "serve", str(Path(odd).resolve())]
+    assert command[:-1] == [sys.executable, "-P", "-m", "fedsim", "site", "serve"]
+    assert command[-1] == str(Path(odd).resolve())
     if shutil.which("systemd-analyze"):
         units = [shutil.copy(each, ".") for each in units]
         verified = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True)

@@ -32,8 +32,10 @@ class Approvals:
 
     def admits(self, plan: str, *, run: str, words: str, beginning: bool) -> bool:
         """Whether the run may go on, or now waits. Raises ProtocolError if it was rejected."""
-        last = self._states().get(plan)
-        if last is None or (last.happening == "began" and last.run != run):
+        own = [entry for entry in self._log.decisions() if entry.plan == plan]
+        if any(entry.happening == "began" and entry.run == run for entry in own):
+            return True
+        if (last := own[-1] if own else None) is None or last.happening == "began":
             if len(self.waiting()) >= MOST_WAITING:
                 raise ProtocolError(f"{MOST_WAITING} runs already wait for the site's operator.")
             self._log.add([LogEntry.now("proposed", words, run=run, plan=plan)])
@@ -43,7 +45,7 @@ class Approvals:
             raise ProtocolError(f"The site's operator has rejected this run. {reason}".strip())
         if last.happening == "approved" and beginning:
             self._log.add([LogEntry.now("began", "the approved run", run=run, plan=plan)])
-        return last.happening != "proposed"
+        return last.happening == "approved"
 
     def waiting(self) -> list[LogEntry]:
         return [entry for entry in self._states().values() if entry.happening == "proposed"]

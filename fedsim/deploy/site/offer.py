@@ -3,7 +3,9 @@
 The process does the rest alike for every kind: approval, the charge, sealing, and the log.
 """
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -18,6 +20,9 @@ from fedsim.deploy.proposal import PartyProposal, Proposal
 from fedsim.deploy.site.policy import Policy
 from fedsim.dp.budget import Budget
 from fedsim.dp.guarantees import Guarantee
+from fedsim.errors import InputError, ProtocolError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,3 +103,15 @@ class Service(Protocol):
 
     def offer(self, proposal: str) -> Offer:
         """Raises InputError to refuse. Its text leaves the site, so no row may decide it."""
+
+
+@contextmanager
+def reading_rows() -> Iterator[None]:
+    """For use while a request is served: a reader's error may quote cells, and must not leave."""
+    try:
+        yield
+    except InputError as error:
+        logger.error("%s", error)
+        raise ProtocolError(
+            "The site's table has changed, and cannot be read. `fedsim site doctor` says why."
+        ) from None

@@ -15,13 +15,14 @@ from fedsim.clients.messages import Failure
 from fedsim.clients.site import Sites
 from fedsim.data.encoding import unmeasured_encoder
 from fedsim.deploy.envelopes import MAX_REASON, SiteAnswer, SiteQuestion, content_of
+from fedsim.deploy.files import read_json
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.proposal import FILE_NAME, Proposal, digest_of
 from fedsim.deploy.site import wording
 from fedsim.deploy.site.consent import Consent
 from fedsim.deploy.site.data import SiteData
 from fedsim.deploy.site.guard import SiteGuard
-from fedsim.deploy.site.offer import Answered, Books, Offer, Premises
+from fedsim.deploy.site.offer import Answered, Books, Offer, Premises, reading_rows
 from fedsim.deploy.sums import Contexts, asks_for_data, release_for
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd.devices import find_device
@@ -59,30 +60,39 @@ class PlannedService:
         return wording.of_terms(self._premises.federation.table_terms, self.data)
 
     def offer(self, proposal: str) -> Offer:
-        proposed, data = Proposal.read(proposal), self.data
-        if proposed.format == 1 and (begun := self._runs / proposed.run / FILE_NAME).exists():
-            # That reading has other counts, which only the run that already knows them may test.
-            proposed.check_same(begun)
-            data = self._read(key=None)
-        consent = replace(self._consent, counts=data.counts)
+        proposed, data, consent = Proposal.read(proposal), self.data, self._consent
+        # Only 0.1.0 kept a run as format 1, so no coordinator can now begin one that is read so.
+        kept, begun = (
+            proposed.model_copy(update={"format": 2}),
+            self._runs / proposed.run / FILE_NAME,
+        )
+        if begun.exists() and read_json(Proposal, begun).format == 1:
+            (kept := proposed).check_same(begun)
+            with reading_rows():
+                data = self._read(key=None)
+            # That reading leaves blank rows out, so its counts must decide no refusal.
+            census, site = proposed.census, consent.site
+            consent = replace(consent, counts=(census.rows[site], census.held_out_rows[site]))
         plan = consent.plan(proposed)
         # With another file, a row could be trained on in one round and held out in another.
         binding = " ".join([consent.federation.fingerprint, proposed.plan_digest, data.digest])
         layout, site, encoder = proposed.census.layout, consent.site, None
-        if isinstance(plan, Plan):
-            parts = data.parts(layout, proposed.positive, held_out=not plan.sites[site].rows)
-            encoder = None if plan.surveyed else unmeasured_encoder(layout)
-        else:
-            parts = data.whole(layout, proposed.positive)
+        with reading_rows():
+            if isinstance(plan, Plan):
+                parts = data.parts(layout, proposed.positive, held_out=not plan.sites[site].rows)
+            else:
+                parts = data.whole(layout, proposed.positive)
+        if isinstance(plan, Plan) and not plan.surveyed:
+            encoder = unmeasured_encoder(layout)
         noise_key = SecretStream(self._key).derive("sums", proposed.text, binding).bytes(32)
         sites = Sites(plan, [site], *parts, noise_key, encoder, data.datasets)
         identity = Identity(self._premises.key, consent.federation.roster)
         return Offer(
-            proposal=proposed,
+            proposal=kept,
             name=plan.scenario.name,
             price=consent.price(plan, self._premises.budget),
             binding=binding,
-            substance=proposed.substance(),
+            substance=kept.substance(),
             words=wording.of_plan(plan, site),
             open=partial(_PlannedRun, sites, proposed, consent, identity),
         )

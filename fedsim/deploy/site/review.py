@@ -1,5 +1,6 @@
 """What a site's operator is shown: before joining a federation, and of what has been spent."""
 
+from collections import Counter
 from textwrap import indent
 
 from fedsim.clients.messages import ROW_SUM, SCALES, SCORE, TRAIN
@@ -8,6 +9,15 @@ from fedsim.deploy.packing import plain
 from fedsim.deploy.site.approvals import CODE_LENGTH, Approvals
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.log import LogEntry
+
+_NOUNS = {
+    SCALES: "column scales",
+    ROW_SUM: "calibration sums",
+    TRAIN: "updates",
+    SCORE: "held-out scores",
+    "train.fit": "fits of its part",
+    "query.level": "requests for scores",
+}
 
 
 def review(folder: SiteFolder, federation: Federation) -> str:
@@ -25,14 +35,13 @@ def review(folder: SiteFolder, federation: Federation) -> str:
 
 
 def spending(folder: SiteFolder) -> str:
-    nouns = {SCALES: "column scales", ROW_SUM: "calibration sums", TRAIN: "updates"}
-    nouns |= {SCORE: "held-out scores"}
-    lines = [
-        f"Run {run[:8]} released "
-        + ", ".join(f"{noun}: {counts.get(purpose, 0)}" for purpose, noun in nouns.items())
-        + f", other sums: {sum(count for each, count in counts.items() if each not in nouns)}"
-        for run, counts in folder.releases().items()
-    ]
+    lines = []
+    for run, counts in folder.releases().items():
+        named = Counter[str]()
+        for purpose, count in counts.items():
+            named[_NOUNS.get(purpose, "other sums")] += count
+        listed = ", ".join(f"{noun}: {count}" for noun, count in named.items())
+        lines.append(f"Run {run[:8]} released {listed or 'nothing'}")
     waiting = (f"\n{proposed(folder, each)}" for each in Approvals(folder.log()).waiting())
     return "\n".join([folder.budget().report(), *lines, *waiting])
 

@@ -44,13 +44,11 @@ class SiteRun:
             if self._price.events:  # early, so that no other site spends on a run that this leaves
                 self._charge(dry_run=True)
             self._answer = offer.open(self)
+            # One that is paid for goes on, even if the policy has since come to want approval.
+            self.is_approved = bool(self._journal and budget.paid(self._journal.run_id))
         except BaseException:
             self.close()
             raise
-
-    @property
-    def has_begun(self) -> bool:
-        return self._journal is not None
 
     def answer(self, question: SiteQuestion) -> tuple[SiteAnswer, LogEntry]:
         """After any exception, this object must be closed and made again from the disk."""

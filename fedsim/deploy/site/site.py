@@ -15,10 +15,11 @@ from fedsim.deploy.envelopes import (
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.keys import public_text
 from fedsim.deploy.packing import pack
+from fedsim.deploy.proposal import run_of
 from fedsim.deploy.site.approvals import CODE_LENGTH, Approvals, digest_of_plan
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.log import LogEntry
-from fedsim.deploy.site.offer import Premises, Service
+from fedsim.deploy.site.offer import Premises, Service, reading_rows
 from fedsim.deploy.site.party import PartyService
 from fedsim.deploy.site.planned import PlannedService
 from fedsim.deploy.site.run import SiteRun
@@ -76,7 +77,7 @@ class Site:
 
         The reply is in the log before it is returned. If it cannot be, there is none.
         """
-        entries: list[LogEntry] = []
+        entries, request = list[LogEntry](), SiteRequest()
         try:
             if len(envelope) > self.largest_request:
                 raise ProtocolError("The request is larger than the site's policy allows.")
@@ -93,8 +94,9 @@ class Site:
         if not reply.answers:
             if reply.waiting and data == self._last_notice:  # it is asked every few seconds
                 return data
-            run = self._run[1].id if self._run and (reply.waiting or reply == Reply()) else ""
-            entries = [LogEntry.now("sent", _in_words(reply), run=run, data=data)]
+            entries = [
+                LogEntry.now("sent", _in_words(reply), run=run_of(request.proposal), data=data)
+            ]
         try:
             self._log.add(entries)
         except FedsimError as error:
@@ -123,15 +125,22 @@ class Site:
             self._close_run()
             self._run = request.proposal, run
         run = self._run[1]
-        if self._policy.approval and not run.has_begun:
+        if self._policy.approval and not run.is_approved:
             plan = digest_of_plan(run.offer, self._federation.fingerprint)
             facts = {"Run": run.offer.name, **run.offer.words, "Price": run.offer.price}
-            asked = {"run": run.id, "words": as_lines(facts)}
-            if not self._approvals.admits(plan, **asked, beginning=bool(request.questions)):
+            beginning = bool(request.questions)
+            if not self._approvals.admits(
+                plan, run=run.id, words=as_lines(facts), beginning=beginning
+            ):
                 if not self._last_notice:
                     logger.info("Run %s waits for `fedsim site approve`.", run.name)
                 return Reply(waiting=plan[:CODE_LENGTH])
-        answered = [run.answer(question) for question in request.questions]
+            run.is_approved = beginning
+        try:
+            answered = [run.answer(question) for question in request.questions]
+        except BaseException:
+            self._close_run()  # its memory may be ahead of its ledger
+            raise
         entries += [entry for _, entry in answered]
         return Reply(answers=tuple(answer for answer, _ in answered))
 
@@ -164,13 +173,8 @@ class Site:
         """Only a new run asks for the counts, so one that is under way keeps its rows."""
         if self._stamp == _stamp_of(self._folder.table):
             return
-        try:
+        with reading_rows():
             self._read_table()
-        except InputError as error:
-            logger.error("%s", error)
-            raise ProtocolError(
-                "The site's table has changed, and cannot be read. `fedsim site doctor` says why."
-            ) from None
         self._close_run()
         logger.info("The table has changed, and new runs use it as it is now.")
 

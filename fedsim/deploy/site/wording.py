@@ -6,6 +6,7 @@ from fedsim.clients.messages import ROW_SUM, SCALES, SCORE, TRAIN
 from fedsim.data.population import Layout
 from fedsim.deploy.envelopes import SiteQuestion
 from fedsim.deploy.packing import plain
+from fedsim.deploy.proposal import ANY_STATISTIC
 from fedsim.deploy.site.data import SiteData
 from fedsim.deploy.terms import DataTerms
 from fedsim.plan import wording
@@ -61,7 +62,9 @@ def of_plan(plan: StagedPlan, site: int) -> dict[str, object]:
         if plan.sites[site].rounds and not plan.mode.boosts:
             leaves = f"{plan.sites[site].rounds:,} noised model updates, and {leaves}"
     elif scenario.analysis:
-        does = "computes " + "; ".join(map(_analysis, scenario.analysis))
+        named = [*scenario.analysis] == [ANY_STATISTIC]
+        purpose = scenario.name if named else "; ".join(map(_analysis, scenario.analysis))
+        does = f"takes noised sums of the columns below, which it says are for: {purpose}"
     else:
         does = "makes a synthetic table" if scenario.kind == "synthesis" else scenario.kind
     masked = "masked, so that only totals over the sites show" if plan.aggregation.masked else ""
