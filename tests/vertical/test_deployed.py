@@ -13,6 +13,7 @@ from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.site import Site
 from fedsim.dp import Budget
+from fedsim.dp.events import ApproximateDP
 from fedsim.errors import BudgetExceededError, FedsimError, InputError, ProtocolError
 from fedsim.vertical import leading, lenders, sealing
 from fedsim.vertical.lenders import BLIND, COUNT, FIT, JOIN, SCORE
@@ -213,6 +214,22 @@ def test_a_label_holders_fit_that_fails_is_not_drawn_again_for_the_same_charge(
     with pytest.raises(InputError, match="Start a new run"):
         federation.train(resume=True)
     assert (len(draws), federation.spent()) == (1, [0, 0])
+
+
+@pytest.mark.slow
+def test_a_site_whose_budget_ran_out_after_it_agreed_gives_no_score_however_often_asked(federation):
+    other = ApproximateDP(epsilon=10, delta=0, neighbours="blank")
+    budgets = [site.budget() for site in federation.cast.sites]
+
+    def spend(step):
+        while step == COUNT and budgets:
+            budgets.pop().spend(other, description="Another study", unit="record")
+
+    federation.after = spend
+    for attempt in range(3):
+        with pytest.raises(ProtocolError, match="past the site's cap"):
+            federation.train(resume=attempt > 0)
+    assert not any(each.metadata.message_type == SCORE for each in federation.said)
 
 
 @pytest.mark.slow
