@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,6 +102,9 @@ class Query(Settings):
         ...         return rows.numbers(self.column)
     """
 
+    # For a sum whose rows each take much memory. It is exact, so parts add up to the same.
+    _in_parts: ClassVar[bool] = False
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the sum. By default it is one number."""
@@ -161,6 +165,11 @@ def clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.
 
     Whatever `per_row` returns, one row moves it by a length of at most STEPS_PER_UNIT.
     """
+    parts = (rows.parts if query._in_parts else ()) or [rows]
+    return np.asarray(reduce(np.add, (_clipped_steps(query, part, public) for part in parts)))
+
+
+def _clipped_steps(query: Query, rows: CodedTable, public: Arrays) -> NDArray[np.int64]:
     size, counted = query.size, rows.selection(query.filters)
     with np.errstate(all="ignore"):  # a warning would tell of a private value
         found = query.per_row(rows, public)

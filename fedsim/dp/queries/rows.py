@@ -1,6 +1,7 @@
 """The rows that queries run on: whose they are, their cells, and which of them count."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ Selection = NDArray[np.intp] | slice
 Derived = TypeVar("Derived")
 
 _MOST_BYTES_REMEMBERED = 1 << 28
+_ROWS_A_PART, _ROWS_A_PARTY = 1 << 13, 200
 
 
 def within_cap(persons: Codes, limit: int) -> NDArray[np.bool_]:
@@ -73,6 +75,31 @@ class CodedTable:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    @cached_property
+    def parts(self) -> list["CodedTable"]:
+        """The rows in tables that fit the processor's cache, or none if these rows already do.
+
+        All of a person's rows are in one part.
+        """
+        count = len(self) // max(_ROWS_A_PART, _ROWS_A_PARTY * self.parties)
+        if count < 2:
+            return []
+        persons, size = self._persons, -(-len(self) // count)
+        picks: list[Selection] = [slice(at, at + size) for at in range(0, len(self), size)]
+        if persons is not None:
+            homes = persons % count
+            picks = [np.flatnonzero(homes == home) for home in np.unique(homes)]
+        return [
+            CodedTable(
+                self.table.iloc[rows],
+                self.owners[rows],
+                self.parties,
+                persons=None if persons is None else persons[rows],
+                rows_per_person=self.rows_per_person,
+            )
+            for rows in picks
+        ]
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """A column as floats, NaN where it is missing. Dates are days since 1970."""

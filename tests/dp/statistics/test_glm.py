@@ -14,7 +14,12 @@ from fedsim import dp
 from fedsim.dp.queries import Answer, CodedTable
 from fedsim.dp.statistics.regression.design import Design, Number
 from fedsim.dp.statistics.regression.families import Linear, Point
-from fedsim.dp.statistics.regression.sums import ResidualCounts, Specification
+from fedsim.dp.statistics.regression.sums import (
+    ResidualCounts,
+    ScoreAndCurvature,
+    ScoreProducts,
+    Specification,
+)
 from fedsim.errors import InputError
 
 bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/coverage.py")))
@@ -396,3 +401,23 @@ def test_a_row_that_lacks_a_feature_has_no_residual_even_where_the_coefficients_
     )
     table = pd.DataFrame({"x": [1, np.nan, np.nan], "y": 1.0})
     assert query.steps(CodedTable(table)).sum() == query.steps(CodedTable(table[:1])).sum() > 0
+
+
+@pytest.mark.parametrize("rows_per_person", [None, 2])
+def test_a_large_tables_parts_add_up_to_exactly_its_sums(random, monkeypatch, rows_per_person):
+    design, family = Design(features=(Number(column="x"),)), Linear(outcome=Number(column="y"))
+    bounds = dict.fromkeys(["reach", "most_curvature", "clip", "follow_up"], 1.0)
+    point = Point(coefficients=(0.1, 0.2), whitening=((1, 0), (0, 1)), **bounds)
+    at = {"model": Specification(design=design, family=family), "point": point}
+    queries = [ScoreAndCurvature(**at, exact=False, parts=(0.5, 0.5)), ScoreProducts(**at)]
+    table = pd.DataFrame(random.normal(size=(2001, 2)), columns=["x", "y"])
+    owners, persons = random.integers(2, size=2001), random.integers(-1, 200, 2001)
+    units = {"persons": persons, "rows_per_person": rows_per_person} if rows_per_person else {}
+    whole = CodedTable(table, owners, 2, **units)
+    sums = [query.steps(whole) for query in queries]
+    monkeypatch.setattr("fedsim.dp.queries.rows._ROWS_A_PART", 100)
+    parted = CodedTable(table, owners, 2, **units)
+    assert (len(whole.parts), len(parted.parts)) == (0, 5)
+    for query, expected in zip(queries, sums, strict=True):
+        assert expected.all()
+        assert np.array_equal(query.steps(parted), expected)

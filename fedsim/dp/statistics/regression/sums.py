@@ -1,7 +1,7 @@
 """The sums that a regression asks for. A row that lacks a cell of the model adds nothing."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -47,6 +47,7 @@ class Specification(Settings):
 
 class _OfModel(Query):
     model: Specification
+    _in_parts: ClassVar[bool] = True
 
     @property
     def filters(self) -> tuple[Categories, ...]:
