@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,8 +75,12 @@ def spelling_of(value: object) -> str:
 
 def texts_of(column: "pd.Series[Any]") -> tuple[Codes, list[str]]:
     """Each row's position among the distinct stripped texts (-1 where missing), and the texts."""
+    rows: Codes | slice = slice(-1)
+    if column.dtype.name == "category":  # each is spelt once, and not for each of its rows
+        rows, used = column.factorize()
+        column = cast("pd.Index[Any]", used).to_series()
     positions, distinct = as_texts(column).str.strip().factorize()
-    return positions, list(map(str, distinct.tolist()))
+    return np.append(positions, -1)[rows], list(map(str, distinct.tolist()))
 
 
 def code_values(column: "pd.Series[Any]", code: Callable[[str], int], *, missing: int) -> Codes:

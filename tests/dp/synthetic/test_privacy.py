@@ -245,3 +245,10 @@ def test_selection_has_the_odds_of_the_exponential_mechanism():
     selector = ExponentialSelector(counts, axes)
     picks = [selector.choose(candidates, picks=1, share=1 / 1500) for _ in range(1500)]
     assert picks.count([(0,)]) / 1500 == pytest.approx(math.e / (1 + math.e), abs=0.035)
+
+
+@pytest.mark.parametrize("cells", [["b", None, " a", "a", "b "], [None, None], [3, 1, None, 3]])
+def test_a_categorical_column_has_the_texts_of_its_cells(cells):
+    plain = pd.Series(cells, dtype=object)
+    positions, texts = texts_of(plain.astype(pd.CategoricalDtype(["unused", *{*cells} - {None}])))
+    assert (positions.tolist(), texts) == (texts_of(plain)[0].tolist(), texts_of(plain)[1])
