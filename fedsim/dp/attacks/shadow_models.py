@@ -169,6 +169,7 @@ def train_shadows(
         for update in trainer.train(start, jobs):
             set_weights(model, start + update)
             found.append(confidences(model, rows.features, rows.targets))
+        del shards, jobs  # or the next copies of the rows are made beside these
     if not np.isfinite(found).all():
         raise TrainingError("A shadow model diverged. Lower the learning rate.")
     return Shadows(inside, np.array(found))
