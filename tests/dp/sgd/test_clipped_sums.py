@@ -582,6 +582,53 @@ def test_dropout_does_not_keep_a_transformers_dense_layers_from_book_keeping():
     assert not trainer._backend(shard, clipped=True).bare
 
 
+MOVES = [  # each makes a [rows, 4, 2, 2] tensor of two earlier ones
+    lambda m, x, y: m.convolution(x),
+    lambda m, x, y: m.dense(x.flatten(1)).view_as(y),
+    lambda m, x, y: (x.flatten(1) @ m.dense.weight).view_as(y),
+    lambda m, x, y: m.norm(x),
+    lambda m, x, y: functional.layer_norm(x, (2, 2), m.norm.weight.view(2, 2)),
+    lambda m, x, y: x.relu(),
+    lambda m, x, y: m.convolution(x).relu_(),
+    lambda m, x, y: functional.max_pool2d(x.relu(), 3, 1, 1),
+    lambda m, x, y: x + y,
+    lambda m, x, y: m.convolution(x).add_(y),
+    lambda m, x, y: x.tanh() * y,
+    lambda m, x, y: functional.gelu(x.transpose(2, 3)),
+    lambda m, x, y: x.detach() + m.norm.bias[:, None, None],
+]
+
+
+@given(
+    moves=st.lists(st.tuples(st.sampled_from(MOVES), *[st.integers(0, 9)] * 2), max_size=7),
+    clip=st.sampled_from([0.05, None]),
+)
+def test_any_wiring_is_traced_and_matches_a_loop(moves, clip):
+    def wiring(model, rows):
+        made = [model.convolution(rows)]
+        for move, first, second in moves:
+            made.append(move(model, made[~first % len(made)], made[second % len(made)]))
+        return model.head((made[-1] + made[len(made) // 2]).flatten(1))
+
+    torch.manual_seed(0)
+    parts = {"dense": nn.Linear(16, 16), "head": nn.Linear(16, 3), "norm": nn.GroupNorm(2, 4)}
+    module = Net(wiring, convolution=nn.Conv2d(4, 4, 3, padding=1), **parts)
+    shards = [make_shard(3, (4, 2, 2)), make_shard(4, (4, 2, 2), units=np.array([0, 1, 1, 1]))]
+    trainer = Trainer(module, cross_entropy())
+    for shard, found in zip(shards, whole_sums(trainer, module, shards, clip), strict=True):
+        assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), clip))
+    assert trainer._backend(shards[0], clipped=clip is not None).stacks
+
+
+def test_group_norm_keeps_a_small_variance_beside_a_large_mean():
+    torch.manual_seed(0)
+    body = nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4), nn.Flatten()
+    module, shard = nn.Sequential(*body, nn.Linear(64, 3)), make_shard(3, (2, 4, 4))
+    module[0].bias.data += 50
+    (found,) = whole_sums(Trainer(module, cross_entropy()), module, [shard], 0.1)
+    assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), 0.1))
+
+
 def test_a_draw_from_python_is_made_anew_for_each_row():
     module = Net(
         lambda m, x: m.a(x) * (1 + (m.training and random.random() < 2)), a=nn.Linear(4, 3)

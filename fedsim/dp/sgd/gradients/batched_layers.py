@@ -394,37 +394,35 @@ class GroupNorm(_Weighted):
         self._groups, self._epsilon = groups, epsilon
 
     def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        # Torch's kernel for channels-last images loses the variance beside a large mean.
         pixels = self._pixels(inputs)
-        jobs, count, places, channels = pixels.shape
-        images = pixels.view(-1, 1, places, channels).permute(0, 3, 1, 2)
-        images = images if images.is_cpu else images.contiguous()  # as a GPU's kernel needs
-        standard, _, gains = _aten.native_group_norm.default(
-            images, None, None, jobs * count, channels, places, self._groups, self._epsilon
-        )
-        standard = standard.permute(0, 2, 3, 1).reshape(pixels.shape)
-        self.kept, weights = (standard, gains), self._weights[:, None, None]
+        centred = pixels - self._group_means(pixels.sum(2, keepdim=True))
+        squares = centred * centred
+        gains = self._group_means(squares.sum(2, keepdim=True)).add_(self._epsilon).rsqrt_()
+        self.kept = centred, gains, (scales := gains * self._weights[:, None, None])
         if self._biases is None:
-            return state.held(self.result, (standard * weights).mT)
-        return state.held(self.result, torch.addcmul(self._biases[:, None], standard, weights).mT)
+            return state.held(self.result, torch.mul(centred, scales, out=squares).mT)
+        outputs = torch.addcmul(self._biases[:, None], centred, scales, out=squares)
+        return state.held(self.result, outputs.mT)
 
     def backward(self, backprops: Tensor, state: Pass) -> Tensor | None:
-        (standard, gains), backprops = self.kept, self._pixels(backprops)
-        found = backprops * standard
-        of_bias, of_weight = backprops.sum(2), found.sum(2)
+        (centred, gains, scales), backprops = self.kept, self._pixels(backprops)
+        found = backprops * centred
+        of_bias, of_weight = backprops.sum(2, keepdim=True), found.sum(2, keepdim=True).mul_(gains)
         self._add_bias_term(of_bias, state)
         if self._weight_sums is not None:
             state.terms.append(row_sums(of_weight, state.units, self._weight_sums))
         if not self.source.learns:
             return None
-        jobs, count, places, channels = standard.shape
-        weights = gains.view(jobs, count, -1, 1) * self._weights.view(jobs, 1, self._groups, -1)
-        shift, slope = (
-            (each.view(weights.shape) * weights).mean(3, keepdim=True).div_(-places)
-            .expand(weights.shape).reshape(jobs, count, 1, channels)
-            for each in (of_bias, of_weight)
-        )  # fmt: skip
-        torch.addcmul(shift, standard, slope, out=found)
-        return state.held(self.source, found.addcmul_(backprops, weights.view(shift.shape)).mT)
+        shift, slope = self._group_means(of_bias * scales), self._group_means(of_weight * scales)
+        torch.addcmul(shift.neg_(), centred, slope.mul_(gains), value=-1, out=found)
+        return state.held(self.source, found.addcmul_(backprops, scales).mT)
+
+    def _group_means(self, sums: Tensor) -> Tensor:
+        """From each channel's sum over the places, its group's mean."""
+        groups = sums.view(-1, self.source.shape[1] // self._groups)
+        means = groups.sum(1, keepdim=True) / (self.source.shape[1:].numel() // self._groups)
+        return means.expand_as(groups).contiguous().view(sums.shape)
 
     def _pixels(self, values: Tensor) -> Tensor:
         """[jobs, images, places, channels]"""

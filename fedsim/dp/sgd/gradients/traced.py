@@ -58,7 +58,7 @@ class TracedBackend:
         self.stacks &= all(each.stacks for each in line)
         # Every microbatch reads all the weights, and calls every layer.
         weights = layout.size + sum(each.numel() for each in constants)
-        calls = sum(4 if isinstance(each, layers.Convolution) else 1 for each in line)
+        calls = sum(7 if isinstance(each, layers.Convolution) else 1 for each in line)
         self.least_floats = max(4 * weights, min(calls, 128) << 18)
         self.floats_a_row = (
             sum(each.shape.numel() for each in trace.inputs)
