@@ -74,6 +74,7 @@ class Seeding:
             *shared,
             *(each for each in own if not isinstance(each, random.SystemRandom)),
         ]
+        self._spare = np.random.MT19937(0)
 
     def other_states(self) -> bytes:
         """Changes when any generator but torch's own is drawn from."""
@@ -81,9 +82,9 @@ class Seeding:
 
     @contextmanager
     def __call__(self, seed: int) -> Iterator[None]:
-        """Afterwards every generator is as it was."""
+        """Afterwards every generator is as it was, less any normal value that NumPy had in hand."""
         with TORCH_LOCK:
-            undo = [_seed(each, seed, number) for number, each in enumerate(self._generators)]
+            undo = [_seed(each, seed, n, self._spare) for n, each in enumerate(self._generators)]
             try:
                 yield
             finally:
@@ -98,7 +99,7 @@ def _state(generator: Any) -> object:
     return state.tolist() if isinstance(state, torch.Tensor) else state
 
 
-def _seed(generator: Any, seed: int, number: int) -> Callable[[], object]:
+def _seed(generator: Any, seed: int, number: int, spare: np.random.MT19937) -> Callable[[], object]:
     """Gives the call that undoes it. Generators of different numbers draw differently."""
     if isinstance(generator, torch.Generator):
         undo = partial(generator.set_state, generator.get_state())
@@ -108,7 +109,11 @@ def _seed(generator: Any, seed: int, number: int) -> Callable[[], object]:
         bits = generator.bit_generator
         before, bits.state = bits.state, type(bits)([seed, number]).state
         return partial(setattr, bits, "state", before)
-    if hasattr(generator, "getstate"):
+    if generator is np.random:  # copying its state out and back costs more than a small example
+        undo = partial(np.random.set_bit_generator, np.random.get_bit_generator())
+        np.random.set_bit_generator(spare)
+        generator.seed([*divmod(seed, 1 << 32), number, 0])
+    elif hasattr(generator, "getstate"):
         undo = partial(generator.setstate, generator.getstate())
         generator.seed(seed << 32 | number)
     else:
