@@ -26,7 +26,7 @@ from fedsim.dp import SecretStream, sgd
 from fedsim.dp.sgd.modules.example_runner import usual_loss
 from fedsim.models.builtin import cnn
 
-TURNS, OUR_STEPS = 3, 2
+LEAST_TURNS, LEAST_SECONDS, OUR_STEPS = 3, 5, 2
 OPACUS_MODES = ("hooks", "functorch", "ew", "ghost")
 
 
@@ -214,7 +214,8 @@ def best_times(name, device):
     for label, precision in (("fedsim", "float32"), ("fedsim, bfloat16", "bfloat16")):
         contenders[label] = fedsim_steps(model, inputs, labels, device=device, precision=precision)
     best = {label: trial[0] for label, trial in trials.items()}
-    for _ in range(TURNS):
+    turns, began = 0, clock()
+    while (turns := turns + 1) <= LEAST_TURNS or clock() - began < LEAST_SECONDS:
         for label, steps in contenders.items():
             best[label] = min(best.get(label, float("inf")), timed(steps))
     return best
