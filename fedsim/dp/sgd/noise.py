@@ -14,7 +14,7 @@ from fedsim.dp.randomness import SecretStream
 # Noise is made in tiles whose size depends on the vector's length alone, so a stream gives the
 # same noise however many steps and other streams are drawn along with it.
 _PAIRS_A_TILE = 1 << 14
-_PAIRS_AT_ONCE = {"cpu": 1 << 15, "cuda": 1 << 22}
+_PAIRS_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 22}
 _CPU = torch.device("cpu")
 
 

@@ -292,7 +292,7 @@ class Convolution(_Weighted):
         # oneDNN is slow to write out many gradients that each take little work.
         is_light = places <= _FEW_PLACES or places * outputs * width < _LITTLE_WORK
         pays = is_light and jobs * (units or 1) > 1
-        pays |= units is not None and places * (width + outputs) < width * outputs
+        pays |= units is not None and Factored.pays(places, width, outputs)
         if pays and self._window.groups == 1 and not self.is_shared:
             return Factored(
                 self._window.patches(images), by_place, units, self._kernels(sums), None

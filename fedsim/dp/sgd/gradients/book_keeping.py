@@ -110,7 +110,8 @@ class Explicit:
     sums: Tensor
 
     def __post_init__(self) -> None:
-        self.gradients = _widened(self.gradients)
+        if self.gradients.dtype == torch.bfloat16:
+            self.gradients = self.gradients.float()
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -146,19 +147,22 @@ class Factored:
     bias_sums: Tensor | None
 
     def __post_init__(self) -> None:
-        self.inputs, self.backprops = _widened(self.inputs), _widened(self.backprops)
+        if self.inputs.dtype == torch.bfloat16:
+            self.inputs, self.backprops = self.inputs.float(), self.backprops.float()
 
     @staticmethod
     def pays(positions: int, width: int, outputs: int) -> bool:
         """Whether a unit takes less time in this form than written out, and read again."""
-        return positions**2 * (width + outputs) <= width * outputs * (positions / 2 + 48)
+        size = width * outputs
+        reading = min(2 + size / 2048, 48)  # a large gradient leaves the cache
+        return positions**2 * (width + outputs) <= size * (positions / 2 + reading)
 
     @property
     def tensors(self) -> Sequence[Tensor]:
         return self.inputs, self.backprops
 
     def squared_norms(self) -> Tensor:
-        inputs, backprops = self.tensors
+        inputs, backprops = self.inputs, self.backprops
         if inputs.shape[1] == self.units:
             products = _squares(inputs, plus=_LEAST_SQUARE if self.bias_sums is None else ONE)
             return products.mul_(_squares(backprops, plus=_LEAST_SQUARE))
@@ -263,10 +267,6 @@ def cheapest(terms: Iterable[Term]) -> list[Term]:
                 term = Explicit(term.written_out(), term.sums)
         found.append(term)
     return found
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.float() if values.dtype == torch.bfloat16 else values
 
 
 def _squares(values: Tensor, *, plus: Tensor | None = None) -> Tensor:

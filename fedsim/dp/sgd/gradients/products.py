@@ -31,11 +31,14 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds a `product` to sums of any shape. A product of few terms is never written out."""
+    _, height, inner = left.shape
+    rows = max(1, _MOST_RESULT // right.shape[2])
     # Into a strided view, torch would multiply job by job.
-    if sums.ndim == 3 and sums.is_contiguous() and (left.shape[2] < 32 or not _suits_onednn(left)):
+    if sums.is_contiguous() and sums.ndim == 3 and (inner < 32 or not _suits_onednn(left)):
         sums.baddbmm_(left, right)
-    elif (rows := max(1, _MOST_RESULT // right.shape[2])) >= left.shape[1]:
-        sums.add_(product(left, right).view(sums.shape))
+    elif rows >= height:
+        found = product(left, right)
+        sums.add_(found if sums.ndim == 3 else found.view(sums.shape))
     else:
         for part, factor in zip(sums.split(rows, dim=1), left.split(rows, dim=1), strict=True):
             part.add_(product(factor, right).view(part.shape))
