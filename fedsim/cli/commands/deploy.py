@@ -157,23 +157,20 @@ def _load(scenario: str, assignments: tuple[str, ...]) -> "Scenario":
 def _coordinate(
     folder: "CoordinatorFolder", scenario: "Scenario", *, dry_run: bool = False, **options: Any
 ) -> None:
+    from fedsim.cli.dry_run import show_dry_run
     from fedsim.federation.result import Result
     from fedsim.plan.plan import Plan
-    from fedsim.plan.units import planned_epsilon
     from fedsim.report.computation import show_release, show_stages
-    from fedsim.report.terminal import live_progress, show_plan, show_result
+    from fedsim.report.terminal import live_progress, show_result
     from fedsim.workflows.deployment import propose
 
     with propose(folder, scenario, dry_run=dry_run, **options) as deployment:
         plan = deployment.plan
-        if not isinstance(plan, Plan):
-            show_stages(plan, in_full=dry_run)
-        elif dry_run:
-            show_plan(plan, epsilon=planned_epsilon(plan))
         if dry_run:
-            if needs := plan.aggregation.needs(len(plan.metadata.trainers)):
-                click.echo(needs)
+            show_dry_run(plan)
             return
+        if not isinstance(plan, Plan):
+            show_stages(plan, in_full=False)
         with live_progress(plan) if isinstance(plan, Plan) else nullcontext() as on_round:
             result = deployment.execute(on_round)
     if isinstance(result, Result):

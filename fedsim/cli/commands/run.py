@@ -34,10 +34,10 @@ def command(
     SCENARIO is a TOML file, or a bundled name such as hospitals. TABLEs need --target: several are
     a site each, and one is split by --site-column or --sites.
     """
+    from fedsim.cli.dry_run import show_dry_run
     from fedsim.federation.folder import check_folder
     from fedsim.plan.files import parse_overrides
-    from fedsim.plan.units import planned_epsilon
-    from fedsim.report.terminal import live_progress, show_plan, show_result
+    from fedsim.report.terminal import live_progress, show_result
     from fedsim.workflows.datasets import sites_runtime
     from fedsim.workflows.preflight import check_start
     from fedsim.workflows.preparation import prepare
@@ -56,15 +56,17 @@ def command(
 
         job = prepare_job(scenario, reproducible=reproducible, earlier=earlier)
         check_start(job.plan, out=out, resume=resume)
-        show_stages(job.plan, in_full=dry_run)
-        if not dry_run:
+        if dry_run:
+            show_dry_run(job.plan)
+        else:
+            show_stages(job.plan, in_full=False)
             show_release(job.run(out=out, resume=resume))
         return
     with sites_runtime(scenario):
         study = prepare(scenario, reproducible=reproducible, earlier=earlier)
         if dry_run:
             check_start(study.plan, out=out, resume=resume)
-            show_plan(study.plan, epsilon=planned_epsilon(study.plan))
+            show_dry_run(study.plan)
             return
         with live_progress(study.plan) as on_round:
             result = execute(study, out=out, resume=resume, on_round=on_round)
