@@ -29,5 +29,7 @@ from .workflows.query import open_sites as open_sites
 from .workflows.run import run as run
 from .workflows.sweep import sweep as sweep
 from .workflows.synthesis_sites import fit_across_sites as fit_across_sites
+from .workflows.vertical import deploy_vertical as deploy_vertical
+from .workflows.vertical import predict_deployed as predict_deployed
 from .workflows.vertical import predict_vertical as predict_vertical
 from .workflows.vertical import train_vertical as train_vertical
