@@ -6,7 +6,7 @@ import pytest
 
 from fedsim.clients.messages import SCORE, TRAIN
 from fedsim.deploy.terms import DataTerms
-from fedsim.errors import InputError, ProtocolError
+from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.plan.files import load_scenario
 
 CLEAR = {"privacy.noise_multiplier": 0.3, "training.sampling_rate": 1.0, "rounds": 3}
@@ -153,3 +153,24 @@ def test_a_grown_table_serves_new_runs_and_the_spending_stays(federate):
     with pytest.raises(ProtocolError, match="north: The site's table has changed, and cannot be"):
         local.run()
     assert b"secret" not in b"".join(local.heard)
+
+
+@pytest.mark.parametrize("row", ["north-0,50,A,70,no\n", ""], ids=["grown", "corrected"])
+def test_a_run_whose_table_has_changed_says_what_to_do_and_that_works(federate, row):
+    local = federate(sites=3, rounds=2, **{"privacy.noise": "shared"})
+    table = local.cast.sites[0].table
+    text = table.read_text()
+
+    def change(record):
+        table.write_text(text.replace(",A,", ",B,", 1) + row)
+        local.restart(0)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        local.run("run", on_round=change)
+    with pytest.raises(TrainingError, match=r"north: .*start a new run.*put back the file"):
+        local.run("run", resume=True)
+    table.write_text(text)
+    result = local.run("run", resume=True)
+    assert [record.participants for record in result.rounds] == [3, 3]
+    assert len(local.cast.sites[0].budget().entries()) == 1

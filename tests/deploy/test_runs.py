@@ -303,10 +303,18 @@ def test_an_outage_costs_no_round_and_the_run_waits_or_resumes(federate):
 
 def test_a_lasting_fault_stops_the_run_before_it_uses_up_the_rounds(federate):
     local = federate(rounds=9, **{"secure_aggregation.enabled": False})
-    refusal = packing.pack(envelopes.Reply(refusal="Its disk is full."))
+    answer = envelopes.SiteAnswer(failure=100, reason="Its disk is full.")
+    refusal = packing.pack(envelopes.Reply(answers=(answer,)))
     local.after = lambda site, reply: refusal if local.exchanges > 3 else reply
     with pytest.raises(TrainingError, match="3 rounds in a row aborted"):
         local.run()
+
+
+def test_a_site_that_refuses_a_run_that_can_do_without_it_is_told_of_once(federate, caplog):
+    local, refusal = federate(), packing.pack(envelopes.Reply(refusal="Not today."))
+    local.after = lambda site, reply: refusal if site == 3 and local.exchanges > 2 else reply
+    assert [record.participants for record in local.run().rounds] == [3] * 4
+    assert caplog.text.count("Refused by west: Not today.") == 1
 
 
 def test_a_run_needs_every_site_at_its_start(federate):

@@ -1,5 +1,6 @@
 """The Grid of a deployed run. Its node ids are the sites' numbers."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,8 +22,10 @@ from fedsim.deploy.packing import plain
 from fedsim.deploy.proposal import Proposal
 from fedsim.deploy.sums import asks_for_data, form_of, release_for, sum_name_of
 from fedsim.engines.grid import ExchangeGrid
-from fedsim.errors import InputError, ProtocolError
+from fedsim.errors import InputError, ProtocolError, TrainingError
 from fedsim.plan.stages import StagedPlan
+
+logger = logging.getLogger(__name__)
 
 # A rehearsal's say over each exchange: the messages that get through.
 Mishaps = Callable[[StagedPlan, Sequence[Message]], Sequence[Message]]
@@ -53,6 +56,7 @@ class SiteGrid(ExchangeGrid):
         self._carried: Sequence[Message] = ()
         self._carried_replies: list[Message] = []
         self._quorum, self._spare = 1, math.inf
+        self._told: set[str] = set()
 
     def get_node_ids(self) -> Sequence[int]:
         return range(len(self.plan.metadata.names))
@@ -107,7 +111,8 @@ class SiteGrid(ExchangeGrid):
     def _ask(
         self, own: dict[int, SiteQuestion], carried: dict[int, SiteQuestion], *, timeout: float
     ) -> tuple[dict[int, SiteAnswer], dict[int, SiteAnswer]]:
-        """Raises TrainingError, and so leaves the sum open, if none could do without the silent."""
+        """Raises TrainingError, and so leaves the sum open, if none could do without the sites
+        that are silent or refuse the whole run."""
         requests = {
             site: SiteRequest(
                 proposal=self.proposal.text,
@@ -119,10 +124,19 @@ class SiteGrid(ExchangeGrid):
         optional = carried.keys() - own.keys()
         replies = self.sites.ask(requests, timeout=timeout, optional=optional, spare=spare)
         self.everyone_replied, silent = len(replies) == len(requests), own.keys() - replies.keys()
-        left = len(self.plan.metadata.trainers) - len(silent)
+        refused = {site: each for site, each in replies.items() if each.refusal and site in own}
+        lost, refusals = silent | refused.keys(), self.sites.refusals(refused)
+        left = len(self.plan.metadata.trainers) - len(lost)
         # The model is worth having without its score.
-        if len(silent) > spare and left < self._quorum and own[min(silent)].purpose != SCORE:
+        if len(lost) > spare and left < self._quorum and own[min(lost)].purpose != SCORE:
+            if refusals:
+                remedy = "The run cannot go on. Once that is mended, pass --resume."
+                raise TrainingError("\n".join([*refusals, remedy]))
             raise self.sites.missing(silent)
+        for refusal in refusals:
+            if refusal not in self._told:  # now, before the run uses its rounds up without them
+                logger.warning("%s", refusal)
+                self._told.add(refusal)
         first = {site: each.answer(0) for site, each in replies.items() if site in own}
         self._spare -= sum(_is_lost(first.get(site)) for site in own)
         return first, {s: each.answer(int(s in own)) for s, each in replies.items() if s in carried}

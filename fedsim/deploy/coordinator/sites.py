@@ -125,6 +125,14 @@ class RemoteSites:
     def listing(self, sites: Iterable[int]) -> str:
         return ", ".join(self.federation.names[site] for site in sorted(sites))
 
+    def refusals(self, replies: Mapping[int, Reply]) -> list[str]:
+        """A line for each reason that any of these give."""
+        by_reason: dict[str, list[int]] = {}
+        for site, reply in replies.items():
+            if reply.refusal:
+                by_reason.setdefault(plain(reply.refusal), []).append(site)
+        return [f"Refused by {self.listing(sites)}: {why}" for why, sites in by_reason.items()]
+
     def missing(self, sites: Iterable[int]) -> TrainingError:
         return TrainingError(
             f"The run cannot go on. Missing: {self.listing(sites)}. `fedsim deploy status` tells "
@@ -138,7 +146,8 @@ class RemoteSites:
             missing = [site for site in everyone if site not in replies]
             left = self.patience - (time.monotonic() - started)
             replies |= self.ask(dict.fromkeys(missing, request), timeout=max(left, 10.0))
-            self._check_consent(replies)
+            if refusals := self.refusals(replies):
+                raise ProtocolError("\n".join([*refusals, "Nothing was spent."]))
             silent = set(everyone) - replies.keys()
             if not silent:
                 return [replies[site] for site in everyone]
@@ -149,12 +158,3 @@ class RemoteSites:
                     "`fedsim deploy status` shows which does not."
                 )
             time.sleep(RETRY_SECONDS)
-
-    def _check_consent(self, replies: Mapping[int, Reply]) -> None:
-        by_reason: dict[str, list[int]] = {}
-        for site, reply in replies.items():
-            if reply.refusal:
-                by_reason.setdefault(plain(reply.refusal), []).append(site)
-        if by_reason:
-            lines = [f"Refused by {self.listing(sites)}: {why}" for why, sites in by_reason.items()]
-            raise ProtocolError("\n".join([*lines, "Nothing was spent."]))

@@ -17,6 +17,7 @@ from fedsim.data.encoding import Encoder, unmeasured_encoder
 from fedsim.data.encoding.columns import CategoryEncoding
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.proposal import Proposal, plan_of
+from fedsim.deploy.site.offer import IF_TABLE_CHANGED
 from fedsim.deploy.site.policy import Policy
 from fedsim.dp import accounting
 from fedsim.dp.budget import Budget
@@ -52,7 +53,7 @@ class Consent:
             raise InputError("The site holds a Dataset, which has no columns to analyse.")
         splits = (self.counts, (0, self._units)) if isinstance(plan, Plan) else [(self._units, 0)]
         if (metadata.rows[site], metadata.held_out_rows[site]) not in splits:
-            raise InputError("The proposal misstates the site's counts, or its table has changed.")
+            raise InputError(f"The proposal misstates the site's counts. {IF_TABLE_CHANGED}")
         self.policy.check_plan(plan, site)
         if plan.digest != proposal.plan_digest:
             raise InputError(

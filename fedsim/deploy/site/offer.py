@@ -24,6 +24,11 @@ from fedsim.errors import InputError, ProtocolError
 
 logger = logging.getLogger(__name__)
 
+IF_TABLE_CHANGED = (
+    "If the table has changed, start a new run. To finish this one instead, the site's operator "
+    "must put back the file that it began with."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Premises:

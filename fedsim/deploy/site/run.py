@@ -9,7 +9,7 @@ from fedsim.deploy.envelopes import SiteAnswer, SiteQuestion
 from fedsim.deploy.proposal import FILE_NAME
 from fedsim.deploy.site.folder import TALLIES
 from fedsim.deploy.site.log import LogEntry
-from fedsim.deploy.site.offer import Offer
+from fedsim.deploy.site.offer import IF_TABLE_CHANGED, Offer
 from fedsim.deploy.site.seals import seal, sealed_answer, sealed_secrets
 from fedsim.dp.budget import Budget
 from fedsim.durable import sync_folder, write_atomically
@@ -103,7 +103,7 @@ class SiteRun:
             logger.warning("%s", error)
             raise ProtocolError(
                 "The site began a run with this id under another plan, federation or table, or its "
-                "ledger of that run has lost releases."
+                f"ledger of that run has lost releases. {IF_TABLE_CHANGED}"
             ) from None
 
     def _charge(self, *, dry_run: bool = False) -> None:

@@ -15,7 +15,7 @@ from fedsim.deploy.envelopes import (
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.keys import public_text
 from fedsim.deploy.packing import pack
-from fedsim.deploy.proposal import run_of
+from fedsim.deploy.proposal import FILE_NAME, run_of
 from fedsim.deploy.site.approvals import CODE_LENGTH, Approvals, digest_of_plan
 from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.log import LogEntry
@@ -121,7 +121,7 @@ class Site:
             self._take_up_new_rows()
             return Reply(counts=self.service.counts)
         if self._run is None or self._run[0] != request.proposal:
-            run = self._start(request.proposal)
+            run = self._start_or_resume(request.proposal)
             self._close_run()
             self._run = request.proposal, run
         run = self._run[1]
@@ -143,6 +143,16 @@ class Site:
             raise
         entries += [entry for _, entry in answered]
         return Reply(answers=tuple(answer for answer, _ in answered))
+
+    def _start_or_resume(self, proposal: str) -> SiteRun:
+        try:
+            return self._start(proposal)
+        except ProtocolError:
+            # The file that a run began with may have been put back.
+            is_begun = (self._folder.runs / run_of(proposal) / FILE_NAME).exists()
+            if not (is_begun and self._take_up_new_rows()):
+                raise
+        return self._start(proposal)
 
     def _start(self, proposal: str) -> SiteRun:
         try:
@@ -169,14 +179,15 @@ class Site:
             raise InputError(f"{self._folder.table} changed while it was read. Try again.")
         self.service, self._stamp = service, stamp
 
-    def _take_up_new_rows(self) -> None:
-        """Only a new run asks for the counts, so one that is under way keeps its rows."""
+    def _take_up_new_rows(self) -> bool:
+        """Whether there were any. A run that is under way never asks, and so keeps its rows."""
         if self._stamp == _stamp_of(self._folder.table):
-            return
+            return False
         with reading_rows():
             self._read_table()
         self._close_run()
         logger.info("The table has changed, and new runs use it as it is now.")
+        return True
 
 
 def _stamp_of(table: Path | None) -> tuple[int, ...]:
