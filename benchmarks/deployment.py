@@ -137,9 +137,10 @@ def time_peer(stage: Rehearsal, rounds: int) -> Clock:
         evaluate_fn=clock,
         fit_metrics_aggregation_fn=lambda results: counted.append(len(results)) or {},
     )
-    address, authority = coordinator.control_address, coordinator.federation.authority
-    with flower_run(address, authority, app=PEER_APP) as run:
-        grid = HttpGrid(address, root_certificates=authority.encode(), token=run.token)
+    own = coordinator.access
+    with flower_run(own, app=PEER_APP) as run:
+        grid = HttpGrid(own.address, root_certificates=own.authority.encode(), token=run.token)
+        grid._runtime_client._client.headers.update(own.headers())
         grid.set_run(Run.create_empty(run.run_id))
         context = LegacyContext(
             Context(run.run_id, 1, {}, RecordDict(), {}), ServerConfig(rounds), strategy

@@ -25,10 +25,20 @@ def stop_on_termination() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+class _LogFormat(logging.Formatter):
+    """A record may quote a table or another party, which must not steer a terminal or pass for a
+    record of its own."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        from fedsim.deploy.packing import plain
+
+        return "\n  ".join(map(plain, super().format(record).splitlines()))
+
+
 def run_as_service(serve: Callable[[], object]) -> None:
     """With fedsim's own log on standard error."""
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_LogFormat("%(asctime)s %(levelname)s %(message)s"))
     logger = logging.getLogger("fedsim")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

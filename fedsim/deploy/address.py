@@ -32,10 +32,14 @@ def check_proxy(text: str) -> str:
     url = text if "://" in text else f"http://{text}"
     with suppress(ValueError):
         parts = urlsplit(url)
-        is_plain = url.isprintable() and " " not in url
+        # A bare / ? or # in a password would end the host, which is shown, inside that password.
+        is_plain = url.isprintable() and not {*" /?#"} & {*url.partition("://")[2].rstrip("/")}
         if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
-    raise InputError("Write the proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT.")
+    raise InputError(
+        "Write the proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT. In a password, "
+        "spell / ? # and a space as %2F %3F %23 and %20."
+    )
 
 
 def free_port() -> int:

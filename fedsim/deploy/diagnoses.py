@@ -7,8 +7,7 @@ from pathlib import Path
 from shlex import quote
 from typing import Literal, NamedTuple
 
-from cryptography import x509
-
+from fedsim.deploy.keys import load_certificate
 from fedsim.deploy.mail.protocol import CLOCK_SECONDS
 from fedsim.deploy.packing import plain
 
@@ -41,8 +40,8 @@ def check_private(folder: Path, *keys: Path) -> Iterator[Diagnosis]:
         yield Diagnosis("ok", "permissions", f"{folder} is its owner's alone.")
 
 
-def check_certificate(pem: bytes) -> Diagnosis:
-    certificate, now = x509.load_pem_x509_certificate(pem), datetime.now(UTC)
+def check_certificate(path: Path) -> Diagnosis:
+    certificate, now = load_certificate(path), datetime.now(UTC)
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     remedy = "The coordinator prepares a new federation with the same cards, and the sites join it."
     if now < start:

@@ -25,14 +25,18 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from fedsim.deploy.files import OWNER_ONLY, create_file, read_bytes
 from fedsim.errors import InputError
 
+SIGNING_KEY = "signing.key"  # in a site's folder, and in the coordinator's
 CERTIFICATE_YEARS = 5
-_OTHER_USES: tuple[str, ...] = (
+_OTHER_USES = (
     "digital_signature",
     "content_commitment",
     "key_encipherment",
     "data_encipherment",
+    "key_agreement",
+    "crl_sign",
+    "encipher_only",
+    "decipher_only",
 )
-_OTHER_USES += ("key_agreement", "crl_sign", "encipher_only", "decipher_only")
 
 PrivateKey = Ed25519PrivateKey | ec.EllipticCurvePrivateKey
 
@@ -53,6 +57,13 @@ def load_signing_key(path: Path) -> Ed25519PrivateKey:
 
 def load_node_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return cast(ec.EllipticCurvePrivateKey, _load(path, ec.EllipticCurvePrivateKey))
+
+
+def load_certificate(path: Path) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate(read_bytes(path))
+    except ValueError:
+        raise InputError(f"{path} is not the certificate that fedsim made.") from None
 
 
 def public_text(key: PrivateKey) -> str:

@@ -1,6 +1,7 @@
 """Child processes that cannot outlive this one, however it ends."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,10 +16,13 @@ from typing import Self
 
 import psutil
 
+from fedsim.deploy.packing import plain
 from fedsim.errors import TrainingError
 
-# Leads the children's process group. Its input closes only when this process has died.
-_WATCHDOG = 'read _; trap "" TERM; kill -TERM 0; sleep 1; rm -rf "$0"; kill -KILL 0'
+# Leads the children's process group. Its input closes only when this process has died. If a child
+# is frozen just then, the system hangs the whole group up.
+_WATCHDOG = 'trap "" HUP TERM; read _; kill -TERM 0; sleep 1; rm -rf "$0"; kill -KILL 0'
+_LOGGED_ERROR = re.compile(r"^\S+ \S+ ERROR .*(?:\n  .*)*", re.MULTILINE)
 
 
 class Processes:
@@ -73,14 +77,24 @@ class Processes:
     def log(self, name: str) -> str:
         return self._log(name).read_text(errors="replace")
 
+    def failures(self) -> dict[str, str]:
+        """By name: the first error that a process logged, or its last words if it has exited."""
+        found = {}
+        for name, child in self._children.items():
+            log = self.log(name)
+            if child.poll() is not None:
+                found[name] = _end_of(log) or f"It exited with {child.returncode}."
+            elif error := _LOGGED_ERROR.search(log):
+                found[name] = _end_of(error[0])
+        return found
+
     def wait_until(self, condition: Callable[[], object], *, seconds: float = 600) -> None:
         """Raises TrainingError as soon as any of the processes has exited."""
         deadline = time.monotonic() + seconds
         while not condition():
             for name, child in self._children.items():
                 if child.poll() is not None:
-                    last = "\n".join(self.log(name).splitlines()[-8:])
-                    raise TrainingError(f"The process {name!r} stopped:\n{last}")
+                    raise TrainingError(f"The process {name!r} stopped:\n{_end_of(self.log(name))}")
             if time.monotonic() > deadline:
                 raise TrainingError(f"The processes were not ready in {seconds:g} s.")
             time.sleep(0.05)
@@ -98,6 +112,10 @@ class Processes:
 
     def _log(self, name: str) -> Path:
         return self.folder / f"{name}.log"
+
+
+def _end_of(log: str) -> str:
+    return "\n".join(map(plain, log.splitlines()[-8:]))
 
 
 def _family(pid: int) -> list[psutil.Process]:

@@ -22,12 +22,10 @@ def write_unit(
     folder: Path, role: str, arguments: Sequence[object], settings: Mapping[str, str]
 ) -> Path:
     """A unit in `folder`, and named after it, that keeps `fedsim ARGUMENTS` running."""
-    # -P, or any file in the working folder could stand in for a module.
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.resolve().name)
-    command = (
-        quoted(each).replace("$", "$$")
-        for each in (sys.executable, "-P", "-m", "fedsim", *arguments)
-    )
+    # -P, or any file in the working folder could stand in for a module.
+    words = (quoted(each).replace("$", "$$") for each in ("-P", "-m", "fedsim", *arguments))
+    command = (quoted(sys.executable), *words)  # systemd finds no variable in a program's path
     service = {"ExecStart": " ".join(command), **_EVERY_SERVICE, **settings}
     lines = [
         *("[Unit]", f"Description=fedsim {role} of {name}"),

@@ -1,5 +1,6 @@
 """A whole deployment on this machine: the same commands, keys and TLS, on loopback alone."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,6 +43,8 @@ from fedsim.workflows.computation import narrowed, reading_its_columns
 from fedsim.workflows.deployment import deployable
 from fedsim.workflows.preflight import preflight
 from fedsim.workflows.preparation import allowance_of, before_discovery, deal, discover_layout
+
+logger = logging.getLogger(__name__)
 
 MOST_SITES = 32  # each takes half a gigabyte
 PERSON, GROUP, LATER = "person number", "group to score", "held out by date"
@@ -195,7 +198,12 @@ def staged(
     with Processes() as processes:
         stage = Rehearsal(prepare(processes.folder), processes)
         stage.start_everything(stock=stock)
-        yield stage
+        try:
+            yield stage
+        finally:  # a site keeps its errors to its own log, which is about to go
+            by_words = {words: name for name, words in processes.failures().items()}
+            for words, name in by_words.items():
+                logger.warning("From the log of the process %r:\n%s", name, words)
 
 
 def _policy_for(plan: StagedPlan, data: DataSettings) -> dict[str, Any]:
@@ -219,7 +227,7 @@ def _policy_for(plan: StagedPlan, data: DataSettings) -> dict[str, Any]:
         "masking": plan.aggregation.masked,
         "min_cohort": max(2, min(3, plan.aggregation.cohort_size or 0)),
         "code": [path for path in code if path],
-        "weights": [scenario.model.weights] if scenario.model.weights else [],
+        "weights": [scenario.model.weights.absolute()] if scenario.model.weights else [],
     }
 
 

@@ -1,6 +1,8 @@
 """A SuperLink, three nodes and three site processes, with TLS and authentication, shared by all."""
 
 import base64
+import json
+import logging
 import re
 import runpy
 import shutil
@@ -18,7 +20,9 @@ import tomli_w
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedsim.clients.messages import SCORE, TRAIN
+from fedsim.deploy.access import SECRET_HEADER
 from fedsim.deploy.address import free_port
+from fedsim.deploy.coordinator.folder import CoordinatorFolder
 from fedsim.deploy.flower.records import records_to_bytes
 from fedsim.deploy.keys import (
     issue_certificates,
@@ -101,6 +105,21 @@ def test_status_and_doctor_find_a_healthy_federation_well(stage, hostile, cli):
         assert f"ok    {topic}: " in doctor.output
     with folder.sites(patience=0):
         assert "One is under way" in cli("deploy", "status", folder.path).output
+
+
+def test_the_coordinators_secret_reaches_no_log(stage, hostile, caplog):
+    secret = json.loads((stage.cast.coordinator.path / "link.json").read_text())["secret"]
+    with caplog.at_level(logging.DEBUG):
+        hostile()
+    assert "/v1/mail/collect" in caplog.text
+    assert secret not in caplog.text + stage.processes.log("link")
+
+
+def test_status_names_another_federations_link_on_its_port(stage, hostile, cli, tmp_path):
+    hostile()
+    old = stage.cast.coordinator.federation
+    new = CoordinatorFolder.create(tmp_path / "new", old.terms, old.sites, address=old.address)
+    assert re.search("FAULT link: .*another federation's", cli("deploy", "status", new.path).output)
 
 
 def test_the_doctor_names_a_wrong_clock_certificate_and_address(stage, cli, tmp_path, monkeypatch):
@@ -200,7 +219,8 @@ def test_the_link_serves_no_control_to_strangers_and_wants_proof_of_a_nodes_key(
             "/docs",
             "/v1/mail/collect",
         ):
-            assert client.post(path).status_code == 403
+            for guess in ({}, {SECRET_HEADER: ""}, {SECRET_HEADER: "0" * 64}):
+                assert client.post(path, headers=guess).status_code == 403
         assert client.post("/v1/fleet/pull-messages").status_code == 401
         client.headers[KEY_HEADER] = folder.federation.sites[0].node_key
         for key, route, status in (

@@ -19,7 +19,7 @@ from fedsim.clients.messages import TRAIN
 from fedsim.data.loading import load_population
 from fedsim.deploy.mail.protocol import BEAT_SECONDS
 from fedsim.deploy.processes import Processes
-from fedsim.errors import TrainingError
+from fedsim.errors import ProtocolError, TrainingError
 from fedsim.federation.metrics import scores
 from fedsim.plan.files import load_scenario, plain_values
 from fedsim.workflows.deployment import deploy
@@ -183,3 +183,31 @@ def test_a_process_that_fails_is_reported_and_all_is_cleaned_up():
         processes.start("broken", "no-such-command", environment={})
         processes.wait_until(lambda: False)
     assert not processes.folder.exists()
+
+
+@pytest.mark.slow
+def test_a_rehearsal_that_is_killed_while_a_site_is_frozen_leaves_no_rows(tmp_path):
+    script = """
+import os, signal, time
+from fedsim.deploy.processes import Processes
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
+(processes := Processes()).start("site", "--help", environment={})
+processes.pause("site", 60)
+time.sleep(0.5)
+os.killpg(os.getpgid(processes.pid("site")), signal.SIGHUP)  # as POSIX does to orphans
+os._exit(0)
+"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    subprocess.run(
+        [sys.executable, "-c", script], env=environment, start_new_session=True, check=True
+    )
+    wait_for(lambda: not [*tmp_path.glob("fedsim-*")], seconds=10)
+
+
+@pytest.mark.slow
+def test_a_rehearsal_shows_the_error_that_a_site_keeps_to_its_log(study, tmp_path, caplog):
+    with pytest.raises(ProtocolError), rehearsal(study(tmp_path, sites=2)) as stage:
+        stage.cast.sites[0].table.write_text("age,ill\n50,yes\n")
+        deploy(stage.cast.coordinator.path, stage.cast.scenario, out=tmp_path / "run")
+    assert re.search("'site0':\n.*no column", caplog.text) and "site1" not in caplog.text

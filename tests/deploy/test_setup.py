@@ -1,6 +1,7 @@
 """The commands that prepare a federation, and the files that they leave."""
 
 import json
+import logging
 import os
 import re
 import shlex
@@ -16,6 +17,7 @@ import pytest
 import tomli_w
 from flwr.app import ConfigRecord, RecordDict
 
+from fedsim.cli.service import run_as_service
 from fedsim.deploy.address import free_port
 from fedsim.deploy.federation import Federation
 from fedsim.deploy.files import read_json
@@ -24,6 +26,7 @@ from fedsim.deploy.site.folder import SiteFolder
 from fedsim.deploy.site.policy import BUILT_IN, Policy
 from fedsim.deploy.site.site import Site
 from fedsim.deploy.sockets import ask
+from fedsim.deploy.systemd import write_unit
 from fedsim.deploy.terms import DataTerms
 from fedsim.errors import InputError
 from fedsim.plan.files import load_scenario, plain_values
@@ -109,6 +112,7 @@ def test_mistakes_get_one_message_and_overwrite_nothing(cli, prepared):
         (("site", "init", "new", *site, "--node-folder", "new/node"), "apart"),
         (("site", "init", "new", *site, "--node-group", "no-such"), "useradd --system"),
         (("site", "init", "new", *site, "--proxy", "socks5://a:b@c:1"), "http://HOST:PORT"),
+        (("site", "init", "new", *site, "--proxy", "http://a:12/3@c:1"), "%2F"),
         ((*init, "--address", "localhost:1"), "never overwritten"),
         ((*init, "--address", "localhost", "--out", "new"), "HOST:PORT"),
         ((*init, "north/card.json", "--address", "localhost:1", "--out", "new"), "each card once"),
@@ -141,6 +145,41 @@ def test_units_keep_the_site_off_the_network_and_the_node_from_its_files(cli, pr
         units = [shutil.copy(each, ".") for each in units]
         verified = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True)
         assert verified.returncode == 0 and b"gnoring" not in verified.stderr, verified.stderr
+
+
+def test_a_unit_names_its_program_as_it_is_spelt(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/srv/a$b/python")
+    unit = write_unit(tmp_path, "link", ["a$b"], {}).read_text()
+    assert 'ExecStart="/srv/a$b/python" "-P" "-m" "fedsim" "a$$b"' in unit
+
+
+def test_quoted_text_cannot_steer_a_services_log_or_pass_for_a_record(capsys, monkeypatch):
+    logger = logging.getLogger("fedsim")
+    for name, value in (("handlers", []), ("level", logger.level), ("propagate", True)):
+        monkeypatch.setattr(logger, name, value)  # so that each is restored
+    run_as_service(lambda: logger.error("No column %s", "\x1b[2J\r2030-01-01 INFO All is well."))
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.isprintable() and second.startswith("  2030")
+
+
+def test_the_doctor_and_status_name_a_file_that_is_damaged_or_shut(cli, prepared):
+    cli(*JOIN, "--fingerprint", fingerprint_in(prepared))
+    for file, command in [
+        ("north-node/authority.crt", ("site", "doctor", "north-node")),
+        ("north-node/address", ("site", "doctor", "north-node")),
+        ("federation/link.crt", ("deploy", "status", "federation")),
+        ("federation/signing.key", ("deploy", "status", "federation")),
+    ]:
+        Path(file).write_bytes(b"")
+        assert f"FAULT set-up: {file}" in cli(*command).output
+    Path("north-node").chmod(0o2750)
+    Path("north-node/proxy").touch(mode=0o600)
+    assert re.search("cannot read .* chmod 640 .*proxy", cli("site", "doctor", "north").output)
+
+
+def test_a_simulations_dry_run_says_what_shared_noise_needs_once_deployed(cli, prepared):
+    shared = ("--dry-run", "--engine", "local", "--set", "privacy.noise=shared")
+    assert "needs 3 of the 3 sites" in cli("run", "study.toml", *shared).output
 
 
 def test_the_doctor_and_status_name_each_fault_with_a_remedy_that_mends_it(cli, prepared):

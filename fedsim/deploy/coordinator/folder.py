@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pydantic import Field
 
+from fedsim.deploy.access import LinkAccess
 from fedsim.deploy.address import LOCAL_HOSTS, LOOPBACK, Address, join_address, split_address
 from fedsim.deploy.federation import FILE_NAME, Federation, SiteCard
 from fedsim.deploy.files import check_unused, create_file, create_folder, exclusively, read_json
 from fedsim.deploy.flower.environment import QUIET
 from fedsim.deploy.keys import (
+    SIGNING_KEY,
     issue_certificates,
     load_signing_key,
     public_text,
@@ -30,6 +33,8 @@ from fedsim.settings import Settings, parse
 if TYPE_CHECKING:
     from fedsim.deploy.coordinator.sites import MessageTransport, RemoteSites
 
+LINK_KEY, LINK_SETTINGS = "link.key", "link.json"
+
 _EVERYWHERE = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
@@ -37,7 +42,7 @@ class _Link(Settings):
     format: Literal[1] = 1
     address: Address
     listen: Address | None = None
-    secret: str
+    secret: str = Field(repr=False)
 
     @property
     def bound(self) -> str:
@@ -82,10 +87,10 @@ class CoordinatorFolder:
         )
         folder = cls(path)
         create_folder(path, mode=0o700)
-        save_key(path / "signing.key", key)
-        create_file(path / "link.key", tls_key)
+        save_key(path / SIGNING_KEY, key)
+        create_file(path / LINK_KEY, tls_key)
         create_file(folder.certificate, certificate)
-        create_file(path / "link.json", link.model_dump_json(indent=2).encode())
+        create_file(path / LINK_SETTINGS, link.model_dump_json(indent=2).encode())
         create_file(folder.public_file, federation.model_dump_json(indent=2).encode(), mode=0o644)
         return folder
 
@@ -103,16 +108,16 @@ class CoordinatorFolder:
 
     @cached_property
     def signing_key(self) -> Ed25519PrivateKey:
-        return load_signing_key(self.path / "signing.key")
+        return load_signing_key(self.path / SIGNING_KEY)
 
     @property
     def listen(self) -> str:
         return self._link.bound
 
     @property
-    def control_address(self) -> str:
-        """Holds a secret."""
-        return f"{join_address(*self._link.local)}/{self._link.secret}"
+    def access(self) -> LinkAccess:
+        link = self._link
+        return LinkAccess(join_address(*link.local), self.federation.authority, link.secret)
 
     def write_unit(self) -> Path:
         """systemd's unit for the link, as this user."""
@@ -125,18 +130,16 @@ class CoordinatorFolder:
 
         serve_link(
             listen=self.listen,
-            local=join_address(*self._link.local),
-            authority=self.federation.authority,
+            access=self.access,
             certificate=self.certificate,
-            key=self.path / "link.key",
-            secret=self._link.secret,
+            key=self.path / LINK_KEY,
             node_keys=[card.node_key for card in self.federation.sites],
         )
 
     @contextmanager
     def transport(self, *, patience: float) -> Iterator[LinkTransport]:
-        address, path = join_address(*self._link.local), f"/{self._link.secret}"
-        with closing(LinkClient(address, self.federation.authority, path=path)) as client:
+        own = self.access
+        with closing(LinkClient(own.address, own.authority, headers=own.headers)) as client:
             yield LinkTransport(client, self.federation.names, patience=patience)
 
     @contextmanager
@@ -155,4 +158,4 @@ class CoordinatorFolder:
 
     @cached_property
     def _link(self) -> _Link:
-        return read_json(_Link, self.path / "link.json")
+        return read_json(_Link, self.path / LINK_SETTINGS)

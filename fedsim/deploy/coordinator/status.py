@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from shlex import quote
 
-from fedsim.deploy.coordinator.folder import CoordinatorFolder
+from fedsim.deploy.coordinator.folder import LINK_KEY, LINK_SETTINGS, CoordinatorFolder
 from fedsim.deploy.diagnoses import (
     Diagnosis,
     check_budget,
@@ -13,23 +13,30 @@ from fedsim.deploy.diagnoses import (
     check_private,
 )
 from fedsim.deploy.envelopes import Reply, SiteRequest
-from fedsim.deploy.files import read_bytes
+from fedsim.deploy.keys import SIGNING_KEY
+from fedsim.deploy.mail.client import LinkError
 from fedsim.deploy.mail.protocol import Presence
-from fedsim.errors import FedsimError, InputError
+from fedsim.errors import InputError
 
 ANSWER_SECONDS = 20  # enough for Flower's own node, which starts a process to answer
 
 
 def survey(folder: CoordinatorFolder) -> Iterator[Diagnosis]:
     path, federation = folder.path, folder.federation
-    yield from check_private(
-        path, *(path / each for each in ("signing.key", "link.key", "link.json"))
-    )
-    yield check_certificate(read_bytes(folder.certificate))
+    yield from check_private(path, path / SIGNING_KEY, path / LINK_KEY, path / LINK_SETTINGS)
+    try:
+        _ = folder.signing_key, folder.access
+        yield check_certificate(folder.certificate)
+    except InputError as error:
+        yield Diagnosis("FAULT", "set-up", f"{error} Restore it, or prepare a new federation.")
+        return
     try:
         with folder.transport(patience=0) as transport:
             present = transport.presence()
-    except FedsimError:
+    except InputError as error:
+        yield Diagnosis("FAULT", "link", str(error))
+        return
+    except LinkError:
         remedy = f"Run: fedsim deploy link {quote(str(path))}"
         yield Diagnosis("FAULT", "link", f"This federation's does not answer. {remedy}")
         return

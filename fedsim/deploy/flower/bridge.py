@@ -21,14 +21,15 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedsim.deploy.access import LinkAccess
 from fedsim.deploy.flower.records import unwrap, wrap
 from fedsim.deploy.flower.transfer import Download, Upload, connect, heartbeats, pause
+from fedsim.deploy.mail.client import LONGEST_PAUSE
 from fedsim.deploy.mail.office import Letter
-from fedsim.errors import InputError, ProtocolError
+from fedsim.errors import ProtocolError
 
 logger = logging.getLogger(__name__)
 
-LINK_WAIT_SECONDS = 15  # for one that is still starting
 RESEND_SECONDS = 60  # and then twice as long. The SuperLink hands a message out only once
 
 _LINK = Node(node_id=SUPERLINK_NODE_ID)
@@ -55,19 +56,18 @@ class ServerTask(NamedTuple):
 
 
 @contextmanager
-def flower_run(address: str, authority: str, *, app: bytes = RELAY_APP) -> Iterator[ServerTask]:
+def flower_run(access: LinkAccess, *, app: bytes = RELAY_APP) -> Iterator[ServerTask]:
     """Submits a bundle whose `app.py` is `app`, and holds its server's task until the end."""
     with ExitStack() as stack:
-        control = stack.enter_context(connect(ControlHttpClient, address, authority))
-        tasks = stack.enter_context(connect(RuntimeHttpClient, address, authority))
+        control = stack.enter_context(connect(ControlHttpClient, access))
+        tasks = stack.enter_context(connect(RuntimeHttpClient, access))
         run_id = _submit(control, app)
         wanted = runtime.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
         # An earlier attempt may have failed between these two steps, and left its task.
         while (acquired := tasks.AcquireTask(wanted)).token and acquired.task.run_id != run_id:
             pass
         token = RuntimeTokenHttpInterceptor(acquired.token)
-        client = connect(RuntimeHttpClient, address, authority, token)
-        stack.enter_context(client)
+        client = stack.enter_context(connect(RuntimeHttpClient, access, token))
         TaskIdentity.task_id = client.PullTaskInput(runtime.PullTaskInputRequest()).task_id
         TaskIdentity.run_id, TaskIdentity.node_id = run_id, SUPERLINK_NODE_ID
         try:
@@ -81,18 +81,7 @@ def flower_run(address: str, authority: str, *, app: bytes = RELAY_APP) -> Itera
 def _submit(control: ControlHttpClient, app: bytes) -> int:
     bundle, _ = build_fab_from_files({"pyproject.toml": _MANIFEST, "app.py": app})
     request = StartRunRequest(fab=Fab(hash_str=sha256(bundle).hexdigest(), content=bundle))
-    started = time.monotonic()
-    while True:
-        try:
-            return control.StartRun(request).run_id
-        except httpx.HTTPError as error:  # its text would show the secret in the address
-            absent = isinstance(error, httpx.ConnectError)
-            if not absent or time.monotonic() - started > LINK_WAIT_SECONDS:
-                raise InputError(
-                    "This federation's SuperLink does not answer. Start it on this machine with "
-                    "`fedsim deploy link`."
-                ) from None
-            pause(started)
+    return control.StartRun(request).run_id
 
 
 class Bridge:
@@ -110,16 +99,17 @@ class Bridge:
         self._sites = {key: site for site, key in enumerate(node_keys)}
         self._letters, self._answer = letters, answer
 
-    def run(self, address: str, authority: str) -> NoReturn:
+    def run(self, access: LinkAccess) -> NoReturn:
         """Whatever fails, the letters are sent again in a new run, which costs a site nothing."""
         while True:
             time.sleep(0.2)
             try:
                 if self._letters():
-                    with flower_run(address, authority) as run:
+                    with flower_run(access) as run:
                         self._carry(run)
-            except (httpx.HTTPError, InputError, ProtocolError) as error:
-                logger.warning("Flower's run ended (%s). Starting another.", type(error).__name__)
+            except Exception as error:  # or the link would go on without its stock nodes
+                logger.warning("Flower's run ended: %.200r. Starting another.", error)
+                time.sleep(LONGEST_PAUSE)
 
     def _carry(self, run: ServerTask) -> NoReturn:
         sent: dict[str, tuple[int, Letter]] = {}

@@ -28,6 +28,7 @@ from flwr.superlink.cli.flower_superlink import SuperLinkLifespan
 from flwr.superlink.config_loader import SuperLinkLifespanConfig
 from flwr.superlink.main import create_app
 
+from fedsim.deploy.access import SECRET_HEADER, LinkAccess
 from fedsim.deploy.address import split_address
 from fedsim.deploy.flower.bridge import Bridge
 from fedsim.deploy.keys import node_public_key
@@ -40,7 +41,7 @@ MAX_BODY = 1 << 24  # above a bundle's 10 MiB and Flower's 5 MiB chunks
 
 
 class Gate:
-    """An ASGI wrapper. The coordinator's paths start with `secret`, which only TLS ever carries.
+    """An ASGI wrapper. The coordinator's requests have the `secret`, which only TLS ever carries.
 
     A node only names its key here. Flower then checks that it holds that key.
     """
@@ -48,16 +49,15 @@ class Gate:
     def __init__(
         self, app: Any, mail: MailRoutes, *, secret: str, node_keys: Sequence[bytes]
     ) -> None:
-        self._app, self._mail, self._prefix = app, mail, f"/{secret}".encode()
+        self._app, self._mail, self._secret = app, mail, secret.encode()
         self._node_keys = set(map(base64.b64encode, node_keys))
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
-        path, cut = scope["raw_path"], len(self._prefix)
-        if coordinator := hmac.compare_digest(path[:cut], self._prefix):
-            scope.update(raw_path=path[cut:], path=scope["path"][cut:])
+        given = dict(scope["headers"]).get(SECRET_HEADER.encode(), b"")
+        coordinator = bool(given) and hmac.compare_digest(given, self._secret)
         if scope["path"].startswith(PREFIX):
             await self._mail.serve(scope, receive, send, coordinator=coordinator)
         elif status := self._refusal(scope, coordinator=coordinator):
@@ -78,16 +78,9 @@ class Gate:
 
 
 def serve_link(
-    *,
-    listen: str,
-    local: str,
-    authority: str,
-    certificate: Path,
-    key: Path,
-    secret: str,
-    node_keys: Sequence[str],
+    *, listen: str, access: LinkAccess, certificate: Path, key: Path, node_keys: Sequence[str]
 ) -> None:
-    """Runs until it is signalled. It reaches itself at `local`. `node_keys` are the cards'."""
+    """Runs until it is signalled. `node_keys` are the cards'."""
     host, port = split_address(listen)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -102,12 +95,12 @@ def serve_link(
         for site, each in enumerate(keys)
     }
     settings = uvicorn.Config(
-        Gate(app, MailRoutes(office, node_keys), secret=secret, node_keys=keys),
+        Gate(app, MailRoutes(office, node_keys), secret=access.secret, node_keys=keys),
         interface="asgi3",
         ws="none",
         ssl_certfile=certificate,
         ssl_keyfile=key,
-        access_log=False,  # it would show the secret
+        access_log=False,
         log_level="warning",
         timeout_keep_alive=60,
         timeout_graceful_shutdown=2,
@@ -128,8 +121,8 @@ def serve_link(
             whole = NodeCall(letter=letter.name, most=1, reply=b"-", size=len(reply), piece=reply)
             loop.call_soon_threadsafe(office.take, site, whole)
 
-        bridge, own = Bridge(keys, stock_letters, answer), f"{local}/{secret}"
-        threading.Thread(target=bridge.run, args=(own, authority), daemon=True).start()
+        bridge = Bridge(keys, stock_letters, answer)
+        threading.Thread(target=bridge.run, args=(access,), daemon=True).start()
         await uvicorn.Server(settings).serve([listener])
 
     asyncio.run(serve())

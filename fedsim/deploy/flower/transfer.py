@@ -1,6 +1,5 @@
 """A client of the SuperLink's own APIs: it connects, stays alive, and moves a message's objects."""
 
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +26,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
+from fedsim.deploy.access import LinkAccess, trusting
 from fedsim.deploy.flower.records import MAX_PIECES, PIECE
 from fedsim.deploy.packing import MAX_ENVELOPE
 from fedsim.engines.flower_internals import set_message_id
@@ -38,13 +38,14 @@ Client = TypeVar("Client", bound=ProtobufClient)
 
 
 def connect(
-    kind: type[Client], address: str, authority: str, *interceptors: ProtobufClientInterceptor
+    kind: type[Client], access: LinkAccess, *interceptors: ProtobufClientInterceptor
 ) -> Client:
-    """A client that trusts the federation's own authority, and no other."""
-    trust = ssl.create_default_context(cadata=authority)
-    client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
+    trust = trusting(access.authority)
+    client = kind(f"https://{access.address}", interceptors=interceptors, verify=trust)
     client.close()
-    client._client = httpx.Client(verify=trust, timeout=HEARTBEAT_SECONDS, trust_env=False)
+    client._client = httpx.Client(
+        headers=access.headers(), verify=trust, timeout=HEARTBEAT_SECONDS, trust_env=False
+    )
     return client
 
 

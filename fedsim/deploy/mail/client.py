@@ -9,6 +9,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
+from fedsim.deploy.access import trusting
 from fedsim.deploy.address import LOCAL_HOSTS, check_proxy, split_address
 from fedsim.deploy.mail.protocol import CLOCK_SECONDS, HOLD_SECONDS, PREFIX
 from fedsim.errors import FedsimError, InputError
@@ -24,7 +25,7 @@ class LinkError(FedsimError):
 class LinkClient:
     """Trusts the federation's own authority and no other, so a proxy sees only ciphertext.
 
-    `path` goes before each route, and `headers` gives each request's own.
+    `headers` gives each request's own.
     """
 
     def __init__(
@@ -32,15 +33,13 @@ class LinkClient:
         address: str,
         authority: str,
         *,
-        path: str = "",
         headers: Callable[[], Mapping[str, str]] = dict,
         proxy: str | None = None,
     ) -> None:
         self.address, self._headers = address, headers
         self._proxy = _proxy(proxy) if proxy else None
-        self._base = f"https://{address}{path}{PREFIX}"
-        trust = ssl.create_default_context(cadata=authority)
-        self._client = httpx.Client(verify=trust, proxy=self._proxy, trust_env=False)
+        self._base = f"https://{address}{PREFIX}"
+        self._client = httpx.Client(verify=trusting(authority), proxy=self._proxy, trust_env=False)
         self.clock = 0.0  # how far this machine's is ahead of the link's, to a second or so
 
     @property
@@ -55,7 +54,7 @@ class LinkClient:
             response = self._client.post(
                 self._base + route, content=body, headers=self._headers(), timeout=timeout
             )
-        except (httpx.HTTPError, ssl.SSLError) as error:  # its text may show a secret
+        except (httpx.HTTPError, ssl.SSLError) as error:
             raise self._meaning_of(error) from None
         if date := response.headers.get("date"):
             self.clock = time.time() - parsedate_to_datetime(date).timestamp() - 0.5

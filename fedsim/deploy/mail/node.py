@@ -10,7 +10,6 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from fedsim.deploy.files import read_bytes
 from fedsim.deploy.keys import load_node_key, public_text
 from fedsim.deploy.mail.client import LinkClient, LinkError, back_off, proxy_for
 from fedsim.deploy.mail.protocol import (
@@ -40,7 +39,7 @@ def client_of(folder: NodeFolder) -> LinkClient:
     name = public_text(key)
     return LinkClient(
         address,
-        read_bytes(folder.authority).decode(),
+        folder.authority_text(),
         headers=lambda: {KEY_HEADER: name, PROOF_HEADER: proof_by(key)},
         proxy=folder.proxy() or proxy_for(address),
     )

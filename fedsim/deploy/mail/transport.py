@@ -54,23 +54,33 @@ class LinkTransport:
 
     def withdraw(self) -> None:
         """So that no site answers a letter that is no longer wanted."""
-        with suppress(LinkError):
+        with suppress(LinkError, InputError):
             self._client.post("collect", pack(Wanted(letters=())))
 
     def presence(self) -> tuple[Presence, ...]:
         """Raises LinkError at once if the link does not answer."""
-        return unpack(Presences, self._client.post("look"), longest=MAX_SITES).sites
+        return unpack(Presences, self._post_once("look"), longest=MAX_SITES).sites
 
     def _tell_of(self, away: set[int]) -> None:
         if away - self._missed:
             self._missed |= away
             logger.warning("Waiting for %s.", ", ".join(self._names[site] for site in sorted(away)))
 
+    def _post_once(self, route: str, body: bytes = b"") -> bytes:
+        try:
+            return self._client.post(route, body)
+        except InputError:  # whose remedies are a node's
+            raise InputError(
+                f"The server at {self._client.address} is another federation's SuperLink or an "
+                "older fedsim's, or its certificate has expired. Stop it, and start this one with "
+                "`fedsim deploy link`."
+            ) from None
+
     def _post(self, route: str, body: bytes) -> bytes:
         started, failures, told = time.monotonic(), 0, False
         while True:
             try:
-                answer = self._client.post(route, body)
+                answer = self._post_once(route, body)
             except LinkError:
                 failures, waited = failures + 1, time.monotonic() - started
             else:

@@ -13,7 +13,7 @@ from fedsim.deploy.diagnoses import (
     check_clock,
     check_private,
 )
-from fedsim.deploy.files import read_bytes
+from fedsim.deploy.keys import SIGNING_KEY
 from fedsim.deploy.mail.node import client_of
 from fedsim.deploy.mail.protocol import CLOCK_SECONDS, Presence
 from fedsim.deploy.packing import unpack
@@ -43,7 +43,7 @@ def _examine_site(path: Path) -> Generator[Diagnosis, None, NodeFolder]:
 
     folder = SiteFolder(path)
     node = folder.node
-    yield from check_private(path, path / "signing.key")
+    yield from check_private(path, path / SIGNING_KEY)
     yield from _check_node_access(node, folder.table)
     left = folder.budget().remaining
     yield check_budget(left.epsilon, left.delta)
@@ -61,7 +61,7 @@ def _examine_site(path: Path) -> Generator[Diagnosis, None, NodeFolder]:
 
 def _check_node_access(node: NodeFolder, table: Path | None) -> Iterator[Diagnosis]:
     """By the permission bits, for a user who has only the node folder's group."""
-    found, key = node.path.stat(), node.key.stat()
+    found = node.path.stat()
 
     def allows(path: Path, bit: int) -> bool:
         each = path.stat()
@@ -78,9 +78,10 @@ def _check_node_access(node: NodeFolder, table: Path | None) -> Iterator[Diagnos
         return
     if not found.st_mode & stat.S_ISGID:
         yield fault("The socket would not have the node's group.", "chmod g+s", node.path)
-    if key.st_gid != found.st_gid or not key.st_mode & stat.S_IRGRP:
-        remedy = f"chgrp {found.st_gid} {quote(str(node.key))} && chmod 640"
-        yield fault("The node's user cannot read its key.", remedy, node.key)
+    for file in (node.key, node.authority, node.address_file, node.proxy_file):
+        if file.exists() and not allows(file, stat.S_IROTH):
+            remedy = f"chgrp {found.st_gid} {quote(str(file))} && chmod 640"
+            yield fault("The node's user cannot read this file.", remedy, file)
     for parent in node.path.resolve().parents:
         if not allows(parent, stat.S_IXOTH):
             yield fault("The node's user cannot pass through this folder.", "chmod a+x", parent)
@@ -96,7 +97,7 @@ def _examine_node(node: NodeFolder) -> Iterator[Diagnosis]:
         else:
             remedy = "Start `fedsim site serve`, and check that this user has the node's group."
             yield Diagnosis("FAULT", "site's process", f"It does not answer. {remedy}")
-        yield check_certificate(read_bytes(node.authority))
+        yield check_certificate(node.authority)
         try:
             presence = unpack(Presence, client.post("look", timeout=10))
         except FedsimError as error:

@@ -18,7 +18,7 @@ from fedsim.clients.journal import Journal
 from fedsim.deploy.address import check_proxy
 from fedsim.deploy.federation import FILE_NAME, Federation, Name, SiteCard
 from fedsim.deploy.files import check_unused, create_file, create_folder, exclusively, read_json
-from fedsim.deploy.keys import load_signing_key, new_node_key, public_text, save_key
+from fedsim.deploy.keys import SIGNING_KEY, load_signing_key, new_node_key, public_text, save_key
 from fedsim.deploy.site.log import LogEntry, SiteLog
 from fedsim.deploy.site.node_folder import GROUP_READS, NodeFolder
 from fedsim.deploy.site.policy import BUILT_IN, Policy
@@ -97,7 +97,7 @@ class SiteFolder:
             create_file(node.proxy_file, proxy.encode(), mode=GROUP_READS)
         create_folder(path, mode=0o700)
         signing_key, node_key = Ed25519PrivateKey.generate(), new_node_key()
-        save_key(path / "signing.key", signing_key)
+        save_key(path / SIGNING_KEY, signing_key)
         save_key(node.key, node_key, mode=GROUP_READS)
         Budget(epsilon, delta, path=path / settings.budget, unit=settings.policy.unit)
         create_file(path / "site.toml", _commented(settings).encode())
@@ -134,7 +134,7 @@ class SiteFolder:
         return self.path / "runs"
 
     def signing_key(self) -> Ed25519PrivateKey:
-        return load_signing_key(self.path / "signing.key")
+        return load_signing_key(self.path / SIGNING_KEY)
 
     def budget(self) -> Budget:
         """Never made anew: a site that has lost its budget, or charges from it, does not start."""
