@@ -97,7 +97,9 @@ class LocalTraining:
 
     def _sum(self, works: Sequence["_SiteWork"]) -> list[Message]:
         """The sum of what `_replies` gives, in memory that does not grow with the sites."""
-        total, is_plain = RunningSum(), not any(work.halves for work in works)
+        # A reproducible run rounds each site's model as its own reply does, to match to the bit.
+        is_plain = not (self._plan.reproducible or any(work.halves for work in works))
+        total = RunningSum()
         for some, released in self._released(works):
             if is_plain and np.isfinite(released.rows).all():
                 self._add(total, [work.site for work in some], released)

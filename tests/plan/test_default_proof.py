@@ -48,7 +48,7 @@ def test_the_noise_that_those_files_are_asked_for_meets_the_target(monkeypatch, 
         filters.add(privacy_filter)
 
     summed, filters = [], set()
-    watch(Trainer, "train", steps)
+    watch(Trainer, "each_update", steps)
     watch(site, "noised_in_shares", sums)
     watch(counts.TableCounts, "__init__", discovery)
     rng = np.random.default_rng(0)

@@ -96,9 +96,9 @@ def run_flower(
         ... server, client = flwr.serverapp.ServerApp(), flwr.clientapp.ClientApp()
         ... server.main()(lambda grid, context: print(len(grid.get_node_ids()), "nodes"))
         ... ''')
-        >>> fedsim.run_flower(".", sites=3, engine="local")
+        >>> fedsim.run_flower(".", sites=3, engine="local").failures
         3 nodes
-        FlowerResult(failures={})
+        {}
     """
     if isinstance(sites, bool) or not isinstance(sites, int) or sites < 1 + masked:
         need = "2 or more for masking" if masked else "1 or more"
