@@ -73,6 +73,7 @@ def test_a_masked_run_trains_scores_and_is_booked_at_every_site(stage, tmp_path)
     assert (tmp_path / "report.html").exists() and (tmp_path / "model/statement.html").exists()
     for site, record, earlier in zip(stage.cast.sites, result.privacy.sites, before, strict=True):
         assert list(site.releases().values())[-1] == {TRAIN: 3, SCORE: 1}
+        assert not site.ledgers()[-1].parent.stat().st_mode & 0o077
         assert site.budget().spent.epsilon - earlier == pytest.approx(record.epsilon, abs=1e-6)
 
 

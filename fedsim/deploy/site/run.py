@@ -88,7 +88,8 @@ class SiteRun:
 
     def begin(self) -> Journal:
         if self._journal is None:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            # Its ledger holds the masking's secrets, which are kept as closely as a key.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             sync_folder(self.folder.parent)
             sync_folder(self.folder.parent.parent)
             write_atomically(self.folder / FILE_NAME, self.offer.proposal.text.encode())
