@@ -10,6 +10,8 @@ import sys
 import torch
 from measuring import FEDSIM, measure, measure_run
 
+from fedsim.scenarios.networks import pictures
+
 ONE_STEP = ["training={learning_rate=0.5, sampling_rate=0.2}", "privacy={noise='shared'}"]
 RUNS = {
     "hospitals": (["hospitals"], []),
@@ -67,6 +69,12 @@ COMMANDS = {
 def sequential(inputs, outputs):
     layers = torch.nn.Linear(inputs, 64), torch.nn.GELU(), torch.nn.Linear(64, 32)
     return torch.nn.Sequential(*layers, torch.nn.Tanh(), torch.nn.Linear(32, outputs))
+
+
+def enlarged_pictures(outputs):
+    """The network of `pictures`, for grey images of 8 by 8."""
+    enlarged = torch.nn.Upsample((32, 32)), torch.nn.CircularPad3d((0, 0, 0, 0, 1, 1))
+    return torch.nn.Sequential(*enlarged, *pictures(outputs)[1:])
 
 
 class Residual(torch.nn.Module):

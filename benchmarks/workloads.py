@@ -2,9 +2,9 @@
 
     python benchmarks/workloads.py [NAME...] [--pfl PYTHON] [--fedjax PYTHON]
 
-With no name it runs pictures, wide, silos, residual, csv and restart. The others are crowd and
-devices. Flower and Opacus are fedsim's own dependencies. pfl (pfl==0.6.0, torch) and FedJAX
-(fedjax==0.0.17, jax==0.5.3) each need an environment of their own, and are skipped without one.
+With no name it runs pictures, wide, silos, residual, csv and restart. The others are crowd,
+devices and digits. Flower and Opacus are fedsim's own dependencies. pfl (pfl==0.6.0, torch,
+scikit-learn) and FedJAX (fedjax==0.0.17, jax==0.5.3) each need an environment, or are skipped.
 """
 
 import argparse
@@ -27,6 +27,15 @@ PEERS = Path(__file__).parent / "peers"
 SITE_LEVEL = [
     "callback=measuring:tick",
     "privacy={unit='site', noise='central', noise_multiplier=1.0, clip_norm=1.0}",
+]
+# The pixels of `pictures` are noise, so its accuracy is compared on images that can be learnt.
+DIGITS = [
+    "data={dataset='digits'}",
+    "model={factory='scale:enlarged_pictures'}",
+    "partition.sites=28",
+    "rounds=40",
+    "report.evaluate_every=40",
+    "training.learning_rate=0.05",
 ]
 NEAR_WIDE = {
     "8 sites of 4,000 rows, MLP 512-256-128-10, batch 200": [
@@ -129,6 +138,13 @@ def pictures(options):
     show("pictures in bfloat16", both, run_ours("pictures", ["training.precision=bfloat16"]))
 
 
+def digits(options):
+    pfl = run_peer(options.pfl, "apple_pfl.py", "threads", workload="pictures", settings=DIGITS)
+    for precision in ("float32", "bfloat16"):
+        ours = run_ours("pictures", [*DIGITS, f"training.precision={precision}"])
+        show(f"The network of pictures on digits, in {precision}", {"pfl": pfl}, ours)
+
+
 def devices(options):
     peers = {
         "pfl": run_peer(options.pfl, "apple_pfl.py", workload="devices"),
@@ -180,7 +196,7 @@ def restart(_):
 
 def main():
     usual = {each.__name__: each for each in (pictures, wide, silos, residual, csv, restart)}
-    known = usual | {"crowd": crowd, "devices": devices}
+    known = usual | {"crowd": crowd, "devices": devices, "digits": digits}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*usual], metavar="NAME")
     parser.add_argument("--pfl", metavar="PYTHON")

@@ -70,7 +70,7 @@ def call(name, function):
     signature = inspect.signature(function)
     given = [each for each in signature.parameters.values() if each.name not in ("self", "cls")]
     bare = [each.replace(annotation=each.empty) for each in given if each.name[0] != "_"]
-    text = str(inspect.Signature(bare))
+    text = str(inspect.Signature(bare)).replace("<lambda>", "")
     return name + re.sub(r"<[^<>]*>|\w+\([^()]*\)", "...", text)
 
 

@@ -75,6 +75,14 @@ def test_toml_is_valid_and_links_resolve(page):
         assert (page.parent / link).exists(), link
 
 
+def test_the_api_reference_is_the_docstrings():
+    generator = runpy.run_path(str(ROOT / "docs" / "api_reference.py"))
+    written = {
+        page.name: page.read_text(encoding="utf-8") for page in generator["FOLDER"].iterdir()
+    }
+    assert written == generator["pages"](), "run: python docs/api_reference.py"
+
+
 def test_the_scenario_reference_is_the_schemas():
     generator = runpy.run_path(str(ROOT / "docs" / "scenario_reference.py"))
     written = generator["PAGE"].read_text(encoding="utf-8")

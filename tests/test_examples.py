@@ -28,6 +28,7 @@ WORDS = (
     "please take the aspirin insulin iron at twice day with food"
 )
 CLIP = 0.001
+ALL_ROWS = sgd.StepPlan(sampling_rate=1, steps=1, clip_norm=CLIP)
 
 
 def example(name, *needs):
@@ -83,14 +84,34 @@ def assert_one_unit_moves_the_sum_by_the_clip_norm(study, dataset):
     settings = ModelSettings(factory=study["model"])
     module = build_model(settings, input_shape=None, outputs=2, seed=0, private=True)
     trainer = sgd.Trainer(module, study.get("loss", usual_loss))
-    plan = sgd.StepPlan(sampling_rate=1, steps=1, clip_norm=CLIP)
     jobs = [
-        sgd.Job(sgd.DatasetShard(Blanked(dataset, blank)), plan, SecretStream.from_seed(0))
+        sgd.Job(sgd.DatasetShard(Blanked(dataset, blank)), ALL_ROWS, SecretStream.from_seed(0))
         for blank in (None, 0, 2)
     ]
     whole, *others = trainer.noisy_sums(sgd.get_weights(module), jobs).astype(float)
     for other in others:
         assert 0.99 * CLIP < np.linalg.norm(whole - other) <= CLIP * (1 + 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["personal_heads", "quantised_updates", "new_algorithm", "tensorboard_log"]
+)
+def test_one_row_of_a_table_moves_the_sum_by_the_clip_norm(name, tmp_path, monkeypatch):
+    seen, each_update = [], sgd.Trainer.each_update
+
+    def watched(trainer, weights, jobs, **options):
+        seen.append((trainer, np.atleast_2d(weights)[0], jobs[0].shard))
+        return each_update(trainer, weights, jobs, **options)
+
+    monkeypatch.setattr(sgd.Trainer, "each_update", watched)
+    logs = name == "tensorboard_log"
+    study = example(name, "tensorboard")["study"](None) if logs else example(name)["study"]()
+    run(study | {"callback": None}, tmp_path)
+    trainer, weights, shard = seen[-1]
+    shards = [sgd.Shard(shard.features[:count], shard.targets[:count]) for count in (4, 3)]
+    jobs = [sgd.Job(each, ALL_ROWS, SecretStream()) for each in shards]
+    whole, less = trainer.noisy_sums(weights, jobs)
+    assert 0.99 * CLIP < np.linalg.norm(whole - less) <= CLIP * (1 + 1e-4)
 
 
 def test_the_unet_outlines_lesions(tmp_path):

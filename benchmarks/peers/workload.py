@@ -13,11 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
+DIGITS = {"rows": 1428, "test_rows": 369, "features": 3072, "classes": 10}
+
 
 class Workload:
     def __init__(self):
         scenario = tomllib.loads(Path(sys.argv[1]).read_text())
-        table, training = scenario["data"]["generate"], scenario["training"]
+        self.has_digits, training = "dataset" in scenario["data"], scenario["training"]
+        table = DIGITS if self.has_digits else scenario["data"]["generate"]
         self.rounds = scenario["rounds"]
         self.sites = scenario["partition"]["sites"]
         self.cohort = round(self.sites * scenario["strategy"]["fraction"])
@@ -31,11 +34,22 @@ class Workload:
 
     def examples(self, site=None):
         """A site's rows, or the test rows: standard normal, and labelled by one linear teacher."""
+        if self.has_digits:
+            return self._digits(site)
         teacher = np.random.default_rng(0).standard_normal((self.widths[0], self.widths[-1]))
         count, key = (self.test_rows, 1) if site is None else (self.rows, site + 2)
         features = np.random.default_rng(key).standard_normal((count, self.widths[0]), np.float32)
         labels = (features @ teacher).argmax(axis=1)
         return features.reshape(-1, 3, 32, 32) if self.has_images else features, labels
+
+    def _digits(self, site):
+        from sklearn.datasets import load_digits
+
+        digits, dealt = load_digits(), self.sites * self.rows
+        order = np.random.default_rng(0).permutation(len(digits.target))
+        rows = order[dealt:] if site is None else order[site : dealt : self.sites]
+        enlarged = np.kron(digits.images[rows, None] / 16, np.ones((3, 4, 4)))
+        return enlarged.astype(np.float32), digits.target[rows]
 
     def torch_layers(self):
         from torch import nn

@@ -54,6 +54,15 @@ class _Opened:
     is_kept: bool = True
     warm: list[tuple[Any, Any]] = field(default_factory=list)
     owner: int = field(default_factory=os.getpid)
+    folder: Path = field(default_factory=Path.cwd)
+    folder_then: os.stat_result = field(default_factory=Path().stat)
+
+    def can_serve_again(self) -> bool:
+        """New workers start in the folder that Ray did, and fail there if it has been removed."""
+        with suppress(OSError):
+            is_there = os.path.samestat(self.folder.stat(), self.folder_then)
+            return is_there and bool(self.node.remaining_processes_alive())
+        return False
 
 
 _lock = threading.Lock()
@@ -152,11 +161,7 @@ def _shared(workers: int, address: str | None, keep: bool) -> Iterator[None]:
                 "This process was forked while a run was using Ray, and so cannot use it. Start "
                 'processes by "spawn", or use the "local" engine.'
             )
-        if (
-            _opened
-            and not _opened.users
-            and not (keep and _opened.node.remaining_processes_alive())
-        ):
+        if _opened and not _opened.users and not (keep and _opened.can_serve_again()):
             _close()
         if _opened is None:
             with ExitStack() as cleanup:

@@ -9,6 +9,7 @@ import sysconfig
 import threading
 import weakref
 from collections.abc import Callable
+from importlib.machinery import NamespaceLoader
 from typing import Any, NamedTuple, Self
 
 from fedsim.clients.host import Hostable
@@ -75,15 +76,13 @@ class Worker:
         """Drops the run's rows, secrets and modules. False if any may remain: then end it."""
         vars(self).pop("_host", None)
         only_python = True
-        for name, module in [*sys.modules.items()]:
-            members = getattr(module, "__dict__", {})
+        modules = {name: getattr(each, "__dict__", {}) for name, each in [*sys.modules.items()]}
+        for name, members in sorted(modules.items(), reverse=True):  # a package after its parts
             if name.partition(".")[0] == "fedsim":
                 for each in [*members.values()]:
                     if callable(each) and hasattr(type(each), "cache_clear"):
                         each.cache_clear()
-            elif name not in self._first_modules and _is_users(
-                file := f"{members.get('__file__')}"
-            ):
+            elif name not in self._first_modules and _is_users(file := _file_of(members)):
                 only_python &= file.endswith(".py")  # compiled code cannot be unloaded
                 del sys.modules[name]
         gc.unfreeze()
@@ -91,6 +90,13 @@ class Worker:
         started = {*threading.enumerate()} - self._threads
         is_still = all(each.name == "tqdm_monitor" for each in started)  # which Flower starts
         return only_python and is_still and self._sites() is None
+
+
+def _file_of(members: dict[str, Any]) -> str:
+    """A folder with no `__init__.py` is a module too, which holds on to those in it."""
+    if not members.get("__file__") and isinstance(members.get("__loader__"), NamespaceLoader):
+        return f"{next(iter(members['__path__']))}/__init__.py"
+    return f"{members.get('__file__')}"
 
 
 def _is_users(file: str) -> bool:

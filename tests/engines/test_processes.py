@@ -275,6 +275,18 @@ print(ray._private.worker._global_node.get_temp_dir_path(), flush=True)
 
 
 @pytest.mark.slow
+def test_a_run_follows_one_whose_working_folder_is_gone(tmp_path, environment):
+    program = """
+import contextlib, tempfile
+
+with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    train("first", overrides={"engine.workers": 1, "report.pages": False})
+train("second", overrides={"engine.workers": 2, "report.pages": False})
+"""
+    run_program(SMALL_RUN + program, environment, tmp_path)
+
+
+@pytest.mark.slow
 def test_a_cluster_of_two_nodes_gives_the_one_node_result(tmp_path, environment):
     program = """
 import numpy as np, ray, fedsim

@@ -135,6 +135,7 @@ def test_a_worker_lost_with_the_next_rounds_keys_costs_only_its_own_round(simula
 
 NOTING = """
 import os, pathlib
+from bare.inner import helper
 
 seen = []
 
@@ -142,7 +143,8 @@ def correct(weights, start):
     seen.append(1)
     note = pathlib.Path("note")
     if not note.exists():
-        note.write_text(f"{os.getpid()} {len(seen)} VERSION {os.environ.get('A_SECRET')}")
+        secret = os.environ.get("A_SECRET")
+        note.write_text(f"{os.getpid()} {len(seen)} VERSION {helper.version} {secret}")
     return weights * 0
 """
 
@@ -150,7 +152,9 @@ def correct(weights, start):
 def test_a_warm_worker_serves_the_next_run_with_nothing_of_the_last(simulate, tmp_path):
     notes = []
     for version, secret in (("one", "hush"), ("two", None)):
-        (folder := tmp_path / version).mkdir()
+        folder = tmp_path / version
+        (folder / "bare" / "inner").mkdir(parents=True)  # with no __init__.py
+        (folder / "bare" / "inner" / "helper.py").write_text(f"version = {version!r}")
         (folder / "noting.py").write_text(NOTING.replace("VERSION", version))
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
@@ -158,10 +162,11 @@ def test_a_warm_worker_serves_the_next_run_with_nothing_of_the_last(simulate, tm
             if secret:
                 patch.setenv("A_SECRET", secret)
             simulate(engine={"workers": 1}, training__correction="noting:correct")
-        del sys.modules["noting"]
+        for name in ("noting", "bare", "bare.inner", "bare.inner.helper"):
+            del sys.modules[name]
         notes.append((folder / "note").read_text().split())
     worker = notes[0][0]
-    assert notes == [[worker, "1", "one", "hush"], [worker, "1", "two", "None"]]
+    assert notes == [[worker, "1", "one", "one", "hush"], [worker, "1", "two", "two", "None"]]
 
 
 def test_a_worker_that_cannot_forget_its_run_is_replaced(simulate, tmp_path):

@@ -8,10 +8,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
-Floats = NDArray[np.float64]
+from fedsim.dp.floats import Floats
 
 _QUADRATURE = np.linspace(0, 1, 129)
 

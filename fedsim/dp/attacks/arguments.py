@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedsim.dp.events import checked_number
+from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import checked_stream
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError
 
-Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 

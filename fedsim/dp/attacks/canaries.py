@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
-from fedsim.dp.attacks.arguments import Flags, Floats, generator
+from fedsim.dp.attacks.arguments import Flags, generator
 from fedsim.dp.attacks.one_run import OneRunBound, audit_one_run
 from fedsim.dp.attacks.signals import confidences
+from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import checked_whole
 from fedsim.dp.randomness import SecretStream
 from fedsim.errors import InputError

@@ -7,7 +7,8 @@ depends on the value that the noise is added to. One output can so rule a true v
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedsim.dp.attacks.arguments import Flags, Floats, checked_scores, generator
+from fedsim.dp.attacks.arguments import Flags, checked_scores, generator
+from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import checked_size, checked_whole
 from fedsim.dp.randomness import SecretStream
 

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedsim.dp.attacks.arguments import Floats, checked_confidence
+from fedsim.dp.attacks.arguments import checked_confidence
 from fedsim.dp.events import checked_count, checked_delta
+from fedsim.dp.floats import Floats
 from fedsim.dp.intervals import lower_limit, upper_limit
 from fedsim.dp.mechanisms.arguments import checked_whole
 from fedsim.errors import InputError

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedsim.dp.attacks.arguments import Floats, checked_confidence, checked_members, checked_scores
+from fedsim.dp.attacks.arguments import checked_confidence, checked_members, checked_scores
 from fedsim.dp.events import checked_number
+from fedsim.dp.floats import Floats
 from fedsim.dp.intervals import Interval as Interval
 from fedsim.dp.intervals import lower_limit, share_interval, upper_limit
 from fedsim.errors import InputError

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
-from fedsim.dp.attacks.arguments import Flags, Floats, generator
+from fedsim.dp.attacks.arguments import Flags, generator
 from fedsim.dp.attacks.membership import Membership, evaluate_membership
 from fedsim.dp.attacks.shadow_models import Shadows, train_shadows
+from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import checked_stream, checked_whole
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Loss, Recipe, StepPlan

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import nn
 
-from fedsim.dp.attacks.arguments import Flags, Floats, checked_scores, generator
+from fedsim.dp.attacks.arguments import Flags, checked_scores, generator
 from fedsim.dp.attacks.membership import Membership, evaluate_membership
 from fedsim.dp.attacks.signals import confidences
+from fedsim.dp.floats import Floats
 from fedsim.dp.mechanisms.arguments import checked_stream, checked_whole
 from fedsim.dp.randomness import SecretStream
 from fedsim.dp.sgd import Job, Loss, Recipe, Shard, StepPlan, Trainer

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from fedsim.dp.attacks.arguments import Floats
+from fedsim.dp.floats import Floats
 from fedsim.dp.sgd.central import default_loss, shard_of
 from fedsim.dp.sgd.losses import Loss, fitted
 from fedsim.errors import InputError
