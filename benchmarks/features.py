@@ -9,6 +9,7 @@ The floor reads the same file and does the like with no sites, no privacy and no
 
 import argparse
 import cProfile
+import logging
 import multiprocessing
 import os
 import pstats
@@ -263,6 +264,7 @@ def features(rows):
 
 
 def in_child(work, profile):
+    logging.disable()  # Flower's log would come between the rows
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     if profile:
         (profiler := cProfile.Profile()).runcall(work)

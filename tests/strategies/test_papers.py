@@ -134,6 +134,12 @@ def test_fedbuff(bowls, weights_of):
     assert (result.privacy.masking.cohort, result.simulated_seconds) == (3, pytest.approx(now))
 
 
+@pytest.mark.parametrize(("speed", "is_noted"), [(1e-3, True), (1, False)])
+def test_fedbuff_says_when_a_site_is_too_slow_to_count(simulate, speed, is_noted):
+    result = simulate(strategy__name="fedbuff", clock__speeds={"site-1": speed})
+    assert any("No update from 1 of the 4 sites" in note for note in result.notes) == is_noted
+
+
 def test_a_synchronous_round_waits_for_its_slowest_site(bowls):
     result = execute(
         bowls((12,) * 6, rounds=2, clock=BUFFERED["clock"] | {"latency": 1}), save=False

@@ -65,6 +65,7 @@ def test_a_check_that_gets_no_answer_says_nothing(simulate):
 
     result = simulate(tap=tap(lose_the_fifth), **spoilt())
     assert (result.checks[4].score, len(result.rounds), result.kept_round) == (None, 6, 3)
+    assert any("1 of the 6 checks for stopping gave no score" in note for note in result.notes)
 
 
 def test_a_metric_may_presume_a_task_that_is_still_to_be_discovered(small_study):

@@ -191,6 +191,17 @@ def result_of(
             f"The model is that of round {progress.kept_round}, after which the held-out "
             f"{scenario.stopping.metric} grew worse."
         )
+    if unanswered := len(progress.checks) - len(progress.scored_checks):
+        notes.append(
+            f"{unanswered} of the {len(progress.checks)} checks for stopping gave no score, and "
+            "were passed over. Training may have gone on past its best round."
+        )
+    idle = sum(not plan.sites[site].rounds for site in plan.metadata.trainers)
+    if plan.cohorts.buffers and idle:
+        notes.append(
+            f"No update from {idle:,} of the {len(plan.metadata.trainers):,} sites reached a "
+            "buffer, so the model has not learnt from their rows. Raise `rounds`."
+        )
     if layers := local_layers_of(plan):
         notes.append(
             f"{', '.join(layers)} stayed at the sites. Each site's rows are scored with its own."
