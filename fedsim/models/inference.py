@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsim.dp.sgd.devices import TORCH_LOCK
-from fedsim.dp.sgd.modules.isolation import StateSnapshot, map_rows, taking_one_row
+from fedsim.dp.sgd.modules.isolation import failing_rows, map_rows, taking_one_row
 from fedsim.dp.sgd.modules.preparation import clamp_tokens, takes_tokens
+from fedsim.dp.sgd.modules.snapshot import StateSnapshot
 
 _VALUES_AT_ONCE = 1 << 18
 _MOST_ACTIVATIONS = 1 << 21  # in one layer's output, which then stays in the processor's cache
@@ -27,7 +28,8 @@ def outputs_of(
 
     As in training, a token outside an embedding's vocabulary counts as the nearest one. With two
     `classes`, a model's one logit or probability becomes a score for each. With `apart`, the model
-    is given each row alone, so that a release of the outputs has a bounded sensitivity.
+    is given each row alone, so that a release of the outputs has a bounded sensitivity. Every row
+    then gets the same random draws, and one that the model fails on gets NaN.
     """
     modes = [(layer, layer.training) for layer in module.modules()]
     module.eval()
@@ -73,11 +75,24 @@ def _outputs(
 
 def _row_by_row(module: nn.Module, trial: Tensor) -> Callable[[Tensor], Tensor]:
     module = taking_one_row(module, trial)
-    each = partial(map_rows, lambda row: module(row[None])[0], owner=module)
-    with suppress(Exception):  # vmap cannot follow all code
-        each(trial.clone(), loop=False)
-        return partial(each, loop=False)
-    return partial(each, loop=True)
+    each = partial(map_rows, lambda row: module(row[None])[0], owner=module, same_seed=0)
+    try:
+        like, each = each(trial.clone(), loop=False), partial(each, loop=False)
+    except Exception:  # vmap cannot follow all code
+        like, each = each(trial.clone(), loop=True), partial(each, loop=True)
+
+    def outputs(rows: Tensor) -> Tensor:
+        with suppress(Exception):  # an error would reveal a row
+            return each(rows.clone())
+        sound = torch.ones(len(rows), dtype=torch.bool)
+        failing = failing_rows(lambda part: each(rows[part].clone()), 0, len(rows))
+        sound[[row for row, _ in failing]] = False
+        found = like.new_full((len(rows), *like.shape[1:]), torch.nan)
+        if sound.any():
+            found[sound] = each(rows[sound])
+        return found
+
+    return outputs
 
 
 def _ends_in_sigmoid(module: nn.Module, trial: Tensor) -> bool:

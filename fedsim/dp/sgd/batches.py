@@ -1,7 +1,8 @@
 """Lays the units that several jobs sampled side by side, as padded tensors."""
 
+import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.dp.sgd.jobs import Shard
+
+logger = logging.getLogger(__name__)
 
 Indices = NDArray[np.int64]
 # How far a piece is padded: not at all, to one of few sizes, or always to the largest.
@@ -22,6 +25,10 @@ class Sample(NamedTuple):
     job: Indices
     step: Indices
     unit: Indices
+
+
+def _log_failure(error: Exception) -> None:
+    logger.info("A row counts as zero. %s: %s", type(error).__name__, error)
 
 
 class Microbatch(NamedTuple):
@@ -37,6 +44,16 @@ class Microbatch(NamedTuple):
     units: int
     more_features: tuple[Tensor, ...] = ()
     seeds: Sequence[int] = ()  # for each row's random layers, which else draw by position
+    note_failure: Callable[[Exception], None] = _log_failure  # tells only whoever holds the rows
+
+    def rows_at(self, jobs: Tensor, rows: Tensor) -> "Microbatch":
+        """The rows at these indices, which broadcast to [jobs, rows], each as a unit."""
+        features, targets, shares, *more = (
+            each[jobs, rows]
+            for each in (self.features, self.targets, self.shares, *self.more_features)
+        )
+        seeds = [self.seeds[row] for row in rows.flatten().tolist()] if self.seeds else ()
+        return Microbatch(features, targets, shares, shares.shape[1], tuple(more), seeds)
 
     def by_unit(self) -> list[Tensor]:
         """The first job's features, targets and shares, as [units, rows of each, ...]."""

@@ -369,7 +369,8 @@ class Trainer:
                         reciprocals, columns = reciprocals[:active], columns[:, :active]
                     descent.step(sums.mul_(reciprocals), columns[step])
                     if on_step is not None:
-                        on_step(step + 1, descent.weights)
+                        with same_draws(self._device):  # a seed that it set would not be secret
+                            on_step(step + 1, descent.weights)
         noise = np.array([job.plan.noise_deviation for job in stack.jobs]) / batches
         return _released(current.sub_(start), update_deviation(rates, noise, self._optimizer))
 

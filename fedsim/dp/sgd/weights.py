@@ -84,6 +84,11 @@ class WeightLayout:
             else None
         )
 
+    def gradient(self, loss: Tensor) -> Tensor:
+        """By one backward pass, as a flat vector."""
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return torch.cat([part.to_dense().flatten() for part in parts])
+
     def load(self, flat: Tensor) -> None:
         """Copies one flat vector into the module."""
         with torch.no_grad():

@@ -629,6 +629,13 @@ def test_group_norm_keeps_a_small_variance_beside_a_large_mean():
     assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), 0.1))
 
 
+@pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated, but still in use
+def test_a_torchscript_layer_matches_a_loop():
+    module, shard = nn.Sequential(torch.jit.script(nn.Linear(4, 3))), make_shard(3, (4,))
+    (found,) = whole_sums(Trainer(module, cross_entropy()), module, [shard], 0.1)
+    assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), 0.1))
+
+
 def test_a_draw_from_python_is_made_anew_for_each_row():
     module = Net(
         lambda m, x: m.a(x) * (1 + (m.training and random.random() < 2)), a=nn.Linear(4, 3)

@@ -1,5 +1,7 @@
 """Whatever a user's loss, model or correction does, one unit or site cannot reach another."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,15 @@ CLIP = 0.5
 ODD = 1000.0  # a value that no made-up row has
 
 
+class Tracker:
+    def __init__(self):
+        self.sign = 1.0
+
+
+class SlottedTracker:
+    __slots__ = ("sign",)
+
+
 class Net(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -31,6 +42,7 @@ class Net(nn.Module):
         self.a, self.b, self.function = nn.Linear(4, 4), nn.Linear(4, 12), function
         self.gain, self.scale, self.seen = nn.Parameter(torch.ones(4)), 1.0, []
         self.register_buffer("level", torch.ones(()))
+        self.tracker, self.slotted = Tracker(), SlottedTracker()
 
     def forward(self, rows):
         return self.function(self, rows)
@@ -119,6 +131,17 @@ def keeps_a_tensor(m, x):
     return m.b(x * m.scale)
 
 
+def keeps_a_helper(m, x):
+    m.tracker.sign = -1.0 if (x == ODD).any() else m.tracker.sign
+    return m.b(x * m.tracker.sign)
+
+
+def keeps_a_slot(m, x):
+    if (x == ODD).any():
+        m.slotted.sign = -1.0
+    return m.b(x * getattr(m.slotted, "sign", 1.0))
+
+
 def keeps_a_list(m, x):
     m.seen += [1] * int((x == ODD).any())
     return m.b(-x if m.seen else x)
@@ -138,6 +161,8 @@ LEAKY = [
     mixes_at_odd_values,
     keeps_an_attribute,
     keeps_a_tensor,
+    keeps_a_helper,
+    keeps_a_slot,
     keeps_a_list,
     writes_a_buffer,
     writes_a_frozen_weight,
@@ -256,3 +281,113 @@ def test_code_that_squeezes_a_batch_of_one_away_still_trains(path):
         sum_of(Trainer(plain, cross_entropy()), plain, features, targets),
         atol=1e-5,
     )
+
+
+def needs_a_small_row(m, x):
+    if (x == ODD).any():
+        raise ValueError("This row is odd.")
+    return m.b(x)
+
+
+def looks_up_a_code(m, x):
+    return m.b(x * functional.one_hot(x[:, 0].long(), 4).float() + m.gain[x[:, 1].long(), None])
+
+
+def own_entropy(outputs, targets):
+    return functional.cross_entropy(outputs, targets, reduction="none")
+
+
+def entropy_in_python(outputs, targets):
+    return -torch.stack([o.log_softmax(0)[int(t)] for o, t in zip(outputs, targets, strict=True)])
+
+
+FAILING = {
+    "a label that the loss refuses": (PATHS["perceptron"], own_entropy),
+    "a label that a looping loss refuses": (PATHS["residual"], entropy_in_python),
+    "a code that a traced model refuses": (looks_up_a_code, cross_entropy()),
+    "a row that an untraced model refuses": (needs_a_small_row, cross_entropy()),
+}
+
+
+@pytest.mark.parametrize("clip", [CLIP, None])
+@pytest.mark.parametrize("name", FAILING)
+def test_a_row_that_the_model_or_loss_refuses_counts_as_zero(name, clip):
+    function, loss = FAILING[name]
+    module, features, targets = Net(function), np.random.default_rng(0).random((7, 4)), np.arange(7)
+    features[[0, 4]], targets[[0, 4]] = ODD, 99
+    trainer, sound = Trainer(module, loss), targets != 99
+    expected = sum_of(trainer, module, features[sound], targets[sound], clip)
+    shards = Shard(features[:1], targets[:1]), Shard(features, targets)
+    for count in (1, 2):
+        jobs = [Job(each, StepPlan(1.0, 1, 0.0, clip), SecretStream()) for each in shards[:count]]
+        sums = trainer.noisy_sums(get_weights(module), jobs)
+        assert not sums[0].any()
+    np.testing.assert_allclose(sums[1], expected, atol=1e-5)
+    assert expected.any()
+
+
+@pytest.mark.parametrize("function", [needs_a_small_row, looks_up_a_code])
+def test_a_row_that_the_model_refuses_has_no_score_and_raises_no_error(function):
+    module, features, _ = leaky(function)
+    outputs = outputs_of(module, features, apart=True)
+    np.testing.assert_allclose(outputs[1:], outputs_of(module, features[1:]), atol=1e-6)
+    assert np.isnan(outputs[0]).all()
+
+
+OWN_GENERATOR = torch.Generator()
+DRAWS = {
+    "python": random.random,
+    "numpy": lambda: np.random.random(),  # noqa: NPY002
+    "own": lambda: torch.rand((), generator=OWN_GENERATOR),
+    "torch": lambda: torch.rand(()),
+}
+
+
+def seed_in_public():
+    for seed in (random.seed, np.random.seed, OWN_GENERATOR.manual_seed, torch.manual_seed):
+        seed(0)
+
+
+@pytest.mark.parametrize("where", ["model", "loss"])
+@pytest.mark.parametrize("source", DRAWS)
+def test_each_rows_draws_are_its_own_and_secret(source, where):
+    """Else one more row would pass each of the others a known and different draw."""
+
+    def jittered(values):
+        return values * draw() if module.training else values
+
+    draw, module = DRAWS[source], nn.Linear(6, 1, bias=False)
+    if where == "model":
+        module.register_forward_hook(lambda layer, _, y: y * draw() if layer.training else y)
+    trainer = Trainer(module, lambda y, _: jittered(y[:, 0]) if where == "loss" else y[:, 0])
+    drawn = []
+    for _ in range(2):
+        seed_in_public()
+        drawn += sum_of(trainer, module, np.eye(6), np.zeros(6), clip=10).tolist()
+    assert len(set(drawn)) == 12
+
+
+@pytest.mark.parametrize("source", DRAWS)
+def test_a_rows_score_does_not_depend_on_its_place_if_the_model_draws(source):
+    draw, features = DRAWS[source], np.random.default_rng(0).random((5, 4))
+    for function in (PATHS["perceptron"], PATHS["branching"]):
+        module = Net(lambda m, x, f=function: functional.dropout(f(m, x)) * draw())
+        seed_in_public()
+        everyone = outputs_of(module, features, apart=True)
+        seed_in_public()
+        np.testing.assert_allclose(
+            outputs_of(module, features[1:], apart=True), everyone[1:], atol=1e-6
+        )
+
+
+def test_a_callback_that_seeds_torch_leaves_dropout_secret():
+    module = nn.Sequential(nn.Dropout(), nn.Linear(99, 1, bias=False))
+    trainer, seen = Trainer(module, lambda outputs, _: outputs[:, 0]), []
+
+    def watch(_, weights):
+        seen.append(weights.clone())
+        torch.manual_seed(0)
+
+    job = Job(Shard(np.ones((1, 99)), np.zeros(1)), StepPlan(1.0, 3, 0.0, 99.0), SecretStream())
+    trainer.train(np.zeros(99), [job], on_step=watch)
+    assert not torch.equal(seen[1] - seen[0], seen[2] - seen[1])

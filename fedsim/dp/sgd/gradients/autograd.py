@@ -1,6 +1,7 @@
 """Gradients of any module by ordinary backward passes, one job at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from fedsim.dp.sgd.batches import Microbatch
 from fedsim.dp.sgd.devices import rounding
 from fedsim.dp.sgd.gradients.book_keeping import Explicit, PerExampleGradients, Term
 from fedsim.dp.sgd.losses import Loss
-from fedsim.dp.sgd.modules.isolation import StateSnapshot
+from fedsim.dp.sgd.modules.seeding import Seeding
+from fedsim.dp.sgd.modules.snapshot import StateSnapshot
 from fedsim.dp.sgd.weights import WeightLayout
 
 
@@ -17,6 +19,7 @@ class AutogradBackend:
     """A backward pass for each unit if it is to be `clipped`, and else one for the whole batch.
 
     The module keeps nothing from one unit to the next or, unclipped, from one job to the next.
+    Each pass draws by a secret seed of its own, and one that fails gives NaN, which counts as zero.
     If `coarse`, it runs under autocast to bfloat16.
     """
 
@@ -33,7 +36,7 @@ class AutogradBackend:
         coarse: bool,
     ) -> None:
         self._module, self._loss, self._layout, self._takes = module, loss, layout, example.dtype
-        self._coarse = coarse
+        self._coarse, self._seeding = coarse, Seeding(module, loss)
         self.floats_a_row = _activations_a_row(module, example) + clipped * layout.size
         self.least_floats = max(4 * layout.size, 1 << 24)
         self._untrained = None if clipped else StateSnapshot(module)
@@ -51,33 +54,40 @@ class AutogradBackend:
         return gradients
 
     def _terms(self, piece: Microbatch, sums: Tensor) -> Sequence[Term]:
+        of = partial(self._gradient_or_nan, piece.note_failure)
         if self._untrained is not None:
             with StateSnapshot(self._loss):
-                total = self._total(piece.features[0], piece.targets[0], piece.shares[0])
+                total = self._total(of, piece.features[0], piece.targets[0], piece.shares[0])
             return [Explicit(total[None, None], sums)]
         gradients, memory = [], StateSnapshot(self._module, self._loss)
         for unit in zip(*piece.by_unit(), strict=True):
             with memory:
-                gradients.append(self._flat_gradient(*unit))
+                gradients.append(of(*unit))
         return [Explicit(torch.stack(gradients)[None], sums)]
+
+    def _gradient_or_nan(self, note: Callable[[Exception], None], *columns: Tensor) -> Tensor:
+        try:
+            with self._seeding():
+                return self._flat_gradient(*columns)
+        except Exception as error:  # a user's code may fail in any way
+            note(error)
+            return self._layout.parameters[0].new_full([self._layout.size], torch.nan)
 
     def _flat_gradient(self, features: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
         with rounding(features.device, coarse=self._coarse):
             outputs = self._module(features.clone())
         if self._coarse and isinstance(outputs, Tensor):
             outputs = outputs.float()
-        total = (self._loss(outputs, targets) * shares).sum()
-        parts = torch.autograd.grad(total, self._layout.parameters, materialize_grads=True)
-        return torch.cat([part.to_dense().flatten() for part in parts])
+        return self._layout.gradient((self._loss(outputs, targets) * shares).sum())
 
-    def _total(self, *columns: Tensor) -> Tensor:
-        gradient = self._flat_gradient(*columns)
+    def _total(self, of: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+        gradient = of(*columns)
         if gradient.sum().isfinite():
             return gradient
         gradient.zero_()
         if len(columns[0]) > 1 and all(each.isfinite().all() for each in self._layout.parameters):
             for half in zip(*(column.chunk(2) for column in columns), strict=True):
-                gradient += self._total(*half)  # to leave out only the rows at fault
+                gradient += self._total(of, *half)  # to leave out only the rows at fault
         return gradient
 
 

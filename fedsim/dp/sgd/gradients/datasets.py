@@ -18,12 +18,14 @@ from fedsim.dp.sgd.batches import Microbatch, Sample
 from fedsim.dp.sgd.datasets import DatasetShard, Example
 from fedsim.dp.sgd.devices import rounding, same_draws
 from fedsim.dp.sgd.gradients.book_keeping import Explicit, PerExampleGradients
+from fedsim.dp.sgd.gradients.failures import no_gradient
 from fedsim.dp.sgd.gradients.layer_replacements import with_replacements
 from fedsim.dp.sgd.gradients.traced import TracedBackend
 from fedsim.dp.sgd.gradients.tracing import trace
 from fedsim.dp.sgd.losses import Loss
 from fedsim.dp.sgd.modules.example_runner import ExampleRunner
 from fedsim.dp.sgd.modules.preparation import copy_module
+from fedsim.dp.sgd.modules.seeding import draw_seeds
 from fedsim.dp.sgd.stacks import rows_a_piece
 from fedsim.dp.sgd.weights import WeightLayout
 
@@ -74,7 +76,7 @@ class DatasetBackend:
 
     def batches(self, shard: DatasetShard, sample: Sample) -> Callable[[int], Iterator[Piece]]:
         """A function from a step to its pieces. Seeds come from torch's secret state."""
-        seeds = torch.randint(1 << 62, (len(sample.unit), 2)).numpy()
+        seeds = draw_seeds(len(sample.unit), 2).numpy()
 
         def pieces(step: int) -> Iterator[Piece]:
             waiting: dict[Form, list[tuple[Example, int]]] = {}
@@ -95,50 +97,32 @@ class DatasetBackend:
         return pieces
 
     def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Any], PerExampleGradients]:
-        def gradients(piece: Piece) -> PerExampleGradients:
-            found = (self._together if piece.form else self._alone)(piece, weights, sums)
-            return found or PerExampleGradients([Explicit(torch.zeros_like(sums)[None], sums)])
+        return lambda piece: (self._together if piece.form else self._alone)(piece, weights, sums)
 
-        return gradients
-
-    def _alone(self, piece: Piece, weights: Tensor, sums: Tensor) -> PerExampleGradients | None:
+    def _alone(self, piece: Piece, weights: Tensor, sums: Tensor) -> PerExampleGradients:
         self._layout.load(weights[0])
         ((example, seed),) = piece.examples
         try:
             with self._runner.alone(seed), torch.enable_grad():
                 with rounding(self._device, coarse=self._coarse):
                     _, loss = self._runner.run(example)
-                parts = torch.autograd.grad(loss, self._layout.parameters, materialize_grads=True)
+                gradient = self._layout.gradient(loss)
         except Exception as error:  # a user's code may fail in any way
             piece.shard.note_failure(error)
-            return None
-        gradient = torch.cat([part.to_dense().flatten() for part in parts])
+            return no_gradient(sums)
         return PerExampleGradients([Explicit(gradient[None, None], sums)])
 
-    def _together(self, piece: Piece, weights: Tensor, sums: Tensor) -> PerExampleGradients | None:
+    def _together(self, piece: Piece, weights: Tensor, sums: Tensor) -> PerExampleGradients:
         backend = self._backend_for(piece.form)
         assert backend is not None
         if self._last not in (None, backend):
             self._last.forget()
         self._last = backend
-
-        def of(examples: list[tuple[Example, int]], sums: Tensor) -> PerExampleGradients:
-            # In bfloat16, the number of examples would bear on each one's rounding.
-            is_fixed = backend.is_coarse and self._clipped
-            count = self._most_examples(backend) if is_fixed else len(examples)
-            return backend.bind(weights, sums)(_microbatch(examples, count))
-
-        try:
-            return of(piece.examples, sums)
-        except Exception:  # as when a loss refuses one example's label
-            sound, scratch = [], torch.zeros_like(sums)
-        for example in piece.examples:
-            try:
-                of([example], scratch)
-                sound.append(example)
-            except Exception as error:
-                piece.shard.note_failure(error)
-        return of(sound, sums) if sound else None
+        # In bfloat16, the number of examples would bear on each one's rounding.
+        is_fixed = backend.is_coarse and self._clipped
+        count = self._most_examples(backend) if is_fixed else len(piece.examples)
+        rows = _microbatch(piece.examples, count)._replace(note_failure=piece.shard.note_failure)
+        return backend.bind(weights, sums)(rows)
 
     def _most_examples(self, backend: TracedBackend) -> int:
         most = _COARSE_PIECE if backend.is_coarse and self._clipped else _MOST_WAITING
@@ -185,8 +169,8 @@ class DatasetBackend:
                     loss_of,
                     zeros,
                     weights=layout.parameters,
-                    owners=runner.owners,
-                    seeding=runner.seeding,
+                    owners=runner.alone.owners,
+                    seeding=runner.alone.seeding,
                 )
                 own = (each for each in record.constants() if not isinstance(each, nn.Parameter))
                 if sum(map(Tensor.numel, own)) > _MOST_FLOATS_A_TRACE:

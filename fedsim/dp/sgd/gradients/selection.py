@@ -18,7 +18,7 @@ from fedsim.dp.sgd.gradients.traced import FEW_BARE_WEIGHTS, TracedBackend
 from fedsim.dp.sgd.gradients.tracing import trace
 from fedsim.dp.sgd.jobs import Shard
 from fedsim.dp.sgd.losses import Loss
-from fedsim.dp.sgd.modules.isolation import StateSnapshot, row_by_row, taking_one_row
+from fedsim.dp.sgd.modules.isolation import row_by_row, taking_one_row
 from fedsim.dp.sgd.modules.model_validation import (
     made_up_rows,
     require_losses,
@@ -27,6 +27,7 @@ from fedsim.dp.sgd.modules.model_validation import (
 )
 from fedsim.dp.sgd.modules.preparation import clamp_tokens
 from fedsim.dp.sgd.modules.seeding import Seeding
+from fedsim.dp.sgd.modules.snapshot import StateSnapshot
 from fedsim.dp.sgd.settings import GradientMode
 from fedsim.dp.sgd.weights import WeightLayout
 from fedsim.errors import InputError

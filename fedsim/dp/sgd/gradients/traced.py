@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from fedsim.dp.sgd.batches import Microbatch
 from fedsim.dp.sgd.gradients import batched_layers as layers
 from fedsim.dp.sgd.gradients.batched_layers import Pass
 from fedsim.dp.sgd.gradients.book_keeping import Backend, PerExampleGradients, cheapest, merged
+from fedsim.dp.sgd.gradients.failures import without_failing_rows
 from fedsim.dp.sgd.gradients.known_calls import batched_layers
 from fedsim.dp.sgd.gradients.tracing import Trace
 from fedsim.dp.sgd.losses import Loss, if_label_free, is_built_in, output_gradient
@@ -85,18 +86,30 @@ class TracedBackend:
     def try_on(self, piece: Microbatch) -> None:
         """Raises what running would, given made-up rows."""
         weights = torch.cat([each.detach().flatten() for each in self._layout.parameters])[None]
-        gradients = self.bind(weights, torch.empty_like(weights))(piece)
+        gradients = self._bind(weights, torch.empty_like(weights))(piece)
         gradients.terms[0].squared_norms()
         self.forget()
 
     def forget(self) -> None:
         """Lets go of the last microbatch's memory, and of the weights and sums."""
         nothing = torch.empty(1, self._layout.size, device="meta")
-        self.bind(nothing, nothing)
+        self._bind(nothing, nothing)
         for layer in self.layers:
             layer.kept = None
 
     def bind(self, weights: Tensor, sums: Tensor) -> Callable[[Microbatch], PerExampleGradients]:
+        of = self._bind(weights, sums)
+
+        def gradients(piece: Microbatch) -> PerExampleGradients:
+            with suppress(Exception):  # as when a loss refuses one row's label
+                return of(piece)
+            found = without_failing_rows(self._bind, weights, sums, piece)
+            self._bind(weights, sums)
+            return found
+
+        return gradients
+
+    def _bind(self, weights: Tensor, sums: Tensor) -> Callable[[Microbatch], PerExampleGradients]:
         for layer in self.layers:
             layer.bind(self._layout, weights, sums)
         self._bound = weights, sums
@@ -110,7 +123,7 @@ class TracedBackend:
         if self.spare and length > 1 and length * self.bare_floats > _MOST_FLOATS_A_UNIT:
             return self.spare.bind(*self._bound)(piece)
         if isinstance(self._loss, RowLoss):
-            piece = piece.without_broken_rows()  # a user's loss might raise an error on them
+            piece = piece.without_broken_rows()  # quicker than to find them by a loss's errors
         if self._label_free and length > 1:
             piece = self._with_row_weights(piece, self._label_free.label_free_norm or 1.0)
         if not self._clipped and (totals := self._pass(piece, None)).are_finite():

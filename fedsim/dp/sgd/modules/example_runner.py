@@ -1,8 +1,8 @@
 """Runs a user's model, loss and metrics on one example of a Dataset, and lets them keep nothing."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,9 +11,8 @@ from torch.nn import functional
 
 from fedsim.dp.sgd.datasets import Example
 from fedsim.dp.sgd.losses import Loss, cross_entropy, fitted, squared_error
-from fedsim.dp.sgd.modules.isolation import StateSnapshot
+from fedsim.dp.sgd.modules.isolation import Isolation
 from fedsim.dp.sgd.modules.preparation import clamp_tokens
-from fedsim.dp.sgd.modules.seeding import Seeding
 from fedsim.dp.sgd.weights import trainable
 from fedsim.errors import InputError
 
@@ -67,7 +66,10 @@ def _classes_second(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class ExampleRunner:
-    """Works on the `module` itself, whose trainable weights the caller sets before each example."""
+    """Works on the `module` itself, whose trainable weights the caller sets before each example.
+
+    All the work on one example goes in a block of `alone`.
+    """
 
     def __init__(self, module: nn.Module, loss: Loss, *others: object) -> None:
         self._module, self._loss = module, loss
@@ -76,15 +78,7 @@ class ExampleRunner:
         parameters = inspect.signature(inner.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._named, self._takes_any = frozenset(parameters), takes_any
-        self.owners = module, loss, others
-        self.seeding = Seeding(self.owners)
-        self._memory = StateSnapshot(self.owners, leaving=trainable(module).values())
-
-    @contextmanager
-    def alone(self, seed: int) -> Iterator[None]:
-        """For all the work on one example."""
-        with self._memory, self.seeding(seed):
-            yield
+        self.alone = Isolation(module, loss, others, leaving=trainable(module).values())
 
     def taken(self, example: Example) -> Example:
         """Without the other columns that a dict may have, such as the text behind its tokens."""

@@ -5,15 +5,13 @@ follow is called in a loop.
 """
 
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, is_dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType, SimpleNamespace
-from typing import Any, Self
+from itertools import product
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -21,6 +19,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from fedsim.dp.sgd.devices import same_draws
 from fedsim.dp.sgd.losses import Loss, is_built_in
+from fedsim.dp.sgd.modules.seeding import Seeding
+from fedsim.dp.sgd.modules.snapshot import StateSnapshot
 from fedsim.errors import InputError
 
 
@@ -36,18 +36,59 @@ def under_vmap(*owners: object) -> Iterator[None]:
         yield
 
 
-def map_rows(function: Callable[..., Tensor], *columns: Any, owner: object, loop: bool) -> Tensor:
-    """Stacks `function` of each row of the columns. `owner` holds the user's code that it calls."""
-    if not loop:
-        with under_vmap(owner):
-            stacked: Tensor = torch.func.vmap(function, randomness="different")(*columns)
-        return stacked
-    results, memory = [], StateSnapshot(owner)
-    for index, last in enumerate(columns[-1]):
-        others = tree_map_only(Tensor, partial(_row, index=index), columns[:-1])
-        with memory:
-            results.append(function(*others, last.clone()))
-    return torch.stack(results)
+class Isolation:
+    """For a block in which the code of `owners` keeps nothing, and draws by a seed of its own.
+
+    The values in `leaving` are the caller's to reset.
+    """
+
+    def __init__(self, *owners: object, leaving: Iterable[object] = ()) -> None:
+        self.owners, self.seeding = owners, Seeding(owners)
+        self._memory = StateSnapshot(owners, leaving=leaving)
+
+    @contextmanager
+    def __call__(self, seed: int | None = None) -> Iterator[None]:
+        with self._memory, self.seeding(seed):
+            yield
+
+
+def map_rows(
+    function: Callable[..., Tensor],
+    *columns: Any,
+    owner: object,
+    loop: bool,
+    same_seed: int | None = None,
+) -> Tensor:
+    """Stacks `function` of each row of the columns. `owner` holds the user's code that it calls.
+
+    Each row draws by itself from torch's state, which must be secret, or else by the `same_seed`.
+    """
+    if loop:
+        results, alone = [], Isolation(owner)
+        for index, last in enumerate(columns[-1]):
+            others = tree_map_only(Tensor, partial(_row, index=index), columns[:-1])
+            with alone(same_seed):
+                results.append(function(*others, last.clone()))
+        return torch.stack(results)
+    draws = nullcontext() if same_seed is None else Seeding(owner)(same_seed)
+    with under_vmap(owner), draws:
+        randomness = "different" if same_seed is None else "same"
+        stacked: Tensor = torch.func.vmap(function, randomness=randomness)(*columns)
+    return stacked
+
+
+def failing_rows(
+    run: Callable[[slice], object], start: int, stop: int
+) -> list[tuple[int, Exception]]:
+    """The rows on which `run` raises an error, and their errors. They are found by halving."""
+    try:
+        run(slice(start, stop))
+        return []
+    except Exception as error:  # a user's code may fail in any way
+        if stop - start == 1:
+            return [(start, error.with_traceback(None))]
+    middle = (start + stop) // 2
+    return failing_rows(run, start, middle) + failing_rows(run, middle, stop)
 
 
 @dataclass(frozen=True)
@@ -62,11 +103,10 @@ class RowLoss:
     doubled: bool
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
+        """For one unit's rows, or rows that are not clipped, which the caller isolates."""
         if len(targets) == 1:
-            with StateSnapshot(self.loss):
-                return self._of_one(outputs, targets[0])[None]
+            return self._of_one(outputs, targets[0])[None]
         if not isinstance(outputs, Tensor) or len(outputs) != len(targets):
-            # Only one person's rows, or rows that are not clipped, come in such a form.
             return self.loss(outputs, targets)
         return self.of_batches(outputs.unsqueeze(1), targets)
 
@@ -87,8 +127,12 @@ def row_by_row(loss: Loss, module: nn.Module, features: Tensor, targets: Tensor)
         return loss
     working, failure = [], None
     with same_draws(features.device), torch.enable_grad():
-        expected = loss(module(features.clone()), targets)
-    for loop, doubled in ((False, False), (False, True), (True, False), (True, True)):
+        outputs = module(features.clone())
+        states = (seeding := Seeding(loss)).other_states()
+        expected = loss(outputs, targets)
+    # Under `vmap`, all the rows would share one draw from any generator but torch's own.
+    loops = (False, True) if states == seeding.other_states() else (True,)
+    for loop, doubled in product(loops, (False, True)):
         way = RowLoss(loss, loop, doubled)
         try:
             with same_draws(features.device), torch.enable_grad():
@@ -159,108 +203,3 @@ def site_by_site(correction: Any, *, forgetful: bool) -> Callable[[Tensor, Tenso
         return found
 
     return terms
-
-
-_LARGE = 1 << 16
-_PLAIN = frozenset({type(None), bool, int, float, str})
-
-
-class StateSnapshot:
-    """The state of some code as it is now, which `restore` or leaving the block puts back.
-
-    That is its attributes, buffers and closures, and the containers, arrays and tensors in them.
-    Global variables and files are beyond it. Without `parameters`, their values are not copied:
-    under `vmap` no row can be written to them. The values in `leaving` are the caller's to reset.
-    """
-
-    def __init__(
-        self, *owners: object, parameters: bool = True, leaving: Iterable[object] = ()
-    ) -> None:
-        self._parameters = parameters
-        self._seen: dict[int, object] = {id(each): each for each in leaving}
-        self._containers: list[tuple[Any, Any]] = []
-        self._undo: list[Callable[[], None]] = []
-        for owner in owners:
-            self._note(owner)
-
-    def restore(self) -> None:
-        for container, before in self._containers:
-            if before or container:
-                _refill(container, before)
-        for undo in self._undo:
-            undo()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.restore()
-
-    def _note(self, value: Any) -> None:
-        if type(value) in _PLAIN or id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        for part in self._parts(value):
-            self._note(part)
-
-    def _parts(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            self._containers.append((value, dict(value)))
-            return value.values()
-        if isinstance(value, list | deque | set):
-            self._containers.append((value, list(value)))
-            return value
-        if isinstance(value, tuple):
-            return value
-        if isinstance(value, Tensor):
-            wanted = self._parameters or not isinstance(value, nn.Parameter)
-            if wanted and value.layout == torch.strided:
-                self._undo.append(_kept(value))
-        elif isinstance(value, np.ndarray):
-            if value.flags.writeable:
-                self._undo.append(partial(np.copyto, value, value.copy()))
-        elif isinstance(value, CellType):
-            with suppress(ValueError):  # the variable is not yet set
-                self._undo.append(partial(setattr, value, "cell_contents", value.cell_contents))
-                return (value.cell_contents,)
-        elif isinstance(value, FunctionType):
-            return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-        elif isinstance(value, MethodType):
-            return value.__func__, getattr(value.__self__, "__dict__", None)
-        elif isinstance(value, partial):
-            return value.func, value.args, value.keywords
-        elif not isinstance(value, type) and (
-            callable(value) or is_dataclass(value) or isinstance(value, SimpleNamespace)
-        ):
-            return (getattr(value, "__dict__", None),)
-        return ()
-
-
-def _refill(container: Any, before: Any) -> None:
-    if isinstance(container, dict):
-        for key in container.keys() - before.keys():
-            del container[key]
-        for key, value in before.items():
-            container[key] = value
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(before)
-
-
-def _kept(tensor: Tensor) -> Callable[[], None]:
-    """The call that puts it back. Large frozen weights are copied only if they are written to."""
-    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.numel() > _LARGE:
-        with suppress(RuntimeError):  # memory that torch does not own
-            return partial(_reset_lazily, tensor, torch._lazy_clone(tensor.detach()))
-    return partial(_reset_tensor, tensor, tensor.detach().clone())
-
-
-def _reset_lazily(tensor: Tensor, before: Tensor) -> None:
-    address = torch._C._data_address  # type: ignore[attr-defined]
-    if address(tensor) != address(before) or tensor.shape != before.shape:
-        tensor.data = torch._lazy_clone(before)
-
-
-def _reset_tensor(tensor: Tensor, before: Tensor) -> None:
-    if tensor.dtype != before.dtype or not torch.equal(tensor, before):
-        tensor.data = before.clone()

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedsim.dp.sgd.devices import same_draws
+from fedsim.dp.sgd.devices import generator_of, same_draws
 from fedsim.dp.sgd.losses import Loss, fitted
 from fedsim.dp.sgd.modules.preparation import (
     copy_module,
@@ -17,6 +17,7 @@ from fedsim.dp.sgd.modules.preparation import (
     set_training_mode,
     takes_tokens,
 )
+from fedsim.dp.sgd.modules.seeding import Seeding
 from fedsim.dp.sgd.weights import trainable
 from fedsim.errors import FedsimError, InputError
 
@@ -62,7 +63,7 @@ def made_up_rows(
 
 def require_losses(module: nn.Module, loss: Loss, features: Tensor, targets: Tensor) -> Loss:
     """The loss in a form that gives one differentiable value for each row, or an InputError."""
-    entered: list[str] = []
+    entered = [""]
     with (
         _watching(module, before=entered.append, after=lambda *_: entered.pop()),
         same_draws(features.device),
@@ -119,11 +120,8 @@ def require_separate_rows(module: nn.Module, loss: Loss, features: Tensor, targe
     modes = [(layer, layer.training) for layer in module.modules()]
     module.eval()
     try:
-        with same_draws(features.device):
-            whole = _trace(module, loss, features, targets)
-            torch.default_generator.manual_seed(1)
-            is_fixed = _close(whole[None], _trace(module, loss, features, targets)[None])
-        if is_fixed:
+        whole = _trace(module, loss, features, targets)
+        if _close(whole[None], _trace(module, loss, features, targets, seed=1)[None]):
             tail = _trace(module, loss, features[-2:], targets[-2:])
             _require_same_first_row(module, tail, whole, row=-2)
     finally:
@@ -136,7 +134,7 @@ def _state(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _trace(
-    module: nn.Module, loss: Loss, features: Tensor, targets: Tensor
+    module: nn.Module, loss: Loss, features: Tensor, targets: Tensor, *, seed: int = 0
 ) -> dict[str | None, Tensor]:
     """Each layer's output that has a row for each row, then the losses under None."""
     seen: dict[str | None, Tensor] = {}
@@ -149,8 +147,10 @@ def _trace(
     with (
         _watching(module, before=lambda _: None, after=keep),
         same_draws(features.device),
+        Seeding(module, loss)(seed),
         torch.enable_grad(),
     ):
+        generator_of(features.device).manual_seed(seed)
         seen[None] = loss(module(features.clone()), targets).detach()
     return seen
 
@@ -176,7 +176,8 @@ def _close(first: Tensor, second: Tensor) -> bool:
 def _watching(
     module: nn.Module, *, before: Callable[[str], object], after: Callable[[str, Any], object]
 ) -> Iterator[None]:
-    names = {layer: name for name, layer in module.named_modules()}
+    layers = module.named_modules()  # TorchScript's take no hooks
+    names = {layer: name for name, layer in layers if not isinstance(layer, torch.jit.ScriptModule)}
 
     def enter(layer: nn.Module, _: Any) -> None:
         before(names[layer])

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from fedsim.dp.sgd.devices import same_draws
-from fedsim.dp.sgd.modules.isolation import StateSnapshot
+from fedsim.dp.sgd.modules.snapshot import StateSnapshot
 from fedsim.errors import InputError
 
 _CHANGE = "changed_by_fedsim"
@@ -119,6 +119,7 @@ def refuse_unsafe_layers(module: nn.Module) -> None:
                 )
 
 
+@torch.enable_grad()  # or the copy of a TorchScript layer would be frozen
 def copy_module(module: nn.Module) -> nn.Module:
     """A deep copy. What has no copy, such as a lock or an open file, is shared."""
     ready: dict[int, Any] = {}

@@ -1,7 +1,7 @@
 """Seeds every generator that a user's code can draw from, anew for each example.
 
-How many numbers an augmentation draws may depend on its example. From a generator that examples
-share, that would change what all the later ones get.
+From a generator that examples share, one more example, or one that draws more numbers, would change
+what all the later ones get.
 """
 
 import pickle
@@ -64,6 +64,10 @@ def _is_users(function: FunctionType) -> bool:
     return not function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
+def draw_seeds(*shape: int) -> torch.Tensor:
+    return torch.randint(1 << 62, shape, device="cpu")
+
+
 class Seeding:
     """Covers torch's, NumPy's and Python's own generators, and any among the `owners`' parts."""
 
@@ -81,9 +85,13 @@ class Seeding:
         return pickle.dumps([_state(each) for each in self._generators[1:]])
 
     @contextmanager
-    def __call__(self, seed: int) -> Iterator[None]:
-        """Afterwards every generator is as it was, less any normal value that NumPy had in hand."""
+    def __call__(self, seed: int | None = None) -> Iterator[None]:
+        """Seeds them for a block, by default from torch's state, which the trainer keeps secret.
+
+        Afterwards every generator is as it was, less any normal value that NumPy had in hand.
+        """
         with TORCH_LOCK:
+            seed = int(draw_seeds()) if seed is None else seed
             undo = [_seed(each, seed, n, self._spare) for n, each in enumerate(self._generators)]
             try:
                 yield
