@@ -22,6 +22,7 @@ LOCAL_STEPS = 5  # for a strategy that is about local steps
 MOST_COLUMNS = 1000
 MANY_SITES = 20
 
+_NOT_A_METHOD = {"class_weights", "gradients", "precision"}
 _TAKES_LOCAL_STEPS = ("fedprox", "scaffold")
 # By how much the strategies that have a server optimizer of their own lengthen a step.
 _OWN_MOMENTUM_GAIN = {"fedavgm": 10.0, "fedadam": 5.0, "fedyogi": 5.0}
@@ -39,7 +40,7 @@ def is_calibrated(scenario: Scenario, metadata: PublicMetadata) -> bool:
     strategy = scenario.strategy
     return (
         not obstacle
-        and scenario.training == Training(class_weights=scenario.training.class_weights)
+        and scenario.training == Training(**scenario.training.model_dump(include=_NOT_A_METHOD))
         and scenario.privacy.clip_norm is None
         and (scenario.rounds or LEAST_ROUNDS) >= LEAST_ROUNDS
         and strategy.mu == Strategy().mu

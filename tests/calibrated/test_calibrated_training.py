@@ -313,3 +313,11 @@ def test_a_category_that_training_never_saw_scores_like_an_ordinary_one(declared
     for name in texts:
         new = model.predict_proba(rows.assign(**{name: "annexe"}), allow_drift=True)
         assert new[:, 1].mean() == pytest.approx(usual, abs=0.08)
+
+
+@pytest.mark.parametrize("setting", [{"precision": "bfloat16"}, {"gradients": "fastest"}], ids=str)
+def test_a_setting_for_speed_leaves_training_calibrated(small_study, setting):
+    keys = {f"training__{key}": value for key, value in setting.items()}
+    plan = small_study(**OPEN, **keys).plan
+    assert plan.method is not None
+    assert plan.scenario.training.model_dump(include={*setting}) == setting
