@@ -168,7 +168,9 @@ class SiteUpdates(Mode):
         contribution = SiteContribution.of(plan, clip_norm)
         share = plan.aggregation.site_share(plan.cohorts.size)
         deviations = np.array([[site.costs.round.noise_multiplier * share] for site in sites])
+        is_blank = np.array([not job.shard.unit_count for job in cohort.jobs])
         for places, updates in cohort.updates():
+            updates[is_blank[places]] = 0.0  # which weight decay or a correction would still move
             clipped = contribution.clipped(places, updates, shares[places])
             if not (plan.noised and share):
                 yield clipped
@@ -250,15 +252,19 @@ class SiteContribution:
     def clipped(
         self, places: list[int], updates: NDArray[np.floating], weights: NDArray[np.floating]
     ) -> Released:
-        """Weights are at most 1. A non-finite update is set to zero."""
+        """Weights are at most 1. A non-finite update is set to zero.
+
+        An update of zero has no vote, since a blank site must add nothing at all.
+        """
         scales = np.asarray(weights, np.float64) / self.update_unit
-        within = np.ones(len(updates), bool)
+        votes = np.zeros(len(updates))
         if self.clip_norm is not None:
             norms = _norms(updates)
             updates[~np.isfinite(norms)] = 0.0
-            within = norms <= self.clip_norm
+            votes = np.where(norms <= self.clip_norm, self.vote_size, -self.vote_size)
+            votes[norms == 0] = 0.0
             scales = scales * self.clip_norm / np.fmax(norms, self.clip_norm)
-        return Released(places, updates, scales, np.where(within, self.vote_size, -self.vote_size))
+        return Released(places, updates, scales, votes)
 
     def read(self, total: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
         """From a sum of vectors: the weighted updates, and the votes for less those against."""

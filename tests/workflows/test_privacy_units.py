@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fedsim.dp import accounting
+from fedsim.workflows.audit.runs import tap
 
 ONE_STEP = {"training__local_steps": None}
 WIDTH = 3000
@@ -106,6 +107,37 @@ def test_a_large_site_moves_the_model_no_further_than_its_noise_allows(one_round
     )
     assert -weights[0] == pytest.approx(most, rel=0.01)
     assert weights[1:].std() == pytest.approx(0.001 * most, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"privacy__clip_quantile": 0.5}, {"training__weight_decay": 0.5, "model__kind": "mlp"}],
+)
+def test_blanking_a_sites_rows_takes_all_that_it_adds_away(simulate, settings):
+    def first_sites_vector(target):
+        vectors = []
+
+        def watch(messages, send):
+            replies = send(messages)
+            vectors.append(replies[0].content["arrays"]["values"].numpy())
+            return replies
+
+        rows = pd.DataFrame({"site": [*"aabb"], "x": [1.0] * 4, "y": [target, target, 0, 1]})
+        data = {"target": "y", "site_column": "site", "classes": [0, 1], "test_fraction": 0}
+        simulate(
+            rows,
+            tap=tap(watch),
+            rounds=1,
+            data=data | {"columns": {"x": {"bounds": [0, 1]}}},
+            training={"sampling_rate": 1, "learning_rate": 1},
+            privacy={"unit": "site", "noise": "central", "clip_norm": 1e-3},
+            secure_aggregation__enabled=False,
+            **settings,
+        )
+        return vectors[0]
+
+    assert np.linalg.norm(first_sites_vector(1)) == pytest.approx(1)
+    assert not first_sites_vector(None).any()
 
 
 @pytest.mark.parametrize("first_norm", [0.01, 30.0])
