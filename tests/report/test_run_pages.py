@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import fedsim
 from fedsim.dp.events import Gaussian
@@ -85,6 +86,14 @@ def test_a_stored_result_gives_the_figures_that_need_no_predictions(hospitals):
     assert "ROC curve" not in figures
     losses = figures["Held-out loss"].axes[0].lines[0].get_ydata()
     assert losses[-1] == pytest.approx(hospitals.rounds[-1].loss)
+
+
+def test_a_stored_result_gives_figures_without_its_models_code(simulate, tmp_path):
+    def linear(inputs, outputs):
+        return torch.nn.Linear(inputs, outputs)
+
+    simulate(model__factory=linear, report__pages=False, out=tmp_path)
+    assert "Held-out loss" in fedsim.load_result(tmp_path).figures()
 
 
 def cells(page, first):

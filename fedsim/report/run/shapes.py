@@ -21,7 +21,9 @@ _MARGIN = 2.0  # over the usual size of a column with no signal
 
 def shapes(result: Result) -> list[Block]:
     """Nothing for any other model. The charts follow from the model alone, and from no row."""
-    if not result.completed_rounds or not isinstance(module := result.model.module, BoostedModel):
+    # Asked first, since a stored model of the user's own design does not load without its code.
+    is_additive = result.completed_rounds and "additive" in result.architecture
+    if not (is_additive and isinstance(module := result.model.module, BoostedModel)):
         return []
     encoder, classes = result.model.encoder, result.classes
     columns, unit = encoder.binned, encoder.target.deviation
