@@ -18,13 +18,17 @@ from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import Answer, Arrays, Measurement, Query
 from fedsim.dp.queries.query import STEPS_PER_UNIT
 from fedsim.dp.randomness import SecretStream
-from fedsim.errors import BudgetExceededError, InputError, ProtocolError, suggest
+from fedsim.errors import BudgetExceededError, InputError, ProtocolError, TrainingError, suggest
 from fedsim.federation.channel import Channel
 from fedsim.plan.stages import Stage, StagedPlan
 from fedsim.strategies.mean import total_of
 
 _ATTEMPTS = 12
 _MOST_SHARE_OVER = 1e-9  # of rounding in a stage's shares
+_LOST = (
+    "Under shared noise that sum cannot be asked again, and it stays charged. Start a new run, "
+    "with a lower secure_aggregation.threshold or with local noise."
+)
 
 
 class Aggregator:
@@ -90,27 +94,27 @@ class Aggregator:
 
         Raises:
             ProtocolError: Too few sites answered. The sum stays charged.
+            TrainingError: The same, where shared noise rules out asking again.
         """
         planned = self._stage(stage)
-        shares = shares or [1 / planned.max_calls / len(queries) for _ in queries]
+        if shares is None:
+            shares = [1 / planned.max_calls / len(queries) for _ in queries]
         if not queries or len(shares) != len(queries) or not all(share > 0 for share in shares):
             raise InputError("A sum needs queries, and a share above 0 for each.")
         for kind in {type(query) for query in queries} - set(planned.queries):
             raise InputError(f"The stage {stage!r} does not list {kind.__name__} in its queries.")
-        request, number = Request(queries, shares, public or {}), self._take(planned, shares)
-        digest, sites = digest_of(request.content()), sites or self.plan.sites_in(planned)
+        cohort = self._cohort(planned, sites)
+        request = Request(queries, [*map(float, shares)], public or {})
+        number, digest = self._take(planned, shares), digest_of(request.content())
         total = self._log.read(stage, number, digest)
         if total is None:
-            for _ in range(_ATTEMPTS if self.plan.may_repeat(planned) and not optional else 1):
-                total = self._ask(planned, number, request, sites)
-                if total.sites:
-                    break
-            assert total is not None
-            if total.sites or optional:
-                self._log.write(stage, number, digest, total)
+            total, is_settled = self._attempt(planned, number, request, cohort, optional=optional)
+            if not is_settled:
+                raise ProtocolError(total.why)
+            self._log.write(stage, number, digest, total)
         if not total.sites:
-            raise ProtocolError(total.why)
-        self.absent |= {*sites} - {*total.sites}
+            raise ProtocolError(total.why) if optional else TrainingError(f"{total.why} {_LOST}")
+        self.absent |= {*cohort} - {*total.sites}
         parts = np.split(total.values, list(accumulate(query.size for query in queries))[:-1])
         return [
             Answer(
@@ -159,6 +163,13 @@ class Aggregator:
         hint = suggest(name, [each.name for each in self.plan.stages])
         raise InputError(f"The computation planned no stage {name!r}.{hint}")
 
+    def _cohort(self, stage: Stage, sites: Collection[int] | None) -> list[int]:
+        allowed = self.plan.sites_in(stage)
+        cohort = sorted(map(int, allowed if sites is None else sites))
+        if not cohort or len({*cohort}.intersection(allowed)) < len(cohort):
+            raise InputError(f"A sum needs distinct sites of its stage, not {cohort!s:.80}.")
+        return cohort
+
     def _take(self, stage: Stage, shares: Sequence[float]) -> int:
         """The sites would refuse too, but this says why."""
         spent, number = self._spent.get(stage.name, 0) + math.fsum(shares), self._calls[stage.name]
@@ -170,8 +181,27 @@ class Aggregator:
         self._spent[stage.name], self._calls[stage.name] = spent, number + 1
         return number
 
-    def _ask(self, stage: Stage, number: int, request: Request, sites: Collection[int]) -> Logged:
-        channel, content, cohort = self.channel, request.content(), sorted(sites)
+    def _attempt(
+        self, stage: Stage, number: int, request: Request, cohort: list[int], *, optional: bool
+    ) -> tuple[Logged, bool]:
+        """The sum or why there is none, and whether that is the last word on it.
+
+        Shares that are too few for the server may be enough with a colluder's, or on a sparse
+        graph. Under shared noise a second sum, over other survivors, would then bare the sites
+        between. So once shares have been called for, only more shares are.
+        """
+        repeats, masking = self.plan.may_repeat(stage) and not optional, self.channel.masking
+        unmasks_once = repeats and self.plan.aggregation.noise == "shared"
+        if masking:
+            masking.calls_for_shares = _ATTEMPTS if unmasks_once else 1
+        for _ in range(_ATTEMPTS if repeats else 1):
+            total = self._ask(stage, number, request, cohort)
+            if total.sites or (unmasks_once and masking and masking.has_called_for_shares):
+                return total, True
+        return total, optional
+
+    def _ask(self, stage: Stage, number: int, request: Request, cohort: list[int]) -> Logged:
+        channel, content = self.channel, request.content()
         channel.open(number, cohort)
         replies = channel.send_and_receive(Message(content, site, stage.purpose) for site in cohort)
         if (total := total_of(replies)) is None:

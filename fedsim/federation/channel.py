@@ -14,7 +14,7 @@ from fedsim.federation.summed_grid import SummedGrid
 from fedsim.federation.watched_grid import WatchedGrid
 from fedsim.plan.aggregation import Aggregation
 
-MakeSecureGrid = Callable[[Grid, Aggregation], Grid]
+MakeSecureGrid = Callable[[Grid, Aggregation], SecureGrid]
 
 
 class Channel(WrappedGrid):
@@ -34,7 +34,8 @@ class Channel(WrappedGrid):
         hosts_may_sum: bool = False,
     ) -> None:
         self.watch = WatchedGrid(inner, names)
-        super().__init__(secure(self.watch, aggregation) if aggregation.masked else self.watch)
+        self.masking = secure(self.watch, aggregation) if aggregation.masked else None
+        super().__init__(self.masking or self.watch)
         self.aggregation = aggregation
         self.encoder_json: str | None = None  # sent along, so that a restarted site has it too
         self._timeout = timeout

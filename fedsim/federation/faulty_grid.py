@@ -27,11 +27,13 @@ class FaultyGrid(WrappedGrid):
     def __init__(self, inner: Grid, plan: StagedPlan) -> None:
         super().__init__(inner)
         self._plan, self._attempts = plan, 0
+        self._last_stage: object = None
 
     def exchange(self, messages: Sequence[Message], timeout: float | None) -> list[Message]:
         plan, stage = self._plan, stage_of(messages[0])
-        if not isinstance(plan, Plan):  # each attempt at a sum is a round
-            self._attempts += stage in ("keys", None)
+        if not isinstance(plan, Plan):  # each attempt at a sum, or at its shares, is a round
+            self._attempts += stage in ("keys", None) or stage == self._last_stage == "unmask"
+            self._last_stage = stage
             number, cohort = self._attempts, tuple(range(len(plan.metadata.names)))
         elif number := plan.round_of(messages[0].metadata.message_type, number_of(messages[0])):
             cohort = plan.cohorts.eligible(number)

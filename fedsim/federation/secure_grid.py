@@ -129,6 +129,8 @@ class SecureGrid(WrappedGrid):
         super().__init__(inner)
         self._aggregation = aggregation or Aggregation()
         self._weight_key, self._context, self._roster = weight_key, context, roster
+        self.calls_for_shares = 1  # the most that a round makes, while too few have answered
+        self.has_called_for_shares = False  # in the last round, even if that then aborted
 
     def get_node_ids(self) -> Iterable[int]:
         _check_calling_strategy()
@@ -139,6 +141,7 @@ class SecureGrid(WrappedGrid):
         by_site = {message.metadata.dst_node_id: message for message in messages}
         if len(by_site) < len(messages):
             raise InputError("A masked round takes one message for each site.")
+        self.has_called_for_shares = False
         try:
             masked = self.begin(messages, timeout)
             while masked.server.stage:
@@ -178,4 +181,11 @@ class SecureGrid(WrappedGrid):
             wave = 1 << (fitting.bit_length() - 1)  # a power of two, which workers share evenly
         for start in range(0, len(requests), wave):
             masked.receive(self.forward(requests[start : start + wave], timeout))
+        if masked.server.stage == "unmask":
+            self.has_called_for_shares = True
+            spare = len(requests) - masked.server.terms.threshold
+            for _ in range(self.calls_for_shares - 1):
+                if len(silent := masked.requests(messages)) <= spare:
+                    break
+                masked.receive(self.forward(silent, timeout))
         masked.server.advance()

@@ -8,8 +8,10 @@ import sqlite3
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import closing
 
+import msgpack
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,11 +22,13 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 import fedsim
+from fedsim.clients.masking import field_of, stage_of
 from fedsim.core import Aggregator, Cells, Computation, Query, Stage
 from fedsim.core.answer_log import AnswerLog
 from fedsim.dp import Budget, accounting
 from fedsim.dp.queries import Bins, CodedTable, Counts
 from fedsim.dp.queries.query import STEPS_PER_UNIT, clipped_steps
+from fedsim.engines.local import LocalGrid
 
 
 def booked(folder):
@@ -58,6 +62,37 @@ def test_it_carries_on_through_dropouts(clustering, noise):
     result = fedsim.run(clustering, overrides=faults, reproducible=True)
     assert 2000 < result.tables["centres"]["rows"].sum() < 6200
     assert result.privacy.epsilon <= 4
+
+
+@pytest.fixture
+def unmaskings(monkeypatch):
+    """By sum, the different lists of survivors that sites were asked to give out shares for."""
+    found, exchange = defaultdict(set), LocalGrid.exchange
+
+    def watching(self, messages, timeout):
+        for message in (each for each in messages if stage_of(each) == "unmask"):
+            survivors, *_ = msgpack.unpackb(field_of(message, "request", bytes))[-1]
+            found[message.metadata.group_id].add(tuple(survivors))
+        return exchange(self, messages, timeout)
+
+    monkeypatch.setattr(LocalGrid, "exchange", watching)
+    return found
+
+
+def test_the_same_shares_of_noise_are_never_unmasked_in_two_sums(clustering, unmaskings):
+    faults = {"partition.sites": 8, "faults.dropout": 0.3, "privacy.noise": "shared"}
+    fedsim.run(clustering, overrides=faults)
+    assert [len(each) for each in unmaskings.values()] == [1] * 8
+
+
+def test_a_sum_that_lacks_only_shares_is_lost_under_shared_noise(clustering, unmaskings, tmp_path):
+    drops = [{"site": f"site-{number}", "stage": "unmask"} for number in (1, 2)]
+    clustering |= {"faults": {"drop": drops}, "privacy": {"noise": "shared"}}
+    for is_resumed in (False, True):
+        unmaskings.clear()
+        with pytest.raises(fedsim.TrainingError, match="cannot be asked again"):
+            fedsim.run(clustering, out=tmp_path / "run", resume=is_resumed)
+        assert bool(unmaskings) != is_resumed
 
 
 def test_an_answer_that_was_booked_and_lost_comes_again_the_same(clustering, tmp_path, monkeypatch):
@@ -206,6 +241,22 @@ def test_nothing_past_the_plan_is_answered(tmp_path, monkeypatch):
     monkeypatch.setattr(Aggregator, "_take", lambda *_: next(numbers))
     with pytest.raises(fedsim.TrainingError, match="costs more than the plan leaves"):
         ask(Asking(shares=(0.6, 0.6), cells=1))
+
+
+class AskingSome(Asking):
+    sites: tuple[int, ...]
+
+    def run(self, aggregator):
+        queries, shares = [Given(), Given()], np.array([0.5, 0.5])
+        return aggregator.sum("given", queries, shares=shares, sites=np.array(self.sites, int))
+
+
+def test_a_sum_is_over_just_the_sites_that_it_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert ask(AskingSome(sites=(3, 1))).value[0].sites == (1, 3)
+    for sites in [(), (0, 4), (1, 1, 2)]:
+        with pytest.raises(fedsim.InputError, match="distinct sites"):
+            ask(AskingSome(sites=sites))
 
 
 class Tally(Computation):
