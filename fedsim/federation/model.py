@@ -21,8 +21,8 @@ from fedsim.dp.discovery import OTHER
 from fedsim.dp.schema import Value
 from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
-from fedsim.federation.result import Epsilon, Record, RunPrivacy
-from fedsim.federation.statement import in_brief
+from fedsim.federation.result import RunPrivacy
+from fedsim.federation.statement import Epsilon, Record, in_brief
 from fedsim.federation.thresholds import rule_of, threshold_of
 from fedsim.models import ModelSettings, fine_tuned, outputs_of, save_weights
 from fedsim.models.attribution import Boosted, DenseNetwork, table_network

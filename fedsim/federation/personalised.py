@@ -24,7 +24,7 @@ from fedsim.errors import InputError
 from fedsim.federation.drift import check_drift
 from fedsim.federation.folder import LEDGER
 from fedsim.federation.model import SHARED_FOLDER, Model, ModelCard, NewRows
-from fedsim.federation.result import Epsilon, Record
+from fedsim.federation.statement import Epsilon, Record
 from fedsim.models.forest import Forest
 from fedsim.reprs import abridged
 

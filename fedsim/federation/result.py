@@ -437,7 +437,7 @@ class HeldOut:
     # [rows, classes] probabilities, [rows] values, or [rows, 2, 12] times and cumulative hazards
     predictions: NDArray[np.floating]
     targets: NDArray[Any]  # for survival, times that are negative where the row was censored
-    sites: NDArray[np.integer]  # positions in `Privacy.sites`
+    sites: NDArray[np.integer]  # positions in `RunPrivacy.sites`
     groups: NDArray[Any] | None
     persons: NDArray[np.integer] | None = None
 
@@ -450,7 +450,7 @@ class ItemScores:
 
     names: tuple[str, ...]
     values: NDArray[np.float64]  # [items, names], and not finite where one fails
-    sites: NDArray[np.integer]  # positions in `Privacy.sites`, in order
+    sites: NDArray[np.integer]  # positions in `RunPrivacy.sites`, in order
 
     __repr__ = abridged
 

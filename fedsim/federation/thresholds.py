@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedsim.dp.floats import Floats
 from fedsim.errors import InputError
-from fedsim.federation.metrics import Array, Floats
+from fedsim.federation.metrics import Array
 from fedsim.plan.scenario import Report
 from fedsim.reprs import abridged
 from fedsim.settings import parse

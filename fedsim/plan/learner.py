@@ -73,13 +73,12 @@ def check_learner(plan: Plan, encoder: Encoder) -> None:
     if encoder.layout.is_dataset:  # which has no made-up rows
         return
     module = module_of(plan, encoder)
+    features = np.zeros((0, *encoder.input_shape), array.dtype if array else "float32")
     if scenario.model.factory is not None or scenario.training.loss is not None:
         check_model(
             module,
             loss_of(plan),
-            example_features=np.zeros(
-                (0, *encoder.input_shape), array.dtype if array else "float32"
-            ),
+            example_features=features,
             example_targets=encoder.targets(
                 np.zeros(0, np.int64 if encoder.layout.classes else None)
             ),
@@ -89,6 +88,5 @@ def check_learner(plan: Plan, encoder: Encoder) -> None:
     if scenario.training.gradients == "opacus":
         from fedsim.dp.sgd import Shard, Trainer
 
-        features = np.zeros((0, *encoder.input_shape), array.dtype if array else "float32")
         like = Shard(features, np.zeros(0, np.int64 if encoder.layout.classes else np.float32))
         Trainer(module, loss_of(plan), gradients="opacus").check(like, private=plan.noised)

@@ -154,10 +154,8 @@ def _weighting(
     scenario: Scenario, metadata: PublicMetadata, method: Method | None, rounds: Mapping[int, int]
 ) -> str | Weighting:
     privacy = scenario.privacy
-    if mode_of(
-        scenario
-    ).protects_sites:  # the largest weight sets the noise, so equal weights do best
-        return "uniform"
+    if mode_of(scenario).protects_sites:
+        return "uniform"  # since the largest weight sets the noise
     if method and method.crowded:
         return against_local_noise(privacy, columns=method.columns)
     if scenario.strategy.built_in == "fedbuff" and privacy.clip_norm is not None:

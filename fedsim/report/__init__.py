@@ -1,1 +1,1 @@
-"""HTML pages."""
+"""What people read: HTML pages and their charts, notebook cells and the terminal."""

@@ -65,28 +65,19 @@ def analysis_figures(result: ComputationResult) -> dict[str, "Figure"]:
 
 
 def _opening(result: ComputationResult) -> list[Block]:
-    blocks: list[Block] = []
+    privacy, blocks = result.privacy, guarantee.weakness(result.privacy)
     if result.reproducible:
         text = "Its noise follows from the seed. The epsilon is that of a run with secret noise."
         blocks.append(Notice("Not private.", text, "warning"))
-    elif result.privacy.epsilon > guarantee.WEAK_EPSILON:
-        text = f"At epsilon {bound(result.privacy.epsilon)} the bound barely limits an attacker."
-        blocks.append(Notice("A weak guarantee.", text, "warning"))
     if any(each.lacks_sites for each in result.analyses):
         text = "Each result is of the sites that answered it, and so are its intervals."
         blocks.append(Notice("Some sites dropped out.", text, "warning"))
-    epsilon = (
-        bound(result.privacy.epsilon),
-        f"delta {bound(result.privacy.delta)}, per {result.privacy.unit}",
-    )
-    noise = (
-        result.privacy.noise.capitalize(),
-        "with masking" if result.masked else "with no masking",
-    )
-    return [
-        *blocks,
-        Figures({"Epsilon": epsilon, "Noise": noise, "Analyses": len(result.analyses)}),
-    ]
+    figures = {
+        "Epsilon": guarantee.budget_figure(privacy),
+        "Noise": guarantee.noise_figure(privacy, masked=result.masked),
+        "Analyses": len(result.analyses),
+    }
+    return [*blocks, Figures(figures)]
 
 
 def _results(result: ComputationResult) -> list[Block]:

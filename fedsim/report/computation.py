@@ -8,7 +8,7 @@ from rich.table import Table
 from fedsim.computations.result import RELEASE, AnalysisRecord, ComputationResult, budget_shares
 from fedsim.dp import accounting
 from fedsim.plan.stages import StagedPlan
-from fedsim.report.terminal import masking_and_engine, plain_console, printable
+from fedsim.report.terminal import masking_and_engine, plain_console, printable, rounded_up
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,6 +78,7 @@ def show_release(result: ComputationResult) -> None:
         console.print(f"NOT PRIVATE. The results are in {result.folder / RELEASE}.")
     else:
         console.print(
-            f"Spent epsilon {result.privacy.epsilon:.3f} at delta {result.privacy.delta:.3g}. "
-            f"Share {result.folder / RELEASE}, and nothing else of the run's folder."
+            f"Spent epsilon {rounded_up(result.privacy.epsilon)} at delta "
+            f"{result.privacy.delta:.3g}. Share {result.folder / RELEASE}, and nothing else of "
+            "the run's folder."
         )

@@ -3,7 +3,6 @@
 import math
 
 from fedsim.dp.accounting import AttackRisk
-from fedsim.federation.result import RunPrivacy
 from fedsim.federation.statement import StatedGuarantee, Statement
 from fedsim.report.page import Block, Notice, Table, Text
 from fedsim.report.wording import bound, counted, sentence
@@ -20,7 +19,7 @@ NOISE = {
     "central": "A trusted server adds the noise, to sums that it sees without any.",
 }
 # Past this, epsilon and delta alone let an attacker be right almost every time.
-WEAK_EPSILON = 10.0
+_WEAK_EPSILON = 10.0
 DIVERGED = Notice(
     "Training diverged.",
     "The run stopped early and kept its last good model. Try a lower learning rate.",
@@ -28,7 +27,7 @@ DIVERGED = Notice(
 )
 
 
-def is_noised(privacy: StatedGuarantee | RunPrivacy) -> bool:
+def is_noised(privacy: StatedGuarantee) -> bool:
     return math.isfinite(privacy.epsilon)
 
 
@@ -40,15 +39,25 @@ def warnings(statement: Statement) -> list[Block]:
         if is_noised(privacy):
             text += " The epsilon shown is what the same run would have with secret noise."
         found.append(Notice("Not private.", text.strip(), "warning"))
-    elif privacy.epsilon > WEAK_EPSILON:
-        text = f"At epsilon {bound(privacy.epsilon)} the bound barely limits an attacker."
-        found.append(Notice("A weak guarantee.", text, "warning"))
+    found += weakness(privacy)
     if statement.status == "diverged":
         found.append(DIVERGED)
     return found
 
 
-def budget_figure(privacy: StatedGuarantee | RunPrivacy) -> tuple[str, str]:
+def weakness(privacy: StatedGuarantee) -> list[Block]:
+    """A warning, if there is a guarantee and it says little."""
+    if not (privacy.private and privacy.epsilon > _WEAK_EPSILON):
+        return []
+    text = f"At epsilon {bound(privacy.epsilon)} the bound barely limits an attacker."
+    return [Notice("A weak guarantee.", text, "warning")]
+
+
+def noise_figure(privacy: StatedGuarantee, *, masked: bool) -> tuple[str, str]:
+    return privacy.noise.capitalize(), "with masking" if masked else "with no masking"
+
+
+def budget_figure(privacy: StatedGuarantee) -> tuple[str, str]:
     if not is_noised(privacy):
         return "∞", "no guarantee"
     if not privacy.private:

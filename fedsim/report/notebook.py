@@ -71,7 +71,7 @@ def computation_html(result: "ComputationResult") -> str:
     privacy, names = result.privacy, result.table_names
     figures = {
         "Epsilon": guarantee.budget_figure(privacy),
-        "Noise": (privacy.noise.capitalize(), f"with {'' if result.masked else 'no '}masking"),
+        "Noise": guarantee.noise_figure(privacy, masked=result.masked),
     }
     blocks: list[Block] = [Figures(figures)]
     if not privacy.private:
@@ -82,7 +82,7 @@ def computation_html(result: "ComputationResult") -> str:
     blocks += [Facts(_against(privacy)), *_notes(result.notes)]
     if privacy.private:
         text = "It covers these tables, which are in release/, and not the names of the sites."
-        is_weak = privacy.epsilon > guarantee.WEAK_EPSILON
+        is_weak = bool(guarantee.weakness(privacy))
         title = "The guarantee is weak." if is_weak else "Under the guarantee."
         blocks.append(Notice(title, text, "warning" if is_weak else "good"))
     return fragment("Result", result.name, blocks, footer=_whereabouts(result.folder))

@@ -258,7 +258,7 @@ class Mark:
     x: float
     y: float
     label: str
-    falling: bool = False  # the curve falls through the point, so the label keeps to its left
+    falling: bool = False
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def show_plan(plan: Plan, *, epsilon: float) -> None:
             f"{site.rounds * site.steps.steps:,}",
             f"{site.costs.round.sampling_rate:.4g}",
             f"{site.costs.round.noise_multiplier:.4g}",
-            f"{spent:.3f}",
+            rounded_up(spent),
         )
     console.print(headline(plan), table, sep="\n")
     if (hidden := len(plan.metadata.trainers) - MOST_SITES_SHOWN) > 0:
@@ -99,7 +99,8 @@ def show_plan(plan: Plan, *, epsilon: float) -> None:
     if reason := wording.not_private_because(plan):
         console.print(f"NOT PRIVATE. {reason}")
     else:
-        console.print(f"Epsilon {epsilon:.3f} would hold against: {wording.holds_against(plan)}")
+        against = wording.holds_against(plan)
+        console.print(f"Epsilon {rounded_up(epsilon)} would hold against: {against}")
     console.print("Nothing was trained or spent.")
 
 
@@ -228,7 +229,9 @@ def _scores(metrics: dict[str, float], names: Sequence[str]) -> str:
 
 
 def _epsilon(epsilon: float) -> str:
-    # Rounded up, so that the figure shown is itself a true bound.
-    return (
-        f"epsilon {math.ceil(epsilon * 1000) / 1000:.3f}" if epsilon < math.inf else "not private"
-    )
+    return f"epsilon {rounded_up(epsilon)}" if epsilon < math.inf else "not private"
+
+
+def rounded_up(epsilon: float) -> str:
+    """To three places, so that the figure shown is itself a true bound."""
+    return f"{math.ceil(epsilon * 1000) / 1000 if epsilon < math.inf else epsilon:.3f}"

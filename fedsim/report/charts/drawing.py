@@ -19,12 +19,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator, ScalarFormatter
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from fedsim.dp.floats import Floats
 from fedsim.report.markup import left_out, scientific, shorten, show
 from fedsim.report.page import BarChart, Chart, Heatmap, Images, LineChart, Mark, Series
-
-Floats = NDArray[np.float64]
 
 INK, SOFT, GREY = "#1d252d", "#56616d", "#79838e"
 # Okabe and Ito's colours, which stay distinct under colour blindness; a darker yellow for white.

@@ -142,19 +142,19 @@ def coefficients(
     cells = [[each.name, each.unit, value] for each, value in zip(effects, values, strict=True)]
     note = left_out(len(cells), _MOST_LISTED, "features")
     table = Table(["Feature", "Unit", label], cells[:_MOST_LISTED], note=note)
-    hidden = [shorten(each.name, 60) for each, shown in zip(found, clear, strict=True) if not shown]
-    return [heading, Text(meaning + _CAUTION), chart, table, *_within_noise(hidden)]
+    hidden = sorted(each.name for each, shown in zip(found, clear, strict=True) if not shown)
+    faint = within_noise(hidden, part="weights", lacking="figure", most=_MOST_CHARTED)
+    return [heading, Text(meaning + _CAUTION), chart, table, *faint]
 
 
-def _within_noise(names: Sequence[str]) -> list[Block]:
+def within_noise(names: Sequence[str], *, part: str, lacking: str, most: int) -> list[Block]:
+    """Names the features whose `part` of the model is too faint to be shown."""
     if not names:
         return []
-    listed = "; ".join(sorted(names)[:_MOST_CHARTED])
-    more = f"; and {len(names) - _MOST_CHARTED:,} more" * (len(names) > _MOST_CHARTED)
-    text = (
-        "Noise could explain the weights of these, so they have no figure, though they may matter"
-    )
-    return [Text(f"{text}: {listed}{more}.")]
+    listed = "; ".join(shorten(name, 60) for name in names[:most])
+    more = f"; and {len(names) - most:,} more" * (len(names) > most)
+    text = f"Noise could explain the {part} of these, so they have no {lacking}"
+    return [Text(f"{text}, though they may matter: {listed}{more}.")]
 
 
 def _by_class(

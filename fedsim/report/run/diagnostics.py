@@ -7,9 +7,10 @@ import numpy as np
 
 from fedsim.data.follow_up import unsigned
 from fedsim.data.row_losses import row_losses
+from fedsim.dp.floats import Floats
 from fedsim.dp.intervals import Interval
 from fedsim.federation import metrics, survival_metrics
-from fedsim.federation.metrics import Array, Floats
+from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut, NoisedScore, Result
 from fedsim.report.markup import MISSING, show
 

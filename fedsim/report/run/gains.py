@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsim.federation.metrics import Floats
+from fedsim.dp.floats import Floats
 from fedsim.federation.result import HeldOut, Result
 from fedsim.federation.thresholds import SHARES, Gains
 from fedsim.report.page import Block, Figures, Heading, LineChart, Mark, Series, Table, Text, show

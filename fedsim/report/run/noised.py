@@ -5,19 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.intervals import Interval
-from fedsim.federation.metrics import Floats
 from fedsim.federation.result import NoisedMetrics, NoisedScore, Result
 from fedsim.federation.thresholds import share_above
 from fedsim.report.markup import shorten
 from fedsim.report.page import Block, Figures, Heading, LineChart, Series, Table, Text, show
 from fedsim.report.run.diagnostics import Z95
 from fedsim.report.run.quality import (
-    CHANCE,
     MOST_WITH_INTERVALS,
     RANKING,
     RATES,
+    calibration_chart,
     estimates_chart,
+    roc_chart,
 )
 from fedsim.report.run.survival import noised_curves
 from fedsim.report.wording import SCORE_NAMES, counted
@@ -71,14 +72,7 @@ def _binary(result: Result, score: NoisedScore, threshold: float | None) -> list
     false, true = share_above(counts[0]), share_above(counts[1])
     source = ", from noised counts" if score.deviation else ""
     blocks: list[Block] = [
-        LineChart(
-            f"ROC curve{source}",
-            "False-positive rate",
-            "Sensitivity",
-            [Series("Model", false, true), CHANCE],
-            x_range=(0, 1),
-            y_range=(0, 1),
-        ),
+        roc_chart(false, true, source=source),
         LineChart(
             f"By threshold{source}",
             "Threshold of probability",
@@ -112,14 +106,7 @@ def _reliability(counts: Floats, edges: Floats, deviation: float) -> LineChart |
             first = last
     if len(points) < 2 or counts.shape[1] < 6:  # a wide bin's middle says little of its rows
         return None
-    claims, shares, lows, highs = np.clip(points, 0, 1).T
-    top = min(1.0, 1.05 * max(*claims, *highs))
-    series = [
-        Series("Model", claims, shares, lows, highs, style="points"),
-        Series("Perfect", [0, top], [0, top], style="reference"),
-    ]
-    labels = "Predicted probability", "Share that were positive"
-    return LineChart("Calibration", *labels, series, x_range=(0, top), y_range=(0, top))
+    return calibration_chart(np.clip(points, 0, 1))
 
 
 def _groups(score: NoisedScore) -> list[Block]:

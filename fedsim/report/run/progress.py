@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
+from fedsim.dp.floats import Floats
 from fedsim.federation import metrics
-from fedsim.federation.metrics import Floats
 from fedsim.federation.result import HeldOut, Result
 from fedsim.report.guarantee import is_noised
 from fedsim.report.markup import left_out

@@ -1,9 +1,11 @@
 """How good the model is, from exact held-out predictions. For the analyst alone."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from fedsim.dp.floats import Floats
 from fedsim.dp.intervals import Interval
 from fedsim.federation import metrics
 from fedsim.federation.metrics import Array
@@ -20,6 +22,8 @@ RANKING = ("accuracy", "auc", "c_index", "r2", "rmse", *RATES)
 CALIBRATION = ("mean_predicted", "mean_observed", "calibration_slope", "calibration_error")
 CHANCE = Series("Chance", [0, 1], [0, 1], style="reference")
 _MOST_CONFUSED_CLASSES = 20
+_OF_TWO_CLASSES = ("Predicted probability", "Share that were positive")
+_OF_MANY_CLASSES = ("Probability of the likeliest class", "Share that were right")
 
 
 def quality(held_out: HeldOut, classes: Sequence[str], *, threshold: float) -> list[Block]:
@@ -65,13 +69,8 @@ def _binary(held_out: HeldOut, classes: Sequence[str], threshold: float) -> list
     precision = float(positive[flagged].mean()) if flagged.any() else np.nan
     return [
         Text(f"The positive class is “{name}”: {percent(prevalence)} of the held-out rows."),
-        LineChart(
-            "ROC curve",
-            "False-positive rate",
-            "Sensitivity",
-            [Series("Model", curves.false_positive_rate, curves.sensitivity), CHANCE],
-            x_range=(0, 1),
-            y_range=(0, 1),
+        replace(
+            roc_chart(curves.false_positive_rate, curves.sensitivity),
             marks=[Mark(false_rate, sensitivity, here)],
         ),
         LineChart(
@@ -87,9 +86,26 @@ def _binary(held_out: HeldOut, classes: Sequence[str], threshold: float) -> list
             marks=[Mark(sensitivity, precision, here, falling=True)],
             note=f"Average precision {show(average_precision)}.",
         ),
-        _calibration(held_out, "Predicted probability", "Share that were positive"),
+        _calibration(held_out, _OF_TWO_CLASSES),
         _thresholds(held_out, curves, threshold),
     ]
+
+
+def roc_chart(false_positive_rate: Floats, sensitivity: Floats, *, source: str = "") -> LineChart:
+    series = [Series("Model", false_positive_rate, sensitivity), CHANCE]
+    labels = "False-positive rate", "Sensitivity"
+    return LineChart(f"ROC curve{source}", *labels, series, x_range=(0, 1), y_range=(0, 1))
+
+
+def calibration_chart(points: Floats, labels: tuple[str, str] = _OF_TWO_CLASSES) -> LineChart:
+    """A row of `points` has a mean claim, the share that came true, and that share's limits."""
+    claims, shares, lows, highs = points.T
+    top = min(1.0, max(0.1, 1.05 * max(*claims, *highs)))
+    series = [
+        Series("Model", claims, shares, lows, highs, style="points"),
+        Series("Perfect", [0, top], [0, top], style="reference"),
+    ]
+    return LineChart("Calibration", *labels, series, x_range=(0, top), y_range=(0, top))
 
 
 def _thresholds(held_out: HeldOut, curves: diagnostics.Curves, chosen: float) -> Table:
@@ -131,25 +147,13 @@ def _thresholds(held_out: HeldOut, curves: diagnostics.Curves, chosen: float) ->
     )
 
 
-def _calibration(held_out: HeldOut, x_label: str, y_label: str) -> LineChart:
+def _calibration(held_out: HeldOut, labels: tuple[str, str]) -> LineChart:
     predictions, targets = held_out.predictions, held_out.targets
     bins = diagnostics.reliability(*metrics.forecasts(predictions, targets))
-    claims, observed = [claim for claim, _ in bins], [estimate for _, estimate in bins]
-    values, lows, highs = spread(observed)
-    top = min(1.0, max(0.1, 1.05 * max(*claims, *highs)))
+    points = np.array([[claim, seen.estimate, seen.lower, seen.upper] for claim, seen in bins])
     whole = metrics.scores_by(predictions, targets, np.zeros(len(targets)), count=1)
-    return LineChart(
-        "Calibration",
-        x_label,
-        y_label,
-        [
-            Series("Model", claims, values, lows, highs, style="points"),
-            Series("Perfect", [0, top], [0, top], style="reference"),
-        ],
-        x_range=(0, top),
-        y_range=(0, top),
-        note=f"Calibration error {show(whole['calibration_error'][0])}.",
-    )
+    note = f"Calibration error {show(whole['calibration_error'][0])}."
+    return replace(calibration_chart(points, labels), note=note)
 
 
 def _many(held_out: HeldOut, classes: Sequence[str]) -> list[Block]:
@@ -174,7 +178,7 @@ def _many(held_out: HeldOut, classes: Sequence[str]) -> list[Block]:
     columns = ["Class", "Rows", "Mean predicted", "Share observed"]
     return [
         *blocks,
-        _calibration(held_out, "Probability of the likeliest class", "Share that were right"),
+        _calibration(held_out, _OF_MANY_CLASSES),
         Table([*columns, "Recall", "Precision", "AUC against the rest"], rows, "By class"),
     ]
 

@@ -12,7 +12,7 @@ from fedsim.federation.result import Result
 from fedsim.models import BoostedModel
 from fedsim.report.markup import left_out, shorten
 from fedsim.report.page import BarChart, Block, Heading, LineChart, Series, Text
-from fedsim.report.run.coefficients import WeightNoise
+from fedsim.report.run.coefficients import WeightNoise, within_noise
 
 _MOST_COLUMNS, _MOST_BARS, _MOST_CLASSES = 24, 12, 5
 _MOST_BINS_AS_BARS, _TICKS = 6, 5
@@ -49,13 +49,8 @@ def shapes(result: Result) -> list[Block]:
         )
     series = classes[:_MOST_CLASSES] if len(classes) > 2 else (label,)
     blocks += [_shape(columns[j], tables[j], series, label) for j in shown]
-    if faint := [shorten(columns[j].column, 60) for j in order[len(clear) :]]:
-        more = f"; and {len(faint) - _MOST_COLUMNS:,} more" * (len(faint) > _MOST_COLUMNS)
-        text = (
-            "Noise could explain the shapes of these, so they have no chart, though they may matter"
-        )
-        blocks.append(Text(f"{text}: {'; '.join(faint[:_MOST_COLUMNS])}{more}."))
-    return blocks
+    faint = [columns[j].column for j in order[len(clear) :]]
+    return blocks + within_noise(faint, part="shapes", lacking="chart", most=_MOST_COLUMNS)
 
 
 def _centred(table: Floats, column: BinnedEncoding) -> Floats:

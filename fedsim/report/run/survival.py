@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.follow_up import survival_at, unsigned
+from fedsim.dp.floats import Floats
 from fedsim.dp.intervals import Interval
 from fedsim.federation import survival_metrics
-from fedsim.federation.metrics import Array, Floats
+from fedsim.federation.metrics import Array
 from fedsim.federation.result import HeldOut, NoisedScore, Result
 from fedsim.report.markup import shorten
 from fedsim.report.page import Block, LineChart, Series, Table, Text, show
