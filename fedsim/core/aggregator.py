@@ -94,7 +94,6 @@ class Aggregator:
 
         Raises:
             ProtocolError: Too few sites answered. The sum stays charged.
-            TrainingError: The same, where shared noise rules out asking again.
         """
         planned = self._stage(stage)
         if shares is None:
