@@ -94,6 +94,7 @@ class Aggregator:
 
         Raises:
             ProtocolError: Too few sites answered. The sum stays charged.
+            TrainingError: The same, where shared noise rules out asking again.
         """
         planned = self._stage(stage)
         if shares is None:

@@ -12,7 +12,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedsim.durable import LOST, Tally, sync_folder
-from fedsim.durable import write_atomically as write_atomically
 from fedsim.errors import InputError
 
 RUNS = Path("runs")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.follow_up import expected_and_seen
 from fedsim.data.row_losses import LEAST_PROBABILITY, row_losses
-from fedsim.dp.floats import Floats as Floats
+from fedsim.dp.floats import Floats
 from fedsim.federation import survival_metrics
 
 Array = NDArray[Any]

@@ -22,13 +22,13 @@ from fedsim.errors import InputError
 from fedsim.federation.metrics import is_rare
 from fedsim.federation.statement import (
     Description,
+    Epsilon,
+    Record,
     RoundedScore,
     StatedGuarantee,
     Statement,
     round_up,
 )
-from fedsim.federation.statement import Epsilon as Epsilon
-from fedsim.federation.statement import Record as Record
 from fedsim.federation.thresholds import SHARES, Gains, threshold_of
 from fedsim.plan.scenario import Report
 from fedsim.reprs import abridged

@@ -49,7 +49,7 @@ def load_scenario(source: ScenarioSource, overrides: Mapping[str, Any] | None = 
         _anchor_paths(values, path.parent)
         _make_importable(path.parent)
     for key, value in (overrides or {}).items():
-        _override(values, key, _given_values(value))
+        set_dotted_key(values, key, _given_values(value))
     _anchor_paths(values, Path.cwd())
     return parse(Scenario, values, source=label)
 
@@ -135,7 +135,8 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
             )
 
 
-def _override(values: dict[str, Any], key: str, value: Any) -> None:
+def set_dotted_key(values: dict[str, Any], key: str, value: Any) -> None:
+    """Sets it in place, and unsets any rival key. None unsets the key itself."""
     *sections, last = _split_key(key)
     table = values
     for name in sections:

@@ -23,9 +23,9 @@ from fedsim.deploy.terms import PartyAgreement
 from fedsim.dp.events import ApproximateDP, Neighbours
 from fedsim.dp.guarantees import Guarantee
 from fedsim.dp.schema import Column
+from fedsim.durable import write_atomically
 from fedsim.engines.flower_internals import adopt_run
 from fedsim.errors import InputError
-from fedsim.federation.folder import write_atomically
 from fedsim.settings import Settings, parse
 from fedsim.vertical import lenders as wire
 from fedsim.vertical.checks import check_columns, check_deployable

@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
+from fedsim.durable import write_atomically
 from fedsim.errors import InputError
-from fedsim.federation.folder import LEDGER, write_atomically
+from fedsim.federation.folder import LEDGER
 from fedsim.report.page import Block, Facts, Figures, Heading, Notice, Table, write_page
 from fedsim.reprs import shown, summary
 from fedsim.settings import Model, Settings

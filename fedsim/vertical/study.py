@@ -11,7 +11,7 @@ from fedsim.data.settings import DataSettings, Task
 from fedsim.dp.schema import Column, Value
 from fedsim.errors import InputError
 from fedsim.plan.defaults import DEFAULT_DELTA
-from fedsim.plan.files import _override
+from fedsim.plan.files import set_dotted_key
 from fedsim.settings import Settings, parse, read_toml
 from fedsim.vertical.mechanisms import PartyTerms
 from fedsim.vertical.tables import PartyFile, party_file
@@ -78,7 +78,7 @@ def load_study(
         return parse(StudyFile, source, source=SECTION)
     values, folder = read_toml(Path(source)), Path(source).absolute().parent
     for key, value in (overrides or {}).items():
-        _override(values, key, value)
+        set_dotted_key(values, key, value)
     if values.keys() != {SECTION} or not isinstance(values[SECTION], dict):
         raise InputError(f"{source}: every key of a vertical study belongs under [vertical].")
     study = parse(StudyFile, values[SECTION], source=f"{source} [vertical]")

@@ -18,9 +18,10 @@ from fedsim.deploy.coordinator.pipeline import PipelinedGrid
 from fedsim.deploy.coordinator.sites import PATIENCE, MessageTransport, RemoteSites
 from fedsim.deploy.files import read_json
 from fedsim.deploy.proposal import FILE_NAME, Proposal
+from fedsim.durable import write_atomically
 from fedsim.errors import InputError, TrainingError
 from fedsim.federation.channel import Channel
-from fedsim.federation.folder import claim_folder, write_atomically
+from fedsim.federation.folder import claim_folder
 from fedsim.federation.result import Result, RoundRecord
 from fedsim.plan.faults import Faults
 from fedsim.plan.files import ScenarioSource, load_scenario, with_earlier_choices

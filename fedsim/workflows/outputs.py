@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from fedsim.computations.result import PRIVACY, RELEASE, ComputationResult
 from fedsim.core.answer_log import forget_secret
 from fedsim.data.population import Rows
+from fedsim.durable import write_atomically
 from fedsim.errors import InputError, TrainingError
-from fedsim.federation.folder import write_atomically
 from fedsim.federation.result import Result
 from fedsim.plan.plan import Plan
 

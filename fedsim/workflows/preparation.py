@@ -29,10 +29,11 @@ from fedsim.dp.discovery import TableCounts
 from fedsim.dp.privacy_filter import PrivacyFilter
 from fedsim.dp.queries import rows as query_rows
 from fedsim.dp.randomness import SecretStream
+from fedsim.durable import write_atomically
 from fedsim.engines.choice import with_engine
 from fedsim.errors import InputError
-from fedsim.federation.folder import LEDGER, PREPARATION, SCENARIO, write_atomically
-from fedsim.federation.result import Record
+from fedsim.federation.folder import LEDGER, PREPARATION, SCENARIO
+from fedsim.federation.statement import Record
 from fedsim.plan.files import with_earlier_choices
 from fedsim.plan.metadata import PublicMetadata
 from fedsim.plan.plan import Plan

@@ -19,7 +19,8 @@ from fedsim.computations.training.snapshot import Arrays, restore, snapshot
 from fedsim.data.encoding import Encoder
 from fedsim.errors import InputError
 from fedsim.federation.folder import CHECKPOINT
-from fedsim.federation.result import NoisedScore, Record, RoundRecord, StoppingCheck
+from fedsim.federation.result import NoisedScore, RoundRecord, StoppingCheck
+from fedsim.federation.statement import Record
 from fedsim.strategies import Scaffold
 
 

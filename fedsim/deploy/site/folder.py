@@ -24,8 +24,9 @@ from fedsim.deploy.site.node_folder import GROUP_READS, NodeFolder
 from fedsim.deploy.site.policy import BUILT_IN, Policy
 from fedsim.deploy.systemd import literal, quoted, write_unit
 from fedsim.dp.budget import Budget
+from fedsim.durable import write_atomically
 from fedsim.errors import InputError
-from fedsim.federation.folder import LEDGER, write_atomically
+from fedsim.federation.folder import LEDGER
 from fedsim.settings import Settings, parse, read_toml
 
 DEFAULT_DELTA = 1e-4  # ten runs at the usual 1e-5

@@ -67,7 +67,8 @@ def audit(
         (True, True)
     """
     from fedsim.dp.attacks.shadow_models import LEAST_SHADOWS, MOST_SHADOWS
-    from fedsim.federation.folder import claim_folder, write_atomically
+    from fedsim.durable import write_atomically
+    from fedsim.federation.folder import claim_folder
     from fedsim.workflows.audit.auditor import Auditor
     from fedsim.workflows.audit.page import write_audit_page
 

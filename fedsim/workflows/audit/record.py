@@ -8,7 +8,7 @@ from pydantic import Field, computed_field
 from fedsim.dp.attacks.membership import Membership
 from fedsim.dp.attacks.one_run import OneRunBound
 from fedsim.dp.intervals import Interval
-from fedsim.federation.result import Epsilon, Record
+from fedsim.federation.statement import Epsilon, Record
 from fedsim.reprs import shown, summary
 
 if TYPE_CHECKING:

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from fedsim.data.writing import write_table
+from fedsim.durable import write_atomically
 from fedsim.engines.ray_runtime import ray_session, worker_count
 from fedsim.errors import InputError
-from fedsim.federation.folder import RUNS, write_atomically
+from fedsim.federation.folder import RUNS
 from fedsim.plan.files import ScenarioSource, load_scenario
 from fedsim.plan.scenario import Engine, Scenario
 from fedsim.report.page import figures_of, fragment

@@ -16,7 +16,8 @@ from fedsim import durable
 from fedsim.dp.accounting import renyi_cost
 from fedsim.dp.accounting.renyi import converted
 from fedsim.errors import InputError
-from fedsim.federation.result import Epsilon, Events, Record
+from fedsim.federation.result import Events
+from fedsim.federation.statement import Epsilon, Record
 from fedsim.plan.plan import Plan
 
 # Whole orders are quick to compute, so the others are tried only when 2 is the best of those.

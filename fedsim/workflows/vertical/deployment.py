@@ -17,8 +17,9 @@ from fedsim.deploy.files import read_json
 from fedsim.deploy.proposal import FILE_NAME, PartyProposal
 from fedsim.deploy.terms import PartyAgreement
 from fedsim.dp.budget.budget import Budget, Reservation, open_spendable
+from fedsim.durable import write_atomically
 from fedsim.errors import InputError
-from fedsim.federation.folder import LEDGER, check_folder, claim_folder, write_atomically
+from fedsim.federation.folder import LEDGER, check_folder, claim_folder
 from fedsim.vertical.checks import check_deployable
 from fedsim.vertical.deployed import VerticalRequest, VerticalTerms
 from fedsim.vertical.holder import HolderPart
