@@ -18,7 +18,7 @@ from fedsim.clients.training.halves import HalvesAtWork, halves_for, local_layer
 from fedsim.clients.training.local_layers import LocalLayers
 from fedsim.data.encoding import Encoder
 from fedsim.dp.randomness import SecretStream
-from fedsim.dp.sgd import Job, Trainer, get_weights
+from fedsim.dp.sgd import DatasetShard, Job, Trainer, get_weights
 from fedsim.plan.learner import calibrated_loss, loss_of, module_of
 from fedsim.plan.modes import Released
 from fedsim.plan.plan import Plan
@@ -217,6 +217,10 @@ class _Cohort:
             for place, update in zip(places, updates, strict=True) if self._poison else ():
                 update *= self._poison.get(self.sites[place], 1.0)
             yield places, updates
+
+    def is_blank(self, place: int) -> bool:
+        shard = self.jobs[place].shard
+        return not (shard.examples_read if isinstance(shard, DatasetShard) else shard.unit_count)
 
     def gradient_sums(self) -> Vector:
         return self._trainer.noisy_sums(self._weights, self.jobs)

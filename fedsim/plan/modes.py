@@ -31,6 +31,9 @@ class CohortRound(Protocol):
     def updates(self) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
         """A few sites' places and updates at a time. The next few may overwrite them."""
 
+    def is_blank(self, place: int) -> bool:
+        """Whether that site, which has trained, had no row or readable item."""
+
     def gradient_sums(self) -> NDArray[np.float32]:
         """A row for each site."""
 
@@ -168,9 +171,9 @@ class SiteUpdates(Mode):
         contribution = SiteContribution.of(plan, clip_norm)
         share = plan.aggregation.site_share(plan.cohorts.size)
         deviations = np.array([[site.costs.round.noise_multiplier * share] for site in sites])
-        is_blank = np.array([not job.shard.unit_count for job in cohort.jobs])
         for places, updates in cohort.updates():
-            updates[is_blank[places]] = 0.0  # which weight decay or a correction would still move
+            blank = [cohort.is_blank(place) for place in places]
+            updates[blank] = 0.0  # which weight decay or a correction would still move
             clipped = contribution.clipped(places, updates, shares[places])
             if not (plan.noised and share):
                 yield clipped

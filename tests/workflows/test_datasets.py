@@ -300,3 +300,18 @@ def test_a_memory_mapped_set_is_neither_copied_to_workers_nor_kept_in_memory(tmp
     shard, before = sgd.DatasetShard(dataset), psutil.Process().memory_info().rss
     assert all(shard.read(unit, 0) for unit in range(3000))
     assert psutil.Process().memory_info().rss - before < 50e6
+
+
+def test_a_site_whose_items_cannot_be_read_adds_nothing_as_the_unit(run, monkeypatch):
+    from fedsim.plan.modes import SiteContribution
+
+    moved, clipped = {}, SiteContribution.clipped
+
+    def watched(contribution, places, updates, weights):
+        moved.update(zip(places, updates.any(axis=1), strict=True))
+        return clipped(contribution, places, updates, weights)
+
+    monkeypatch.setattr(SiteContribution, "clipped", watched)
+    settings = {"privacy.unit": "site", "privacy.noise": "central", "training.weight_decay": 0.5}
+    run({"blank": [None] * 60, "ward": points(60, 0)}, settings | {"training.sampling_rate": 1})
+    assert moved == {0: False, 1: True}

@@ -77,7 +77,7 @@ class DatasetShard:
             for each in map(_whole_array, parts_of(dataset))
             if isinstance(each, np.memmap) and each.mode != "c" and isinstance(each.base, mmap.mmap)
         ]
-        self.failures, self.first_failure = 0, ""
+        self.examples_read, self.failures, self.first_failure = 0, 0, ""
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -100,7 +100,10 @@ class DatasetShard:
         try:
             with self._seeding(seed):
                 item = self._dataset[int(self._indices[unit])]
-                return _example(_cloned(self._collate([item])) if self._collate else _batch(item))
+                batch = _cloned(self._collate([item])) if self._collate else _batch(item)
+                example = _example(batch)
+            self.examples_read += 1
+            return example
         except Exception as error:  # a user's code may fail in any way
             self.note_failure(error)
             return None
