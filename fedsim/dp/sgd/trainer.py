@@ -358,7 +358,7 @@ class Trainer:
         batches = np.array([job.expected_batch for job in stack.jobs])
         reciprocals = current.new_tensor(batches[:, None]).reciprocal()
         # Inference mode saves a tenth of a small step, but a user's code may not expect it.
-        is_ours = stack.backend.is_perceptron and not (descent.correction or on_step)
+        is_ours = not (stack.backend.uses_autograd or descent.correction or on_step)
         with torch.inference_mode() if is_ours else nullcontext():
             if descent.is_plain and stack.jobs[0].plan.clip_norm is None and on_step is None:
                 plain_descent(stack, current, scratch, -columns * reciprocals)

@@ -25,7 +25,7 @@ from fedsim.dp.sgd import (
     squared_error,
     stacks,
 )
-from fedsim.dp.sgd.gradients import products, traced
+from fedsim.dp.sgd.gradients import batched_layers, products, traced
 from fedsim.dp.sgd.trainer import poisson_sample
 from fedsim.models import builtin
 
@@ -595,6 +595,10 @@ MOVES = [  # each makes a [rows, 4, 2, 2] tensor of two earlier ones
     lambda m, x, y: m.convolution(x).add_(y),
     lambda m, x, y: x.tanh() * y,
     lambda m, x, y: functional.gelu(x.transpose(2, 3)),
+    lambda m, x, y: m.norm(x).add_(x),
+    lambda m, x, y: m.norm(m.convolution(x)).mean((-1, 2), keepdim=True) + y,
+    lambda m, x, y: functional.adaptive_avg_pool2d(x + y, 1) * x.relu().mean(1)[:, None],
+    lambda m, x, y: functional.conv2d(x, m.point.weight, stride=(2, 1)) + y,
     lambda m, x, y: x.detach() + m.norm.bias[:, None, None],
 ]
 
@@ -612,12 +616,47 @@ def test_any_wiring_is_traced_and_matches_a_loop(moves, clip):
 
     torch.manual_seed(0)
     parts = {"dense": nn.Linear(16, 16), "head": nn.Linear(16, 3), "norm": nn.GroupNorm(2, 4)}
-    module = Net(wiring, convolution=nn.Conv2d(4, 4, 3, padding=1), **parts)
+    parts |= {"convolution": nn.Conv2d(4, 4, 3, padding=1), "point": nn.Conv2d(4, 4, 1)}
+    module = Net(wiring, **parts)
     shards = [make_shard(3, (4, 2, 2)), make_shard(4, (4, 2, 2), units=np.array([0, 1, 1, 1]))]
     trainer = Trainer(module, cross_entropy())
     for shard, found in zip(shards, whole_sums(trainer, module, shards, clip), strict=True):
         assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), clip))
     assert trainer._backend(shards[0], clipped=clip is not None).stacks
+
+
+@pytest.mark.parametrize(
+    ("layer", "sides", "form"),
+    [
+        (lambda: nn.Conv2d(48, 40, 3, padding=1), (4, 5), "Convolved"),
+        (lambda: nn.Conv2d(48, 8, (5, 3), padding=(2, 2)), (2, 3), "Convolved"),
+        (lambda: nn.Conv2d(48, 40, (2, 4)), (3, 5), "Convolved"),
+        (lambda: nn.Conv1d(48, 40, 9, padding=4), (3,), "Convolved"),
+        (lambda: nn.Conv2d(48, 40, 3, stride=2), (5, 5), "Factored"),
+        (lambda: nn.Conv2d(48, 40, 3, padding=1), (16, 16), "InParts"),
+        (lambda: nn.Conv2d(48, 40, 1, stride=(2, 3)), (30, 31), "InParts"),
+        (lambda: nn.Conv1d(48, 40, 1, stride=2), (300,), "InParts"),
+        (lambda: nn.Conv2d(48, 48, 3, groups=48), (16, 16), "InParts"),
+    ],
+)
+def test_each_form_of_a_convolutions_gradient_matches_a_loop(monkeypatch, layer, sides, form):
+    monkeypatch.setattr(batched_layers, "_FLOATS_AT_ONCE", 30_000)
+    term, forms = batched_layers.Convolution._term, set()
+    spy = lambda *given: forms.add(type(found := term(*given)).__name__) or found  # noqa: E731
+    monkeypatch.setattr(batched_layers.Convolution, "_term", spy)
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.GroupNorm(1, 48), layer(), nn.Tanh(), nn.Flatten())
+    module = nn.Sequential(body, nn.Linear(body(torch.ones(1, 48, *sides)).numel(), 3))
+    trainer = Trainer(module, cross_entropy())
+    for units in (None, np.array([0, 1, 1, 2, 2])):
+        shard = make_shard(5, (48, *sides), units=units)
+        gradients = unit_gradients(module, cross_entropy(), shard)
+        if units is None:
+            shard.features[0, 0, 0], gradients[0] = np.nan, 0
+        for clip in (0.1, None):
+            (found,) = whole_sums(trainer, module, [shard], clip)
+            assert_close(found, clipped_sum(gradients, clip))
+    assert form in forms
 
 
 def test_group_norm_keeps_a_small_variance_beside_a_large_mean():

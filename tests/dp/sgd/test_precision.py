@@ -116,6 +116,16 @@ def test_sums_are_those_of_float32_to_within_its_rounding(name, clip):
     assert 1e-4 < np.linalg.norm(coarse - fine) / np.linalg.norm(fine) < 0.15
 
 
+@pytest.mark.parametrize("name", ["dense", "convolutions"])
+def test_a_row_that_is_not_finite_reaches_no_other(name):
+    """Kernels for bfloat16 read channels in pairs, so some read beyond an odd one."""
+    module, features, labels = made(name, 9)
+    shards = [sgd.Shard(features.copy(), labels), sgd.Shard(features, labels.copy())]
+    shards[0].features[::2], shards[1].targets[::2] = np.nan, -1
+    broken, blank = sums_of(module, shards)
+    assert blank.any() and broken == pytest.approx(blank, abs=CLIP * FLOAT32)
+
+
 def test_a_sites_plain_update_is_the_same_to_the_bit_beside_any_other_site():
     module, features, labels = made("dense", 200)
     own, other = sgd.Shard(features[:70], labels[:70]), sgd.Shard(features[80:], labels[80:])

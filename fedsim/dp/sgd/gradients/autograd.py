@@ -24,6 +24,7 @@ class AutogradBackend:
     """
 
     stacks, is_random, is_perceptron, is_coarse = False, True, False, False
+    uses_autograd = True
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ A symbol of shape [1, ...] is held as [jobs, rows, ...], and any other as [jobs,
 Images have their channels last in memory. Every layer treats each row alone.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedsim.dp.sgd.devices import generator_of, same_draws
-from fedsim.dp.sgd.gradients.book_keeping import ONE, Explicit, Factored, Lookups, Term, row_sums
+from fedsim.dp.sgd.gradients.book_keeping import (
+    ONE,
+    Convolved,
+    Explicit,
+    Factored,
+    InParts,
+    Lookups,
+    Term,
+    factors_pay,
+    row_sums,
+)
 from fedsim.dp.sgd.gradients.products import Window, product
 from fedsim.dp.sgd.gradients.tracing import Call, Symbol
 from fedsim.dp.sgd.weights import WeightLayout
@@ -21,7 +32,9 @@ from fedsim.dp.sgd.weights import WeightLayout
 _aten = torch.ops.aten
 # With fewer, a dense layer takes longer to round its weights than bfloat16 saves.
 _LEAST_ROWS_TO_ROUND, _LEAST_WEIGHTS_TO_ROUND = 64, 1 << 14
-_FEW_PLACES, _LITTLE_WORK = 32, 1 << 18
+_FEW_PLACES, _LITTLE_WORK = 32, 1 << 17
+_WORK_A_SHIFT = 256  # in products: what it takes to turn a pair of pixels into a pair of patches
+_FLOATS_AT_ONCE = 1 << 20
 
 
 @dataclass(slots=True)
@@ -37,6 +50,7 @@ class Pass:
     seeds: Sequence[int]
     gradients: dict[Symbol, Tensor] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
+    owned: set[Symbol] = field(default_factory=set)  # those whose gradient nothing else holds
 
     @property
     def rows(self) -> torch.Size:
@@ -53,9 +67,14 @@ class Pass:
                 found.append(function(*row))
         return [torch.cat(parts) for parts in zip(*found, strict=True)]
 
-    def send(self, symbol: Symbol, gradient: Tensor) -> None:
-        known = self.gradients.get(symbol)
-        self.gradients[symbol] = gradient if known is None else known + gradient
+    def send(self, symbol: Symbol, gradient: Tensor, *, is_fresh: bool = False) -> None:
+        """Adds to the gradient at a symbol. One that `is_fresh` may be overwritten."""
+        if (known := self.gradients.get(symbol)) is not None:
+            in_place = is_fresh and gradient.dtype == known.dtype
+            gradient, is_fresh = gradient.add_(known) if in_place else gradient + known, True
+        self.gradients[symbol] = gradient
+        if is_fresh:
+            self.owned.add(symbol)
 
     def held(self, symbol: Symbol, values: Tensor) -> Tensor:
         """Any tensor of the symbol's values, in order, in the shape in which they are held."""
@@ -77,7 +96,8 @@ class Pass:
             found = torch.autograd.grad(ends, starts, backprops, allow_unused=True)
             for symbol, gradient in zip(learning, found, strict=True):
                 if gradient is not None:
-                    self.send(symbol, self.held(symbol, gradient.to_dense()))
+                    gradient = _laid_like(gradient.to_dense(), leaves[symbol])
+                    self.send(symbol, self.held(symbol, gradient))
 
 
 class BatchedLayer:
@@ -92,6 +112,8 @@ class BatchedLayer:
     parameters: Sequence[Tensor] = ()  # those that it trains
     kept: Any = None
     is_fresh = False  # whether its output is a new tensor, of which it has no further need
+    is_fresh_back = False  # the same, of the gradient at its input
+    in_place = False  # whether it may overwrite its first input, which nothing else needs
     is_coarse = False  # whether it may work in bfloat16
     is_shared = False  # whether another layer trains one of its parameters too
     stacks = True  # whether it takes several jobs at once
@@ -113,7 +135,7 @@ class BatchedLayer:
         if (backprops := state.gradients.pop(self.result, None)) is not None:
             found = self.backward(backprops, state)
             if found is not None and self.source.learns:
-                state.send(self.source, found)
+                state.send(self.source, found, is_fresh=self.is_fresh_back)
 
     def forward(self, inputs: Tensor, state: Pass) -> Tensor:
         raise NotImplementedError
@@ -163,7 +185,7 @@ class Vmapped(BatchedLayer):
 class _Weighted(BatchedLayer):
     """Its weight and bias are each a trainable parameter or a constant."""
 
-    is_fresh = True
+    is_fresh = is_fresh_back = True
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._weight, self._bias = weight, bias
@@ -287,21 +309,43 @@ class Convolution(_Weighted):
         return state.held(self.source, found.movedim(4, 2))
 
     def _term(self, images: Tensor, backprops: Tensor, units: int | None, sums: Tensor) -> Term:
-        jobs, by_place = len(images), backprops.flatten(1, 3)
-        places, (outputs, width) = by_place.shape[1] // (units or 1), sums[0].flatten(1).shape
+        """In the form that takes least time."""
+        sets, window = len(images) * (units or 1), self._window
+        if window.groups > 1:
+            return self._written_out(images, backprops, sets, sums, by_patches=False)
+        outputs, width = sums[0].flatten(1).shape
+        places, size = backprops.numel() // (sets * outputs), outputs * width
         # oneDNN is slow to write out many gradients that each take little work.
-        is_light = places <= _FEW_PLACES or places * outputs * width < _LITTLE_WORK
-        pays = is_light and jobs * (units or 1) > 1
-        pays |= units is not None and Factored.pays(places, width, outputs)
-        if pays and self._window.groups == 1 and not self.is_shared:
-            return Factored(
-                self._window.patches(images), by_place, units, self._kernels(sums), None
-            )
-        sets = (each.view(jobs * (units or 1), -1, *each.shape[2:]) for each in (backprops, images))
-        gradients = self._window.kernel_gradients(*sets)
+        is_light = places <= _FEW_PLACES or places * size <= _LITTLE_WORK or window.size == (1, 1)
+        is_light &= sets > 1
+        by_patch, by_pixel = width + outputs, images.shape[4] + outputs + _WORK_A_SHIFT
+        if not self.is_shared:
+            if units and by_pixel < by_patch and window.stride == window.dilation == (1, 1):
+                pixels = images.shape[1:4].numel() // units
+                if factors_pay(max(places, pixels), size, work_a_pair=by_pixel):
+                    return Convolved(images, backprops, units, self._kernels(sums), window)
+            elif factors_pay(places, size, work_a_pair=by_patch) if units else is_light:
+                by_place = backprops.flatten(1, 3)
+                return Factored(window.patches(images), by_place, units, self._kernels(sums), None)
+        return self._written_out(images, backprops, sets, sums, by_patches=is_light)
+
+    def _written_out(
+        self, images: Tensor, backprops: Tensor, sets: int, sums: Tensor, *, by_patches: bool
+    ) -> Term:
+        """The gradient of each of the `sets` of images, made a few at a time."""
+        jobs, size, window = len(images), sums[0].numel(), self._window
+        patches = by_patches * backprops.shape[:4].numel() * sums[0, 0].numel()
+        floats = backprops.numel() + images.numel() + patches + sets * size
+        count = sets if jobs > 1 else _sets_at_once(sets, floats)
+        sides = (each.view(sets, -1, *each.shape[2:]).split(count) for each in (backprops, images))
+        write = window.gradients_by_patches if by_patches else window.kernel_gradients
+        found = [write(*each) for each in zip(*sides, strict=True)]
         if self.is_shared:  # in the order in which the others give it
-            return Explicit(gradients.movedim(4, 2).reshape(jobs, units or 1, -1), sums)
-        return Explicit(gradients.reshape(jobs, units or 1, -1), self._kernels(sums))
+            found = [each.movedim(4, 2) for each in found]
+        else:
+            sums = self._kernels(sums)
+        parts = [Explicit(each.reshape(jobs, -1, size), sums) for each in found]
+        return parts[0] if len(parts) == 1 else InParts(parts, sums)
 
     @staticmethod
     def _images(symbol: Symbol, values: Tensor) -> Tensor:
@@ -396,7 +440,8 @@ class GroupNorm(_Weighted):
     def forward(self, inputs: Tensor, state: Pass) -> Tensor:
         # Torch's kernel for channels-last images loses the variance beside a large mean.
         pixels = self._pixels(inputs)
-        centred = pixels - self._group_means(pixels.sum(2, keepdim=True))
+        means = self._group_means(pixels.sum(2, keepdim=True))
+        centred = pixels.sub_(means) if self.in_place else pixels - means
         squares = centred * centred
         gains = self._group_means(squares.sum(2, keepdim=True)).add_(self._epsilon).rsqrt_()
         self.kept = centred, gains, (scales := gains * self._weights[:, None, None])
@@ -433,7 +478,7 @@ class GroupNorm(_Weighted):
 
 
 class MaxPool(BatchedLayer):
-    is_fresh = True
+    is_fresh = is_fresh_back = True
 
     def __init__(self, *options: Any) -> None:
         self._options, (size, stride, _, dilation, _) = options, options
@@ -452,6 +497,43 @@ class MaxPool(BatchedLayer):
         else:
             found = _aten.max_pool2d_with_indices_backward.default(backprops, *self.kept)
         return state.held(self.source, found)
+
+
+class Subsample(BatchedLayer):
+    """The pixels that a strided convolution of size one reads. oneDNN is slow to skip the rest."""
+
+    is_fresh_back = True
+
+    def __init__(self, stride: Sequence[int]) -> None:
+        self._taken: Any = (..., *(slice(None, None, each) for each in stride))
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        self.kept = inputs
+        return inputs[self._taken]
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        found = torch.zeros_like(self.kept, dtype=backprops.dtype)
+        found[self._taken] = backprops
+        return found
+
+
+class Mean(BatchedLayer):
+    """Over some `axes`, counted from the end."""
+
+    is_fresh = True
+
+    def __init__(self, axes: Sequence[int]) -> None:
+        self._axes = tuple(axes)
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        means = inputs.mean(self._axes, keepdim=True, dtype=torch.float32)
+        self.kept = inputs.shape, means.shape
+        return state.held(self.result, means)
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        whole, reduced = self.kept
+        each: Tensor = backprops.reshape(reduced) * (reduced.numel() / whole.numel())
+        return each.expand(whole)
 
 
 class Elementwise(BatchedLayer):
@@ -475,8 +557,7 @@ class Elementwise(BatchedLayer):
 
 
 class Relu(BatchedLayer):
-    # Whether nothing else needs its input, and the gradient at its output.
-    in_place = back_in_place = False
+    is_fresh_back = True
     _derivative = staticmethod(_aten.threshold_backward.grad_input)
 
     def forward(self, inputs: Tensor, state: Pass) -> Tensor:
@@ -484,7 +565,7 @@ class Relu(BatchedLayer):
         return outputs
 
     def backward(self, backprops: Tensor, state: Pass) -> Tensor:
-        into = backprops if self.back_in_place else torch.empty_like(self.kept)
+        into = backprops if self.result in state.owned else torch.empty_like(self.kept)
         found: Tensor = self._derivative(backprops, self.kept, 0, grad_input=into)
         return found
 
@@ -527,11 +608,7 @@ class Reshape(BatchedLayer):
         return state.held(self.result, inputs)
 
     def backward(self, backprops: Tensor, state: Pass) -> Tensor:
-        found = state.held(self.source, backprops)
-        # Tensors that lie differently in memory are slow to combine.
-        if self.kept is None:
-            return found
-        return torch.empty_like(self.kept).copy_(found.to(self.kept.dtype))
+        return _laid_like(state.held(self.source, backprops), self.kept)
 
 
 class Sum(BatchedLayer):
@@ -543,13 +620,29 @@ class Sum(BatchedLayer):
         self.sources, self.results, self.result = sources, [result], result
 
     def run(self, state: Pass) -> None:
-        state.values[self.result] = state.values[self.sources[0]] + state.values[self.sources[1]]
+        first, second = (state.values[each] for each in self.sources)
+        in_place = self.in_place and first.dtype == second.dtype
+        state.values[self.result] = first.add_(second) if in_place else first + second
 
     def run_back(self, state: Pass) -> None:
         if (backprops := state.gradients.pop(self.result, None)) is not None:
             for source in self.sources:
                 if source.learns:
                     state.send(source, backprops)
+
+
+def _sets_at_once(sets: int, floats: int) -> int:
+    """As many as stay in the cache, and odd, or a channel's pixels would share few of its slots."""
+    parts = math.ceil(floats / _FLOATS_AT_ONCE)
+    return sets if parts == 1 else math.ceil(sets / parts) | 1
+
+
+def _laid_like(values: Tensor, like: Tensor | None) -> Tensor:
+    """Tensors that lie differently in memory are slow to combine."""
+    if like is None or like.is_contiguous():
+        return values
+    laid = torch.empty_like(like, dtype=values.dtype)
+    return values if values.stride() == laid.stride() else laid.copy_(values)
 
 
 def _uniform_like(values: Tensor) -> list[Tensor]:

@@ -11,14 +11,14 @@ is the very one that is scaled and summed, and all of that is done in float32.
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from fedsim.dp.sgd.batches import Microbatch
-from fedsim.dp.sgd.gradients.products import add_product, product
+from fedsim.dp.sgd.gradients.products import Window, add_product, product
 
 # A sum over pairs of positions can cancel, and rounding could then hide a large gradient. This
 # share of the sum without cancellation keeps the squared norm an upper bound.
@@ -47,9 +47,6 @@ class Term(Protocol):
 
     def add(self, scales: Tensor | None) -> None:
         """Adds the units' gradients, each times its scale [jobs, units, 1], to the sums."""
-
-    def written_out(self) -> Tensor:
-        """[jobs, units, size]"""
 
 
 @dataclass(slots=True)
@@ -93,7 +90,8 @@ class Backend(Protocol):
 
     stacks: bool  # whether it takes several jobs at once
     is_random: bool  # whether it may draw from torch's generator
-    is_perceptron: bool  # whether it needs neither autograd nor float32
+    uses_autograd: bool
+    is_perceptron: bool  # whether it can work in double precision
     is_coarse: bool  # whether it rounds a batch's products to bfloat16
     floats_a_row: int  # about how much memory it needs
     least_floats: int  # in a microbatch that is worth its fixed cost
@@ -129,7 +127,35 @@ class Explicit:
         self.sums.add_(total.view(self.sums.shape))
 
     def written_out(self) -> Tensor:
+        """[jobs, units, size]"""
         return self.gradients
+
+
+@dataclass(slots=True)
+class InParts:
+    """Gradients written out a few units at a time, and left where they were made."""
+
+    parts: Sequence[Explicit]
+    sums: Tensor
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return [each.gradients for each in self.parts]
+
+    def squared_norms(self) -> Tensor:
+        return torch.cat([each.squared_norms() for each in self.parts], dim=1)
+
+    def add(self, scales: Tensor | None) -> None:
+        if scales is not None:  # there may be one for all the units
+            scales = scales.expand(-1, sum(each.shape[1] for each in self.tensors), -1)
+        first = 0
+        for part in self.parts:
+            count = part.gradients.shape[1]
+            part.add(None if scales is None else scales.narrow(1, first, count))
+            first += count
+
+    def written_out(self) -> Tensor:
+        return torch.cat(list(self.tensors), dim=1)
 
 
 @dataclass(slots=True)
@@ -149,13 +175,6 @@ class Factored:
     def __post_init__(self) -> None:
         if self.inputs.dtype == torch.bfloat16:
             self.inputs, self.backprops = self.inputs.float(), self.backprops.float()
-
-    @staticmethod
-    def pays(positions: int, width: int, outputs: int) -> bool:
-        """Whether a unit takes less time in this form than written out, and read again."""
-        size = width * outputs
-        reading = min(2 + size / 2048, 48)  # a large gradient leaves the cache
-        return positions**2 * (width + outputs) <= size * (positions / 2 + reading)
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -186,6 +205,43 @@ class Factored:
         """The weight's part alone."""
         inputs, backprops = (each.flatten(0, 1) for each in self.by_unit())
         return product(backprops.mT, inputs).view(len(self.inputs), self.units or 1, -1)
+
+
+@dataclass(slots=True)
+class Convolved:
+    """`Factored` for a convolution that moves pixel by pixel, with quicker norms.
+
+    The product of two patches is a sum of products of pixels, each of which serves many pairs.
+    Both tensors are [jobs, units * images, height, width, channels].
+    """
+
+    images: Tensor
+    backprops: Tensor
+    units: int
+    sums: Tensor
+    window: Window
+
+    def __post_init__(self) -> None:
+        self.images, self.backprops = self.images.float(), self.backprops.float()
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return self.images, self.backprops
+
+    def squared_norms(self) -> Tensor:
+        pixels, places = (_gram(each.flatten(1, 3), self.units) for each in self.tensors)
+        products = places.mul_(self.window.patch_grams(pixels, self.images.shape[2:4]))
+        terms = self.images.shape[4] + sum(self.window.size) + self.backprops.shape[4]
+        return _sum_of_pairs(products, terms=terms)
+
+    def add(self, scales: Tensor | None) -> None:
+        scaled = _scaled(self.backprops.flatten(1, 3), scales)
+        _, places, outputs = scaled.shape
+        if places <= 4 * outputs:  # oneDNN would take longer to reorder the sum than patches take
+            add_product(self.sums, scaled.mT, self.window.patches(self.images))
+        else:
+            scaled = scaled.view_as(self.backprops)
+            self.sums.add_(self.window.kernel_gradients(scaled, self.images))
 
 
 @dataclass(slots=True)
@@ -225,6 +281,12 @@ class Lookups:
         return (self.tokens.view(self.units, -1) + owners * self.sums.shape[1]).flatten()
 
 
+def factors_pay(positions: int, size: int, *, work_a_pair: int) -> bool:
+    """Whether a unit's norm is quicker from pairs of positions than from its gradient of `size`."""
+    reading = min(2 + size / 2048, 48)  # a large gradient leaves the cache
+    return positions**2 * work_a_pair <= size * (positions / 2 + reading)
+
+
 def row_sums(parts: Tensor, units: int | None, sums: Tensor) -> Term:
     """The term of gradients [jobs, ...] that come whole, one or more for each unit in turn."""
     parts = parts.reshape(len(sums), units or 1, -1, sums[0].numel())
@@ -249,8 +311,9 @@ def _sum_of_uses(uses: list[Term]) -> Term:
         sides = zip(*(each.by_unit() for each in dense), strict=True)
         inputs, backprops = (torch.cat(side, dim=2).flatten(1, 2) for side in sides)
         return Factored(inputs, backprops, dense[0].units, dense[0].sums, None)
-    total = uses[0].written_out() + uses[1].written_out()
-    for each in uses[2:]:
+    first, second, *others = cast("list[Explicit | InParts | Factored | Lookups]", uses)
+    total = first.written_out() + second.written_out()
+    for each in others:
         total += each.written_out()
     return Explicit(total, uses[0].sums)
 
@@ -260,8 +323,9 @@ def cheapest(terms: Iterable[Term]) -> list[Term]:
     found: list[Term] = []
     for term in terms:
         if isinstance(term, Factored) and term.units:
-            _, rows, width = term.inputs.shape
-            if rows > term.units and not term.pays(rows // term.units, width, term.sums.shape[1]):
+            (_, rows, width), outputs = term.inputs.shape, term.sums.shape[1]
+            pays = factors_pay(rows // term.units, width * outputs, work_a_pair=width + outputs)
+            if rows > term.units and not pays:
                 if term.bias_sums is not None:
                     found.append(row_sums(term.backprops, term.units, term.bias_sums))
                 term = Explicit(term.written_out(), term.sums)

@@ -56,6 +56,7 @@ class DatasetBackend:
     """Reads a step's sample piece by piece, so memory grows with neither data nor batch."""
 
     stacks, is_random, is_perceptron, is_coarse = False, True, False, False
+    uses_autograd = True
     floats_a_row = least_floats = 1
 
     def __init__(self, module: nn.Module, loss: Loss, *, clipped: bool, coarse: bool) -> None:

@@ -24,7 +24,7 @@ from fedsim.dp.sgd.gradients.tracing import Call, Symbol, Trace
 
 Line = list[BatchedLayer] | None
 _aten = torch.ops.aten
-_LIGHT = layers.Elementwise, layers.Relu, layers.Tanh, layers.Reshape, layers.Sum
+_LIGHT = layers.Elementwise, layers.Relu, layers.Tanh, layers.Reshape, layers.Sum, layers.Mean
 
 
 def batched_layers(trace: Trace, *, coarse: bool) -> list[BatchedLayer]:
@@ -84,7 +84,10 @@ def _line_for(call: Call, coarse: bool) -> Line:
         constant, source = source, Symbol(source.shape, source.dtype, source.device, learns=False)
         start = [layers.Repeated(constant, source)]
     for layer in line[:-1]:
-        source = layer.between(source, replace(source, weight=None)).result
+        shape = source.shape
+        if isinstance(layer, layers.Subsample):
+            shape = shape[:2] + result.shape[2:]
+        source = layer.between(source, replace(source, shape=shape, weight=None)).result
     line[-1].between(source, result)
     return [*start, *line]
 
@@ -128,8 +131,11 @@ def _convolution(
     if len(input.shape) != len(weight.shape) or any(each % 2 for each in reach):
         return None
     margins = tuple(each // 2 for each in reach) if isinstance(padding, str) else sides(padding, 0)
-    window = Window(size, sides(stride, 1), margins, gaps, groups)
-    return [layers.Convolution(_fixed(weight), _fixed(bias), window, coarse=coarse)]
+    window, line = Window(size, sides(stride, 1), margins, gaps, groups), list[BatchedLayer]()
+    if size == (1, 1) != window.stride and not any(margins):
+        line.append(layers.Subsample(window.stride[4 - len(weight.shape) :]))
+        window = window._replace(stride=(1, 1))
+    return [*line, layers.Convolution(_fixed(weight), _fixed(bias), window, coarse=coarse)]
 
 
 def _embedding(
@@ -199,6 +205,17 @@ def _max_pool(
     return [layers.MaxPool(*options, ceil_mode)] if len(input.shape) == 4 else None
 
 
+def _mean(input: Any, dim: Any, keepdim: bool = False) -> Line:
+    count = len(input.shape) or 1
+    axes = [each % count - count for each in (dim if isinstance(dim, Sequence) else [dim])]
+    return [layers.Mean(axes)] if axes and -count not in axes else None
+
+
+def _average_pool(input: Any, output_size: Any, *, sides: int) -> Line:
+    is_global = output_size in (1, (1,) * sides, [1] * sides)
+    return _mean(input, range(-sides, 0)) if is_global else None
+
+
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Line:
     return [layers.Dropout(p)] if training and p < 1 else None
 
@@ -251,6 +268,9 @@ _BY_NAME: dict[tuple[str, ...], Callable[..., Line]] = {
     ("relu", "relu_"): lambda input, inplace=False: [layers.Relu()],
     ("tanh", "tanh_"): lambda input: [layers.Tanh()],
     ("sigmoid",): _sigmoid,
+    ("mean",): _mean,
+    ("adaptive_avg_pool1d",): partial(_average_pool, sides=1),
+    ("adaptive_avg_pool2d",): partial(_average_pool, sides=2),
     ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze"): lambda *_, **__: [
         layers.Reshape()
     ],

@@ -1,5 +1,7 @@
 """Matrix products and convolutions for each of several jobs, by the quickest kernel."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +81,11 @@ class Window(NamedTuple):
         found = self._backward(backprops, images, images.new_empty(shape), wanted=1)
         return found.permute(0, 2, 3, 1).reshape(shape)
 
+    def gradients_by_patches(self, backprops: Tensor, images: Tensor) -> Tensor:
+        """The same, for one group, and always in float32."""
+        found = product(backprops.float().flatten(1, 3).mT, self.patches(images.float()))
+        return found.view(*found.shape[:2], *self.size, -1)
+
     def patches(self, images: Tensor) -> Tensor:
         """What the kernel sees at each place: [sets, images * places, its size * channels]."""
 
@@ -95,6 +102,29 @@ class Window(NamedTuple):
             columns = columns.contiguous()  # short runs copy slowly, so copy each of them once
         patches = windows(columns, axis=2, side=0).permute(0, 2, 1, 5, 3, 4).contiguous()
         return patches.view(len(images), -1, patches.shape[3:].numel())
+
+    def patch_grams(self, grams: Tensor, sides: Sequence[int]) -> Tensor:
+        """From each set's products of pixels [..., pixels, pixels], those of its `patches`.
+
+        Only for a stride and dilation of one.
+        """
+        sets = grams.shape[:-2]
+        pixels = (grams.shape[-1] // math.prod(sides), *sides)
+        # With the sets last, every shift below moves long runs.
+        grams = grams.view(sets.numel(), -1).T.contiguous().view(*pixels, *pixels, -1)
+        for axis, size, margin, side in zip((1, 2), self.size, self.padding, sides, strict=True):
+            shape, places = list(grams.shape), side + 2 * margin - size + 1
+            shape[axis] = shape[axis + 3] = places
+            summed = grams.new_zeros(shape)
+            for shift in range(max(-margin, 1 - places), min(size - margin, side)):
+                first = max(0, -shift)
+                count = min(places, side - shift) - first
+                moved = grams.narrow(axis, first + shift, count)
+                into = summed.narrow(axis, first, count).narrow(axis + 3, first, count)
+                into.add_(moved.narrow(axis + 3, first + shift, count))
+            grams = summed
+        places = grams.shape[:3].numel()
+        return grams.view(places**2, -1).T.contiguous().view(*sets, places, places)
 
     def _backward(self, backprops: Tensor, images: Tensor, kernels: Tensor, wanted: int) -> Tensor:
         tensors = _joined(backprops), _joined(images), _kernels(kernels)

@@ -50,6 +50,8 @@ class TracedBackend:
         self._forward_mode = under_vmap if is_vmapped else nullcontext
         own_loss = loss is not None and is_built_in(loss)
         self.is_random = any(call.is_random for call in trace.calls) or not own_loss
+        self.uses_autograd = is_vmapped or not own_loss or self.bare_floats > FEW_BARE_WEIGHTS
+        self.uses_autograd |= len(trace.outputs[0].shape) != 2  # see `output_gradient`
         self.is_coarse = any(each.is_coarse for each in line)
         self.is_perceptron = own_loss and not self.is_coarse
         self.is_perceptron &= all(type(each) in _PERCEPTRON for each in line)
@@ -71,14 +73,10 @@ class TracedBackend:
         """Finds which inputs may be overwritten, and after which layer each is let go."""
         readers = Counter([*self._trace.outputs, *(s for e in self.layers for s in e.sources)])
         fresh = {each.result for each in self.layers if each.is_fresh}
-        kinds = layers.Dense, layers.Convolution, layers.MaxPool
-        fresh_back = {each.source for each in self.layers if isinstance(each, kinds)}
         self._forwards, shared = [], set(self._shared)
         for layer in self.layers:
             layer.is_shared = not shared.isdisjoint(layer.parameters)
-            if isinstance(layer, layers.Relu):
-                layer.in_place = layer.source in fresh and readers[layer.source] == 1
-                layer.back_in_place = layer.result in fresh_back and readers[layer.result] == 1
+            layer.in_place = any(s in fresh and readers[s] == 1 for s in layer.sources[:1])
         for layer in self.layers:
             readers.subtract(layer.sources)
             self._forwards.append((layer.run, {s for s in layer.sources if not readers[s]}))
@@ -86,8 +84,8 @@ class TracedBackend:
     def try_on(self, piece: Microbatch) -> None:
         """Raises what running would, given made-up rows."""
         weights = torch.cat([each.detach().flatten() for each in self._layout.parameters])[None]
-        gradients = self._bind(weights, torch.empty_like(weights))(piece)
-        gradients.terms[0].squared_norms()
+        with nullcontext() if self.uses_autograd else torch.inference_mode():
+            self._bind(weights, torch.empty_like(weights))(piece).terms[0].squared_norms()
         self.forget()
 
     def forget(self) -> None:
