@@ -632,7 +632,7 @@ def test_any_wiring_is_traced_and_matches_a_loop(moves, clip):
         (lambda: nn.Conv2d(48, 8, (5, 3), padding=(2, 2)), (2, 3), "Convolved"),
         (lambda: nn.Conv2d(48, 40, (2, 4)), (3, 5), "Convolved"),
         (lambda: nn.Conv1d(48, 40, 9, padding=4), (3,), "Convolved"),
-        (lambda: nn.Conv2d(48, 40, 3, stride=2), (5, 5), "Factored"),
+        (lambda: nn.Conv2d(48, 40, 3, stride=2), (5, 5), "OuterProducts"),
         (lambda: nn.Conv2d(48, 40, 3, padding=1), (16, 16), "InParts"),
         (lambda: nn.Conv2d(48, 40, 1, stride=(2, 3)), (30, 31), "InParts"),
         (lambda: nn.Conv1d(48, 40, 1, stride=2), (300,), "InParts"),

@@ -18,9 +18,9 @@ from fedsim.dp.sgd.gradients.book_keeping import (
     ONE,
     Convolved,
     Explicit,
-    Factored,
     InParts,
     Lookups,
+    OuterProducts,
     Term,
     factors_pay,
     row_sums,
@@ -262,7 +262,9 @@ class Dense(_Weighted):
             self.kept = inputs, weights, backprops
             left, right = (backprops, inputs) if self._flipped else (inputs, backprops)
             bias_sums = self._bias_sums if is_joint else None
-            state.terms.append(Factored(left, right, state.units, self._weight_sums, bias_sums))
+            state.terms.append(
+                OuterProducts(left, right, state.units, self._weight_sums, bias_sums)
+            )
         if not is_joint:
             self._add_bias_term(backprops, state)
         if not self.source.learns:
@@ -326,7 +328,9 @@ class Convolution(_Weighted):
                     return Convolved(images, backprops, units, self._kernels(sums), window)
             elif factors_pay(places, size, work_a_pair=by_patch) if units else is_light:
                 by_place = backprops.flatten(1, 3)
-                return Factored(window.patches(images), by_place, units, self._kernels(sums), None)
+                return OuterProducts(
+                    window.patches(images), by_place, units, self._kernels(sums), None
+                )
         return self._written_out(images, backprops, sets, sums, by_patches=is_light)
 
     def _written_out(
@@ -357,7 +361,7 @@ class Convolution(_Weighted):
         return (weights if weights.ndim == 5 else weights.unsqueeze(3)).movedim(2, 4)
 
 
-class Lookup(_Weighted):
+class Embedding(_Weighted):
     """An embedding, for one job. A token outside it is taken for the nearest."""
 
     stacks = False
@@ -378,7 +382,7 @@ class Lookup(_Weighted):
         state.terms.append(Lookups(self.kept, backprops, state.units or 1, self._weight_sums))
 
 
-class Scale(_Weighted):
+class Affine(_Weighted):
     """A normalisation layer's weight and bias: `by_channel`, or else along the last axes."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, *, by_channel: bool) -> None:
@@ -517,7 +521,7 @@ class Subsample(BatchedLayer):
         return found
 
 
-class Mean(BatchedLayer):
+class Average(BatchedLayer):
     """Over some `axes`, counted from the end."""
 
     is_fresh = True

@@ -159,7 +159,7 @@ class InParts:
 
 
 @dataclass(slots=True)
-class Factored:
+class OuterProducts:
     """A unit's gradient is the sum over its positions of backprop times input.
 
     Both are [jobs, units * positions, width]. Positions are a person's rows, the places of a
@@ -209,7 +209,7 @@ class Factored:
 
 @dataclass(slots=True)
 class Convolved:
-    """`Factored` for a convolution that moves pixel by pixel, with quicker norms.
+    """`OuterProducts` for a convolution that moves pixel by pixel, with quicker norms.
 
     The product of two patches is a sum of products of pixels, each of which serves many pairs.
     Both tensors are [jobs, units * images, height, width, channels].
@@ -306,12 +306,12 @@ def merged(terms: Iterable[Term], shared: Collection[int]) -> list[Term]:
 
 
 def _sum_of_uses(uses: list[Term]) -> Term:
-    dense = [each for each in uses if isinstance(each, Factored)]
+    dense = [each for each in uses if isinstance(each, OuterProducts)]
     if len(dense) == len(uses):  # each use is then only more positions
         sides = zip(*(each.by_unit() for each in dense), strict=True)
         inputs, backprops = (torch.cat(side, dim=2).flatten(1, 2) for side in sides)
-        return Factored(inputs, backprops, dense[0].units, dense[0].sums, None)
-    first, second, *others = cast("list[Explicit | InParts | Factored | Lookups]", uses)
+        return OuterProducts(inputs, backprops, dense[0].units, dense[0].sums, None)
+    first, second, *others = cast("list[Explicit | InParts | OuterProducts | Lookups]", uses)
     total = first.written_out() + second.written_out()
     for each in others:
         total += each.written_out()
@@ -322,7 +322,7 @@ def cheapest(terms: Iterable[Term]) -> list[Term]:
     """Writes out the factored terms that have too many positions to pay."""
     found: list[Term] = []
     for term in terms:
-        if isinstance(term, Factored) and term.units:
+        if isinstance(term, OuterProducts) and term.units:
             (_, rows, width), outputs = term.inputs.shape, term.sums.shape[1]
             pays = factors_pay(rows // term.units, width * outputs, work_a_pair=width + outputs)
             if rows > term.units and not pays:

@@ -24,7 +24,7 @@ from fedsim.dp.sgd.gradients.tracing import Call, Symbol, Trace
 
 Line = list[BatchedLayer] | None
 _aten = torch.ops.aten
-_LIGHT = layers.Elementwise, layers.Relu, layers.Tanh, layers.Reshape, layers.Sum, layers.Mean
+_LIGHT = layers.Elementwise, layers.Relu, layers.Tanh, layers.Reshape, layers.Sum, layers.Average
 
 
 def batched_layers(trace: Trace, *, coarse: bool) -> list[BatchedLayer]:
@@ -148,13 +148,13 @@ def _embedding(
     sparse: bool = False,
 ) -> Line:
     is_plain = isinstance(weight, Symbol) and max_norm is None and not scale_grad_by_freq
-    return [layers.Lookup(_fixed(weight), padding_idx)] if is_plain else None
+    return [layers.Embedding(_fixed(weight), padding_idx)] if is_plain else None
 
 
 def _scaled(first: BatchedLayer, weight: Any, bias: Any, *, by_channel: bool) -> Line:
     if weight is None:
         return [first] if bias is None else None
-    return [first, layers.Scale(_fixed(weight), _fixed(bias), by_channel=by_channel)]
+    return [first, layers.Affine(_fixed(weight), _fixed(bias), by_channel=by_channel)]
 
 
 def _layer_norm(
@@ -188,7 +188,7 @@ def _batch_norm(
     if training or not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         return None
     gain = (running_var + eps).rsqrt()
-    norm = layers.Scale(gain, -running_mean * gain, by_channel=True)
+    norm = layers.Affine(gain, -running_mean * gain, by_channel=True)
     return _scaled(norm, weight, bias, by_channel=True)
 
 
@@ -208,7 +208,7 @@ def _max_pool(
 def _mean(input: Any, dim: Any, keepdim: bool = False) -> Line:
     count = len(input.shape) or 1
     axes = [each % count - count for each in (dim if isinstance(dim, Sequence) else [dim])]
-    return [layers.Mean(axes)] if axes and -count not in axes else None
+    return [layers.Average(axes)] if axes and -count not in axes else None
 
 
 def _average_pool(input: Any, output_size: Any, *, sides: int) -> Line:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 from torch.utils._pytree import tree_flatten
 
-from fedsim.dp.sgd.gradients.batched_layers import BatchedLayer, Pass, Scale, Vmapped
+from fedsim.dp.sgd.gradients.batched_layers import Affine, BatchedLayer, Pass, Vmapped
 from fedsim.dp.sgd.gradients.book_keeping import row_sums
 from fedsim.dp.sgd.gradients.tracing import Call, Symbol
 from fedsim.dp.sgd.weights import WeightLayout, trainable
@@ -25,7 +25,7 @@ def hand_over_layers(module: nn.Module) -> None:
 
 def covers(layers: list[BatchedLayer]) -> bool:
     """Whether Opacus has every weight, but for those of a BatchNorm with fixed statistics."""
-    return all(isinstance(each, _ByOpacus | Scale) for each in layers if each.parameters)
+    return all(isinstance(each, _ByOpacus | Affine) for each in layers if each.parameters)
 
 
 class _WholeLayer:
