@@ -7,6 +7,7 @@ from torch import nn
 
 from fedsim.dp import SecretStream, sgd
 from fedsim.dp.sgd.gradients import batched_layers, book_keeping
+from fedsim.dp.sgd.gradients.products import Window
 from fedsim.models import builtin
 
 CLIP, ROWS = 0.01, 256  # every gradient is longer than this
@@ -102,6 +103,24 @@ def test_every_piece_has_one_shape_however_many_units_were_sampled(monkeypatch, 
     monkeypatch.setattr(batched_layers, "product", spy)
     trainer.train(sgd.get_weights(module), jobs)
     assert len(shapes) == 1
+
+
+@pytest.mark.parametrize("floats", [25_000, 50_000, 70_000])
+def test_every_units_kernel_gradient_comes_from_a_call_of_one_shape(monkeypatch, floats):
+    """One more unit moves the others along, and some of them into the last part of a piece."""
+    module, features, labels = made("convolutions", 16)
+    shards = [sgd.Shard(features, labels)]
+    whole = sums_of(module, shards, size=64)
+    shapes, write = [], Window.kernel_gradients
+    spy = lambda *given: shapes.append(given[2].shape) or write(*given)  # noqa: E731
+    monkeypatch.setattr(batched_layers, "_FLOATS_AT_ONCE", floats)
+    trainer = sgd.Trainer(module, sgd.cross_entropy(), precision="bfloat16")
+    trainer.check(shards[0], private=True)
+    monkeypatch.setattr(Window, "kernel_gradients", spy)
+    job = sgd.Job(shards[0], sgd.StepPlan(1.0, 1, clip_norm=CLIP), SecretStream(), public_size=64)
+    in_parts = trainer.noisy_sums(sgd.get_weights(module), [job])
+    assert len(shapes) > 1 and len(set(shapes)) == 1
+    assert np.linalg.norm(in_parts - whole) < 1e-2 * CLIP
 
 
 @pytest.mark.parametrize("clip", [CLIP, None])

@@ -340,10 +340,15 @@ class Convolution(_Weighted):
         jobs, size, window = len(images), sums[0].numel(), self._window
         patches = by_patches * backprops.shape[:4].numel() * sums[0, 0].numel()
         floats = backprops.numel() + images.numel() + patches + sets * size
-        count = sets if jobs > 1 else _sets_at_once(sets, floats)
-        sides = (each.view(sets, -1, *each.shape[2:]).split(count) for each in (backprops, images))
+        # In bfloat16, a shorter last part would make a unit's rounding depend on who is before it.
+        alike = self.is_coarse and not by_patches
+        count = sets if jobs > 1 else _sets_at_once(sets, floats, alike=alike)
+        sides = [each.view(sets, -1, *each.shape[2:]) for each in (backprops, images)]
         write = window.gradients_by_patches if by_patches else window.kernel_gradients
-        found = [write(*each) for each in zip(*sides, strict=True)]
+        found = []
+        for first in range(0, sets, count):
+            start = min(first, sets - count) if alike else first
+            found.append(write(*(each[start : start + count] for each in sides))[first - start :])
         if self.is_shared:  # in the order in which the others give it
             found = [each.movedim(4, 2) for each in found]
         else:
@@ -635,10 +640,15 @@ class Sum(BatchedLayer):
                     state.send(source, backprops)
 
 
-def _sets_at_once(sets: int, floats: int) -> int:
-    """As many as stay in the cache, and odd, or a channel's pixels would share few of its slots."""
-    parts = math.ceil(floats / _FLOATS_AT_ONCE)
-    return sets if parts == 1 else math.ceil(sets / parts) | 1
+def _sets_at_once(sets: int, floats: int, *, alike: bool) -> int:
+    """As many as stay in the cache, and odd, or a channel's pixels would share few of its slots.
+
+    If all the parts are to be `alike`, the last repeats some sets, so the count keeps those few.
+    """
+    if (parts := math.ceil(floats / _FLOATS_AT_ONCE)) == 1:
+        return sets
+    most = math.ceil(sets / parts) | 1
+    return min(range(most, most // 2, -2), key=lambda count: -sets % count) if alike else most
 
 
 def _laid_like(values: Tensor, like: Tensor | None) -> Tensor:
