@@ -25,7 +25,7 @@ from fedsim.dp.sgd import (
     squared_error,
     stacks,
 )
-from fedsim.dp.sgd.gradients import batched_layers, products, traced
+from fedsim.dp.sgd.gradients import products, traced, weighted_layers
 from fedsim.dp.sgd.trainer import poisson_sample
 from fedsim.models import builtin
 
@@ -640,10 +640,10 @@ def test_any_wiring_is_traced_and_matches_a_loop(moves, clip):
     ],
 )
 def test_each_form_of_a_convolutions_gradient_matches_a_loop(monkeypatch, layer, sides, form):
-    monkeypatch.setattr(batched_layers, "_FLOATS_AT_ONCE", 30_000)
-    term, forms = batched_layers.Convolution._term, set()
+    monkeypatch.setattr(weighted_layers, "_FLOATS_AT_ONCE", 30_000)
+    term, forms = weighted_layers.Convolution._term, set()
     spy = lambda *given: forms.add(type(found := term(*given)).__name__) or found  # noqa: E731
-    monkeypatch.setattr(batched_layers.Convolution, "_term", spy)
+    monkeypatch.setattr(weighted_layers.Convolution, "_term", spy)
     torch.manual_seed(0)
     body = nn.Sequential(nn.GroupNorm(1, 48), layer(), nn.Tanh(), nn.Flatten())
     module = nn.Sequential(body, nn.Linear(body(torch.ones(1, 48, *sides)).numel(), 3))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fedsim.dp import SecretStream, sgd
-from fedsim.dp.sgd.gradients import batched_layers, book_keeping
+from fedsim.dp.sgd.gradients import book_keeping, weighted_layers
 from fedsim.dp.sgd.gradients.products import Window
 from fedsim.models import builtin
 
@@ -98,9 +98,9 @@ def test_every_piece_has_one_shape_however_many_units_were_sampled(monkeypatch, 
     shard = sgd.DatasetShard([*zip(features, labels, strict=True)]) if form == "dataset" else shard
     jobs = [sgd.Job(shard, sgd.StepPlan(0.2, 5, 1.0, CLIP), SecretStream()) for _ in range(2)]
     trainer.train(sgd.get_weights(module), jobs[:1])
-    shapes, product = set(), batched_layers.product
+    shapes, product = set(), weighted_layers.product
     spy = lambda left, *rest: shapes.add(left.shape[:2]) or product(left, *rest)  # noqa: E731
-    monkeypatch.setattr(batched_layers, "product", spy)
+    monkeypatch.setattr(weighted_layers, "product", spy)
     trainer.train(sgd.get_weights(module), jobs)
     assert len(shapes) == 1
 
@@ -113,7 +113,7 @@ def test_every_units_kernel_gradient_comes_from_a_call_of_one_shape(monkeypatch,
     whole = sums_of(module, shards, size=64)
     shapes, write = [], Window.kernel_gradients
     spy = lambda *given: shapes.append(given[2].shape) or write(*given)  # noqa: E731
-    monkeypatch.setattr(batched_layers, "_FLOATS_AT_ONCE", floats)
+    monkeypatch.setattr(weighted_layers, "_FLOATS_AT_ONCE", floats)
     trainer = sgd.Trainer(module, sgd.cross_entropy(), precision="bfloat16")
     trainer.check(shards[0], private=True)
     monkeypatch.setattr(Window, "kernel_gradients", spy)

@@ -17,14 +17,22 @@ from torch.nn import functional
 from torch.nn.modules.utils import _pair
 from torch.utils._pytree import tree_unflatten
 
-from fedsim.dp.sgd.gradients import batched_layers as layers
-from fedsim.dp.sgd.gradients.batched_layers import BatchedLayer
+from fedsim.dp.sgd.gradients import weighted_layers as weighted
+from fedsim.dp.sgd.gradients import weightless_layers as weightless
+from fedsim.dp.sgd.gradients.batched_layers import BatchedLayer, Vmapped
 from fedsim.dp.sgd.gradients.products import Window
 from fedsim.dp.sgd.gradients.tracing import Call, Symbol, Trace
 
 Line = list[BatchedLayer] | None
 _aten = torch.ops.aten
-_LIGHT = layers.Elementwise, layers.Relu, layers.Tanh, layers.Reshape, layers.Sum, layers.Average
+_LIGHT = (
+    weightless.Elementwise,
+    weightless.Relu,
+    weightless.Tanh,
+    weightless.Reshape,
+    weightless.Sum,
+    weightless.Average,
+)
 
 
 def batched_layers(trace: Trace, *, coarse: bool) -> list[BatchedLayer]:
@@ -38,11 +46,11 @@ def batched_layers(trace: Trace, *, coarse: bool) -> list[BatchedLayer]:
     for is_known, group in groupby(reversed(trace.calls), lambda call: lines[call] is not None):
         calls = list(group)[::-1]
         found = [layer for call in calls for layer in lines[call] or ()]
-        found = found if is_known else [layers.Vmapped(calls, wanted=wanted)]
+        found = found if is_known else [Vmapped(calls, wanted=wanted)]
         wanted.update(each for layer in found for each in layer.sources)
         backwards += found[::-1]
     taken = dict.fromkeys([*trace.outputs, *(s for layer in backwards for s in layer.sources)])
-    bare = [layers.Repeated(each.weight, each) for each in taken if each.weight is not None]
+    bare = [weighted.Repeated(each.weight, each) for each in taken if each.weight is not None]
     return _pooling_first([*bare, *backwards[::-1]], trace)
 
 
@@ -50,7 +58,7 @@ def _pooling_first(line: list[BatchedLayer], trace: Trace) -> list[BatchedLayer]
     """A ReLU and max pooling give the same in either order, and pooling leaves less to do."""
     read = [*trace.outputs, *(each for layer in line for each in layer.sources)]
     for place, (relu, pool) in enumerate(pairwise(line.copy())):
-        is_pair = isinstance(relu, layers.Relu) and isinstance(pool, layers.MaxPool)
+        is_pair = isinstance(relu, weightless.Relu) and isinstance(pool, weightless.MaxPool)
         if is_pair and pool.source is relu.result and read.count(relu.result) == 1:
             source, pooled, result = relu.source, replace(pool.result), pool.result
             line[place : place + 2] = pool.between(source, pooled), relu.between(pooled, result)
@@ -82,10 +90,10 @@ def _line_for(call: Call, coarse: bool) -> Line:
         return None
     if isinstance(source, Tensor):
         constant, source = source, Symbol(source.shape, source.dtype, source.device, learns=False)
-        start = [layers.Repeated(constant, source)]
+        start = [weighted.Repeated(constant, source)]
     for layer in line[:-1]:
         shape = source.shape
-        if isinstance(layer, layers.Subsample):
+        if isinstance(layer, weightless.Subsample):
             shape = shape[:2] + result.shape[2:]
         source = layer.between(source, replace(source, shape=shape, weight=None)).result
     line[-1].between(source, result)
@@ -104,7 +112,7 @@ def _linear(
 ) -> Line:
     if len(weight.shape) != 2 or (bias is not None and bias.shape != (weight.shape[flipped],)):
         return None
-    return [layers.Dense(_fixed(weight), _fixed(bias), flipped=flipped, coarse=coarse)]
+    return [weighted.Dense(_fixed(weight), _fixed(bias), flipped=flipped, coarse=coarse)]
 
 
 def _matmul(input: Any, other: Any, bias: Any = None, *, coarse: bool) -> Line:
@@ -133,9 +141,9 @@ def _convolution(
     margins = tuple(each // 2 for each in reach) if isinstance(padding, str) else sides(padding, 0)
     window, line = Window(size, sides(stride, 1), margins, gaps, groups), list[BatchedLayer]()
     if size == (1, 1) != window.stride and not any(margins):
-        line.append(layers.Subsample(window.stride[4 - len(weight.shape) :]))
+        line.append(weightless.Subsample(window.stride[4 - len(weight.shape) :]))
         window = window._replace(stride=(1, 1))
-    return [*line, layers.Convolution(_fixed(weight), _fixed(bias), window, coarse=coarse)]
+    return [*line, weighted.Convolution(_fixed(weight), _fixed(bias), window, coarse=coarse)]
 
 
 def _embedding(
@@ -148,19 +156,19 @@ def _embedding(
     sparse: bool = False,
 ) -> Line:
     is_plain = isinstance(weight, Symbol) and max_norm is None and not scale_grad_by_freq
-    return [layers.Embedding(_fixed(weight), padding_idx)] if is_plain else None
+    return [weighted.Embedding(_fixed(weight), padding_idx)] if is_plain else None
 
 
 def _scaled(first: BatchedLayer, weight: Any, bias: Any, *, by_channel: bool) -> Line:
     if weight is None:
         return [first] if bias is None else None
-    return [first, layers.Affine(_fixed(weight), _fixed(bias), by_channel=by_channel)]
+    return [first, weighted.Affine(_fixed(weight), _fixed(bias), by_channel=by_channel)]
 
 
 def _layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Line:
-    norm = layers.LayerNorm(math.prod(normalized_shape), eps)
+    norm = weightless.LayerNorm(math.prod(normalized_shape), eps)
     return _scaled(norm, weight, bias, by_channel=False)
 
 
@@ -168,11 +176,11 @@ def _group_norm(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Line:
     if len(input.shape) == 2:
-        norm = layers.LayerNorm(input.shape[1] // num_groups, eps)
+        norm = weightless.LayerNorm(input.shape[1] // num_groups, eps)
         return _scaled(norm, weight, bias, by_channel=True)
     ones = torch.ones(input.shape[1], dtype=input.dtype, device=input.device)
     gains = ones if weight is None else _fixed(weight)
-    return [layers.GroupNorm(gains, _fixed(bias), num_groups, eps)]
+    return [weighted.GroupNorm(gains, _fixed(bias), num_groups, eps)]
 
 
 def _batch_norm(
@@ -188,7 +196,7 @@ def _batch_norm(
     if training or not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         return None
     gain = (running_var + eps).rsqrt()
-    norm = layers.Affine(gain, -running_mean * gain, by_channel=True)
+    norm = weighted.Affine(gain, -running_mean * gain, by_channel=True)
     return _scaled(norm, weight, bias, by_channel=True)
 
 
@@ -202,13 +210,13 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Line:
     options = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
-    return [layers.MaxPool(*options, ceil_mode)] if len(input.shape) == 4 else None
+    return [weightless.MaxPool(*options, ceil_mode)] if len(input.shape) == 4 else None
 
 
 def _mean(input: Any, dim: Any, keepdim: bool = False) -> Line:
     count = len(input.shape) or 1
     axes = [each % count - count for each in (dim if isinstance(dim, Sequence) else [dim])]
-    return [layers.Average(axes)] if axes and -count not in axes else None
+    return [weightless.Average(axes)] if axes and -count not in axes else None
 
 
 def _average_pool(input: Any, output_size: Any, *, sides: int) -> Line:
@@ -217,40 +225,44 @@ def _average_pool(input: Any, output_size: Any, *, sides: int) -> Line:
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Line:
-    return [layers.Dropout(p)] if training and p < 1 else None
+    return [weightless.Dropout(p)] if training and p < 1 else None
 
 
 def _gelu(input: Any, approximate: str = "none") -> Line:
     pair = (
         partial(each, approximate=approximate) for each in (functional.gelu, _aten.gelu_backward)
     )
-    return [layers.Elementwise(*pair)]
+    return [weightless.Elementwise(*pair)]
 
 
 def _leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Line:
     slope = negative_slope
     forward = partial(functional.leaky_relu, negative_slope=slope)
-    return [layers.Elementwise(forward, lambda g, x: _aten.leaky_relu_backward(g, x, slope, False))]
+    return [
+        weightless.Elementwise(forward, lambda g, x: _aten.leaky_relu_backward(g, x, slope, False))
+    ]
 
 
 def _silu(input: Any, inplace: bool = False) -> Line:
-    return [layers.Elementwise(functional.silu, _aten.silu_backward)]
+    return [weightless.Elementwise(functional.silu, _aten.silu_backward)]
 
 
 def _sigmoid(input: Any) -> Line:
-    return [layers.Elementwise(torch.sigmoid, lambda g, x: _aten.sigmoid_backward(g, x.sigmoid()))]
+    return [
+        weightless.Elementwise(torch.sigmoid, lambda g, x: _aten.sigmoid_backward(g, x.sigmoid()))
+    ]
 
 
 def _times(input: Any, other: Any) -> Line:
     if not isinstance(other, int | float):
         return None
-    return [layers.Elementwise(lambda x: x * other, lambda backprops, _: backprops * other)]
+    return [weightless.Elementwise(lambda x: x * other, lambda backprops, _: backprops * other)]
 
 
 def _sum(result: Symbol, *parts: Any) -> Line:
     form = result.shape, result.dtype
     alike = all(isinstance(each, Symbol) and (each.shape, each.dtype) == form for each in parts)
-    return [layers.Sum(parts, result)] if alike else None
+    return [weightless.Sum(parts, result)] if alike else None
 
 
 def _named(*names: str) -> list[Any]:
@@ -265,14 +277,14 @@ _BY_NAME: dict[tuple[str, ...], Callable[..., Line]] = {
     ("conv1d", "conv2d"): _convolution,
     ("add", "add_", "__add__", "__radd__", "__iadd__"): _sum,
     ("mul", "mul_", "__mul__", "__rmul__"): _times,
-    ("relu", "relu_"): lambda input, inplace=False: [layers.Relu()],
-    ("tanh", "tanh_"): lambda input: [layers.Tanh()],
+    ("relu", "relu_"): lambda input, inplace=False: [weightless.Relu()],
+    ("tanh", "tanh_"): lambda input: [weightless.Tanh()],
     ("sigmoid",): _sigmoid,
     ("mean",): _mean,
     ("adaptive_avg_pool1d",): partial(_average_pool, sides=1),
     ("adaptive_avg_pool2d",): partial(_average_pool, sides=2),
     ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze"): lambda *_, **__: [
-        layers.Reshape()
+        weightless.Reshape()
     ],
 }
 _RULES: dict[Any, Callable[..., Line]] = {

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 from torch.utils._pytree import tree_flatten
 
-from fedsim.dp.sgd.gradients.batched_layers import Affine, BatchedLayer, Pass, Vmapped
+from fedsim.dp.sgd.gradients.batched_layers import BatchedLayer, Pass, Vmapped
 from fedsim.dp.sgd.gradients.book_keeping import row_sums
 from fedsim.dp.sgd.gradients.tracing import Call, Symbol
+from fedsim.dp.sgd.gradients.weighted_layers import Affine
 from fedsim.dp.sgd.weights import WeightLayout, trainable
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from fedsim.dp.sgd.batches import Microbatch
-from fedsim.dp.sgd.gradients import batched_layers as layers
-from fedsim.dp.sgd.gradients.batched_layers import Pass
+from fedsim.dp.sgd.gradients import weighted_layers as weighted
+from fedsim.dp.sgd.gradients import weightless_layers as weightless
+from fedsim.dp.sgd.gradients.batched_layers import Pass, Vmapped
 from fedsim.dp.sgd.gradients.book_keeping import Backend, PerExampleGradients, cheapest, merged
 from fedsim.dp.sgd.gradients.failures import without_failing_rows
 from fedsim.dp.sgd.gradients.known_calls import batched_layers
@@ -21,7 +22,7 @@ from fedsim.dp.sgd.weights import WeightLayout
 
 FEW_BARE_WEIGHTS = 1 << 12
 _MOST_FLOATS_A_UNIT = 1 << 26
-_PERCEPTRON = (layers.Dense, layers.Relu, layers.Tanh, layers.Sum, layers.Reshape)
+_PERCEPTRON = (weighted.Dense, weightless.Relu, weightless.Tanh, weightless.Sum, weightless.Reshape)
 
 
 class TracedBackend:
@@ -41,12 +42,12 @@ class TracedBackend:
         self._label_free = if_label_free(loss) if loss and clipped else None
         self.layers = line = batched_layers(trace, coarse=coarse)
         self._backwards = [each for each in line[::-1] if any(r.learns for r in each.results)]
-        self.bare = [p for each in line if type(each) is layers.Repeated for p in each.parameters]
+        self.bare = [p for each in line if type(each) is weighted.Repeated for p in each.parameters]
         self.bare_floats = sum(each.numel() for each in self.bare)
         uses = Counter(parameter for each in line for parameter in each.parameters)
         self._shared = [parameter for parameter, count in uses.items() if count > 1]
         self._plan_memory()
-        is_vmapped = any(isinstance(each, layers.Vmapped) for each in line)
+        is_vmapped = any(isinstance(each, Vmapped) for each in line)
         self._forward_mode = under_vmap if is_vmapped else nullcontext
         own_loss = loss is not None and is_built_in(loss)
         self.is_random = any(call.is_random for call in trace.calls) or not own_loss
@@ -61,7 +62,7 @@ class TracedBackend:
         self.stacks &= all(each.stacks for each in line)
         # Every microbatch reads all the weights, and calls every layer.
         weights = layout.size + sum(each.numel() for each in constants)
-        calls = sum(7 if isinstance(each, layers.Convolution) else 1 for each in line)
+        calls = sum(7 if isinstance(each, weighted.Convolution) else 1 for each in line)
         self.least_floats = max(4 * weights, min(calls, 128) << 18)
         self.floats_a_row = (
             sum(each.shape.numel() for each in trace.inputs)
