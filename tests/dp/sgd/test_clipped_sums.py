@@ -659,6 +659,24 @@ def test_each_form_of_a_convolutions_gradient_matches_a_loop(monkeypatch, layer,
     assert form in forms
 
 
+@pytest.mark.parametrize(
+    ("layer", "sides"),
+    [
+        (lambda: nn.Conv1d(6, 8, 2, stride=2, padding=3, dilation=2), (1,)),
+        (lambda: nn.Conv2d(6, 8, 1, stride=(1, 2), padding=1), (3, 1)),
+        (lambda: nn.Conv2d(6, 8, 1, stride=2, padding=1), (3, 2)),
+    ],
+)
+def test_a_convolution_that_steps_over_pixels_matches_a_loop(layer, sides):
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.GroupNorm(1, 6), layer(), nn.Flatten())
+    module = nn.Sequential(body, nn.Linear(body(torch.ones(1, 6, *sides)).numel(), 3))
+    trainer, shard = Trainer(module, cross_entropy()), make_shard(4, (6, *sides))
+    (found,) = whole_sums(trainer, module, [shard], 0.1)
+    assert_close(found, clipped_sum(unit_gradients(module, cross_entropy(), shard), 0.1))
+    assert trainer._backend(shard, clipped=True).stacks
+
+
 def test_group_norm_keeps_a_small_variance_beside_a_large_mean():
     torch.manual_seed(0)
     body = nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4), nn.Flatten()

@@ -95,6 +95,8 @@ def _line_for(call: Call, coarse: bool) -> Line:
         shape = source.shape
         if isinstance(layer, weightless.Subsample):
             shape = shape[:2] + result.shape[2:]
+        elif isinstance(layer, weightless.ZeroMargins):
+            shape = layer.padded(shape)
         source = layer.between(source, replace(source, shape=shape, weight=None)).result
     line[-1].between(source, result)
     return [*start, *line]
@@ -140,7 +142,10 @@ def _convolution(
         return None
     margins = tuple(each // 2 for each in reach) if isinstance(padding, str) else sides(padding, 0)
     window, line = Window(size, sides(stride, 1), margins, gaps, groups), list[BatchedLayer]()
-    if size == (1, 1) != window.stride and not any(margins):
+    if not window.meets((1, *input.shape[2:])[-2:]):
+        line.append(weightless.ZeroMargins(margins[4 - len(weight.shape) :]))
+        window = window._replace(padding=(0, 0))
+    elif size == (1, 1) != window.stride and not any(margins):
         line.append(weightless.Subsample(window.stride[4 - len(weight.shape) :]))
         window = window._replace(stride=(1, 1))
     return [*line, weighted.Convolution(_fixed(weight), _fixed(bias), window, coarse=coarse)]

@@ -67,6 +67,18 @@ class Window(NamedTuple):
     dilation: tuple[int, ...]
     groups: int
 
+    def meets(self, sides: Sequence[int]) -> bool:
+        """Whether the kernel reads any pixel of such an image, and does not step over them all."""
+        axes = zip(sides, self.size, self.stride, self.padding, self.dilation, strict=True)
+        return all(
+            any(
+                0 <= start + tap * gap < side
+                for start in range(-margin, side + margin - (size - 1) * gap, stride)
+                for tap in range(size)
+            )
+            for side, size, stride, margin, gap in axes
+        )
+
     def convolve(self, images: Tensor, kernels: Tensor, bias: Tensor | None) -> Tensor:
         sets, bias = len(images), None if bias is None else bias.flatten()
         outputs = torch.convolution(_joined(images), _kernels(kernels), bias, *self._terms(sets))

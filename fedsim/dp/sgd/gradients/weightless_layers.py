@@ -73,6 +73,27 @@ class Subsample(BatchedLayer):
         return found
 
 
+class ZeroMargins(BatchedLayer):
+    """The padding of a convolution that reads nothing else, on which oneDNN would crash."""
+
+    def __init__(self, margins: Sequence[int]) -> None:
+        self._margins = margins
+        self._inner: Any = (..., *(slice(each, -each or None) for each in margins))
+
+    def padded(self, shape: torch.Size) -> torch.Size:
+        count = len(self._margins)
+        sides = zip(shape[-count:], self._margins, strict=True)
+        return torch.Size([*shape[:-count], *(side + 2 * margin for side, margin in sides)])
+
+    def forward(self, inputs: Tensor, state: Pass) -> Tensor:
+        outputs = inputs.new_zeros(self.padded(inputs.shape))
+        outputs[self._inner] = inputs
+        return outputs
+
+    def backward(self, backprops: Tensor, state: Pass) -> Tensor:
+        return backprops[self._inner]
+
+
 class Average(BatchedLayer):
     """Over some `axes`, counted from the end."""
 
