@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-installed lint
+.PHONY: demo test test-end-to-end test-slow test-installed lint
 
 demo: .venv/.installed
 	$(BIN)/fedsim run hospitals
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m 'not slow and not end_to_end'
+
+test-end-to-end: .venv/.installed-dev
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m 'not slow and end_to_end'
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -q -m slow

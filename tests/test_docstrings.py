@@ -110,6 +110,7 @@ def test_the_signature_has_real_types(value):
     assert not [each for each in written if re.search(r"\bAny\b", each)]
 
 
+@pytest.mark.end_to_end
 @each_name
 def test_the_examples_run_as_shown(value, tmp_path, monkeypatch):
     """Each starts with no names defined, in an empty folder."""

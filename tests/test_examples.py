@@ -21,6 +21,8 @@ from fedsim.dp import SecretStream, sgd
 from fedsim.dp.sgd.modules.example_runner import usual_loss
 from fedsim.models import ModelSettings, build_model
 
+pytestmark = pytest.mark.end_to_end
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FEW_STEPS = {"rounds": 2, "training.local_steps": 2, "training.sampling_rate": 0.25}
 WORDS = (

@@ -5,6 +5,8 @@ import pytest
 import fedsim
 from fedsim.plan.files import bundled_names
 
+pytestmark = pytest.mark.end_to_end
+
 QUICK = {"hospitals", "heart", "five-hospitals", "label-sorted", "silos", "devices"}
 
 

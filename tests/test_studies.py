@@ -10,6 +10,8 @@ from pytest import approx
 from fedsim.errors import MissingDataError
 from fedsim.scenarios import catalogue
 
+pytestmark = pytest.mark.end_to_end
+
 
 def noisy_counts(found):
     epsilons = np.array(found["epsilon"], float)

@@ -21,5 +21,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make test
+      - run: make test-end-to-end
       - run: make test-slow
         if: ${{ !cancelled() }}

@@ -18,6 +18,8 @@ from fedsim.workflows.preparation import prepare
 from fedsim.workflows.run import assemble
 from fedsim.workflows.study import execute
 
+pytestmark = pytest.mark.end_to_end
+
 OPEN = {"rounds": None, "training": {}, "privacy__clip_norm": None}
 
 

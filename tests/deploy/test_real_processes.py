@@ -40,6 +40,8 @@ from fedsim.secagg import messages
 from fedsim.workflows.deployment import deploy
 from fedsim.workflows.deployment_rehearsal import rehearsal
 
+pytestmark = pytest.mark.end_to_end
+
 POLICY = {"noise": ["local", "shared"], "min_colluders": 0, "min_noise_multiplier": 0.3}
 SHARED = {"privacy.noise": "shared", "privacy.colluders": 0}
 

@@ -28,6 +28,8 @@ from fedsim.strategies import ClientAlgorithm, ServerAlgorithm, SiteReply
 from fedsim.workflows.preparation import prepare
 from fedsim.workflows.study import execute
 
+pytestmark = pytest.mark.end_to_end
+
 PERSONS = {"data.person_column": "patient", "data.ignore": None, "privacy.unit": "person"}
 
 

@@ -16,6 +16,8 @@ import pytest
 import fedsim
 from fedsim.engines.ray_runtime import stop_idle_ray
 
+pytestmark = pytest.mark.end_to_end
+
 RUN = [sys.executable, "-m", "fedsim", "run"]
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 

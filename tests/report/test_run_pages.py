@@ -21,6 +21,8 @@ from fedsim.report.statement import write_statement
 from fedsim.report.terminal import show_result
 from fedsim.report.wording import bound
 
+pytestmark = pytest.mark.end_to_end
+
 MARKUP = "<b>'\"</text><script>alert(1)</script>"
 SITES = [MARKUP, "south", "east", "west"]
 

@@ -34,6 +34,8 @@ from fedsim.workflows import preparation
 from fedsim.workflows.audit import audit, auditor
 from fedsim.workflows.audit.files import check_files
 
+pytestmark = pytest.mark.end_to_end
+
 SCENARIO = {
     "rounds": 6,
     "data": {"generate": {"rows": 400, "features": 5}},

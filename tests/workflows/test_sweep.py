@@ -16,6 +16,8 @@ from fedsim.dp.events import Gaussian
 from fedsim.errors import InputError
 from fedsim.workflows.sweep import sweep
 
+pytestmark = pytest.mark.end_to_end
+
 SCENARIO = {
     "rounds": 2,
     "data": {"generate": {"rows": 600, "features": 4, "signal": 2, "groups": {"a": 3, "b": 1}}},
