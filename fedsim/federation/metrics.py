@@ -238,9 +238,12 @@ def calibration_bin(claimed: Floats) -> NDArray[np.int64]:
 
 def share_below(values: Array, others: Array) -> Floats:
     """For each value, the share of `others` below it, ties counting half."""
+    return _count_below(values, others) / len(others)
+
+
+def _count_below(values: Array, others: Array) -> Floats:
     ordered = np.sort(others)
-    twice = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
-    return twice / (2.0 * len(others))
+    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2.0
 
 
 def _area(probabilities: Array, positive: Array) -> float:
@@ -254,8 +257,8 @@ def _areas_by(probabilities: Array, positive: Array, parts: Array, rows: Floats)
     positives = np.bincount(parts[positive], minlength=len(rows))
     negatives = rows - positives
     found = np.sort(keys[positive])
-    below = share_below(found, keys[~positive]) * negatives.sum()
+    below = _count_below(found, keys[~positive])
     pairs_won = np.bincount(found // len(parts), weights=below, minlength=len(rows))
     in_earlier_parts = np.cumsum(negatives) - negatives
     areas = (pairs_won - positives * in_earlier_parts) / (positives * negatives)
-    return np.where(positives * negatives > 0, np.clip(areas, 0, 1), np.nan)
+    return np.where(positives * negatives > 0, areas, np.nan)

@@ -156,3 +156,13 @@ def test_a_perfect_score_on_few_rows_keeps_a_wide_interval():
     assert found["auc"].estimate == found["accuracy"].estimate == 1
     assert found["auc"].lower < 0.5
     assert found["accuracy"].lower == pytest.approx(0.6097, abs=1e-4)
+
+
+@pytest.mark.parametrize("rows", range(40, 400, 40))
+def test_a_part_ranked_perfectly_or_backwards_has_an_auc_of_exactly_one_or_zero(rows):
+    parts = np.arange(rows) % 7
+    targets = np.random.default_rng(rows).permutation(rows) % 2
+    targets[:14] = np.arange(14) // 7
+    right = parts % 2 == 0
+    predictions = np.eye(2)[np.where(right, targets, 1 - targets)]
+    assert scores_by(predictions, targets, parts, count=7)["auc"].tolist() == [1, 0, 1, 0, 1, 0, 1]
